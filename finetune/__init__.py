@@ -1,0 +1,1 @@
+"""Fast fine-tuning on one GPU, checked against the stock model in every run."""

@@ -1,0 +1,82 @@
+"""What the data hands to the model: examples, rows of them, and batches of one fixed shape."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+IGNORED = -100
+
+
+class Example(NamedTuple):
+    """One sequence. `labels` is unshifted, and IGNORED where a token is not trained."""
+
+    input_ids: NDArray[np.int32]
+    labels: NDArray[np.int32]
+
+
+Row = Sequence[Example]
+
+
+def count_tokens(rows: Sequence[Row]) -> int:
+    return sum(len(example.input_ids) for row in rows for example in row)
+
+
+def count_trained(rows: Sequence[Row]) -> int:
+    return sum(int((example.labels[1:] != IGNORED).sum()) for row in rows for example in row)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """Bounds that hold for every batch of a run, so that no tensor ever changes size."""
+
+    rows: int
+    length: int
+    longest_example: int
+    most_examples: int  # in one row
+
+    @property
+    def packed(self) -> bool:
+        return self.most_examples > 1
+
+    @property
+    def most_segments(self) -> int:
+        """In one batch. A segment is an example, or a piece of padding no longer than one."""
+        return self.rows * (self.most_examples + math.ceil(self.length / self.longest_example))
+
+
+class Batch(NamedTuple):
+    input_ids: Tensor  # [rows, length]
+    targets: Tensor  # [rows, length]: the next token of the same example, or IGNORED
+    positions: Tensor  # [rows, length]: restarts from 0 with each segment
+
+
+def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Batch:
+    """Lay up to `shape.rows` rows out in the fixed shape. The rest is padding."""
+    block = np.zeros((3, shape.rows, shape.length), np.int64)
+    input_ids, targets, positions = block
+    targets.fill(IGNORED)
+    padding = np.arange(shape.length) % shape.longest_example
+    positions[:] = padding
+    for index, row in enumerate(rows):
+        end = 0
+        for example in row:
+            start, end = end, end + len(example.input_ids)
+            input_ids[index, start:end] = example.input_ids
+            targets[index, start : end - 1] = example.labels[1:]
+            positions[index, start:end] = np.arange(end - start)
+        positions[index, end:] = padding[: shape.length - end]
+    parts = torch.from_numpy(block)
+    if device.type == "cuda":
+        parts = parts.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
+    return Batch(*(part.to(device, non_blocking=True) for part in parts))
+
+
+def micro_batches(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Iterator[Batch]:
+    for start in range(0, len(rows), shape.rows):
+        yield collate(rows[start : start + shape.rows], shape, device)
