@@ -1,0 +1,22 @@
+"""Attention as two matmuls and a softmax. Runs anywhere, in memory quadratic in the length."""
+
+import torch
+from torch import Tensor
+
+from finetune.attention.base import Backend, Support
+from finetune.attention.borders import visible
+
+
+class Eager(Backend):
+    support = Support()
+
+    def layout(self, positions: Tensor) -> Tensor:
+        return ~visible(positions)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
+    ) -> Tensor:
+        scores = torch.einsum("bqhd,bkhd->bhqk", query * self.problem.scale, key)
+        weights = scores.masked_fill(layout, -torch.inf).softmax(-1, dtype=torch.float32)
+        weights = torch.nn.functional.dropout(weights.to(value.dtype), dropout)
+        return torch.einsum("bhqk,bkhd->bqhd", weights, value)

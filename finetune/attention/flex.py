@@ -1,0 +1,35 @@
+"""FlexAttention, which skips the tiles that a block mask leaves empty."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from finetune.attention.base import Backend, Problem, Support
+from finetune.attention.borders import segment_starts
+
+
+class Flex(Backend):
+    # PyTorch has no backward pass for it on a CPU.
+    support = Support((8, 0), head_sizes=range(16, 257), dropout=False)
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        # Uncompiled it holds every score in memory, so it compiles whether or not blocks do.
+        self._kernel = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+
+    def layout(self, positions: Tensor) -> BlockMask:
+        starts = segment_starts(positions)
+
+        def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (key >= starts[row, query])
+
+        rows, length = positions.shape
+        return create_block_mask(visible, rows, None, length, length, positions.device)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: BlockMask, dropout: float
+    ) -> Tensor:
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        output = self._kernel(query, key, value, block_mask=layout, scale=self.problem.scale)
+        assert isinstance(output, Tensor)
+        return output.transpose(1, 2)

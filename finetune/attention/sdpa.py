@@ -1,0 +1,23 @@
+"""PyTorch's scaled_dot_product_attention, which picks a kernel by itself."""
+
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from finetune.attention.base import Backend, Support
+from finetune.attention.borders import visible
+
+
+class Sdpa(Backend):
+    support = Support()
+
+    def layout(self, positions: Tensor) -> Tensor | None:
+        return visible(positions) if self.problem.shape.packed else None
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor | None, dropout: float
+    ) -> Tensor:
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        output = scaled_dot_product_attention(
+            query, key, value, layout, dropout, is_causal=layout is None, scale=self.problem.scale
+        )
+        return output.transpose(1, 2)

@@ -1,0 +1,62 @@
+"""Choose the backend that `attention.backend` asks for."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from finetune.attention import BACKENDS, Backend, Problem
+from finetune.attention.trial import Outcome, Trial
+from finetune.batch import Row
+from finetune.errors import InputError
+from finetune.text import table
+
+log = logging.getLogger(__name__)
+
+
+def select_backend(
+    wanted: str | Sequence[str],
+    problem: Problem,
+    rows: Sequence[Row],
+    refusals: Mapping[str, str],
+) -> tuple[str, Backend]:
+    """For `auto`, the fastest backend that is right on `rows`; otherwise the first right one.
+
+    `refusals` holds the backends that the model rules out, with the reason.
+    """
+    fastest = wanted == "auto"
+    names = list(BACKENDS) if fastest else [wanted] if isinstance(wanted, str) else wanted
+    trial = Trial(problem, rows)
+    outcomes: dict[str, Outcome] = {}
+    for name in names:
+        refusal = refusals.get(name)
+        outcomes[name] = Outcome(failure=refusal) if refusal else trial.run(BACKENDS[name], fastest)
+        if outcomes[name].backend and not fastest:
+            break
+    working = {name: outcome.backend for name, outcome in outcomes.items() if outcome.backend}
+    if not working:
+        reasons = "; ".join(f"{name}: {outcome.failure}" for name, outcome in outcomes.items())
+        cure = "Lower data.max_length." if fastest else "Name another, or use auto."
+        raise InputError(f"attention.backend: cannot run {reasons}. {cure}")
+    chosen = min(working, key=lambda name: outcomes[name].milliseconds or 0)
+    shape = problem.shape
+    log.info(
+        "attention: %s, checked on %d x %d tokens%s, %d heads of %d\n%s",
+        chosen,
+        shape.rows,
+        shape.length,
+        " (packed)" if shape.packed else "",
+        problem.heads,
+        problem.head_size,
+        table(
+            [("backend", "ms", "error", ""), *(_line(*pair, chosen) for pair in outcomes.items())]
+        ),
+    )
+    return chosen, working[chosen]
+
+
+def _line(name: str, outcome: Outcome, chosen: str) -> tuple[str, ...]:
+    return (
+        name,
+        "-" if outcome.milliseconds is None else f"{outcome.milliseconds:.2f}",
+        "-" if outcome.error is None else f"{outcome.error:.1e}",
+        "chosen" if name == chosen else outcome.failure or "",
+    )

@@ -1,0 +1,1 @@
+"""Operations that the stock model does slowly, or with too much memory."""
