@@ -1,0 +1,17 @@
+# Pythia-1.4B in full on one GPU of 40 GiB or more. Pass your own file: data.train=my.jsonl
+model:
+  name: EleutherAI/pythia-1.4b
+data:
+  train: data/orders.jsonl
+  eval_fraction: 0.02
+  max_length: 2048
+train:
+  epochs: 3
+  batch_size: 32
+  lr: 2e-5
+  warmup_steps: 10
+  weight_decay: 0.01
+parity:
+  every: 100
+eval:
+  every: 100

@@ -1,0 +1,70 @@
+"""The two training loops. Each returns the metrics of its steps, and what it chose."""
+
+import time
+from typing import Any
+
+import torch
+
+from finetune.batch import count_tokens, count_trained, micro_batches
+from finetune.bench.workload import random_corpus, random_model
+from finetune.config import Config
+from finetune.data.sample import Sampler
+from finetune.device import make_accelerator, synchronize
+from finetune.memory.allocator import MemoryMeter, probe_allocator
+from finetune.optim import learning_rate, make_adamw, set_learning_rate
+from finetune.prepare import prepare
+from finetune.trainer import Metrics, Trainer
+
+Result = tuple[list[Metrics], dict[str, Any]]
+
+
+def run_ours(config: Config, shape: str, lengths: str, expandable_requested: bool) -> Result:
+    accelerator = make_accelerator()
+    if accelerator.device.type == "cuda":
+        probe_allocator(accelerator.device, expandable_requested)
+    corpus = random_corpus(lengths, config)
+    model = random_model(shape, "eager", config, accelerator.device)
+    prepared = prepare(config, corpus, model, accelerator)
+    records: list[Metrics] = []
+    Trainer(config, corpus, prepared, records.append).train()
+    return records, prepared.choices
+
+
+def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size: int) -> Result:
+    """The stock model and loss with SDPA: fp32 weights, bf16 autocast, fused AdamW, clipping."""
+    device = make_accelerator().device
+    corpus = random_corpus(lengths, config)
+    batch_shape = corpus.shape(micro_batch_size)
+    model = random_model(shape, "sdpa", config, device).train()
+    optimizer = make_adamw(model, config.train)
+    sampler = Sampler(corpus.train, config.train)
+    memory = MemoryMeter(device)
+    records = []
+    for step in range(1, sampler.steps + 1):
+        start = time.perf_counter()
+        rows = sampler.rows(step)
+        total = torch.zeros((), device=device)
+        for batch in micro_batches(rows, batch_shape, device):
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = model(
+                    input_ids=batch.input_ids,
+                    # Only packed rows get positions, and with them a mask, which is slower.
+                    position_ids=batch.positions if batch_shape.packed else None,
+                    labels=batch.targets,
+                    shift_labels=batch.targets,
+                    num_items_in_batch=count_trained(rows),
+                    use_cache=False,
+                ).loss
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.max_grad_norm or torch.inf)
+        set_learning_rate(optimizer, learning_rate(step, sampler.steps, config.train))
+        optimizer.step()
+        optimizer.zero_grad()
+        synchronize(device)
+        speed = count_tokens(rows) / (time.perf_counter() - start)
+        records.append(
+            {"step": step, "train/loss": total.item(), "perf/tokens_per_s": speed}
+            | memory.metrics(step)
+        )
+    return records, {"precision": "bf16", "attention": "sdpa", "micro_batch_size": micro_batch_size}

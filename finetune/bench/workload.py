@@ -1,0 +1,59 @@
+"""The random model and data that every contender gets."""
+
+import math
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, GPTNeoXConfig, PreTrainedModel
+
+from finetune.batch import IGNORED, Example
+from finetune.bench.options import SHAPES
+from finetune.config import Config
+from finetune.data.corpus import Corpus, build_corpus
+
+VOCABULARY = 50304
+
+
+def random_model(
+    shape: str, attention: str, config: Config, device: torch.device
+) -> PreTrainedModel:
+    width, layers, heads = SHAPES[shape]
+    architecture = GPTNeoXConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        max_position_embeddings=config.data.max_length,
+    )
+    torch.manual_seed(config.train.seed)
+    with device:
+        return AutoModelForCausalLM.from_config(
+            architecture, attn_implementation=attention, dtype=torch.float32
+        )
+
+
+def random_corpus(lengths: str, config: Config) -> Corpus:
+    """Enough examples that no step is short. Mixed lengths are uniform in their logarithm."""
+    random = np.random.default_rng(config.train.seed)
+    longest = config.data.max_length
+
+    def examples(rows: int) -> list[Example]:
+        made, tokens = [], 0
+        while tokens < rows * longest:
+            length = longest
+            if lengths == "mixed":
+                length = round(
+                    math.exp(random.uniform(math.log(max(longest / 64, 2)), math.log(longest)))
+                )
+            input_ids = random.integers(VOCABULARY, size=length, dtype=np.int32)
+            labels = input_ids.copy()
+            labels[0] = IGNORED
+            made.append(Example(input_ids, labels))
+            tokens += length
+        return made
+
+    rows = config.train.batch_size
+    return build_corpus(
+        examples(rows * (config.train.steps or 1)), examples(math.ceil(rows / 4)), config
+    )

@@ -1,0 +1,58 @@
+"""The micro-batches worth trying, best first. A rehearsal has the last word."""
+
+import math
+from typing import NamedTuple
+
+from finetune.config import Config
+
+# Larger micro-batches are no faster.
+MOST_TOKENS = 16384
+# An fp32 weight, its gradient and two moments, and the half-precision copy kept for backward.
+BYTES_PER_WEIGHT = 18
+# What a block keeps for backward, per token and unit of width, in half precision.
+BYTES_PER_ACTIVATION = 36
+BYTES_PER_CHECKPOINT = 4
+
+
+class Plan(NamedTuple):
+    micro_batch_size: int
+    checkpointing: bool
+
+
+class Footprint(NamedTuple):
+    weights: int
+    layers: int
+    width: int
+    row_length: int
+    half_precision: bool
+
+    def estimate_bytes(self, plan: Plan) -> int:
+        block = BYTES_PER_ACTIVATION * (1 if self.half_precision else 2)
+        kept = (
+            self.layers * BYTES_PER_CHECKPOINT + block
+            if plan.checkpointing
+            else self.layers * block
+        )
+        tokens = plan.micro_batch_size * self.row_length
+        return self.weights * BYTES_PER_WEIGHT + tokens * self.width * kept
+
+
+def candidate_plans(
+    config: Config, step_rows: int, footprint: Footprint, available_bytes: int | None
+) -> list[Plan]:
+    """`step_rows` is the most that a step has. `available_bytes` is None on a CPU."""
+    size, checkpointing = config.train.micro_batch_size, config.memory.checkpointing
+    if available_bytes is None:
+        return [Plan(1 if size == "auto" else min(size, step_rows), checkpointing is True)]
+    if size == "auto":
+        # Even splits, since a short last micro-batch is padded and costs as much as a full one.
+        fewest = math.ceil(step_rows / max(MOST_TOKENS // footprint.row_length, 1))
+        splits = range(fewest, step_rows + 1)
+        sizes = sorted({math.ceil(step_rows / parts) for parts in splits}, reverse=True)
+        sizes = [rows for rows in sizes if -step_rows % rows <= step_rows / 10]
+    else:
+        sizes = [min(size, step_rows)]
+    options = (False, True) if checkpointing == "auto" else (checkpointing,)
+    plans = [Plan(rows, option) for option in options for rows in sizes]
+    fitting = [plan for plan in plans if footprint.estimate_bytes(plan) <= 0.9 * available_bytes]
+    return fitting or plans[-1:]

@@ -1,0 +1,14 @@
+"""The stock transformers model, and what is done to one instance of it to make it fast."""
+
+from transformers import PreTrainedModel
+
+from finetune.model.family import Family
+from finetune.model.neox import NeoX
+from finetune.model.stock import Stock
+
+# By the `model_type` of config.json.
+FAMILIES: dict[str, type[Family]] = {"gpt_neox": NeoX}
+
+
+def family_of(model: PreTrainedModel) -> Family:
+    return FAMILIES.get(model.config.model_type, Stock)(model)

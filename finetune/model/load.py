@@ -1,0 +1,78 @@
+"""Load a stock model and its tokenizer, or say why `model.name` is no use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from finetune.errors import InputError, first_line
+
+_CURE = (
+    "Give a Hub name such as EleutherAI/pythia-14m, or a folder saved by transformers. "
+    "A private model needs HF_TOKEN, and a first download needs the network."
+)
+
+
+@contextmanager
+def _loading(part: str, name: str) -> Iterator[str]:
+    try:
+        yield str(Path(name).expanduser()) if name.startswith("~") else name
+    except Exception as error:  # the Hub, tokenizers and safetensors share no base class
+        raise InputError(
+            f"model.name: cannot load the {part} of {name!r} ({first_line(error)})\n{_CURE}"
+        ) from None
+
+
+def load_architecture(name: str) -> PreTrainedConfig:
+    with _loading("config", name) as source:
+        architecture = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    # Encoders such as BERT have a causal class too, which only is_decoder makes causal.
+    is_encoder = any("ForMaskedLM" in kind for kind in architecture.architectures or ())
+    if (
+        is_encoder
+        or architecture.is_encoder_decoder
+        or type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        raise InputError(f"model.name: {name!r} is not a causal language model. Give one that is.")
+    if getattr(architecture, "quantization_config", None):
+        raise InputError(f"model.name: {name!r} is quantized. Give the unquantized model.")
+    return architecture
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _loading("tokenizer", name) as source:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Without its files, transformers builds a tokenizer that knows only the special tokens.
+    if not tokenizer("a", add_special_tokens=False)["input_ids"] or tokenizer.vocab_size < 8:
+        raise InputError(f"model.name: {name!r} has no tokenizer files. Save them beside it.")
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"model.name: the tokenizer of {name!r} has no eos_token. Give it one.")
+    return tokenizer
+
+
+def load_model(name: str) -> PreTrainedModel:
+    """The model in fp32 with eager attention, on the CPU."""
+    with _loading("weights", name) as source:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model.name: {name!r} lacks {len(missing)} of its weights, {missing[0]} among them. "
+            "Give a whole checkpoint of a causal language model."
+        )
+    return model

@@ -1,0 +1,33 @@
+"""The progress bar: loss, tokens a second and time left."""
+
+import logging
+import sys
+from contextlib import ExitStack
+from typing import Self
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+LOG_FILE_INTERVAL_S = 10
+
+
+class Progress(ExitStack):
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def __enter__(self) -> Self:
+        self._bar = self.enter_context(
+            tqdm(
+                total=self._steps,
+                bar_format="{n}/{total} |{bar:20}| {desc}{remaining} left",
+                mininterval=0.2 if sys.stderr.isatty() else LOG_FILE_INTERVAL_S,
+            )
+        )
+        if (logger := logging.getLogger("finetune")).handlers:
+            self.enter_context(logging_redirect_tqdm([logger]))
+        return self
+
+    def advance(self, loss: float, tokens_per_s: float) -> None:
+        self._bar.set_description_str(f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s, ", False)
+        self._bar.update()

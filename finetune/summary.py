@@ -1,0 +1,67 @@
+"""The closing summary of a run."""
+
+from typing import Any
+
+from finetune.text import table
+from finetune.trainer import History
+
+
+def summarize(history: History) -> dict[str, Any]:
+    def series(key: str) -> list[float]:
+        return [record[key] for record in history.records if key in record]
+
+    summary: dict[str, Any] = {
+        "steps": len(series("train/loss")),
+        "skipped_steps": history.skipped_steps,
+        "tokens": history.tokens,
+    }
+    if history.tokens:
+        summary["tokens_per_s"] = history.tokens / history.training_seconds
+    for name in ("train", "eval"):
+        if losses := series(f"{name}/loss"):
+            summary[f"{name}_loss"] = {"first": losses[0], "last": losses[-1]}
+    if cosines := series("parity/grad_cosine"):
+        summary["parity"] = {
+            "checks": len(cosines),
+            "failed": history.failed_checks,
+            "worst_loss_delta": max(series("parity/loss_delta"), key=abs),
+            "worst_grad_cosine": min(cosines),
+        }
+    if series("memory/allocated_gib"):
+        names = ("allocated_gib", "reserved_gib", "driver_allocations")
+        summary["memory"] = {name: series(f"memory/{name}")[-1] for name in names}
+    return summary
+
+
+def render(summary: dict[str, Any]) -> str:
+    def number(value: float | None, style: str) -> str:
+        return "not finite" if value is None else format(value, style)
+
+    lines = [("steps", "{steps} ({skipped_steps} skipped), {tokens:,} tokens".format(**summary))]
+    if "tokens_per_s" in summary:
+        lines.append(("speed", f"{summary['tokens_per_s']:,.0f} tokens/s"))
+    for key, label in (("train_loss", "training loss"), ("eval_loss", "held-out loss")):
+        if key in summary:
+            lines.append(
+                (label, " -> ".join(number(loss, ".4f") for loss in summary[key].values()))
+            )
+    verdict = "not checked"
+    if parity := summary.get("parity"):
+        outcome = f"FAILED {parity['failed']} of" if parity["failed"] else "passed all"
+        verdict = (
+            f"{outcome} {parity['checks']} checks; at worst, loss "
+            f"{number(parity['worst_loss_delta'], '+.5f')} and gradient cosine "
+            f"{number(parity['worst_grad_cosine'], '.5f')}"
+        )
+    lines.append(("parity", verdict))
+    if memory := summary.get("memory"):
+        usage = (
+            "{allocated_gib:.2f} GiB allocated, {reserved_gib:.2f} reserved, "
+            "{driver_allocations} driver allocations after step 1"
+        )
+        lines.append(("memory", usage.format(**memory)))
+    lines.append(
+        ("path", "{device}, {precision}, {attention} attention".format(**summary["choices"]))
+    )
+    lines.append(("model", summary["model"]))
+    return table(lines)

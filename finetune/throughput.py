@@ -1,0 +1,32 @@
+"""Tokens a second, and the share of the GPU's peak rate that they stand for."""
+
+from collections.abc import Sequence
+
+import torch
+
+from finetune.batch import Row, count_tokens
+from finetune.device import peak_flops
+from finetune.engine import Engine
+
+
+class Throughput:
+    """Counts 6 FLOPs a matmul weight and 6 x layers x width x length for causal attention."""
+
+    def __init__(self, engine: Engine) -> None:
+        model = engine.model
+        matrices = sum(weight.numel() for weight in model.parameters() if weight.ndim > 1)
+        embedding = model.model.get_input_embeddings().weight
+        if embedding is not model.model.get_output_embeddings().weight:
+            matrices -= embedding.numel()  # a look-up, not a matmul
+        self._per_token = 6 * matrices
+        self._per_pair = 6 * model.layers * model.heads * model.head_size
+        self._peak = None if engine.dtype == torch.float32 else peak_flops(engine.device)
+
+    def metrics(self, rows: Sequence[Row], seconds: float) -> dict[str, float]:
+        tokens = count_tokens(rows)
+        metrics = {"perf/tokens_per_s": tokens / seconds}
+        if self._peak:
+            pairs = sum(len(example.input_ids) ** 2 for row in rows for example in row)
+            flops = tokens * self._per_token + pairs * self._per_pair
+            metrics["perf/mfu"] = flops / seconds / self._peak
+        return metrics
