@@ -6,9 +6,9 @@ data:
   train: data/orders.jsonl
   max_length: 2048
 train:
-  epochs: 2
+  epochs: 1
   batch_size: 2
-  lr: 3e-4
+  lr: 2e-4
   warmup_steps: 3
 parity:
   every: 20

@@ -71,10 +71,9 @@ def prepare(
             model, corpus.shape(plan.micro_batch_size), DTYPES[precision], config.train, accelerator
         )
         try:
-            with keep_random_state(device):
-                backend = _tune(engine, plan, compiled, config, corpus)
-                if on_gpu and config.memory.preallocate:
-                    _preallocate(engine, reference, corpus)
+            backend = _tune(engine, plan, compiled, config, corpus)
+            if on_gpu and config.memory.preallocate:
+                _preallocate(engine, reference, corpus)
         except torch.OutOfMemoryError:
             log.warning("memory: %d rows at once do not fit", plan.micro_batch_size)
         else:
@@ -124,7 +123,8 @@ def rehearse(engine: Engine, reference: Reference | None, corpus: Corpus) -> Non
     the reference is the longest example, run when another has left its gradients.
     """
     allocate_state(engine.optimizer)
-    engine.backward(corpus.train[: 2 * engine.shape.rows])
+    with keep_random_state(engine.device):
+        engine.backward(corpus.train[: 2 * engine.shape.rows])
     engine.zero_grad()
     if corpus.eval:
         engine.evaluate(corpus.eval[: 2 * engine.shape.rows])

@@ -17,7 +17,7 @@ from finetune.batch import IGNORED
 # Logits a chunk. A GPU needs large matmuls to be busy; a CPU is faster within its caches.
 COMPILED_CHUNK = 2**28
 GPU_CHUNK = 2**26
-CPU_CHUNK = 2**23
+CPU_CHUNK = 2**22
 
 
 class Scores(NamedTuple):
@@ -41,9 +41,8 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
     trained = targets != IGNORED
     log_probs = logits.float().log_softmax(-1)
     loss = -(log_probs.gather(1, targets.clamp(min=0)) * trained).sum()
-    probs = log_probs.exp()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    return loss, (torch.where(is_target, probs - 1, probs) * trained).to(logits.dtype)
+    return loss, log_probs.exp_().add_(is_target, alpha=-1).mul_(trained).to(logits.dtype)
 
 
 def _chunks(elements: int, budget: int) -> int:

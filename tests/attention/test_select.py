@@ -1,0 +1,80 @@
+import logging
+
+import pytest
+import torch
+
+from finetune.attention import BACKENDS, Problem
+from finetune.attention.base import HALF, Support
+from finetune.attention.sdpa import Sdpa
+from finetune.attention.select import select_backend
+from finetune.attention.trial import Trial
+from finetune.batch import BatchShape
+from finetune.errors import InputError
+from tests.support import rows_of
+
+
+class Leaky(Sdpa):
+    def layout(self, positions):
+        return None
+
+
+class WrongBackward(Sdpa):
+    def attend(self, query, key, *rest):
+        return super().attend(query, 2 * key - key.detach(), *rest)
+
+
+class NanInPadding(Sdpa):
+    def attend(self, *arguments):
+        output = super().attend(*arguments).clone()
+        output[-1, -1] = torch.nan
+        return output
+
+
+class Crashing(Sdpa):
+    def attend(self, *arguments):
+        raise RuntimeError("no kernel image\nand a long trace")
+
+
+class HalfOnly(Sdpa):
+    support = Support(dtypes=HALF)
+
+
+def select(wanted, refusals=None):
+    problem = Problem(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
+    return select_backend(wanted, problem, rows_of([20, 12], [9, 9]), refusals or {})[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (Leaky, "wrong output"),
+        (WrongBackward, "wrong key gradient"),
+        (NanInPadding, "wrong output: relative error nan"),
+        (Crashing, "RuntimeError: no kernel image"),
+        (HalfOnly, "does not run in float32"),
+        (BACKENDS["xformers"], "needs a CUDA GPU"),
+    ],
+)
+def test_a_faulty_backend_stops_the_run_if_named_and_is_passed_over_in_a_list(
+    kind, reason, monkeypatch, caplog
+):
+    monkeypatch.setitem(BACKENDS, "flash", kind)
+    with pytest.raises(InputError, match=f"flash: {reason}"):
+        select("flash")
+    with caplog.at_level(logging.INFO, "finetune"):
+        assert select(["flash", "eager", "sdpa"]) == "eager"
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("fastest", ["sdpa", "eager"])
+def test_auto_takes_the_fastest_that_is_right_and_logs_the_table(fastest, monkeypatch, caplog):
+    times = {Leaky: 0.1, BACKENDS[fastest]: 1.0}
+    monkeypatch.setitem(BACKENDS, "flash", Leaky)
+    monkeypatch.setattr(Trial, "_time", lambda self, backend, _: times.get(type(backend), 2.0))
+    with caplog.at_level(logging.INFO, "finetune"):
+        assert select("auto") == fastest
+    assert all(f"\n  {name} " in caplog.text for name in BACKENDS)
+
+
+def test_the_model_can_rule_a_backend_out():
+    assert select("auto", {"sdpa": "it drops the soft cap"}) == "eager"

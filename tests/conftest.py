@@ -1,0 +1,85 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No test sees the user's W&B account, or writes into the checkout."""
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("PYTHONPATH", str(support.ROOT), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return support.train_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, tokenizer):
+    """A folder with a small random NeoX model and its tokenizer."""
+    return support.save_model(support.tiny_model(), tokenizer, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def orders(tmp_path_factory):
+    """The first 24 examples of the sample data."""
+    path = tmp_path_factory.mktemp("data") / "orders.jsonl"
+    path.write_text("".join(support.SAMPLE.read_text().splitlines(keepends=True)[:24]))
+    return path
+
+
+@pytest.fixture
+def base(tiny, orders):
+    """The keys of a quick fp32 run."""
+    return {
+        "model.name": tiny,
+        "data.train": orders,
+        "data.max_length": 256,
+        "data.eval_fraction": 0.2,
+        "train.steps": 3,
+        "train.batch_size": 3,
+        "train.lr": 1e-3,
+        "train.precision": "fp32",
+        "train.compile": False,
+        "attention.backend": "sdpa",
+        "wandb.mode": "disabled",
+        "output": "run",
+    }
+
+
+@pytest.fixture
+def cli(base, capsys):
+    """Run a command in this process, on `base` with overrides: (status, stdout, stderr)."""
+    from finetune.cli import main
+
+    def run(command, *arguments):
+        Path("base.yaml").write_text("".join(f"{key}: {value}\n" for key, value in base.items()))
+        capsys.readouterr()
+        status = main([command, "--config", "base.yaml", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run

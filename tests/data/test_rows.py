@@ -1,0 +1,60 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from finetune.config.schema import TrainConfig
+from finetune.data.corpus import build_corpus
+from finetune.data.pack import pack
+from finetune.data.sample import Sampler
+from tests.support import make_config, rows_of
+
+
+@given(st.lists(st.integers(1, 50), max_size=200))
+def test_each_example_lands_in_one_row_that_holds_it(lengths):
+    rows = pack(lengths, 50)
+    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
+    assert all(0 < sum(lengths[index] for index in row) <= 50 for row in rows)
+
+
+def test_rows_of_short_examples_are_nearly_full():
+    lengths = np.random.default_rng(0).integers(60, 400, 3000).tolist()
+    assert sum(lengths) / (len(pack(lengths, 2048)) * 2048) > 0.99
+
+
+def corpus_of(lengths, **keys):
+    config = make_config({"model.name": "m", "data.train": "d"} | keys)
+    return build_corpus(rows_of(lengths)[0], None, config)
+
+
+def lengths_in(rows):
+    return sorted(len(example.input_ids) for row in rows for example in row)
+
+
+def test_the_held_out_share_is_seeded_and_not_trained_on():
+    one, again, other = (
+        corpus_of(range(2, 42), **{"data.eval_fraction": 0.25, "train.seed": seed})
+        for seed in (1, 1, 2)
+    )
+    assert lengths_in(one.eval) == lengths_in(again.eval) != lengths_in(other.eval)
+    assert len(lengths_in(one.eval)) == 10
+    assert lengths_in([*one.train, *one.eval]) == list(range(2, 42))
+
+
+def test_unpacked_rows_are_no_longer_than_the_data_needs():
+    corpus = corpus_of([5, 130, 9], **{"data.packing": False, "data.eval_fraction": 0})
+    assert (corpus.shape(1).length, corpus.shape(1).packed, corpus.eval) == (256, False, [])
+
+
+def test_each_epoch_sees_every_row_once_in_a_new_order():
+    sampler = Sampler(range(10), TrainConfig(batch_size=4, epochs=2))
+    steps = [sampler.rows(step) for step in range(1, sampler.steps + 1)]
+    assert list(map(len, steps)) == [4, 4, 2, 4, 4, 2]
+    first, second = np.concatenate(steps).reshape(2, 10).tolist()
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+    assert sampler.rows(2) == steps[1]
+
+
+def test_steps_win_over_epochs_and_order_is_kept_without_shuffle():
+    sampler = Sampler(range(4), TrainConfig(batch_size=2, epochs=9, steps=3, shuffle=False))
+    assert (sampler.steps, sampler.rows(2), sampler.rows(3)) == (3, [2, 3], [0, 1])

@@ -1,0 +1,43 @@
+import pytest
+
+from finetune.errors import InputError
+from tests.support import assert_matches_stock, make_trainer, save_model, tiny_model
+
+FAMILIES = {
+    "llama": {"num_key_value_heads": 1, "tie_word_embeddings": True},
+    "mistral": {"num_key_value_heads": 1, "sliding_window": 8},
+    "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    "gemma2": {
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 2.0,
+    },
+}
+
+
+@pytest.fixture
+def keys_for(base, tokenizer, tmp_path):
+    def keys(model_type):
+        model = tiny_model(model_type, **FAMILIES.get(model_type, {}))
+        folder = save_model(model, tokenizer, tmp_path / "model")
+        return base | {"model.name": folder, "attention.backend": ["sdpa", "eager"]}
+
+    return keys
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_another_family_trains_through_its_own_forward(keys_for, model_type):
+    assert assert_matches_stock(keys_for(model_type)).engine.shape.packed
+
+
+def test_a_backend_that_the_model_cannot_use_stops_the_run(keys_for):
+    with pytest.raises(InputError, match="xformers: a llama model runs with its own sdpa or eager"):
+        make_trainer(keys_for("llama") | {"attention.backend": "xformers"})
+
+
+def test_a_model_that_cannot_keep_examples_apart_is_not_packed(keys_for):
+    keys = keys_for("bloom")
+    with pytest.raises(InputError, match=r"Set data\.packing=false"):
+        make_trainer(keys)
+    assert_matches_stock(keys | {"data.packing": False})

@@ -1,0 +1,124 @@
+"""Small models, data and stock-transformers references that the tests share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from finetune.batch import Example
+from finetune.config import apply_overrides
+from finetune.data.corpus import load_corpus
+from finetune.device import make_accelerator
+from finetune.model.load import load_model, load_tokenizer
+from finetune.prepare import prepare
+from finetune.trainer import Trainer
+
+ROOT = Path(__file__).resolve().parents[1]
+SAMPLE = ROOT / "data" / "orders.jsonl"
+PYTHIA = "EleutherAI/pythia-14m"
+VOCABULARY = 512
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def train_tokenizer():
+    bpe = ByteLevelBPETokenizer()
+    texts = ["".join(json.loads(line).values()) for line in SAMPLE.read_text().splitlines()]
+    bpe.train_from_iterator(texts, VOCABULARY, special_tokens=["</s>", "<s>"], show_progress=False)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, eos_token="</s>", bos_token="<s>"
+    )
+
+
+def tiny_model(model_type="gpt_neox", **changes):
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 2048,
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | changes))
+    with torch.no_grad():  # fresh biases are zero and attention is flat, which would hide faults
+        for weight in model.parameters():
+            weight += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def save_model(model, tokenizer, folder):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_config(keys):
+    return apply_overrides({k: str(v) if isinstance(v, Path) else v for k, v in keys.items()})
+
+
+def make_trainer(keys):
+    config = make_config(keys)
+    corpus = load_corpus(config, load_tokenizer(config.model.name))
+    prepared = prepare(config, corpus, load_model(config.model.name), make_accelerator())
+    return Trainer(config, corpus, prepared, lambda metrics: None)
+
+
+def series(records, key):
+    return [record[key] for record in records if key in record]
+
+
+def read_metrics(folder="run"):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def rows_of(*lengths):
+    """Rows of examples with the given lengths, in which every token is trained."""
+    ids = np.random.default_rng(0).integers(2, VOCABULARY, 4096, np.int32)
+    return [[Example(ids[:n], ids[:n]) for n in row] for row in lengths]
+
+
+def load_stock(name):
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
+    return model.to(DEVICE)
+
+
+def stock_loss(model, rows):
+    """The mean loss of a stock model over the trained tokens, each example run alone."""
+    total, count = 0, 0
+    for example in (example for row in rows for example in row):
+        ids, labels = (torch.tensor(part, device=model.device).long() for part in example)
+        logits = model(ids[None], use_cache=False).logits[0]
+        total += torch.nn.functional.cross_entropy(logits[:-1], labels[1:], reduction="sum")
+        count += (labels[1:] != -100).sum()
+    return total / count
+
+
+def flat_gradient(model):
+    return torch.cat([weight.grad.flatten() for _, weight in sorted(model.named_parameters())])
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_matches_stock(keys):
+    """The fast path's loss and gradient on packed rows are those of the examples run alone."""
+    trainer = make_trainer(keys)
+    rows = trainer.sampler.rows(1)
+    stock = load_stock(keys["model.name"])
+    expected = stock_loss(stock, rows)
+    expected.backward()
+    assert abs(trainer.engine.backward(rows).item() - expected.item()) < 1e-5
+    assert relative_error(flat_gradient(trainer.engine.model.model), flat_gradient(stock)) < 1e-4
+    return trainer
