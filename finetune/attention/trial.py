@@ -105,6 +105,7 @@ def _exact(inputs: Sequence[Tensor], grad: Tensor, scale: float) -> tuple[Tensor
     for head in range(query.shape[1]):  # one at a time: the scores are quadratic in the length
         scores = query[:, head] @ key[:, head].T * scale
         outputs.append(scores.masked_fill(future, -torch.inf).softmax(-1) @ value[:, head])
-        outputs[-1].backward(grad[:, head].float())
+        # Through a product, since cuBLAS warns if it is the first to run in autograd's thread.
+        (outputs[-1] * grad[:, head]).sum().backward()
     grads = [part.grad for part in (query, key, value) if part.grad is not None]
     return torch.stack(outputs, 1).detach(), *grads
