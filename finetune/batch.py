@@ -31,6 +31,17 @@ def count_trained(rows: Sequence[Row]) -> int:
     return sum(int((example.labels[1:] != IGNORED).sum()) for row in rows for example in row)
 
 
+def first_rows(rows: Sequence[Row], trained_tokens: int) -> list[Row]:
+    """The fewest leading rows that hold that many trained tokens, or else all."""
+    taken = []
+    for row in rows:
+        taken.append(row)
+        trained_tokens -= count_trained([row])
+        if trained_tokens <= 0:
+            break
+    return taken
+
+
 @dataclass(frozen=True)
 class BatchShape:
     """Bounds that hold for every batch of a run, so that no tensor ever changes size."""

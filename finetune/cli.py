@@ -11,9 +11,9 @@ from typing import Any
 from finetune.bench.options import add_bench_arguments
 from finetune.config import load_config
 from finetune.console import console_log
-from finetune.errors import RunError
-from finetune.memory.settings import request_expandable_segments
+from finetune.errors import ParityError, RunError
 from finetune.metrics import to_json
+from finetune.process import train
 from finetune.text import printable
 
 # What a command found, and how to show it to a person.
@@ -36,16 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("\ninterrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     print(to_json(report) if args.json else render(report))
-    return 0
+    return 0 if report.get("passed", True) else ParityError.exit_status
 
 
 def _train(args: argparse.Namespace) -> Report:
     config = load_config(args.config, args.overrides)
-    requested = config.memory.preallocate and request_expandable_segments()
-    from finetune.job import run_job
+    summary = train(config)
     from finetune.summary import render
 
-    return run_job(config, requested), render
+    return summary, render
 
 
 def _data(args: argparse.Namespace) -> Report:
@@ -57,10 +56,30 @@ def _data(args: argparse.Namespace) -> Report:
     return preview(config, load_tokenizer(config.model.name), args.dump), render
 
 
+def _parity(args: argparse.Namespace) -> Report:
+    config = load_config(args.config, args.overrides)
+    from finetune.parity.audit import audit, render
+
+    return audit(config, args.tokens), render
+
+
+def _compare(args: argparse.Namespace) -> Report:
+    config = load_config(args.config, args.overrides, default_output="runs/{}-compare")
+    from finetune.compare import compare, render
+
+    return compare(config, args.stock_half), render
+
+
 def _bench(args: argparse.Namespace) -> Report:
     from finetune.bench.race import race, render
 
     return race(args), render
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -74,11 +93,23 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
-    train = add("train", _train, "fine-tune a model")
+    fit = add("train", _train, "fine-tune a model")
     data = add("data", _data, "show what would be trained on, without loading weights")
-    for sub in (train, data):
+    parity = add("parity", _parity, "check the fast path against the stock model in fp32")
+    compare = add("compare", _compare, "train the stock model and the fast path, and compare them")
+    for sub in (fit, data, parity, compare):
         sub.add_argument("--config", required=True, help="a path, or a name under configs/")
     data.add_argument("--dump", type=Path, metavar="FILE", help="write input_ids and labels")
+    parity.add_argument(
+        "--tokens",
+        type=_positive,
+        default=8192,
+        metavar="N",
+        help="trained tokens (8192)",
+    )
+    compare.add_argument(
+        "--stock-half", action="store_true", help="also train the stock model in half precision"
+    )
     add_bench_arguments(add("bench", _bench, "measure speed and memory beside transformers"))
 
     # argparse takes only the first run of positionals, and overrides may follow any option.

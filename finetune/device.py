@@ -50,6 +50,12 @@ def resolve_precision(wanted: str, device: torch.device) -> str:
     return wanted
 
 
+def half_precision(wanted: str, device: torch.device) -> str:
+    """The half precision that `wanted` names, or else the device's usual one."""
+    usual = "auto" if device.type == "cuda" else "bf16"
+    return resolve_precision(wanted if wanted in ("bf16", "fp16") else usual, device)
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 

@@ -7,48 +7,65 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from finetune.batch import Batch, BatchShape, Row, count_trained, micro_batches
+from finetune.batch import BatchShape, Row, count_trained, micro_batches
 from finetune.config.schema import TrainConfig
-from finetune.kernels.cross_entropy import Scores
+from finetune.loss_scale import LossScale
 from finetune.model import Family
 from finetune.optim import make_adamw, set_learning_rate
 
-FP16_FIRST_SCALE = 1024.0
-
 
 class Engine:
-    """Weights, gradients and moments are fp32. `dtype` is that of the matmuls."""
+    """Weights, gradients and moments are fp32. The model's recipe sets all other precisions."""
 
-    def __init__(
-        self,
-        model: Family,
-        shape: BatchShape,
-        dtype: torch.dtype,
-        config: TrainConfig,
-        accelerator: Accelerator,
-    ) -> None:
+    def __init__(self, model: Family, config: TrainConfig, accelerator: Accelerator) -> None:
         self.model = model
-        self.shape = shape
-        self.dtype = dtype
         self.accelerator = accelerator
         self.device: torch.device = accelerator.device
         self.optimizer = make_adamw(model, config)
         self.max_grad_norm = config.max_grad_norm or math.inf
-        self.scaler = torch.amp.GradScaler(
-            self.device.type, FP16_FIRST_SCALE, enabled=dtype == torch.float16
-        )
+        self.loss_scale = LossScale()
+        self.last_scale: float | None = None  # that of the last backward, if any was needed
 
-    def backward(self, rows: Sequence[Row], shrink: float = 1.0) -> Tensor:
-        """The mean loss of `rows`. Its gradient, times the loss scale, is added to the weights'.
+    @property
+    def shape(self) -> BatchShape:
+        return self.model.recipe.backend.problem.shape
+
+    def gradients(self) -> dict[str, Tensor]:
+        """By the stock model's names."""
+        weights = self.model.model.named_parameters()
+        return {name: weight.grad for name, weight in weights if weight.grad is not None}
+
+    def backward(self, rows: Sequence[Row]) -> Tensor:
+        """The mean loss of `rows`. The gradients must be zero, and become this loss's."""
+        recipe = self.model.recipe
+        self.last_scale = None
+        if torch.float16 not in (recipe.dtype, recipe.backend.problem.dtype):
+            return self.accumulate(rows, 1.0)
+        for attempt, scale in enumerate(self.loss_scale.attempts()):
+            if attempt:
+                self.zero_grad()
+            self.last_scale = scale
+            gain = scale * count_trained(rows)
+            loss = self.accumulate(rows, gain)
+            overflowed = torch.zeros((), device=self.device)
+            torch._amp_foreach_non_finite_check_and_unscale_(
+                list(self.gradients().values()), overflowed, torch.full_like(overflowed, 1 / gain)
+            )
+            if not overflowed or not loss.isfinite():  # no scale mends the forward pass
+                break
+        return loss
+
+    def accumulate(self, rows: Sequence[Row], gain: float) -> Tensor:
+        """The mean loss of `rows`. Its gradient, times `gain`, is added to the weights'.
 
         Each micro-batch's summed loss is divided by the trained tokens of all rows, so the split
-        into micro-batches does not matter. `shrink` divides the gradient further.
+        into micro-batches does not matter.
         """
         trained_tokens = count_trained(rows)
         total = torch.zeros((), device=self.device)
         for batch in micro_batches(rows, self.shape, self.device):
-            loss = self._score(batch).loss / trained_tokens
-            self.accelerator.backward(self.scaler.scale(loss / shrink))
+            loss = self.model(batch).loss / trained_tokens
+            self.accelerator.backward(loss * gain)
             total += loss.detach()
         return total
 
@@ -57,13 +74,13 @@ class Engine:
 
         Returns the gradient's norm before clipping, and whether the step was taken.
         """
-        self.scaler.unscale_(self.optimizer)
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.max_grad_norm).item()
         finite = math.isfinite(norm) and math.isfinite(loss.item())
         if finite:
             set_learning_rate(self.optimizer, rate)
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
+            self.optimizer.step()
+            if self.last_scale:
+                self.loss_scale.accept(self.last_scale)
         self.zero_grad()
         return norm, finite
 
@@ -76,7 +93,7 @@ class Engine:
         self.model.eval()
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         for batch in micro_batches(rows, self.shape, self.device):
-            loss, correct = self._score(batch)
+            loss, correct = self.model(batch)
             assert correct is not None
             totals += torch.stack([loss.double(), correct.double()])
         self.model.train()
@@ -86,7 +103,3 @@ class Engine:
             "eval/perplexity": loss.exp().item(),
             "eval/accuracy": accuracy.item(),
         }
-
-    def _score(self, batch: Batch) -> Scores:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self.model(batch)

@@ -1,20 +1,22 @@
 """One training job, from its config to its saved model."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config import Config
-from finetune.data.corpus import Corpus, load_corpus
-from finetune.device import make_accelerator, resolve_precision
-from finetune.errors import InputError, ParityError, RunError, first_line
+from finetune.data.corpus import Corpus
+from finetune.errors import ParityError, RunError, first_line
 from finetune.export import export_model
+from finetune.inputs import load_inputs
 from finetune.memory.allocator import probe_allocator
-from finetune.model.load import load_architecture, load_model, load_tokenizer
+from finetune.model.load import load_model
 from finetune.prepare import prepare
+from finetune.report.run import write_run_report
 from finetune.run_folder import RunFolder
 from finetune.summary import summarize
 from finetune.tracking import Mode, Tracker, resolve_mode
@@ -25,13 +27,8 @@ log = logging.getLogger(__name__)
 
 def run_job(config: Config, expandable_requested: bool = False) -> dict[str, Any]:
     """Train, and return the summary. Whatever is cheap to check comes before the weights."""
-    accelerator = make_accelerator()
-    resolve_precision(config.train.precision, accelerator.device)
     mode = resolve_mode(config.wandb.mode)
-    architecture = load_architecture(config.model.name)
-    tokenizer = load_tokenizer(config.model.name)
-    corpus = load_corpus(config, tokenizer)
-    _require_fit(corpus, architecture)
+    accelerator, tokenizer, corpus = load_inputs(config)
     with RunFolder(config) as folder:
         if summary := folder.earlier_result():
             log.info(
@@ -47,22 +44,6 @@ def run_job(config: Config, expandable_requested: bool = False) -> dict[str, Any
             raise RunError(
                 f"{first_line(error)}\nLower train.micro_batch_size, or use a larger GPU."
             ) from None
-
-
-def _require_fit(corpus: Corpus, architecture: PreTrainedConfig) -> None:
-    config = architecture.get_text_config()
-    longest = corpus.shape(1).longest_example
-    if longest > (positions := getattr(config, "max_position_embeddings", longest)):
-        raise InputError(
-            f"data.max_length: an example has {longest} tokens, but the model has {positions} "
-            f"positions. Set data.max_length={positions}."
-        )
-    highest = max(e.input_ids.max() for row in (*corpus.train, *corpus.eval) for e in row)
-    if highest >= config.vocab_size:
-        raise InputError(
-            f"model.name: the tokenizer gives token {highest}, but the model has only "
-            f"{config.vocab_size}. Save the model with its own tokenizer."
-        )
 
 
 def _train(
@@ -81,23 +62,29 @@ def _train(
         folder.append_metrics(metrics)
         tracker.log(metrics)
 
-    def save(status: str) -> dict[str, Any]:
-        export_model(model, tokenizer, folder.model)
+    def conclude(status: str, problem: str = "") -> dict[str, Any]:
         summary = summarize(trainer.history) | {"choices": prepared.choices}
         folder.write_state(status, summary)
-        return summary | {"model": str(folder.model)}
+        write_run_report(folder.report, config, summary, trainer.history.records, problem)
+        return folder.locate(summary)
 
     trainer = Trainer(config, corpus, prepared, publish)
     exit_status = RunError.exit_status
     try:
         folder.begin()
         trainer.train()
-        summary = save("finished")
+        export_model(model, tokenizer, folder.model)
+        summary = conclude("finished")
         exit_status = 0
         return summary
     except ParityError as error:
-        save("parity_failed")
+        export_model(model, tokenizer, folder.model)
+        conclude("parity_failed", str(error))
         exit_status = error.exit_status
         raise ParityError(f"{error} The weights so far are in {folder.model}.") from None
+    except RunError as error:
+        with suppress(OSError):  # a full disk should not hide the error that it caused
+            conclude("failed", str(error))
+        raise
     finally:
         tracker.finish(exit_status)

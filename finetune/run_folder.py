@@ -13,11 +13,12 @@ from filelock import FileLock, Timeout
 from finetune.config import Config
 from finetune.errors import InputError
 from finetune.metrics import to_json
+from finetune.text import read_lines
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_RECORDS = ("config.yaml", "metrics.jsonl")
+_RECORDS = ("config.yaml", "metrics.jsonl", "report.html")
 
 
 class RunFolder(ExitStack):
@@ -27,8 +28,9 @@ class RunFolder(ExitStack):
         super().__init__()
         self.path = Path(config.output).expanduser().absolute()
         self.model = self.path / "model"
+        self.report = self.path / "report.html"
         self._state = self.path / "run.json"
-        self._config = _resolved(config)
+        self._config = resolved(config)
 
     def __enter__(self) -> Self:
         try:
@@ -55,12 +57,16 @@ class RunFolder(ExitStack):
                 and self.model.exists()
                 and state["config"] == self._config
             ):
-                return dict(state["summary"], model=str(self.model))
+                return self.locate(state["summary"])
         except (ValueError, KeyError, TypeError):
             raise self._refusal("has a damaged run.json") from None
         if self.model.exists():
             raise self._refusal("holds the model of an earlier run")
         return None
+
+    def locate(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """`summary` with the paths of the results, which are not stored: folders get moved."""
+        return summary | {"model": str(self.model), "report": str(self.report)}
 
     def begin(self) -> None:
         if earlier := [self.path / name for name in _RECORDS if (self.path / name).exists()]:
@@ -94,7 +100,25 @@ class RunFolder(ExitStack):
         return InputError(f"output: {self.path} {reason}. Pass output=ANOTHER_FOLDER.")
 
 
-def _resolved(config: Config) -> dict[str, Any]:
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    records = []
+    for number, line in enumerate(read_lines(path), 1):
+        try:
+            record = json.loads(line)
+            if not all(
+                v is None or isinstance(v, int | float) for v in (record["step"], *record.values())
+            ):
+                raise ValueError
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{path}:{number}: not a step's metrics. Mend it, or pass output=ANOTHER_FOLDER."
+            ) from None
+        records.append(record)
+    return records
+
+
+def resolved(config: Config) -> dict[str, Any]:
     """Every key but `output`, with paths that hold from any working directory."""
 
     def absolute(path: str) -> str:

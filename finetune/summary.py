@@ -1,5 +1,6 @@
 """The closing summary of a run."""
 
+import math
 from typing import Any
 
 from finetune.text import table
@@ -14,6 +15,7 @@ def summarize(history: History) -> dict[str, Any]:
         "steps": len(series("train/loss")),
         "skipped_steps": history.skipped_steps,
         "tokens": history.tokens,
+        "training_seconds": history.training_seconds,
     }
     if history.tokens:
         summary["tokens_per_s"] = history.tokens / history.training_seconds
@@ -24,8 +26,9 @@ def summarize(history: History) -> dict[str, Any]:
         summary["parity"] = {
             "checks": len(cosines),
             "failed": history.failed_checks,
-            "worst_loss_delta": max(series("parity/loss_delta"), key=abs),
-            "worst_grad_cosine": min(cosines),
+            "worst_loss_delta": max(series("parity/loss_delta"), key=_badness),
+            "worst_grad_cosine": max(cosines, key=lambda cosine: _badness(1 - cosine)),
+            "seconds": history.parity_seconds,
         }
     if series("memory/allocated_gib"):
         names = ("allocated_gib", "reserved_gib", "driver_allocations")
@@ -33,7 +36,17 @@ def summarize(history: History) -> dict[str, Any]:
     return summary
 
 
+def _badness(error: float) -> float:
+    return math.inf if math.isnan(error) else abs(error)
+
+
 def render(summary: dict[str, Any]) -> str:
+    return table([*describe(summary), ("model", summary["model"]), ("report", summary["report"])])
+
+
+def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each figure's label and text."""
+
     def number(value: float | None, style: str) -> str:
         return "not finite" if value is None else format(value, style)
 
@@ -53,6 +66,8 @@ def render(summary: dict[str, Any]) -> str:
             f"{number(parity['worst_loss_delta'], '+.5f')} and gradient cosine "
             f"{number(parity['worst_grad_cosine'], '.5f')}"
         )
+        if seconds := summary["training_seconds"]:
+            verdict += f"; {parity['seconds'] / (parity['seconds'] + seconds):.1%} of the time"
     lines.append(("parity", verdict))
     if memory := summary.get("memory"):
         usage = (
@@ -60,8 +75,5 @@ def render(summary: dict[str, Any]) -> str:
             "{driver_allocations} driver allocations after step 1"
         )
         lines.append(("memory", usage.format(**memory)))
-    lines.append(
-        ("path", "{device}, {precision}, {attention} attention".format(**summary["choices"]))
-    )
-    lines.append(("model", summary["model"]))
-    return table(lines)
+    path = "{device}, {precision}, blocks in {block_precision}, {attention} attention"
+    return [*lines, ("path", path.format(**summary["choices"]))]

@@ -20,7 +20,7 @@ class Throughput:
             matrices -= embedding.numel()  # a look-up, not a matmul
         self._per_token = 6 * matrices
         self._per_pair = 6 * model.layers * model.heads * model.head_size
-        self._peak = None if engine.dtype == torch.float32 else peak_flops(engine.device)
+        self._peak = None if model.recipe.dtype == torch.float32 else peak_flops(engine.device)
 
     def metrics(self, rows: Sequence[Row], seconds: float) -> dict[str, float]:
         tokens = count_tokens(rows)

@@ -76,7 +76,9 @@ class Tracker:
 def _start(config: Config, mode: Mode, folder: Path, settings: dict[str, Any]) -> wandb.Run:
     run = wandb.init(
         project=config.wandb.project,
-        name=os.environ.get("WANDB_NAME") or folder.name,
+        # The runs of a group need names that differ.
+        name=(not config.wandb.group and os.environ.get("WANDB_NAME")) or folder.name,
+        group=config.wandb.group,
         dir=folder,
         mode=mode,
         config=settings,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from accelerate.utils import set_seed
 
-from finetune.batch import count_tokens, count_trained
+from finetune.batch import count_tokens, count_trained, first_rows
 from finetune.config import Config
 from finetune.data.corpus import Corpus
 from finetune.data.sample import Sampler
@@ -16,14 +16,14 @@ from finetune.device import synchronize
 from finetune.errors import ParityError, RunError
 from finetune.memory.allocator import MemoryMeter
 from finetune.optim import learning_rate
-from finetune.parity import Parity, check_parity
+from finetune.parity.figures import Parity
+from finetune.parity.schedule import Schedule
 from finetune.prepare import Prepared
 from finetune.progress import Progress
 from finetune.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
-# Enough for fp16's loss scale to halve its way down from an overflow.
 MOST_SKIPS_IN_A_ROW = 12
 
 Metrics = dict[str, float]
@@ -36,6 +36,7 @@ class History:
     records: list[Metrics] = field(default_factory=list)
     tokens: int = 0
     training_seconds: float = 0.0
+    parity_seconds: float = 0.0
     skipped_steps: int = 0
     failed_checks: int = 0
 
@@ -48,9 +49,10 @@ class Trainer:
         self.config = config
         self.corpus = corpus
         self.engine = prepared.engine
-        self.reference = prepared.reference
+        self.checker = prepared.checker
         self.publish = publish
         self.sampler = Sampler(corpus.train, config.train)
+        self.schedule = Schedule(config.parity.every, self.sampler.steps)
         self.throughput = Throughput(self.engine)
         self.memory = MemoryMeter(self.engine.device)
         self.history = History()
@@ -74,7 +76,7 @@ class Trainer:
         with Progress(steps) as progress:
             for step in range(1, steps + 1):
                 metrics = self._check_parity(step) | self.train_step(step)
-                if self.corpus.eval and self._is_due(step, self.config.eval.every):
+                if self._eval_is_due(step):
                     metrics |= self._evaluate(step)
                 self._record(step, metrics | self.memory.metrics(step))
                 progress.advance(metrics["train/loss"], metrics["perf/tokens_per_s"])
@@ -103,8 +105,9 @@ class Trainer:
             **self.throughput.metrics(rows, seconds),
         }
 
-    def _is_due(self, step: int, every: int) -> bool:
-        return step == self.sampler.steps or (every > 0 and step % every == 0)
+    def _eval_is_due(self, step: int) -> bool:
+        every = self.config.eval.every or self.sampler.steps
+        return bool(self.corpus.eval) and (step == self.sampler.steps or step % every == 0)
 
     def _record(self, step: int, metrics: Metrics) -> None:
         self.history.records.append({"step": step, **metrics})
@@ -117,16 +120,21 @@ class Trainer:
 
     def _check_parity(self, step: int) -> Metrics:
         """On the step's first rows, and the weights that it is about to update."""
-        limits = self.config.parity
-        if not self.reference or not (step == 1 or self._is_due(step, limits.every)):
+        limits, training_s = self.config.parity, self.history.training_seconds
+        if not self.checker or not self.schedule.is_due(step, training_s):
             return {}
-        parity = check_parity(self.engine, self.reference, self.sampler.rows(step)[: limits.rows])
+        start = time.perf_counter()
+        parity = self.checker.check(first_rows(self.sampler.rows(step), limits.tokens))
+        seconds = time.perf_counter() - start
+        self.schedule.checked(step, training_s, seconds)
+        self.history.parity_seconds += seconds
         if faults := parity.faults(limits):
             self._fail_parity(step, parity, " and ".join(faults))
         else:
             log.info(
-                "step %d: parity holds, loss %+.5f, gradient cosine %.5f",
+                "step %d: parity holds on %d tokens, loss %+.5f, gradient cosine %.5f",
                 step,
+                parity.tokens,
                 parity.loss_delta,
                 parity.grad_cosine,
             )
@@ -134,7 +142,7 @@ class Trainer:
 
     def _fail_parity(self, step: int, parity: Parity, faults: str) -> None:
         self.history.failed_checks += 1
-        message = f"step {step}: parity failed: {faults}. Try train.precision=fp32."
+        message = f"step {step}: parity failed: {faults}. `finetune parity` names the culprit."
         # A reference that is not finite means diverged weights, which are not worth saving.
         if self.config.parity.on_fail == "stop" and math.isfinite(parity.reference_loss):
             self._record(step, parity.metrics())

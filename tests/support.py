@@ -1,6 +1,10 @@
 """Small models, data and stock-transformers references that the tests share."""
 
 import json
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -86,10 +90,8 @@ def rows_of(*lengths):
     return [[Example(ids[:n], ids[:n]) for n in row] for row in lengths]
 
 
-def load_stock(name):
-    model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, attn_implementation="eager"
-    )
+def load_stock(name, dtype=torch.float32, attention="eager"):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=attention)
     return model.to(DEVICE)
 
 
@@ -99,7 +101,7 @@ def stock_loss(model, rows):
     for example in (example for row in rows for example in row):
         ids, labels = (torch.tensor(part, device=model.device).long() for part in example)
         logits = model(ids[None], use_cache=False).logits[0]
-        total += torch.nn.functional.cross_entropy(logits[:-1], labels[1:], reduction="sum")
+        total += torch.nn.functional.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum")
         count += (labels[1:] != -100).sum()
     return total / count
 
@@ -122,3 +124,32 @@ def assert_matches_stock(keys):
     assert abs(trainer.engine.backward(rows).item() - expected.item()) < 1e-5
     assert relative_error(flat_gradient(trainer.engine.model.model), flat_gradient(stock)) < 1e-4
     return trainer
+
+
+def read_wandb(folder):
+    """The records of the one offline W&B run in a run's folder."""
+    [run] = Path(folder, "wandb").glob("offline-run-*")
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", run]
+    return list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
+
+
+class Page(HTMLParser):
+    """A report's text, tags and links, and each chart's text by its caption."""
+
+    def __init__(self):
+        super().__init__()
+        self.text, self.tags, self.links, self.charts = "", set(), [], {}
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def read_page(path):
+    page, html = Page(), Path(path).read_text(encoding="utf-8")
+    page.feed(html)
+    page.charts = dict(re.findall("<figcaption>(.*?)</figcaption>(.*?)</figure>", html, re.DOTALL))
+    return page

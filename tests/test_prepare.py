@@ -13,7 +13,7 @@ def test_a_rehearsal_leaves_weights_optimizer_and_random_state_untouched(base, t
     plain, rehearsed = make_trainer(keys), make_trainer(keys)
     random = torch.get_device_module(DEVICE) if DEVICE.type == "cuda" else torch
     before = random.get_rng_state()
-    prepare.rehearse(rehearsed.engine, rehearsed.reference, rehearsed.corpus)
+    prepare.rehearse(rehearsed.engine, rehearsed.checker, rehearsed.corpus)
 
     assert torch.equal(random.get_rng_state(), before)
     weights = list(rehearsed.engine.model.parameters())

@@ -1,19 +1,12 @@
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import wandb
 
 from finetune.tracking import resolve_mode
-from tests.support import read_metrics
+from tests.support import read_metrics, read_wandb
 
 
 def test_with_no_key_every_metric_is_in_an_offline_run(cli):
     assert cli("train", "wandb.mode=auto")[0] == 0
-    [run] = Path("run/wandb").glob("offline-run-*")
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", run]
-    records = map(json.loads, subprocess.check_output(command, text=True).splitlines())
+    records = read_wandb("run")
     history = [record["history"]["item"] for record in records if "history" in record]
     logged = [{k: v for k, v in row.items() if not k.startswith("_")} for row in history]
     assert logged == read_metrics()

@@ -16,7 +16,8 @@ class Eager(Backend):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
     ) -> Tensor:
-        scores = torch.einsum("bqhd,bkhd->bhqk", query * self.problem.scale, key)
-        weights = scores.masked_fill(layout, -torch.inf).softmax(-1, dtype=torch.float32)
-        weights = torch.nn.functional.dropout(weights.to(value.dtype), dropout)
-        return torch.einsum("bhqk,bkhd->bqhd", weights, value)
+        # In fp32, as the fused kernels keep their scores: half precision is too coarse for them.
+        scores = torch.einsum("bqhd,bkhd->bhqk", query.float() * self.problem.scale, key.float())
+        weights = scores.masked_fill(layout, -torch.inf).softmax(-1)
+        weights = torch.nn.functional.dropout(weights, dropout)
+        return torch.einsum("bhqk,bkhd->bqhd", weights, value.float()).to(value.dtype)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from finetune.attention import BACKENDS, Backend, Problem
 from finetune.attention.trial import Outcome, Trial
@@ -12,12 +13,19 @@ from finetune.text import table
 log = logging.getLogger(__name__)
 
 
+class Selection(NamedTuple):
+    name: str
+    backend: Backend
+    reason: str
+    trials: list[dict[str, Any]]  # each candidate's backend, milliseconds, error and failure
+
+
 def select_backend(
     wanted: str | Sequence[str],
     problem: Problem,
     rows: Sequence[Row],
     refusals: Mapping[str, str],
-) -> tuple[str, Backend]:
+) -> Selection:
     """For `auto`, the fastest backend that is right on `rows`; otherwise the first right one.
 
     `refusals` holds the backends that the model rules out, with the reason.
@@ -50,7 +58,14 @@ def select_backend(
             [("backend", "ms", "error", ""), *(_line(*pair, chosen) for pair in outcomes.items())]
         ),
     )
-    return chosen, working[chosen]
+    reason = "the fastest" if fastest else "the first in attention.backend"
+    trials = [
+        {"backend": name, "milliseconds": o.milliseconds, "error": o.error, "failure": o.failure}
+        for name, o in outcomes.items()
+    ]
+    return Selection(
+        chosen, working[chosen], f"{reason} whose values and gradients are right", trials
+    )
 
 
 def _line(name: str, outcome: Outcome, chosen: str) -> tuple[str, ...]:

@@ -1,19 +1,15 @@
 """Run each contender in a process of its own, and compare them."""
 
 import argparse
-import multiprocessing
 import statistics
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
 from importlib.metadata import version
 from typing import Any
 
 from finetune.bench.options import DEFAULTS, WARM_UP_STEPS
 from finetune.config import Config, apply_overrides
-from finetune.console import console_log
 from finetune.errors import InputError, RunError
 from finetune.memory.settings import request_expandable_segments
+from finetune.process import in_new_process
 from finetune.text import table
 
 OURS, PEER = "finetune", "transformers"
@@ -35,7 +31,7 @@ def race(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError("bench: the model and data are random. Use --shape and --lengths.")
     if (config.train.steps or 0) <= WARM_UP_STEPS:
         raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
-    ours = _in_new_process(config, args.shape, args.lengths, None)
+    ours = in_new_process(_measure, config, args.shape, args.lengths, None)
     report: dict[str, Any] = {
         "shape": args.shape,
         "lengths": args.lengths,
@@ -46,19 +42,12 @@ def race(args: argparse.Namespace) -> dict[str, Any]:
         "results": {OURS: ours},
     }
     if not args.no_peer:
-        peer = _in_new_process(config, args.shape, args.lengths, ours["micro_batch_size"])
+        peer = in_new_process(_measure, config, args.shape, args.lengths, ours["micro_batch_size"])
         report["results"][PEER] = peer
         report["speed_ratio"] = ours["tokens_per_s"] / peer["tokens_per_s"]
         if "allocated_gib" in ours:
             report["memory_ratio"] = ours["allocated_gib"] / peer["allocated_gib"]
     return report
-
-
-def _in_new_process(
-    config: Config, shape: str, lengths: str, peer_rows: int | None
-) -> dict[str, Any]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, config, shape, lengths, peer_rows).result()
 
 
 def _measure(config: Config, shape: str, lengths: str, peer_rows: int | None) -> dict[str, Any]:
@@ -69,11 +58,10 @@ def _measure(config: Config, shape: str, lengths: str, peer_rows: int | None) ->
     from finetune.bench.contenders import run_ours, run_transformers
 
     try:
-        with console_log(), redirect_stdout(sys.stderr):
-            if peer_rows:
-                records, choices = run_transformers(config, shape, lengths, peer_rows)
-            else:
-                records, choices = run_ours(config, shape, lengths, requested)
+        if peer_rows:
+            records, choices = run_transformers(config, shape, lengths, peer_rows)
+        else:
+            records, choices = run_ours(config, shape, lengths, requested)
     except torch.OutOfMemoryError:
         name = PEER if peer_rows else OURS
         raise RunError(f"bench: {name} ran out of memory. Lower train.micro_batch_size.") from None

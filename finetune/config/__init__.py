@@ -1,6 +1,6 @@
 """The run's settings. Nothing here imports torch, so that a typo is answered at once."""
 
-from finetune.config.load import apply_overrides, load_config
+from finetune.config.load import apply_overrides, load_config, with_values
 from finetune.config.schema import Config
 
-__all__ = ["Config", "apply_overrides", "load_config"]
+__all__ = ["Config", "apply_overrides", "load_config", "with_values"]

@@ -6,6 +6,7 @@ make `1e-5` a string, and a column named `no` a boolean.
 
 import difflib
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,8 +30,13 @@ class Setting(NamedTuple):
 Settings = dict[str, Setting]
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """Read the config at a path, else under configs/, else among those shipped."""
+def load_config(
+    name: str, overrides: Sequence[str] = (), default_output: str = "runs/{}"
+) -> Config:
+    """Read the config at a path, else under configs/, else among those shipped.
+
+    `default_output` is filled in with the file's name.
+    """
     path = _find(name)
     settings: Settings = {}
     root = _compose("".join(read_lines(path)), str(path))
@@ -40,7 +46,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         settings[key] = setting
     if path.resolve().parent == _shipped() / "configs":
         _anchor_sample_data(settings)
-    settings.setdefault("output", Setting(f"runs/{path.stem}", str(path)))
+    settings.setdefault("output", Setting(default_output.format(path.stem), str(path)))
     return _validate(settings | _parse_overrides(overrides), str(path))
 
 
@@ -48,6 +54,11 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str] = ()) -> Co
     """A config from values under dotted keys, with KEY=VALUE overrides on top."""
     settings = {_known(key, "config"): Setting(value, "config") for key, value in values.items()}
     return _validate(settings | _parse_overrides(overrides), "config")
+
+
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    """`config` with other values under some dotted keys."""
+    return apply_overrides({key: attrgetter(key)(config) for key in _KEYS} | values)
 
 
 def _shipped() -> Path:

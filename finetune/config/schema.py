@@ -57,7 +57,9 @@ class TrainConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     shuffle: bool = True
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    block_precision: Literal["auto", "bf16", "fp16"] = "auto"
     compile: Auto | bool = "auto"
+    fast_path: bool = True
 
 
 class AttentionConfig(Section):
@@ -72,11 +74,12 @@ class MemoryConfig(Section):
 
 
 class ParityConfig(Section):
-    every: Count = 100
-    rows: Positive = 2
+    every: Auto | Count = "auto"
+    tokens: Positive = 2048
     max_loss_delta: Annotated[float, Field(ge=0)] = 0.01
     min_grad_cosine: Annotated[float, Field(ge=0, le=1)] = 0.99
     max_grad_norm_error: Annotated[float, Field(ge=0)] = 0.1
+    max_layer_error: Annotated[float, Field(ge=0)] = 0.5
     on_fail: Literal["warn", "stop"] = "warn"
 
 
@@ -86,6 +89,7 @@ class EvalConfig(Section):
 
 class WandbConfig(Section):
     project: Text = "finetune"
+    group: Text | None = None
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
 
 

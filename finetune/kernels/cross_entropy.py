@@ -49,6 +49,13 @@ def _chunks(elements: int, budget: int) -> int:
     return max(2, math.ceil(elements / budget))
 
 
+def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The head in `dtype`. Its mean row shifts all of a token's logits alike, and wastes bits."""
+    if dtype == weight.dtype:
+        return weight
+    return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where `total` is fp32 and the factors may be half precision."""
     if left.dtype == total.dtype:
@@ -70,7 +77,7 @@ class _HeadFunction(torch.autograd.Function):
         chunks: int,
         loss_and_gradient: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
     ) -> Tensor:
-        head = weight.to(dtype)
+        head = _centred(weight, dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)
@@ -110,14 +117,13 @@ class HeadLoss:
             trained = targets != IGNORED
             hidden, targets = hidden[trained], targets[trained]
         chunks = _chunks(len(hidden) * len(weight), budget)
-        with torch.autocast(hidden.device.type, enabled=False):
-            if torch.is_grad_enabled():
-                return Scores(
-                    _HeadFunction.apply(hidden, weight, targets, self.dtype, chunks, self._train)
-                )
-            head = weight.to(self.dtype)
-            parts = zip(hidden.to(self.dtype).chunk(chunks), targets.chunk(chunks), strict=True)
-            return _total([self._score(states @ head.T, wanted) for states, wanted in parts])
+        if torch.is_grad_enabled():
+            return Scores(
+                _HeadFunction.apply(hidden, weight, targets, self.dtype, chunks, self._train)
+            )
+        head = _centred(weight, self.dtype)
+        parts = zip(hidden.to(self.dtype).chunk(chunks), targets.chunk(chunks), strict=True)
+        return _total([self._score(states @ head.T, wanted) for states, wanted in parts])
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> Scores:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from contextlib import suppress
 
 import torch
 
@@ -58,11 +59,12 @@ def reserve_spare(device: torch.device, small_mib: int) -> None:
     ):
         key = f"reserved_bytes.{pool}.current"
         goal = torch.cuda.memory_stats(device)[key] + spare
-        while (
-            torch.cuda.get_allocator_backend() == "native"
-            and torch.cuda.memory_stats(device)[key] < goal
-        ):
-            held.append(torch.empty(block, dtype=torch.uint8, device=device))
+        with suppress(torch.OutOfMemoryError):  # then the pools have all that there is
+            while (
+                torch.cuda.get_allocator_backend() == "native"
+                and torch.cuda.memory_stats(device)[key] < goal
+            ):
+                held.append(torch.empty(block, dtype=torch.uint8, device=device))
 
 
 class MemoryMeter:

@@ -10,5 +10,5 @@ from finetune.model.stock import Stock
 FAMILIES: dict[str, type[Family]] = {"gpt_neox": NeoX}
 
 
-def family_of(model: PreTrainedModel) -> Family:
-    return FAMILIES.get(model.config.model_type, Stock)(model)
+def family_of(model: PreTrainedModel, fast_path: bool = True) -> Family:
+    return (FAMILIES.get(model.config.model_type, Stock) if fast_path else Stock)(model)

@@ -1,8 +1,10 @@
 """The interface of a model family."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -11,11 +13,32 @@ from finetune.batch import Batch
 from finetune.kernels.cross_entropy import Scores
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What a model runs with. The search for a culprit changes one part at a time."""
+
+    attention: str
+    backend: Backend  # its problem holds the batch's shape and the dtype of the blocks' matmuls
+    dtype: torch.dtype  # of all other matmuls
+    compiled: bool
+    stock_rotary: bool = False
+    stock_loss: bool = False
+
+
+class Rounding(NamedTuple):
+    """What bf16 does to a centred model's attention, on a sample."""
+
+    layer: int  # the worst
+    misplaced: float  # the share of that layer's attention weight that lands on other keys
+    largest: float  # the largest value that enters or leaves a matmul of the blocks
+
+
 class Family(nn.Module, ABC):
     """The root module. It holds a stock model in fp32, and scores a batch with it."""
 
-    # Whether `train.compile: auto` compiles it on a GPU.
-    compiles: ClassVar[bool]
+    # Whether it has kernels of ours. If so, `train.compile: auto` compiles it on a GPU.
+    fused: ClassVar[bool]
+    recipe: Recipe
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -31,17 +54,21 @@ class Family(nn.Module, ABC):
     def refusals(self) -> dict[str, str]:
         """The attention backends that this model cannot use, each with the reason."""
 
-    @abstractmethod
     def centre(self, input_ids: Tensor) -> str:
         """Remove offsets that softmax ignores, as measured on [1, length]; say what was done."""
+        return "none, as the model runs its own forward"
+
+    def measure_rounding(self, input_ids: Tensor) -> Rounding | None:
+        """Call before `tune`. None if the blocks cannot have a precision of their own."""
+        return None
 
     @abstractmethod
-    def tune(self, name: str, backend: Backend, compiled: bool) -> str:
+    def tune(self, recipe: Recipe) -> str:
         """Put the model on the fast path, and say what was done. May be called again."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Scores:
-        """The caller sets autocast."""
+        """Score `batch` in the recipe's precision."""
 
     def set_checkpointing(self, enabled: bool) -> None:
         if enabled:

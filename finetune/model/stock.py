@@ -2,41 +2,46 @@
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from finetune.attention import BACKENDS, Backend
+from finetune.attention import BACKENDS
 from finetune.batch import Batch
 from finetune.errors import InputError
 from finetune.kernels.cross_entropy import Scores, logits_loss
-from finetune.model.family import Family
+from finetune.model.family import Family, Recipe
+
+
+def usual_attention(model: PreTrainedModel) -> str:
+    # transformers' SDPA path drops a soft cap on the scores without a word.
+    capped = getattr(model.config, "attn_logit_softcapping", None)
+    return "sdpa" if model._supports_sdpa and not capped else "eager"
 
 
 class Stock(Family):
-    compiles = False
+    fused = False
 
     def refusals(self) -> dict[str, str]:
-        config = self.model.config
-        # transformers' SDPA path drops a soft cap on the scores without a word.
-        has_sdpa = self.model._supports_sdpa and not getattr(config, "attn_logit_softcapping", 0)
-        own = ("sdpa", "eager") if has_sdpa else ("eager",)
-        reason = f"a {config.model_type} model runs with its own {' or '.join(own)} attention"
+        own = dict.fromkeys((usual_attention(self.model), "eager"))
+        kind = self.model.config.model_type
+        reason = f"this {kind} model runs with its own {' or '.join(own)} attention"
         return {name: reason for name in BACKENDS if name not in own}
 
-    def centre(self, input_ids: Tensor) -> str:
-        return "none for this model family"
-
-    def tune(self, name: str, backend: Backend, compiled: bool) -> str:
-        self.model.set_attn_implementation(name)
-        if backend.problem.shape.packed:
-            self._require_isolation(backend.problem.device)
-        if compiled:
+    def tune(self, recipe: Recipe) -> str:
+        self.recipe = recipe
+        self.model.set_attn_implementation(recipe.attention)
+        if recipe.backend.problem.shape.packed:
+            self._require_isolation(recipe.backend.problem.device)
+        if recipe.compiled:
             for block in self.model.modules():
                 if isinstance(block, GradientCheckpointingLayer):
                     block.compile(dynamic=False)
-        return f"the model's own forward with its {name} attention"
+        return f"the model's own forward with its {recipe.attention} attention"
 
     def forward(self, batch: Batch) -> Scores:
-        logits = self._logits(batch.input_ids, batch.positions)
+        dtype = self.recipe.dtype
+        with torch.autocast(batch.input_ids.device.type, dtype, enabled=dtype != torch.float32):
+            logits = self._logits(batch.input_ids, batch.positions)
         return logits_loss(logits.flatten(0, 1), batch.targets.flatten())
 
     def _logits(self, input_ids: Tensor, positions: Tensor) -> Tensor:

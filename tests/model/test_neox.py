@@ -1,25 +1,21 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch.nn.utils import parameters_to_vector as to_vector
 
-from finetune.model import family_of
-from finetune.model.load import load_tokenizer
 from tests.support import (
-    DEVICE,
     PYTHIA,
-    SAMPLE,
+    VOCABULARY,
     assert_matches_stock,
     flat_gradient,
     load_stock,
     make_trainer,
     relative_error,
     save_model,
-    series,
     stock_loss,
     tiny_model,
 )
 
+CURED = {"train.precision": "bf16", "train.block_precision": "fp16"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "partial_rotary_factor": 0.5}
 
 
@@ -61,35 +57,6 @@ def test_packed_rows_of_real_pythia_match_the_stock_model(base):
     assert relative_error(flat_gradient(trainer.engine.model.model), flat_gradient(stock)) < 0.01
 
 
-def test_centring_changes_the_weights_and_not_the_function():
-    ids = load_tokenizer(PYTHIA)(SAMPLE.read_text()[:900], return_tensors="pt").input_ids.to(DEVICE)
-    stock, centred = load_stock(PYTHIA), load_stock(PYTHIA)
-    family_of(centred).centre(ids[:, :100])
-    with torch.no_grad():
-        before, after = (model.double()(ids).logits for model in (stock, centred))
-    assert after.mean(-1).abs().max() < 1e-4 < before.mean(-1).abs().mean()
-    assert (to_vector(centred.parameters()) - to_vector(stock.parameters())).abs().max() > 10
-    assert (before.softmax(-1) - after.softmax(-1)).abs().max() < 1e-3
-
-
-def test_real_pythia_passes_parity_in_bf16_only_when_centred(base, monkeypatch):
-    keys = base | {
-        "model.name": PYTHIA,
-        "train.precision": "bf16",
-        "train.steps": 1,
-        "data.max_length": 512,
-    }
-
-    def cosine():
-        trainer = make_trainer(keys)
-        trainer.train()
-        return series(trainer.history.records, "parity/grad_cosine")[0]
-
-    assert cosine() >= 0.99
-    monkeypatch.setattr("finetune.model.neox.NeoX.centre", lambda *_: "skipped")
-    assert cosine() < 0.9
-
-
 def test_all_blocks_share_one_graph_and_nothing_compiles_after_step_1(base):
     counters.clear()
     keys = {"train.compile": True, "train.micro_batch_size": 2, "data.eval_fraction": 0}
@@ -99,3 +66,29 @@ def test_all_blocks_share_one_graph_and_nothing_compiles_after_step_1(base):
     with torch.compiler.set_stance("fail_on_recompile"):
         trainer.train()
     assert trainer.history.failed_checks == 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"use_parallel_residual": False}, {"attention_bias": False}, {"rotary_pct": 1.0}],
+    ids=lambda changes: next(iter(changes), "pythia"),
+)
+def test_centring_on_the_batch_keeps_every_weight_s_gradient(base, tokenizer, tmp_path, changes):
+    folder = save_model(tiny_model(**changes), tokenizer, tmp_path / "model")
+    trainer = make_trainer(base | {"model.name": folder} | CURED)
+    rows, stock = trainer.sampler.rows(1), load_stock(folder)
+    stock_loss(stock, rows).backward()
+    trainer.engine.backward(rows)
+    ours = trainer.engine.gradients()
+    for name, weight in stock.named_parameters():
+        assert relative_error(ours[name], weight.grad) < 0.02, name
+
+
+def test_compiled_fp16_blocks_have_no_bf16_in_their_backward_pass(base):
+    trainer = make_trainer(base | CURED | {"train.compile": True, "data.max_length": 128})
+    with torch.profiler.profile(record_shapes=True) as profile:
+        trainer.engine.backward(trainer.sampler.rows(1))
+    matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    in_blocks = [e for e in matmuls if not any(VOCABULARY in shape for shape in e.input_shapes)]
+    assert len(in_blocks) >= 2 * 4 * 3  # layers, projections, and passes
+    assert not any("BFloat16" in str(event.input_dtypes) for event in in_blocks)

@@ -1,0 +1,104 @@
+"""`finetune compare`: the stock model and the fast path, from one seed on the same batches."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from finetune.config import Config, with_values
+from finetune.device import half_precision
+from finetune.errors import InputError
+from finetune.inputs import load_inputs
+from finetune.metrics import to_json
+from finetune.model.load import load_model
+from finetune.parity.reference import Reference
+from finetune.process import in_new_process, train
+from finetune.report.comparison import comparison_table, write_comparison_report
+from finetune.run_folder import read_metrics, resolved
+from finetune.text import table
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+BASELINE, FAST = "fp32", "fast"
+_STOCK = {
+    "train.fast_path": False,
+    "train.compile": False,
+    "train.block_precision": "auto",
+    "parity.on_fail": "warn",  # stock half precision is expected to fail, and should finish
+}
+
+
+def compare(config: Config, stock_half: bool) -> dict[str, Any]:
+    """Each contender is a run in a subfolder of `output`. Finished ones are not run again."""
+    folder = Path(config.output).expanduser().absolute()
+    _require_own(folder)
+    accelerator, _, corpus = load_inputs(config)
+    if not corpus.eval:
+        raise InputError("compare needs held-out data. Set data.eval or data.eval_fraction.")
+    if "WANDB_RUN_ID" in os.environ:
+        raise InputError("WANDB_RUN_ID is set, but compare makes several runs. Unset it.")
+    contenders: dict[str, dict[str, Any]] = {
+        FAST: {},
+        BASELINE: _STOCK | {"train.precision": "fp32", "attention.backend": "eager"},
+    }
+    if stock_half:
+        half = half_precision(config.train.precision, accelerator.device)
+        usual = {"train.precision": half, "attention.backend": ["sdpa", "eager"]}
+        contenders[f"stock-{half}"] = _STOCK | usual
+    digest = hashlib.sha256(to_json(resolved(config)).encode()).hexdigest()
+    group = config.wandb.group or f"{folder.name}-{digest[:8]}"
+
+    runs = {}
+    for name, changes in contenders.items():
+        log.info("compare: training %s", name)
+        own = with_values(config, changes | {"output": str(folder / name), "wandb.group": group})
+        runs[name] = in_new_process(train, own)
+    examples = [example for row in corpus.eval for example in row]
+    for name, run in runs.items():
+        log.info("compare: scoring %s in fp32", name)
+        model = load_model(run["model"]).to(accelerator.device)
+        run["held_out_loss"] = Reference(model).score(examples)
+
+    report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
+    report |= judge(runs[FAST], runs[BASELINE], config.parity.max_loss_delta)
+    report["report"] = str(folder / "report.html")
+    (folder / "compare.json").write_text(to_json(report, indent=2) + "\n")
+    curves = {name: read_metrics(folder / name) for name in runs}
+    write_comparison_report(folder / "report.html", config, report, curves)
+    return report
+
+
+def _require_own(folder: Path) -> None:
+    if (folder / "run.json").exists() or (
+        (folder / "report.html").exists() and not (folder / "compare.json").exists()
+    ):
+        raise InputError(f"output: {folder} holds another result. Pass output=ANOTHER_FOLDER.")
+
+
+def judge(fast: dict[str, Any], baseline: dict[str, Any], limit: float) -> dict[str, Any]:
+    """The fast path passes if it is no more than `limit` worse, and failed no parity check."""
+    delta = fast["held_out_loss"] - baseline["held_out_loss"]
+    failed_checks = fast.get("parity", {}).get("failed", 0)
+    figures = {
+        "passed": delta <= limit and not failed_checks,
+        "loss_delta": delta,
+        "speed_up": fast["tokens_per_s"] / baseline["tokens_per_s"],
+        "memory_saved_gib": None,
+    }
+    quality = "kept fp32's quality" if figures["passed"] else "did NOT keep fp32's quality"
+    verdict = f"The fast path {quality}: its held-out loss differs by {delta:+.4f} (limit {limit})"
+    if failed_checks:
+        verdict += f", and {failed_checks} of its parity checks failed"
+    verdict += f". It ran at {figures['speed_up']:.2f}x the speed of stock fp32"
+    if "memory" in fast and "memory" in baseline:
+        saved = baseline["memory"]["reserved_gib"] - fast["memory"]["reserved_gib"]
+        figures["memory_saved_gib"] = saved
+        verdict += f", in {abs(saved):.2f} GiB {'less' if saved >= 0 else 'more'} memory"
+    return figures | {"verdict": f"{verdict}."}
+
+
+def render(report: dict[str, Any]) -> str:
+    where = [("W&B group", report["group"]), ("report", report["report"])]
+    return "\n".join([table(comparison_table(report)), report["verdict"], table(where)])

@@ -1,0 +1,131 @@
+"""`finetune parity`: the fast path and stock half precision, each against the reference."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from finetune.batch import Example, Row, count_trained, first_rows
+from finetune.config import Config, with_values
+from finetune.device import DTYPES, half_precision
+from finetune.dropout import without_dropout
+from finetune.errors import RunError, first_line
+from finetune.inputs import load_inputs
+from finetune.model.load import load_model
+from finetune.model.stock import usual_attention
+from finetune.parity.culprit import SWAPS, find_culprits
+from finetune.parity.figures import Gradients, Parity, from_gradients
+from finetune.parity.reference import Reference
+from finetune.prepare import prepare
+from finetune.text import table
+
+log = logging.getLogger(__name__)
+
+STOCK_FP16_GAIN = 1024.0
+
+
+def audit(config: Config, tokens: int) -> dict[str, Any]:
+    """Compare on the first training rows that hold at least `tokens` trained tokens."""
+    try:
+        return _audit(with_values(config, {"memory.preallocate": False, "parity.every": 1}), tokens)
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"{first_line(error)}\nLower data.max_length or train.micro_batch_size."
+        ) from None
+
+
+def _audit(config: Config, tokens: int) -> dict[str, Any]:
+    accelerator, _, corpus = load_inputs(config)
+    rows = first_rows(corpus.train, tokens)
+    examples, tokens = [example for row in rows for example in row], count_trained(rows)
+    stock = load_model(config.model.name).to(accelerator.device)
+    half = half_precision(config.train.precision, accelerator.device)
+    log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
+    stock_half = _stock_half(stock, examples, DTYPES[half])  # before the weights are centred
+
+    prepared = prepare(config, corpus, stock, accelerator)
+    engine, limits = prepared.engine, config.parity
+    assert prepared.checker
+    log.info("parity: running the reference")
+    reference = prepared.checker.reference.differentiate(examples)
+
+    def measure(laid_out: Sequence[Row]) -> Parity:
+        engine.zero_grad()
+        with without_dropout(engine.model):
+            loss = engine.backward(laid_out).item()
+        return from_gradients((loss, engine.gradients()), reference, tokens)
+
+    def describe(parity: Parity) -> dict[str, Any]:
+        return parity._asdict() | {"passed": not parity.faults(limits)}
+
+    beside = describe(from_gradients(stock_half, reference, tokens))
+    del stock_half
+    log.info("parity: running the fast path")
+    parity = measure(rows)
+    report = describe(parity) | {
+        "faults": parity.faults(limits),
+        "stock": beside | {"precision": half, "attention": usual_attention(stock)},
+        "choices": prepared.choices,
+        "culprits": [],
+        "trials": [],
+    }
+    if report["faults"]:
+        finding = find_culprits(engine.model, rows, measure, limits)
+        report["culprits"] = finding.culprits
+        report["trials"] = [{"swapped": parts} | describe(p) for parts, p in finding.trials]
+    return report
+
+
+def _stock_half(
+    stock: PreTrainedModel, examples: Sequence[Example], dtype: torch.dtype
+) -> tuple[float, Gradients]:
+    """What a usual trainer computes: the checkpoint as it is, SDPA, and autocast."""
+    usual = Reference(stock)
+    usual.model.set_attn_implementation(usual_attention(stock))
+    gain = STOCK_FP16_GAIN if dtype == torch.float16 else 1.0
+    loss, grads = usual.differentiate(examples, gain, dtype=dtype)
+    return loss, {name: grad.div_(gain) for name, grad in grads.items()}
+
+
+def render(report: dict[str, Any]) -> str:
+    def line(label: str, figures: dict[str, Any]) -> tuple[str, ...]:
+        cells = (
+            "{loss:.4f}|{loss_delta:+.4f}|{grad_cosine:.4f}|{grad_norm_ratio:.3f}|"
+            "{worst_layer_error:.1%} in {worst_layer}"
+        )
+        return (
+            label,
+            *cells.format(**figures).split("|", 4),
+            "pass" if figures["passed"] else "FAIL",
+        )
+
+    lines = [
+        ("", "loss", "difference", "cosine", "norm ratio", "worst layer", ""),
+        ("reference", f"{report['reference_loss']:.4f}", *[""] * 5),
+        line("stock {precision}, {attention}".format(**report["stock"]), report["stock"]),
+        line("fast path", report),
+        *(line("  " + ", ".join(SWAPS[p] for p in t["swapped"]), t) for t in report["trials"]),
+    ]
+    title = (
+        "{tokens:,} trained tokens on {device}; the fast path is {precision}, "
+        "blocks in {block_precision}, {attention} attention"
+    ).format(tokens=report["tokens"], **report["choices"])
+    return "\n".join([title, table(lines), _verdict(report)])
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if report["passed"]:
+        return "Parity holds."
+    failed = f"Parity FAILED: {'; '.join(report['faults'])}.\nWorst layer: {report['worst_layer']}."
+    if not report["culprits"]:
+        return f"{failed} No swap clears it: check the limits, or set train.fast_path=false."
+    cures = {
+        "compile": "train.compile=false",
+        "packing": "data.packing=false",
+        "attention": "attention.backend=eager",
+        "precision": "train.precision=fp32",
+    }
+    settings = dict.fromkeys(cures.get(c, "train.fast_path=false") for c in report["culprits"])
+    return f"{failed} Culprit: {' and '.join(report['culprits'])}. Set {' '.join(settings)}."

@@ -1,0 +1,69 @@
+"""The check that a run makes between steps. It fits wherever training fits."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from finetune.batch import IGNORED, Example, Row, count_trained
+from finetune.device import keep_random_state
+from finetune.dropout import without_dropout
+from finetune.engine import Engine
+from finetune.memory.allocator import release
+from finetune.parity.figures import Parity, from_squares, squares
+from finetune.parity.reference import Reference
+
+log = logging.getLogger(__name__)
+
+SHORTEST_CUT = 16
+
+
+class Checker:
+    def __init__(self, engine: Engine, reference: Reference) -> None:
+        self.engine = engine
+        self.reference = reference
+        self.longest = engine.shape.longest_example  # tokens of an example that are compared
+
+    def check(self, rows: Sequence[Row]) -> Parity:
+        """Call between steps. It leaves the gradients zero, and changes nothing else."""
+        while True:
+            try:
+                with keep_random_state(self.engine.device), without_dropout(self.engine.model):
+                    return self._compare([[_tail(e, self.longest) for e in row] for row in rows])
+            except torch.OutOfMemoryError:
+                if self.longest <= SHORTEST_CUT:
+                    raise
+            finally:
+                self.engine.zero_grad()
+            release()
+            self.longest //= 2
+            log.warning(
+                "parity: to fit in memory, checks use the last %d tokens of each example",
+                self.longest,
+            )
+
+    def _compare(self, rows: Sequence[Row]) -> Parity:
+        """Every weight's gradient is compared, yet no second copy of them is ever held.
+
+        The training's own buffers take ours, then minus the reference's, then ours on top.
+        """
+        engine, tokens = self.engine, count_trained(rows)
+        engine.zero_grad()
+        loss = engine.backward(rows).item()
+        ours = squares(engine.gradients())
+        engine.zero_grad()
+
+        gain = engine.last_scale * tokens if engine.last_scale else 1.0
+        examples = [example for row in rows for example in row]
+        reference_loss, buffers = self.reference.differentiate(examples, -gain, engine.gradients())
+        theirs = squares(buffers, gain)
+
+        engine.accumulate(rows, gain)
+        return from_squares(loss, reference_loss, ours, theirs, squares(buffers, gain), tokens)
+
+
+def _tail(example: Example, length: int) -> Example:
+    """The end of an example is the part that is trained."""
+    labels = example.labels[-length:].copy()
+    labels[0] = IGNORED
+    return Example(example.input_ids[-length:], labels)

@@ -1,0 +1,112 @@
+"""Find the part of the fast path that breaks parity, by swapping parts for plain ones."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from finetune.attention import BACKENDS
+from finetune.batch import Row
+from finetune.config.schema import ParityConfig
+from finetune.data.corpus import Corpus
+from finetune.model import Family
+from finetune.model.family import Recipe
+from finetune.parity.figures import Parity
+
+log = logging.getLogger(__name__)
+
+# What each part is swapped for. A fault may be cleared by several: a leak between examples goes
+# with packing and with the backend, and fp32 may need another backend. So the narrowest swap
+# comes first, and the first that clears the fault is the culprit.
+SWAPS = {
+    "compile": "not compiled",
+    "packing": "one example a row",
+    "rotary": "transformers' rotary",
+    "loss": "whole logits",
+    "attention": "plain attention",
+    "precision": "fp32",
+}
+
+
+class Finding(NamedTuple):
+    culprits: list[str]  # empty if the fault stays with every part swapped
+    trials: list[tuple[list[str], Parity]]  # the parts swapped, and the result
+
+
+def find_culprits(
+    model: Family,
+    rows: Sequence[Row],
+    measure: Callable[[Sequence[Row]], Parity],
+    limits: ParityConfig,
+) -> Finding:
+    """`measure` compares `model`, as it is tuned then, with the reference. Spoils the tuning."""
+    recipe = model.recipe
+    checkpointing = model.model.is_gradient_checkpointing
+    trials = []
+
+    def passes(parts: list[str]) -> bool:
+        log.info("parity: trying %s", ", ".join(SWAPS[part] for part in parts))
+        changed, laid_out = _swap(recipe, rows, parts)
+        model.tune(changed)
+        # Plain attention would otherwise keep every layer's scores.
+        needed = changed.attention == "eager" and model.model.supports_gradient_checkpointing
+        model.set_checkpointing(checkpointing or needed)
+        with torch.compiler.set_stance("force_eager") if recipe.compiled else nullcontext():
+            trials.append((parts, measure(laid_out)))
+        return not trials[-1][1].faults(limits)
+
+    # A fault that outlives the compiler is hunted without it, which spares compiling each trial.
+    if recipe.compiled and passes(["compile"]):
+        return Finding(["compile"], trials)
+    parts = _parts_in_use(model)
+    for part in parts:
+        if passes([part]):
+            return Finding([part], trials)
+    if len(parts) < 2 or not passes(parts):
+        return Finding([], trials)
+    # Several faults at once: put back each part that is not needed to pass.
+    for part in reversed(parts):
+        fewer = [other for other in parts if other != part]
+        if len(fewer) > 1 and passes(fewer):
+            parts = fewer
+    return Finding(parts, trials)
+
+
+def _parts_in_use(model: Family) -> list[str]:
+    recipe = model.recipe
+    in_use = {
+        "packing": recipe.backend.problem.shape.packed,
+        "rotary": model.fused,
+        "loss": model.fused,
+        "attention": recipe.attention != "eager",
+        "precision": recipe.dtype != torch.float32,
+    }
+    return [part for part in SWAPS if in_use.get(part)]
+
+
+def _swap(
+    recipe: Recipe, rows: Sequence[Row], parts: Collection[str]
+) -> tuple[Recipe, Sequence[Row]]:
+    problem = recipe.backend.problem
+    if "packing" in parts:
+        rows = [[example] for row in rows for example in row]
+        problem = replace(
+            problem, shape=Corpus(rows, [], problem.shape.length).shape(problem.shape.rows)
+        )
+    if "precision" in parts:
+        problem = replace(problem, dtype=torch.float32)
+    name = recipe.attention
+    if "attention" in parts or BACKENDS[name].support.refusal(problem):
+        name = "eager"
+    changed = Recipe(
+        name,
+        BACKENDS[name](problem),
+        torch.float32 if "precision" in parts else recipe.dtype,
+        compiled=False,
+        stock_rotary="rotary" in parts,
+        stock_loss="loss" in parts,
+    )
+    return changed, rows

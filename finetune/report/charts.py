@@ -1,0 +1,90 @@
+"""Metrics as inline SVG, drawn by matplotlib."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from finetune.config.schema import ParityConfig
+
+Records = Sequence[Mapping[str, Any]]
+
+# Told apart with the common kinds of colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73")
+MOST_MARKERS = 40
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+
+
+class Chart(NamedTuple):
+    title: str
+    keys: Mapping[str, str]  # each metric, and its name in a legend
+    limits: Sequence[float] = ()
+    from_zero: bool = False
+
+
+def draw_charts(runs: Mapping[str, Records], limits: ParityConfig) -> list[tuple[str, str]]:
+    """The title and SVG of each chart that has data. `runs` is keyed by names for the legend."""
+    delta = limits.max_loss_delta
+    charts = (
+        Chart("Training loss", {"train/loss": ""}),
+        Chart("Held-out loss", {"eval/loss": ""}),
+        Chart("Parity: loss minus the reference's", {"parity/loss_delta": ""}, (-delta, delta)),
+        Chart("Parity: gradient cosine", {"parity/grad_cosine": ""}, (limits.min_grad_cosine,)),
+        Chart("Tokens a second", {"perf/tokens_per_s": ""}, from_zero=True),
+        Chart(
+            "Peak GPU memory, GiB",
+            {"memory/allocated_gib": "allocated", "memory/reserved_gib": "reserved"},
+            from_zero=True,
+        ),
+    )
+    logged = {key for records in runs.values() for record in records for key in record}
+    with matplotlib.rc_context(_STYLE):
+        return [(chart.title, _draw(chart, runs)) for chart in charts if logged & chart.keys.keys()]
+
+
+def _draw(chart: Chart, runs: Mapping[str, Records]) -> str:
+    figure = Figure(figsize=(5.4, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for order, ((run, records), colour) in enumerate(zip(runs.items(), COLOURS, strict=False)):
+        for (key, name), style in zip(chart.keys.items(), ("-", "--"), strict=False):
+            steps = [record["step"] for record in records if key in record]
+            values = [math.nan if r[key] is None else r[key] for r in records if key in r]
+            axes.plot(
+                steps,
+                values,
+                style,
+                color=colour,
+                # Curves that agree hide each other, so the first is wider and lies beneath.
+                linewidth=2.4 if order == 0 and len(runs) > 1 else 1.2,
+                marker="o" if len(steps) <= MOST_MARKERS else "",
+                markersize=3,
+                label=f"{run} {name}".strip(),
+            )
+    for index, limit in enumerate(chart.limits):
+        axes.axhline(limit, color="#666", linestyle=":", label="" if index else "limit")
+    if chart.from_zero:
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        if axes.get_ylim()[1] > 1000:
+            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    if axes.get_legend_handles_labels()[0]:
+        figure.legend(loc="outside upper center", ncols=3 if len(chart.keys) > 1 else 4)
+    text = io.StringIO()
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    return "<svg" + text.getvalue().partition("<svg")[2]

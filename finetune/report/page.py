@@ -1,0 +1,45 @@
+"""Fill in the page. Every value is escaped, except the charts, which hold no user's text."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from finetune.config import Config
+from finetune.report.charts import Records, draw_charts
+
+
+def write_page(
+    path: Path,
+    config: Config,
+    *,
+    title: str,
+    verdict: str,
+    tone: Literal["good", "bad", "neutral"],
+    figures: Sequence[Sequence[str]],
+    runs: Mapping[str, Records],
+    choices: Mapping[str, Any],
+) -> None:
+    """`figures` is a table whose first column has labels. A first row without one is its head."""
+    environment = Environment(
+        loader=PackageLoader("finetune.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html").render(
+        title=title,
+        config=config,
+        verdict=verdict,
+        tone=tone,
+        figures=figures,
+        charts=draw_charts(runs, config.parity),
+        choices=choices,
+        settings=yaml.safe_dump(
+            config.model_dump(mode="json"), sort_keys=False, allow_unicode=True
+        ),
+    )
+    path.write_text(page, encoding="utf-8", errors="backslashreplace")

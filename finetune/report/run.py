@@ -1,0 +1,38 @@
+"""The report of one run."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from finetune.config import Config
+from finetune.report.charts import Records
+from finetune.report.page import write_page
+from finetune.summary import describe
+
+
+def write_run_report(
+    path: Path, config: Config, summary: dict[str, Any], records: Records, problem: str
+) -> None:
+    """`problem` is why the run ended early, if it did."""
+    tone: Literal["good", "bad", "neutral"] = "bad"
+    parity = summary.get("parity")
+    if problem:
+        verdict = f"The run stopped: {problem}"
+    elif not parity:
+        tone, verdict = "neutral", "The run finished. Parity was not checked."
+    elif parity["failed"]:
+        verdict = (
+            "The run left the reference in {failed} of {checks} parity checks. "
+            "Run finetune parity to find the culprit."
+        ).format(**parity)
+    else:
+        tone, verdict = "good", "The run matched the reference in every parity check."
+    write_page(
+        path,
+        config,
+        title=f"Run {path.parent.name}",
+        verdict=verdict,
+        tone=tone,
+        figures=describe(summary),
+        runs={"": records},
+        choices=summary["choices"],
+    )

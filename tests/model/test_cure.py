@@ -1,0 +1,120 @@
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector as to_vector
+
+from finetune.errors import InputError, RunError
+from finetune.model import family_of
+from finetune.model.load import load_tokenizer
+from tests.support import (
+    DEVICE,
+    PYTHIA,
+    SAMPLE,
+    load_stock,
+    make_trainer,
+    save_model,
+    stock_loss,
+    tiny_model,
+)
+
+BF16 = {"train.precision": "bf16", "data.max_length": 512}
+
+
+def check(trainer):
+    return trainer.checker.check(trainer.sampler.rows(1))
+
+
+def block_dtype(trainer):
+    return trainer.engine.model.recipe.backend.problem.dtype
+
+
+def test_centring_changes_the_weights_and_not_the_function():
+    ids = load_tokenizer(PYTHIA)(SAMPLE.read_text()[:900], return_tensors="pt").input_ids.to(DEVICE)
+    stock, centred = load_stock(PYTHIA), load_stock(PYTHIA)
+    family_of(centred).centre(ids[:, :100])
+    with torch.no_grad():
+        before, after = (model.double()(ids).logits for model in (stock, centred))
+    assert after.mean(-1).abs().max() < 1e-4 < before.mean(-1).abs().mean()
+    assert (to_vector(centred.parameters()) - to_vector(stock.parameters())).abs().max() > 10
+    assert (before.softmax(-1) - after.softmax(-1)).abs().max() < 1e-3
+
+
+def test_centring_that_changes_the_function_stops_the_run(base, monkeypatch):
+    monkeypatch.setattr("finetune.model.neox.offsets.turned_dimensions", lambda model: 0)
+    with pytest.raises(RunError, match="centring changed the loss"):
+        make_trainer(base | {"model.name": PYTHIA})
+
+
+def test_each_part_of_the_cure_brings_real_pythia_nearer_to_fp32(base, monkeypatch, caplog):
+    keys = base | BF16 | {"model.name": PYTHIA}
+    with caplog.at_level("INFO"):
+        cured = check(make_trainer(keys))
+    assert "block precision: fp16, as bf16 misplaces" in caplog.text
+    assert abs(cured.loss_delta) <= 0.005
+    keys |= {"train.block_precision": "bf16"}
+    centred = check(make_trainer(keys))
+    assert centred.grad_cosine >= 0.99
+    assert 1 - cured.grad_cosine < (1 - centred.grad_cosine) / 3
+    monkeypatch.setattr("finetune.model.neox.NeoX.centre", lambda *_: "skipped")
+    assert check(make_trainer(keys)).grad_cosine < 0.9
+
+
+def test_pythia_70m_needs_fp16_blocks_and_gets_them(base):
+    keys = base | BF16 | {"model.name": "EleutherAI/pythia-70m", "train.batch_size": 2}
+    cured = check(make_trainer(keys))
+    assert (
+        cured.grad_cosine
+        >= 0.99
+        > check(make_trainer(keys | {"train.block_precision": "bf16"})).grad_cosine
+    )
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
+def test_the_cure_holds_when_weight_decay_undoes_the_centring(base, precision):
+    keys = {"model.name": PYTHIA, "train.precision": precision, "train.batch_size": 2}
+    decay = {"train.lr": 1e-4, "train.weight_decay": 300, "train.steps": 6}
+    trainer = make_trainer(base | keys | decay | {"parity.every": 6})
+    # Decay shrinks the weights that make the keys' offset, but not the bias that cancels it.
+    weight = trainer.engine.model.model.gpt_neox.layers[-1].attention.query_key_value.weight
+    before = weight.norm().item()
+    trainer.train()
+    assert weight.norm().item() < 0.92 * before
+    assert trainer.history.failed_checks == 0
+    assert trainer.history.records[-1]["parity/grad_cosine"] >= 0.999
+
+
+def test_a_model_that_does_not_need_the_cure_stays_in_bf16(base):
+    assert block_dtype(make_trainer(base | BF16)) == torch.bfloat16
+
+
+def test_a_model_that_would_overflow_fp16_stays_in_bf16(base, tokenizer, tmp_path, caplog):
+    model = tiny_model()
+    with torch.no_grad():
+        model.gpt_neox.layers[0].attention.query_key_value.weight *= 10
+        needy = save_model(model, tokenizer, tmp_path / "needy")
+        model.gpt_neox.layers[1].mlp.dense_h_to_4h.bias += 1e5
+    assert block_dtype(make_trainer(base | BF16 | {"model.name": needy})) == torch.float16
+    huge = save_model(model, tokenizer, tmp_path / "huge")
+    with caplog.at_level("INFO"):
+        assert block_dtype(make_trainer(base | BF16 | {"model.name": huge})) == torch.bfloat16
+    assert "would overflow fp16" in caplog.text
+
+
+@pytest.mark.parametrize("keys", [{}, BF16 | {"train.fast_path": False}])
+def test_a_block_precision_that_cannot_be_had_is_refused(base, keys):
+    with pytest.raises(InputError, match=r"train\.block_precision"):
+        make_trainer(base | keys | {"train.block_precision": "fp16"})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_export_is_no_worse_than_the_original_in_half_precision(base, cli, dtype):
+    keys = BF16 | {"model.name": PYTHIA, "train.lr": 0, "train.steps": 1, "parity.every": 0}
+    assert cli("train", *(f"{key}={value}" for key, value in keys.items()))[0] == 0
+    rows = make_trainer(base | keys).corpus.train[:2]
+    with torch.no_grad():
+        exact, same = (stock_loss(load_stock(name), rows).item() for name in (PYTHIA, "run/model"))
+        original, exported = (
+            stock_loss(load_stock(name, dtype, "sdpa"), rows).item()
+            for name in (PYTHIA, "run/model")
+        )
+    assert same == pytest.approx(exact, abs=1e-4)
+    assert abs(exported - exact) <= abs(original - exact)

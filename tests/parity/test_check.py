@@ -1,0 +1,119 @@
+import weakref
+
+import pytest
+import torch
+
+from finetune.config.schema import ParityConfig
+from finetune.export import export_model
+from finetune.memory.allocator import release
+from finetune.model.load import load_tokenizer
+from tests.support import (
+    PYTHIA,
+    flat_gradient,
+    load_stock,
+    make_trainer,
+    relative_error,
+    save_model,
+    series,
+    stock_loss,
+    tiny_model,
+)
+
+
+def check(trainer):
+    return trainer.checker.check(trainer.sampler.rows(1))
+
+
+@pytest.mark.parametrize("keys", [{}, {"train.precision": "bf16", "train.block_precision": "fp16"}])
+def test_the_figures_are_those_of_a_separately_loaded_stock_model(base, keys):
+    trainer = make_trainer(base | keys)
+    trainer.engine.model.recipe.backend.layout = lambda positions: None  # a leak
+    parity = check(trainer)
+    rows, stock = trainer.sampler.rows(1), load_stock(base["model.name"])
+    loss, reference_loss = trainer.engine.backward(rows), stock_loss(stock, rows)
+    reference_loss.backward()
+    models = trainer.engine.model.model, stock
+    ours, theirs = (flat_gradient(model).double() for model in models)
+    cosine, ratio = torch.cosine_similarity(ours, theirs, 0), ours.norm() / theirs.norm()
+    expected = (loss, reference_loss, loss - reference_loss, cosine, ratio)
+    assert list(parity[:5]) == pytest.approx([value.item() for value in expected], abs=1e-4)
+    worst = [flat_gradient(model.get_submodule(parity.worst_layer)) for model in models]
+    assert parity.worst_layer_error == pytest.approx(relative_error(*worst), abs=1e-3)
+    assert parity.worst_layer_error >= relative_error(ours, theirs) > 0.01
+
+
+@pytest.mark.parametrize("keys", [{}, {"train.precision": "bf16", "train.block_precision": "fp16"}])
+def test_the_check_does_not_change_the_run(base, tokenizer, tmp_path, keys):
+    model = tiny_model(hidden_dropout=0.2, attention_dropout=0.2)
+    keys = base | keys | {"model.name": save_model(model, tokenizer, tmp_path / "m")}
+    checked, unchecked = (make_trainer(keys | {"parity.every": every}) for every in (1, 0))
+    checked.train()
+    unchecked.train()
+    assert len(series(checked.history.records, "parity/loss")) == 3
+    assert checked.history.failed_checks == 0
+    assert series(unchecked.history.records, "parity/loss") == []
+    # GPU kernels add in no fixed order; on a CPU the runs agree bit for bit.
+    slack = 1e-5 if torch.cuda.is_available() else 0
+    losses = [series(trainer.history.records, "train/loss") for trainer in (checked, unchecked)]
+    assert losses[0] == pytest.approx(losses[1], rel=0, abs=slack)
+
+
+def test_the_reference_is_the_model_as_it_would_be_exported_now(base, tmp_path):
+    trainer = make_trainer(base | {"model.name": PYTHIA, "train.steps": 2, "train.lr": 1e-4})
+    trainer.train()
+    export_model(trainer.engine.model.model, load_tokenizer(PYTHIA), tmp_path / "model")
+    exported = stock_loss(load_stock(tmp_path / "model"), trainer.sampler.rows(1)).item()
+    assert check(trainer).reference_loss == pytest.approx(exported, abs=1e-5)
+    assert exported < trainer.history.records[1]["train/loss"] - 0.1
+    kinds = {type(module).__module__ for module in trainer.checker.reference.model.modules()}
+    assert {kind.partition(".")[0] for kind in kinds} == {"torch", "transformers"}
+
+
+def test_the_check_holds_no_second_copy_of_the_gradients(base):
+    trainer = make_trainer(base)
+    seen = {}
+    for name, weight in trainer.checker.reference.model.named_parameters():
+        weight.register_post_accumulate_grad_hook(
+            lambda weight, name=name: seen.update({name: weakref.ref(weight.grad)})
+        )
+    check(trainer)
+    own = trainer.engine.gradients()
+    assert seen.keys() == own.keys()
+    assert all(seen[name]() is grad for name, grad in own.items())
+
+
+def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base, caplog):
+    trainer = make_trainer(base)
+    whole = check(trainer)
+
+    def cramped(module, inputs):
+        if inputs[0].shape[1] > 40:
+            raise torch.OutOfMemoryError
+
+    trainer.checker.reference.model.gpt_neox.embed_in.register_forward_pre_hook(cramped)
+    cut = check(trainer)
+    assert 0 < cut.tokens < whole.tokens
+    assert cut.faults(ParityConfig(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
+    assert f"the last {trainer.checker.longest} tokens of each example" in caplog.text
+    assert not flat_gradient(trainer.engine.model.model).any()
+
+
+@pytest.mark.gpu
+def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path, caplog):
+    text = tmp_path / "long.txt"
+    text.write_text(" ".join(map(str, range(8000))))
+    keys = base | {"model.name": PYTHIA, "data.train": text, "data.max_length": 2048}
+    keys |= {"train.precision": "bf16", "train.micro_batch_size": 1, "train.lr": 1e-5}
+    release()
+    torch.cuda.reset_peak_memory_stats()
+    make_trainer(keys | {"parity.every": 0}).train()
+    needed = torch.cuda.max_memory_reserved()
+    release()
+    torch.cuda.set_per_process_memory_fraction(1.02 * needed / torch.cuda.mem_get_info()[1])
+    try:
+        trainer = make_trainer(keys)
+        trainer.train()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "to fit in memory, checks use the last" in caplog.text
+    assert min(series(trainer.history.records, "parity/grad_cosine")) >= 0.99
