@@ -11,7 +11,5 @@ train:
   lr: 2e-5
   warmup_steps: 10
   weight_decay: 0.01
-parity:
-  every: 100
 eval:
   every: 100

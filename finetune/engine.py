@@ -1,7 +1,8 @@
-"""The three things that a run does with its model: backward, update and evaluate."""
+"""What a run does with its model: differentiate, update and evaluate."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -12,6 +13,14 @@ from finetune.config.schema import TrainConfig
 from finetune.loss_scale import LossScale
 from finetune.model import Family
 from finetune.optim import make_adamw, set_learning_rate
+
+CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
+
+
+class Step(NamedTuple):
+    loss: float
+    grad_norm: float  # before clipping
+    taken: bool
 
 
 class Engine:
@@ -24,7 +33,7 @@ class Engine:
         self.optimizer = make_adamw(model, config)
         self.max_grad_norm = config.max_grad_norm or math.inf
         self.loss_scale = LossScale()
-        self.last_scale: float | None = None  # that of the last backward, if any was needed
+        self.last_scale = 0.0  # that of the last backward; 0 if it had no fp16
 
     @property
     def shape(self) -> BatchShape:
@@ -35,24 +44,24 @@ class Engine:
         weights = self.model.model.named_parameters()
         return {name: weight.grad for name, weight in weights if weight.grad is not None}
 
-    def backward(self, rows: Sequence[Row]) -> Tensor:
+    def step(self, rows: Sequence[Row], rate: float) -> Step:
+        """Differentiate, clip and update, unless the loss or a gradient is not finite."""
+        loss, norm, gain = self._scaled_backward(rows)
+        finite = math.isfinite(loss) and math.isfinite(norm)
+        if finite:
+            # One pass over the gradients both unscales and clips them.
+            self._multiply_gradients(min(1.0, self.max_grad_norm / (norm + CLIP_EPS)) / gain)
+            set_learning_rate(self.optimizer, rate)
+            self.optimizer.step()
+            if self.last_scale:
+                self.loss_scale.accept(self.last_scale)
+        self.zero_grad()
+        return Step(loss, norm, taken=finite)
+
+    def backward(self, rows: Sequence[Row]) -> float:
         """The mean loss of `rows`. The gradients must be zero, and become this loss's."""
-        recipe = self.model.recipe
-        self.last_scale = None
-        if torch.float16 not in (recipe.dtype, recipe.backend.problem.dtype):
-            return self.accumulate(rows, 1.0)
-        for attempt, scale in enumerate(self.loss_scale.attempts()):
-            if attempt:
-                self.zero_grad()
-            self.last_scale = scale
-            gain = scale * count_trained(rows)
-            loss = self.accumulate(rows, gain)
-            overflowed = torch.zeros((), device=self.device)
-            torch._amp_foreach_non_finite_check_and_unscale_(
-                list(self.gradients().values()), overflowed, torch.full_like(overflowed, 1 / gain)
-            )
-            if not overflowed or not loss.isfinite():  # no scale mends the forward pass
-                break
+        loss, _, gain = self._scaled_backward(rows)
+        self._multiply_gradients(1 / gain)
         return loss
 
     def accumulate(self, rows: Sequence[Row], gain: float) -> Tensor:
@@ -69,20 +78,24 @@ class Engine:
             total += loss.detach()
         return total
 
-    def update(self, rate: float, loss: Tensor) -> tuple[float, bool]:
-        """Clip and step, unless the loss or a gradient is not finite.
+    def _scaled_backward(self, rows: Sequence[Row]) -> tuple[float, float, float]:
+        """The loss, its gradient's norm, and the gain that the weights' gradients carry."""
+        recipe = self.model.recipe
+        has_fp16 = torch.float16 in (recipe.dtype, recipe.backend.problem.dtype)
+        for attempt, scale in enumerate(self.loss_scale.attempts() if has_fp16 else [0.0]):
+            if attempt:
+                self.zero_grad()
+            self.last_scale = scale
+            gain = scale * count_trained(rows) or 1.0
+            loss = self.accumulate(rows, gain)
+            norm = torch.nn.utils.get_total_norm(self.gradients().values()).item() / gain
+            if math.isfinite(norm) or not loss.isfinite():  # no scale mends the forward pass
+                break
+        return loss.item(), norm, gain
 
-        Returns the gradient's norm before clipping, and whether the step was taken.
-        """
-        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.max_grad_norm).item()
-        finite = math.isfinite(norm) and math.isfinite(loss.item())
-        if finite:
-            set_learning_rate(self.optimizer, rate)
-            self.optimizer.step()
-            if self.last_scale:
-                self.loss_scale.accept(self.last_scale)
-        self.zero_grad()
-        return norm, finite
+    def _multiply_gradients(self, factor: float) -> None:
+        if factor != 1:
+            torch._foreach_mul_(list(self.gradients().values()), factor)
 
     def zero_grad(self) -> None:
         # The gradients stay allocated, so that every micro-batch uses memory alike.

@@ -86,8 +86,7 @@ class Trainer:
         start = time.perf_counter()
         rows = self.sampler.rows(step)
         rate = learning_rate(step, self.sampler.steps, self.config.train)
-        loss = self.engine.backward(rows)
-        grad_norm, taken = self.engine.update(rate, loss)
+        loss, grad_norm, taken = self.engine.step(rows, rate)
         synchronize(self.engine.device)
         seconds = time.perf_counter() - start
 
@@ -98,7 +97,7 @@ class Trainer:
             self.history.skipped_steps += 1
             log.warning("step %d skipped: its loss or gradient is not finite", step)
         return {
-            "train/loss": loss.item(),
+            "train/loss": loss,
             "train/tokens": count_trained(rows),
             "train/lr": rate,
             "train/grad_norm": grad_norm,
@@ -138,7 +137,7 @@ class Trainer:
                 parity.loss_delta,
                 parity.grad_cosine,
             )
-        return parity.metrics()
+        return parity.metrics() | {"parity/seconds": seconds}
 
     def _fail_parity(self, step: int, parity: Parity, faults: str) -> None:
         self.history.failed_checks += 1

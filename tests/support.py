@@ -121,7 +121,7 @@ def assert_matches_stock(keys):
     stock = load_stock(keys["model.name"])
     expected = stock_loss(stock, rows)
     expected.backward()
-    assert abs(trainer.engine.backward(rows).item() - expected.item()) < 1e-5
+    assert abs(trainer.engine.backward(rows) - expected.item()) < 1e-5
     assert relative_error(flat_gradient(trainer.engine.model.model), flat_gradient(stock)) < 1e-4
     return trainer
 

@@ -26,8 +26,12 @@ def run_ours(config: Config, shape: str, lengths: str, expandable_requested: boo
     model = random_model(shape, "eager", config, accelerator.device)
     prepared = prepare(config, corpus, model, accelerator)
     records: list[Metrics] = []
-    Trainer(config, corpus, prepared, records.append).train()
-    return records, prepared.choices
+    trainer = Trainer(config, corpus, prepared, records.append)
+    trainer.train()
+    spent = trainer.history.parity_seconds
+    checks = [record["parity/seconds"] for record in records if "parity/seconds" in record]
+    share = spent / (spent + trainer.history.training_seconds)
+    return records, prepared.choices | {"parity_seconds": checks, "parity_share": share}
 
 
 def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size: int) -> Result:
@@ -67,4 +71,5 @@ def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size:
             {"step": step, "train/loss": total.item(), "perf/tokens_per_s": speed}
             | memory.metrics(step)
         )
-    return records, {"precision": "bf16", "attention": "sdpa", "micro_batch_size": micro_batch_size}
+    choices = {"precision": "bf16", "block_precision": "bf16", "attention": "sdpa"}
+    return records, choices | {"micro_batch_size": micro_batch_size}

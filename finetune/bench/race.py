@@ -16,6 +16,7 @@ OURS, PEER = "finetune", "transformers"
 COLUMNS = {
     "micro_batch_size": ("rows at once", "d"),
     "attention": ("attention", ""),
+    "block_precision": ("blocks", ""),
     "tokens_per_s": ("tokens/s", ",.0f"),
     "mfu": ("MFU", ".1%"),
     "allocated_gib": ("allocated GiB", ".2f"),
@@ -86,6 +87,12 @@ def render(report: dict[str, Any]) -> str:
     title = "{shape}, {rows} x {row_length} tokens a step, {lengths} lengths, on {device}"
     versions = ", ".join(" ".join(pair) for pair in report["versions"].items())
     lines = [f"{title.format(**report)} ({versions})", table(rows)]
+    ours = report["results"][OURS]
+    if checks := ours["parity_seconds"]:
+        lines.append(
+            f"{len(checks)} parity checks of {statistics.median(checks):.2f} s took "
+            f"{ours['parity_share']:.1%} of the run, and are not in the tokens/s"
+        )
     for key, what in (("speed_ratio", "tokens/s"), ("memory_ratio", "peak memory")):
         if key in report:
             lines.append(f"{report[key]:.2f}x the {what} of {PEER}")

@@ -54,7 +54,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     def measure(laid_out: Sequence[Row]) -> Parity:
         engine.zero_grad()
         with without_dropout(engine.model):
-            loss = engine.backward(laid_out).item()
+            loss = engine.backward(laid_out)
         return from_gradients((loss, engine.gradients()), reference, tokens)
 
     def describe(parity: Parity) -> dict[str, Any]:

@@ -49,11 +49,11 @@ class Checker:
         """
         engine, tokens = self.engine, count_trained(rows)
         engine.zero_grad()
-        loss = engine.backward(rows).item()
+        loss = engine.backward(rows)
         ours = squares(engine.gradients())
         engine.zero_grad()
 
-        gain = engine.last_scale * tokens if engine.last_scale else 1.0
+        gain = engine.last_scale * tokens or 1.0
         examples = [example for row in rows for example in row]
         reference_loss, buffers = self.reference.differentiate(examples, -gain, engine.gradients())
         theirs = squares(buffers, gain)

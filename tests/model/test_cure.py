@@ -58,14 +58,14 @@ def test_each_part_of_the_cure_brings_real_pythia_nearer_to_fp32(base, monkeypat
     assert check(make_trainer(keys)).grad_cosine < 0.9
 
 
-def test_pythia_70m_needs_fp16_blocks_and_gets_them(base):
-    keys = base | BF16 | {"model.name": "EleutherAI/pythia-70m", "train.batch_size": 2}
-    cured = check(make_trainer(keys))
-    assert (
-        cured.grad_cosine
-        >= 0.99
-        > check(make_trainer(keys | {"train.block_precision": "bf16"})).grad_cosine
+def test_pythia_70m_needs_fp16_blocks_and_gets_them(base, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(SAMPLE.read_text()[:900])
+    keys = base | BF16 | {"model.name": "EleutherAI/pythia-70m", "data.train": text}
+    cured, uncured = (
+        check(make_trainer(keys | {"train.block_precision": blocks})) for blocks in ("auto", "bf16")
     )
+    assert cured.grad_cosine >= 0.99 > uncured.grad_cosine
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])

@@ -53,7 +53,7 @@ def test_packed_rows_of_real_pythia_match_the_stock_model(base):
     rows, stock = trainer.sampler.rows(1), load_stock(PYTHIA)
     expected = stock_loss(stock, rows)
     expected.backward()
-    assert trainer.engine.backward(rows).item() == pytest.approx(expected.item(), abs=1e-4)
+    assert trainer.engine.backward(rows) == pytest.approx(expected.item(), abs=1e-4)
     assert relative_error(flat_gradient(trainer.engine.model.model), flat_gradient(stock)) < 0.01
 
 

@@ -36,7 +36,9 @@ def test_the_figures_are_those_of_a_separately_loaded_stock_model(base, keys):
     ours, theirs = (flat_gradient(model).double() for model in models)
     cosine, ratio = torch.cosine_similarity(ours, theirs, 0), ours.norm() / theirs.norm()
     expected = (loss, reference_loss, loss - reference_loss, cosine, ratio)
-    assert list(parity[:5]) == pytest.approx([value.item() for value in expected], abs=1e-4)
+    assert list(parity[:5]) == pytest.approx(
+        [torch.as_tensor(value).item() for value in expected], abs=1e-4
+    )
     worst = [flat_gradient(model.get_submodule(parity.worst_layer)) for model in models]
     assert parity.worst_layer_error == pytest.approx(relative_error(*worst), abs=1e-3)
     assert parity.worst_layer_error >= relative_error(ours, theirs) > 0.01

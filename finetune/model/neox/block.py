@@ -34,7 +34,7 @@ class FusedBlock(GradientCheckpointingLayer):
     def forward(
         self, hidden: Tensor, tables: tuple[Tensor, Tensor], layout: Any, sample: Tensor | None
     ) -> Tensor:
-        """hidden: [rows, length, width]. sample: the tokens to centre on, as flat indices."""
+        """hidden: [rows, length, width]. sample: a square of flat indices, to centre on."""
         attention, mlp, problem = self.attention, self.mlp, self.backend.problem
         qkv = self._project(
             hidden, self.input_layernorm, attention.query_key_value, sample, self.matters
@@ -62,7 +62,7 @@ class FusedBlock(GradientCheckpointingLayer):
             return self._linear(norm(hidden), linear.weight, linear.bias)
         # W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
         # is formed in fp32, and dropped where it does not matter, with its gradient's noise.
-        mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(0).detach()
+        mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(1).mean(0).detach()
         constant = linear.weight.mv(mean) + (0 if linear.bias is None else linear.bias)
         return self._linear(norm(hidden) - mean, linear.weight, constant * matters)
 

@@ -11,7 +11,8 @@ from finetune.model.family import Family, Recipe, Rounding
 from finetune.model.neox import offsets
 from finetune.model.neox.block import FusedBlock
 
-MEAN_TOKENS = 256
+# The sampled tokens form a square: a GPU takes two short means faster than one long one.
+SAMPLE_SIDE = 16
 
 
 class NeoX(Family):
@@ -82,7 +83,8 @@ def _stock_split(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor,
 
 
 def _spread_over_trained(targets: Tensor) -> Tensor:
-    """MEAN_TOKENS indices of trained tokens, and so never of padding, found without a wait."""
+    """Indices of trained tokens, and so never of padding, found without a wait."""
     seen = (targets != IGNORED).cumsum(0)
-    ranks = torch.arange(MEAN_TOKENS, device=targets.device) * seen[-1] // MEAN_TOKENS
+    grid = torch.arange(SAMPLE_SIDE**2, device=targets.device).view(SAMPLE_SIDE, -1)
+    ranks = grid * seen[-1] // grid.numel()
     return torch.searchsorted(seen, ranks, right=True).clamp(max=len(targets) - 1)
