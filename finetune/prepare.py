@@ -19,7 +19,7 @@ from finetune.errors import RunError
 from finetune.memory import allocator
 from finetune.memory.plan import Footprint, Plan, candidate_plans
 from finetune.model import Family, family_of
-from finetune.model.cure import centre, choose_block_precision
+from finetune.model.cure import block_dtypes, centre, choose_block_precision
 from finetune.model.family import Recipe
 from finetune.optim import allocate_state
 from finetune.parity.check import Checker
@@ -118,14 +118,16 @@ def _tune(
         shape.length,
         "on" if plan.checkpointing else "off",
     )
-    dtype = DTYPES[choices["block_precision"]]
+    dtype, mlp_dtype = block_dtypes(choices["block_precision"])
     problem = Problem(
         shape, model.heads, model.head_size, dtype, engine.device, model.attention_dropout
     )
     # The row with the most examples is the hardest test of a mask.
     rows = [max(corpus.train, key=len), *corpus.train[: shape.rows - 1]]
     chosen = select_backend(config.attention.backend, problem, rows, model.refusals())
-    recipe = Recipe(chosen.name, chosen.backend, DTYPES[choices["precision"]], choices["compiled"])
+    recipe = Recipe(
+        chosen.name, chosen.backend, mlp_dtype, DTYPES[choices["precision"]], choices["compiled"]
+    )
     kernels = model.tune(recipe)
     log.info("kernels: %s", kernels)
     model.set_checkpointing(plan.checkpointing)

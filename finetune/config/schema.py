@@ -57,7 +57,7 @@ class TrainConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     shuffle: bool = True
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    block_precision: Literal["auto", "bf16", "fp16"] = "auto"
+    block_precision: Literal["auto", "bf16", "fp16-attention", "fp16"] = "auto"
     compile: Auto | bool = "auto"
     fast_path: bool = True
 

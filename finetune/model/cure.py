@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
+from finetune.device import DTYPES
 from finetune.errors import InputError, RunError
-from finetune.model.family import Family
+from finetune.model.family import Family, Part
 
-# Freshly initialised models stay well under this, and every trained Pythia is well over it.
+FP16_ATTENTION = "fp16-attention"
+# Each part, its name in the log, and the block precision that puts it in fp16.
+_LADDER: tuple[tuple[Part, str, str], ...] = (
+    ("attention", "QKV", FP16_ATTENTION),
+    ("mlp", "the MLPs", "fp16"),
+)
+# Through QKV, freshly initialised models stay well under this, and Pythia is well over it.
 MOST_MISPLACED = 0.005
 # An eighth of fp16's largest number, which leaves room for other data and for training.
 FP16_SAFE = 8192
@@ -45,12 +52,29 @@ def choose_block_precision(
                 "a bf16 run of a NeoX model on the fast path. Use auto."
             )
         return wanted, "as train.block_precision asks"
-    rounding = model.measure_rounding(input_ids)
-    if not rounding:
-        return precision, "as the model runs its own forward"
-    found = f"bf16 misplaces {rounding.misplaced:.2%} of the attention in layer {rounding.layer}"
-    if rounding.misplaced <= MOST_MISPLACED:
-        return precision, f"as {found}, the worst, and {MOST_MISPLACED:.1%} is allowed"
-    if rounding.largest > FP16_SAFE:
-        return precision, f"although {found}: values of {rounding.largest:,.0f} would overflow fp16"
-    return "fp16", f"as {found}, and {MOST_MISPLACED:.1%} is allowed"
+    return _measure(model, input_ids)
+
+
+def block_dtypes(block_precision: str) -> tuple[torch.dtype, torch.dtype]:
+    """Those of the attention's matmuls, and of the MLP's."""
+    if block_precision == FP16_ATTENTION:
+        return torch.float16, torch.bfloat16
+    return DTYPES[block_precision], DTYPES[block_precision]
+
+
+def _measure(model: Family, input_ids: Tensor) -> tuple[str, str]:
+    """fp16 draws more power than bf16, which slows a GPU, so a part gets it only if it must."""
+    chosen, findings = "bf16", []
+    for part, name, cure in _LADDER:
+        rounding = model.measure_rounding(input_ids, part)
+        if not rounding:
+            return chosen, "as the model runs its own forward"
+        findings.append(f"{rounding.misplaced:.2%} through {name} (worst: layer {rounding.layer})")
+        found = f"bf16 misplaces attention by {' and by '.join(findings)}"
+        if rounding.misplaced <= MOST_MISPLACED:
+            break
+        if rounding.largest > FP16_SAFE:
+            overflow = f"values of {rounding.largest:,.0f} there would overflow fp16"
+            return chosen, f"although {found}: {overflow}"
+        chosen = cure
+    return chosen, f"as {found}, and {MOST_MISPLACED:.1%} is allowed"

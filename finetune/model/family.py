@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,16 @@ from finetune.attention import Backend
 from finetune.batch import Batch
 from finetune.kernels.cross_entropy import Scores
 
+Part = Literal["attention", "mlp"]  # of a block
+
 
 @dataclass(frozen=True)
 class Recipe:
     """What a model runs with. The search for a culprit changes one part at a time."""
 
     attention: str
-    backend: Backend  # its problem holds the batch's shape and the dtype of the blocks' matmuls
+    backend: Backend  # its problem holds the batch's shape and the dtype of the attention's matmuls
+    mlp_dtype: torch.dtype
     dtype: torch.dtype  # of all other matmuls
     compiled: bool
     stock_rotary: bool = False
@@ -26,11 +29,11 @@ class Recipe:
 
 
 class Rounding(NamedTuple):
-    """What bf16 does to a centred model's attention, on a sample."""
+    """What bf16 in one part of the blocks does to a centred model's attention, on a sample."""
 
     layer: int  # the worst
     misplaced: float  # the share of that layer's attention weight that lands on other keys
-    largest: float  # the largest value that enters or leaves a matmul of the blocks
+    largest: float  # the largest value that enters or leaves a matmul of that part
 
 
 class Family(nn.Module, ABC):
@@ -58,7 +61,7 @@ class Family(nn.Module, ABC):
         """Remove offsets that softmax ignores, as measured on [1, length]; say what was done."""
         return "none, as the model runs its own forward"
 
-    def measure_rounding(self, input_ids: Tensor) -> Rounding | None:
+    def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding | None:
         """Call before `tune`. None if the blocks cannot have a precision of their own."""
         return None
 

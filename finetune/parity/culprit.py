@@ -104,6 +104,7 @@ def _swap(
     changed = Recipe(
         name,
         BACKENDS[name](problem),
+        torch.float32 if "precision" in parts else recipe.mlp_dtype,
         torch.float32 if "precision" in parts else recipe.dtype,
         compiled=False,
         stock_rotary="rotary" in parts,

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch.nn.utils import parameters_to_vector as to_vector
@@ -23,8 +25,9 @@ def check(trainer):
     return trainer.checker.check(trainer.sampler.rows(1))
 
 
-def block_dtype(trainer):
-    return trainer.engine.model.recipe.backend.problem.dtype
+def block_dtypes(trainer):
+    recipe = trainer.engine.model.recipe
+    return recipe.backend.problem.dtype, recipe.mlp_dtype
 
 
 def test_centring_changes_the_weights_and_not_the_function():
@@ -48,7 +51,7 @@ def test_each_part_of_the_cure_brings_real_pythia_nearer_to_fp32(base, monkeypat
     keys = base | BF16 | {"model.name": PYTHIA}
     with caplog.at_level("INFO"):
         cured = check(make_trainer(keys))
-    assert "block precision: fp16, as bf16 misplaces" in caplog.text
+    assert re.search(r"block precision: fp16\S*, as bf16 misplaces", caplog.text)
     assert abs(cured.loss_delta) <= 0.005
     keys |= {"train.block_precision": "bf16"}
     centred = check(make_trainer(keys))
@@ -83,20 +86,31 @@ def test_the_cure_holds_when_weight_decay_undoes_the_centring(base, precision):
 
 
 def test_a_model_that_does_not_need_the_cure_stays_in_bf16(base):
-    assert block_dtype(make_trainer(base | BF16)) == torch.bfloat16
+    assert block_dtypes(make_trainer(base | BF16)) == (torch.bfloat16, torch.bfloat16)
 
 
-def test_a_model_that_would_overflow_fp16_stays_in_bf16(base, tokenizer, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("sharp_layer", "huge", "expected"),
+    [
+        (0, None, (torch.float16, torch.bfloat16)),  # no MLP comes before the first attention
+        (1, None, (torch.float16, torch.float16)),
+        (1, "mlp.dense_h_to_4h", (torch.float16, torch.bfloat16)),
+        (1, "attention.dense", (torch.bfloat16, torch.bfloat16)),
+    ],
+)
+def test_a_part_gets_fp16_if_it_needs_it_and_would_not_overflow(
+    base, tokenizer, tmp_path, caplog, sharp_layer, huge, expected
+):
     model = tiny_model()
     with torch.no_grad():
-        model.gpt_neox.layers[0].attention.query_key_value.weight *= 10
-        needy = save_model(model, tokenizer, tmp_path / "needy")
-        model.gpt_neox.layers[1].mlp.dense_h_to_4h.bias += 1e5
-    assert block_dtype(make_trainer(base | BF16 | {"model.name": needy})) == torch.float16
-    huge = save_model(model, tokenizer, tmp_path / "huge")
+        model.gpt_neox.layers[sharp_layer].attention.query_key_value.weight *= 10
+        model.gpt_neox.layers[0].mlp.dense_4h_to_h.weight *= 30
+        if huge:
+            model.gpt_neox.layers[1].get_submodule(huge).bias += 1e5
+    folder = save_model(model, tokenizer, tmp_path / "model")
     with caplog.at_level("INFO"):
-        assert block_dtype(make_trainer(base | BF16 | {"model.name": huge})) == torch.bfloat16
-    assert "would overflow fp16" in caplog.text
+        assert block_dtypes(make_trainer(base | BF16 | {"model.name": folder})) == expected
+    assert ("would overflow fp16" in caplog.text) == bool(huge)
 
 
 @pytest.mark.parametrize("keys", [{}, BF16 | {"train.fast_path": False}])

@@ -73,9 +73,12 @@ def test_all_blocks_share_one_graph_and_nothing_compiles_after_step_1(base):
     [{}, {"use_parallel_residual": False}, {"attention_bias": False}, {"rotary_pct": 1.0}],
     ids=lambda changes: next(iter(changes), "pythia"),
 )
-def test_centring_on_the_batch_keeps_every_weight_s_gradient(base, tokenizer, tmp_path, changes):
+@pytest.mark.parametrize("blocks", ["fp16", "fp16-attention"])
+def test_centring_on_the_batch_keeps_every_weight_s_gradient(
+    base, tokenizer, tmp_path, changes, blocks
+):
     folder = save_model(tiny_model(**changes), tokenizer, tmp_path / "model")
-    trainer = make_trainer(base | {"model.name": folder} | CURED)
+    trainer = make_trainer(base | CURED | {"model.name": folder, "train.block_precision": blocks})
     rows, stock = trainer.sampler.rows(1), load_stock(folder)
     stock_loss(stock, rows).backward()
     trainer.engine.backward(rows)
@@ -84,11 +87,16 @@ def test_centring_on_the_batch_keeps_every_weight_s_gradient(base, tokenizer, tm
         assert relative_error(ours[name], weight.grad) < 0.02, name
 
 
-def test_compiled_fp16_blocks_have_no_bf16_in_their_backward_pass(base):
-    trainer = make_trainer(base | CURED | {"train.compile": True, "data.max_length": 128})
+@pytest.mark.parametrize(("blocks", "bf16_projections"), [("fp16", 0), ("fp16-attention", 2)])
+def test_compiled_blocks_keep_their_dtypes_in_the_backward_pass(base, blocks, bf16_projections):
+    keys = {"train.compile": True, "data.max_length": 128, "train.block_precision": blocks}
+    trainer = make_trainer(base | CURED | keys)
+    rows = trainer.sampler.rows(1)[:1]
+    trainer.engine.backward(rows)  # the compiler's tracing stays out of the profile
     with torch.profiler.profile(record_shapes=True) as profile:
-        trainer.engine.backward(trainer.sampler.rows(1))
+        trainer.engine.backward(rows)
     matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
     in_blocks = [e for e in matmuls if not any(VOCABULARY in shape for shape in e.input_shapes)]
-    assert len(in_blocks) >= 2 * 4 * 3  # layers, projections, and passes
-    assert not any("BFloat16" in str(event.input_dtypes) for event in in_blocks)
+    assert len(in_blocks) == 2 * 4 * 3  # layers, projections, and passes
+    in_bf16 = [event for event in in_blocks if "BFloat16" in str(event.input_dtypes)]
+    assert len(in_bf16) == 2 * bf16_projections * 3

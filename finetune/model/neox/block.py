@@ -6,27 +6,28 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from finetune.attention import Backend
 from finetune.kernels.rotary import RotarySplit
+from finetune.model.family import Recipe
 
 
 class FusedBlock(GradientCheckpointingLayer):
     """Stands in for GPTNeoXLayer, with the same modules under the same names.
 
-    Its matmuls run in the backend's dtype, and the residual stream is fp32. Call it outside
+    Its matmuls run in the recipe's dtypes, and the residual stream is fp32. Call it outside
     autocast: the compiler applies the caller's autocast to the whole backward pass.
     """
 
-    def __init__(self, stock: Any, backend: Backend, split: RotarySplit, turned: int) -> None:
+    def __init__(self, stock: Any, recipe: Recipe, split: RotarySplit, turned: int) -> None:
         """`turned`: how many of a head's dimensions rotary turns."""
         super().__init__()
         for name, module in stock.named_children():
             self.add_module(name, module)
         self.use_parallel_residual: bool = stock.use_parallel_residual
-        self.backend = backend
+        self.backend = recipe.backend
+        self.mlp_dtype = recipe.mlp_dtype
         self.split = split
         # Where a constant in the QKV output matters. In unturned keys, softmax ignores it.
-        problem = backend.problem
+        problem = self.backend.problem
         matters = torch.ones(problem.heads, 3, problem.head_size, device=problem.device)
         matters[:, 1, turned:] = 0
         self.register_buffer("matters", matters.flatten(), persistent=False)
@@ -36,39 +37,40 @@ class FusedBlock(GradientCheckpointingLayer):
     ) -> Tensor:
         """hidden: [rows, length, width]. sample: a square of flat indices, to centre on."""
         attention, mlp, problem = self.attention, self.mlp, self.backend.problem
-        qkv = self._project(
-            hidden, self.input_layernorm, attention.query_key_value, sample, self.matters
-        )
+        norm, dtype = self.input_layernorm, problem.dtype
+        qkv = _project(hidden, norm, attention.query_key_value, dtype, sample, self.matters)
         parts = self.split(qkv.unflatten(-1, (problem.heads, 3, -1)), *tables)
         dropout = problem.dropout if attention.training else 0.0
         mixed = self.backend.attend(*parts, layout, dropout).flatten(2)
-        mixed = self._linear(mixed, attention.dense.weight, attention.dense.bias)
+        mixed = _linear(mixed, attention.dense.weight, attention.dense.bias, dtype)
         attended = hidden + self.post_attention_dropout(mixed)
 
         source = hidden if self.use_parallel_residual else attended
-        wide = self._project(source, self.post_attention_layernorm, mlp.dense_h_to_4h, sample)
-        narrow = self._linear(mlp.act(wide), mlp.dense_4h_to_h.weight, mlp.dense_4h_to_h.bias)
+        norm, dtype = self.post_attention_layernorm, self.mlp_dtype
+        wide = _project(source, norm, mlp.dense_h_to_4h, dtype, sample)
+        narrow = _linear(mlp.act(wide), mlp.dense_4h_to_h.weight, mlp.dense_4h_to_h.bias, dtype)
         return attended + self.post_mlp_dropout(narrow)
 
-    def _project(
-        self,
-        hidden: Tensor,
-        norm: nn.Module,
-        linear: nn.Linear,
-        sample: Tensor | None,
-        matters: Tensor | float = 1.0,
-    ) -> Tensor:
-        if sample is None:
-            return self._linear(norm(hidden), linear.weight, linear.bias)
-        # W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
-        # is formed in fp32, and dropped where it does not matter, with its gradient's noise.
-        mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(1).mean(0).detach()
-        constant = linear.weight.mv(mean) + (0 if linear.bias is None else linear.bias)
-        return self._linear(norm(hidden) - mean, linear.weight, constant * matters)
 
-    def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        dtype = self.backend.problem.dtype
-        # Most CPUs have no fp16 matmul. Rounded operands, summed in fp32, are what a GPU computes.
-        compute = torch.float32 if dtype == torch.float16 and not inputs.is_cuda else dtype
-        operands = [p.to(dtype).to(compute) for p in (inputs, weight, bias) if p is not None]
-        return nn.functional.linear(*operands).to(dtype)
+def _project(
+    hidden: Tensor,
+    norm: nn.Module,
+    linear: nn.Linear,
+    dtype: torch.dtype,
+    sample: Tensor | None,
+    matters: Tensor | float = 1.0,
+) -> Tensor:
+    if sample is None or dtype != torch.float16:
+        return _linear(norm(hidden), linear.weight, linear.bias, dtype)
+    # W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
+    # is formed in fp32, and dropped where it does not matter, with its gradient's noise.
+    mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(1).mean(0).detach()
+    constant = linear.weight.mv(mean) + (0 if linear.bias is None else linear.bias)
+    return _linear(norm(hidden) - mean, linear.weight, constant * matters, dtype)
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    # Most CPUs have no fp16 matmul. Rounded operands, summed in fp32, are what a GPU computes.
+    compute = torch.float32 if dtype == torch.float16 and not inputs.is_cuda else dtype
+    operands = [p.to(dtype).to(compute) for p in (inputs, weight, bias) if p is not None]
+    return nn.functional.linear(*operands).to(dtype)

@@ -7,8 +7,8 @@ from transformers.models.gpt_neox import modeling_gpt_neox
 from finetune.batch import IGNORED, Batch
 from finetune.kernels import rotary
 from finetune.kernels.cross_entropy import HeadLoss, Scores, logits_loss
-from finetune.model.family import Family, Recipe, Rounding
-from finetune.model.neox import offsets
+from finetune.model.family import Family, Part, Recipe, Rounding
+from finetune.model.neox import offsets, rounding
 from finetune.model.neox.block import FusedBlock
 
 # The sampled tokens form a square: a GPU takes two short means faster than one long one.
@@ -24,8 +24,8 @@ class NeoX(Family):
     def centre(self, input_ids: Tensor) -> str:
         return f"{offsets.centre_keys(self.model, input_ids)}; {offsets.centre_head(self.model)}"
 
-    def measure_rounding(self, input_ids: Tensor) -> Rounding:
-        return offsets.measure_rounding(self.model, input_ids)
+    def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding:
+        return rounding.measure_rounding(self.model, input_ids, part)
 
     def tune(self, recipe: Recipe) -> str:
         self.recipe = recipe
@@ -34,7 +34,7 @@ class NeoX(Family):
         turned = offsets.turned_dimensions(self.model)
         blocks = self.model.gpt_neox.layers
         for index, block in enumerate(blocks):
-            blocks[index] = FusedBlock(block, recipe.backend, split, turned)
+            blocks[index] = FusedBlock(block, recipe, split, turned)
             if recipe.compiled:
                 blocks[index].compile(fullgraph=True, dynamic=False)
         return f"{kind} rotary, {recipe.attention} attention, chunked loss"

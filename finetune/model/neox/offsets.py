@@ -1,6 +1,6 @@
-"""Remove the offsets that softmax ignores, and measure what bf16 does to what is left.
+"""Remove the offsets that softmax ignores.
 
-Both work on the stock model in fp32. docs/half-precision.md has the reasons.
+This works on the stock model in fp32. docs/half-precision.md has the reasons.
 """
 
 from collections.abc import Callable
@@ -9,11 +9,6 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-
-from finetune.kernels.rotary import rotary_split
-from finetune.model.family import Rounding
-
-MEASURED_QUERIES = 128
 
 
 def turned_dimensions(model: PreTrainedModel) -> int:
@@ -35,7 +30,7 @@ def centre_keys(model: PreTrainedModel, input_ids: Tensor) -> str:
             projection.bias.view(heads, 3, -1)[:, 1, turned:] -= mean_key
             removed.append(mean_key.abs().max().item())
 
-    _visit_projections(model, input_ids, centre)
+    visit_projections(model, input_ids, centre)
     return f"keys moved by up to {max(removed):.4g}" if removed else "keys have no free bias"
 
 
@@ -50,39 +45,7 @@ def centre_head(model: PreTrainedModel) -> str:
     return f"head moved by a row of norm {mean_row.norm().item():.4g}"
 
 
-@torch.no_grad()
-def measure_rounding(model: PreTrainedModel, input_ids: Tensor) -> Rounding:
-    """Each layer gets its exact input, so the figures are those of its own rounding."""
-    index = torch.arange(input_ids.shape[1], device=input_ids.device)
-    future = index > index[-MEASURED_QUERIES:, None]
-    cos, sin = (t.chunk(2, -1)[0] for t in model.gpt_neox.rotary_emb(index.float(), index[None]))
-    misplaced: list[float] = []
-    largest: list[float] = []
-
-    def weights(qkv: Tensor) -> Tensor:
-        fused = qkv.unflatten(-1, (model.config.num_attention_heads, 3, -1))
-        query, key, _ = (part[0].float() for part in rotary_split(fused, cos, sin))
-        scores = torch.einsum("qhd,khd->hqk", query[-MEASURED_QUERIES:], key) / key.shape[-1] ** 0.5
-        return scores.masked_fill(future, -torch.inf).softmax(-1)
-
-    def measure(projection: nn.Linear, hidden: Tensor, qkv: Tensor) -> None:
-        operands = (hidden, projection.weight, projection.bias)
-        rounded = nn.functional.linear(*(p.bfloat16().float() for p in operands if p is not None))
-        moved = (weights(rounded.bfloat16()) - weights(qkv)).abs().sum(-1) / 2
-        misplaced.append(moved.mean().item())
-
-    def measure_range(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        largest.extend(part.abs().max().item() for part in (*inputs, output))
-
-    with ExitStack() as hooks:
-        for module in model.gpt_neox.layers.modules():
-            if isinstance(module, nn.Linear):
-                hooks.enter_context(module.register_forward_hook(measure_range))
-        _visit_projections(model, input_ids, measure)
-    return Rounding(misplaced.index(max(misplaced)), max(misplaced), max(largest))
-
-
-def _visit_projections(
+def visit_projections(
     model: PreTrainedModel, input_ids: Tensor, visit: Callable[[nn.Linear, Tensor, Tensor], None]
 ) -> None:
     """Run [1, length], and show `visit` each layer's QKV projection with its input and output."""
