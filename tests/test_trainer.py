@@ -79,7 +79,12 @@ def test_bf16_loses_no_small_update(base):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "keys",
-    [{"train.precision": "fp16"}, {"memory.checkpointing": True}, {"train.precision": "fp32"}],
+    [
+        {"train.precision": "fp16"},
+        {"train.block_precision": "fp16-attention"},
+        {"memory.checkpointing": True},
+        {"train.precision": "fp32"},
+    ],
 )
 def test_the_compiled_gpu_path_follows_a_plain_loop(base, keys):
     tuned = {"train.precision": "auto", "train.compile": "auto", "attention.backend": "xformers"}
