@@ -124,11 +124,17 @@ def test_the_export_is_no_worse_than_the_original_in_half_precision(base, cli, d
     keys = BF16 | {"model.name": PYTHIA, "train.lr": 0, "train.steps": 1, "parity.every": 0}
     assert cli("train", *(f"{key}={value}" for key, value in keys.items()))[0] == 0
     rows = make_trainer(base | keys).corpus.train[:2]
+    ids = torch.tensor(rows[0][0].input_ids[None], device=DEVICE).long()
+
+    def divergence(name):
+        """From fp32's predictions. Unlike in a mean loss, errors cannot cancel in it."""
+        exact, half = (
+            model(ids).logits[0].double().log_softmax(-1)
+            for model in (load_stock(PYTHIA), load_stock(name, dtype, "sdpa"))
+        )
+        return torch.nn.functional.kl_div(half, exact, reduction="batchmean", log_target=True)
+
     with torch.no_grad():
         exact, same = (stock_loss(load_stock(name), rows).item() for name in (PYTHIA, "run/model"))
-        original, exported = (
-            stock_loss(load_stock(name, dtype, "sdpa"), rows).item()
-            for name in (PYTHIA, "run/model")
-        )
-    assert same == pytest.approx(exact, abs=1e-4)
-    assert abs(exported - exact) <= abs(original - exact)
+        assert same == pytest.approx(exact, abs=1e-4)
+        assert divergence("run/model") < divergence(PYTHIA) / 2
