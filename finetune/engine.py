@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from finetune.batch import BatchShape, Row, count_trained, micro_batches
 from finetune.config.schema import TrainConfig
+from finetune.emulation import emulate_if_missing
 from finetune.loss_scale import LossScale
 from finetune.model import Family
 from finetune.optim import make_adamw, set_learning_rate
@@ -73,10 +75,15 @@ class Engine:
         trained_tokens = count_trained(rows)
         total = torch.zeros((), device=self.device)
         for batch in micro_batches(rows, self.shape, self.device):
-            loss = self.model(batch).loss / trained_tokens
-            self.accelerator.backward(loss * gain)
+            with self._matmuls():
+                loss = self.model(batch).loss / trained_tokens
+                self.accelerator.backward(loss * gain)
             total += loss.detach()
         return total
+
+    def _matmuls(self) -> AbstractContextManager[Any]:
+        recipe = self.model.recipe
+        return nullcontext() if recipe.compiled else emulate_if_missing(recipe.dtype, self.device)
 
     def _scaled_backward(self, rows: Sequence[Row]) -> tuple[float, float, float]:
         """The loss, its gradient's norm, and the gain that the weights' gradients carry."""
@@ -106,7 +113,8 @@ class Engine:
         self.model.eval()
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         for batch in micro_batches(rows, self.shape, self.device):
-            loss, correct = self.model(batch)
+            with self._matmuls():
+                loss, correct = self.model(batch)
             assert correct is not None
             totals += torch.stack([loss.double(), correct.double()])
         self.model.train()

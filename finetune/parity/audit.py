@@ -11,6 +11,7 @@ from finetune.batch import Example, Row, count_trained, first_rows
 from finetune.config import Config, with_values
 from finetune.device import DTYPES, half_precision
 from finetune.dropout import without_dropout
+from finetune.emulation import emulate_if_missing
 from finetune.errors import RunError, first_line
 from finetune.inputs import load_inputs
 from finetune.model.load import load_model
@@ -85,7 +86,8 @@ def _stock_half(
     usual = Reference(stock)
     usual.model.set_attn_implementation(usual_attention(stock))
     gain = STOCK_FP16_GAIN if dtype == torch.float16 else 1.0
-    loss, grads = usual.differentiate(examples, gain, dtype=dtype)
+    with emulate_if_missing(dtype, stock.device):
+        loss, grads = usual.differentiate(examples, gain, dtype=dtype)
     return loss, {name: grad.div_(gain) for name, grad in grads.items()}
 
 
