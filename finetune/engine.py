@@ -81,6 +81,10 @@ class Engine:
             total += loss.detach()
         return total
 
+    def gain(self, rows: Sequence[Row]) -> float:
+        """The factor on the mean loss of `rows` that amounts to the last backward's loss scale."""
+        return self.last_scale * count_trained(rows) or 1.0
+
     def _matmuls(self) -> AbstractContextManager[Any]:
         recipe = self.model.recipe
         return nullcontext() if recipe.compiled else emulate_if_missing(recipe.dtype, self.device)
@@ -93,7 +97,7 @@ class Engine:
             if attempt:
                 self.zero_grad()
             self.last_scale = scale
-            gain = scale * count_trained(rows) or 1.0
+            gain = self.gain(rows)
             loss = self.accumulate(rows, gain)
             norm = torch.nn.utils.get_total_norm(self.gradients().values()).item() / gain
             if math.isfinite(norm) or not loss.isfinite():  # no scale mends the forward pass

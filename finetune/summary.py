@@ -75,5 +75,9 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
             "{driver_allocations} driver allocations after step 1"
         )
         lines.append(("memory", usage.format(**memory)))
-    path = "{device}, {precision}, blocks in {block_precision}, {attention} attention"
-    return [*lines, ("path", path.format(**summary["choices"]))]
+    choices = summary["choices"]
+    return [*lines, ("path", f"{choices['device']}, {describe_path(choices)}")]
+
+
+def describe_path(choices: dict[str, Any]) -> str:
+    return "{precision}, blocks in {block_precision}, {attention} attention".format(**choices)

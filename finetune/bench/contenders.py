@@ -25,10 +25,9 @@ def run_ours(config: Config, shape: str, lengths: str, expandable_requested: boo
     corpus = random_corpus(lengths, config)
     model = random_model(shape, "eager", config, accelerator.device)
     prepared = prepare(config, corpus, model, accelerator)
-    records: list[Metrics] = []
-    trainer = Trainer(config, corpus, prepared, records.append)
+    trainer = Trainer(config, corpus, prepared, publish=lambda metrics: None)
     trainer.train()
-    spent = trainer.history.parity_seconds
+    records, spent = trainer.history.records, trainer.history.parity_seconds
     checks = [record["parity/seconds"] for record in records if "parity/seconds" in record]
     share = spent / (spent + trainer.history.training_seconds)
     return records, prepared.choices | {"parity_seconds": checks, "parity_share": share}

@@ -20,6 +20,7 @@ from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.figures import Gradients, Parity, from_gradients
 from finetune.parity.reference import Reference
 from finetune.prepare import prepare
+from finetune.summary import describe_path
 from finetune.text import table
 
 log = logging.getLogger(__name__)
@@ -93,13 +94,13 @@ def _stock_half(
 
 def render(report: dict[str, Any]) -> str:
     def line(label: str, figures: dict[str, Any]) -> tuple[str, ...]:
-        cells = (
-            "{loss:.4f}|{loss_delta:+.4f}|{grad_cosine:.4f}|{grad_norm_ratio:.3f}|"
-            "{worst_layer_error:.1%} in {worst_layer}"
-        )
         return (
             label,
-            *cells.format(**figures).split("|", 4),
+            f"{figures['loss']:.4f}",
+            f"{figures['loss_delta']:+.4f}",
+            f"{figures['grad_cosine']:.4f}",
+            f"{figures['grad_norm_ratio']:.3f}",
+            f"{figures['worst_layer_error']:.1%} in {figures['worst_layer']}",
             "pass" if figures["passed"] else "FAIL",
         )
 
@@ -110,10 +111,11 @@ def render(report: dict[str, Any]) -> str:
         line("fast path", report),
         *(line("  " + ", ".join(SWAPS[p] for p in t["swapped"]), t) for t in report["trials"]),
     ]
+    choices = report["choices"]
     title = (
-        "{tokens:,} trained tokens on {device}; the fast path is {precision}, "
-        "blocks in {block_precision}, {attention} attention"
-    ).format(tokens=report["tokens"], **report["choices"])
+        f"{report['tokens']:,} trained tokens on {choices['device']}; "
+        f"the fast path is {describe_path(choices)}"
+    )
     return "\n".join([title, table(lines), _verdict(report)])
 
 

@@ -53,7 +53,7 @@ class Checker:
         ours = squares(engine.gradients())
         engine.zero_grad()
 
-        gain = engine.last_scale * tokens or 1.0
+        gain = engine.gain(rows)
         examples = [example for row in rows for example in row]
         reference_loss, buffers = self.reference.differentiate(examples, -gain, engine.gradients())
         theirs = squares(buffers, gain)

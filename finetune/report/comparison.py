@@ -7,6 +7,7 @@ from typing import Any
 from finetune.config import Config
 from finetune.report.charts import Records
 from finetune.report.page import write_page
+from finetune.summary import describe_path
 
 
 def comparison_table(report: dict[str, Any]) -> list[tuple[str, ...]]:
@@ -15,7 +16,6 @@ def comparison_table(report: dict[str, Any]) -> list[tuple[str, ...]]:
     ]
     for name, run in report["runs"].items():
         parity, memory = run.get("parity"), run.get("memory")
-        path = "{precision}, blocks in {block_precision}, {attention} attention"
         rows.append(
             (
                 name,
@@ -26,7 +26,7 @@ def comparison_table(report: dict[str, Any]) -> list[tuple[str, ...]]:
                 f"{run['tokens_per_s']:,.0f}",
                 f"{memory['reserved_gib']:.2f}" if memory else "-",
                 str(run["choices"]["micro_batch_size"]),
-                path.format(**run["choices"]),
+                describe_path(run["choices"]),
             )
         )
     return rows

@@ -9,6 +9,7 @@ from finetune.kernels import rotary
 from finetune.kernels.cross_entropy import HeadLoss, Scores, logits_loss
 from finetune.model.family import Family, Part, Recipe, Rounding
 from finetune.model.neox import offsets, rounding
+from finetune.model.neox.anatomy import rotary_tables
 from finetune.model.neox.block import FusedBlock
 
 # The sampled tokens form a square: a GPU takes two short means faster than one long one.
@@ -60,9 +61,7 @@ class NeoX(Family):
         if self.recipe.stock_rotary:
             fresh = modeling_gpt_neox.GPTNeoXRotaryEmbedding(self.model.config)
             return fresh.to(hidden.device)(hidden, positions)
-        # The stock tables honour any rotary scaling. They hold each angle twice.
-        tables = self.model.gpt_neox.rotary_emb(hidden, positions)
-        return tuple(table.chunk(2, -1)[0].contiguous() for table in tables)
+        return rotary_tables(self.model, hidden, positions)
 
 
 def _rotary_for(recipe: Recipe) -> tuple[str, rotary.RotarySplit]:

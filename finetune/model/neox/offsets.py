@@ -3,12 +3,11 @@
 This works on the stock model in fp32. docs/half-precision.md has the reasons.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
-
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from finetune.model.neox.anatomy import visit_projections
 
 
 def turned_dimensions(model: PreTrainedModel) -> int:
@@ -43,16 +42,3 @@ def centre_head(model: PreTrainedModel) -> str:
     mean_row = head.mean(0)
     head -= mean_row
     return f"head moved by a row of norm {mean_row.norm().item():.4g}"
-
-
-def visit_projections(
-    model: PreTrainedModel, input_ids: Tensor, visit: Callable[[nn.Linear, Tensor, Tensor], None]
-) -> None:
-    """Run [1, length], and show `visit` each layer's QKV projection with its input and output."""
-    with ExitStack() as hooks:
-        for block in model.gpt_neox.layers:
-            hook = block.attention.query_key_value.register_forward_hook(
-                lambda projection, inputs, qkv: visit(projection, inputs[0], qkv)
-            )
-            hooks.enter_context(hook)
-        model.gpt_neox(input_ids, use_cache=False)

@@ -1,7 +1,6 @@
 """Measure how far bf16 moves a centred model's attention. It works on the stock model in fp32."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from transformers import PreTrainedModel
 
 from finetune.kernels.rotary import rotary_split
 from finetune.model.family import Part, Rounding
-from finetune.model.neox.offsets import visit_projections
+from finetune.model.neox.anatomy import hooked, rotary_tables, visit_projections
 
 MEASURED_QUERIES = 128
 
@@ -35,10 +34,10 @@ def measure_rounding(model: PreTrainedModel, input_ids: Tensor, part: Part) -> R
     def measure_range(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         largest.extend(values.abs().max().item() for values in (*inputs, output))
 
-    with _hooked(linears, measure_range):
+    with hooked(linears, measure_range):
         visit_projections(model, input_ids, keep)
     if part == "mlp":
-        with _hooked(linears, lambda linear, inputs, _: _in_bf16(linear, inputs)):
+        with hooked(linears, lambda linear, inputs, _: _in_bf16(linear, inputs)):
             visit_projections(model, input_ids, lambda _, __, qkv: rounded.append(weights(qkv)))
     moved = [(a - b).abs().sum(-1).mean().item() / 2 for a, b in zip(rounded, exact, strict=True)]
     return Rounding(moved.index(max(moved)), max(moved), max(largest))
@@ -48,7 +47,7 @@ def _attention_weights(model: PreTrainedModel, input_ids: Tensor) -> Callable[[T
     """From a QKV output to the last queries' weights, as [heads, queries, keys]."""
     index = torch.arange(input_ids.shape[1], device=input_ids.device)
     future = index > index[-MEASURED_QUERIES:, None]
-    cos, sin = (t.chunk(2, -1)[0] for t in model.gpt_neox.rotary_emb(index.float(), index[None]))
+    cos, sin = rotary_tables(model, index.float(), index[None])
 
     def weights(qkv: Tensor) -> Tensor:
         fused = qkv.unflatten(-1, (model.config.num_attention_heads, 3, -1))
@@ -64,10 +63,3 @@ def _in_bf16(linear: nn.Linear, inputs: tuple[Tensor]) -> Tensor:
         p.bfloat16().float() for p in (*inputs, linear.weight, linear.bias) if p is not None
     )
     return nn.functional.linear(*operands).bfloat16().float()
-
-
-def _hooked(linears: list[nn.Linear], hook: Callable[..., Tensor | None]) -> ExitStack:
-    hooks = ExitStack()
-    for linear in linears:
-        hooks.enter_context(linear.register_forward_hook(hook))
-    return hooks
