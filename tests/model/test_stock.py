@@ -32,7 +32,8 @@ def test_another_family_trains_through_its_own_forward(keys_for, model_type):
 
 
 def test_a_backend_that_the_model_cannot_use_stops_the_run(keys_for):
-    with pytest.raises(InputError, match="xformers: this llama model runs with its own sdpa or"):
+    message = "xformers: this llama model runs with its own sdpa or eager"
+    with pytest.raises(InputError, match=message):
         make_trainer(keys_for("llama") | {"attention.backend": "xformers"})
 
 

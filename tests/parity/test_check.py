@@ -60,6 +60,15 @@ def test_the_check_does_not_change_the_run(base, tokenizer, tmp_path, keys):
     assert losses[0] == pytest.approx(losses[1], rel=0, abs=slack)
 
 
+def test_the_check_follows_the_weights(base, tokenizer, tmp_path):
+    model = tiny_model(hidden_dropout=0.2, attention_dropout=0.2)
+    keys = base | {"model.name": save_model(model, tokenizer, tmp_path / "m"), "train.lr": 0.01}
+    trainer = make_trainer(keys | {"parity.every": 1})
+    trainer.train()
+    deltas = series(trainer.history.records, "parity/loss_delta")
+    assert deltas == pytest.approx([0, 0, 0], abs=1e-5)
+
+
 def test_the_reference_is_the_model_as_it_would_be_exported_now(base, tmp_path):
     trainer = make_trainer(base | {"model.name": PYTHIA, "train.steps": 2, "train.lr": 1e-4})
     trainer.train()

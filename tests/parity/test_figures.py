@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.config.schema import ParityConfig
-from finetune.parity.figures import from_gradients
+from finetune.parity.figures import Parity, from_gradients
 
 NAMES = ("embed.weight", "layers.0.a.weight", "layers.0.b.bias", "layers.10.a.weight")
 
@@ -46,3 +46,7 @@ def test_a_gradient_without_a_direction_fails(value):
 
 def test_a_loss_that_is_not_a_number_fails():
     assert from_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1).faults(ParityConfig())
+
+
+def test_nan_fails_every_limit():
+    assert len(Parity(*[math.nan] * 6, "layers.0", 1).faults(ParityConfig())) == 4
