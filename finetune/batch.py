@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 IGNORED = -100
+SAMPLED_TOKENS = 256
 
 
 class Example(NamedTuple):
@@ -65,12 +66,13 @@ class Batch(NamedTuple):
     input_ids: Tensor  # [rows, length]
     targets: Tensor  # [rows, length]: the next token of the same example, or IGNORED
     positions: Tensor  # [rows, length]: restarts from 0 with each segment
+    sample: Tensor  # [SAMPLED_TOKENS]: flat indices of tokens with a target, so never of padding
 
 
 def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Batch:
     """Lay up to `shape.rows` rows out in the fixed shape. The rest is padding."""
-    block = np.zeros((3, shape.rows, shape.length), np.int64)
-    input_ids, targets, positions = block
+    block = np.zeros(SAMPLED_TOKENS + 3 * shape.rows * shape.length, np.int64)
+    input_ids, targets, positions = block[SAMPLED_TOKENS:].reshape(3, shape.rows, -1)
     targets.fill(IGNORED)
     padding = np.arange(shape.length) % shape.longest_example
     positions[:] = padding
@@ -82,10 +84,14 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
             targets[index, start : end - 1] = example.labels[1:]
             positions[index, start:end] = np.arange(end - start)
         positions[index, end:] = padding[: shape.length - end]
-    parts = torch.from_numpy(block)
+    if len(trained := np.flatnonzero(targets != IGNORED)):
+        block[:SAMPLED_TOKENS] = trained[np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS]
+    whole = torch.from_numpy(block)
     if device.type == "cuda":
-        parts = parts.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
-    return Batch(*(part.to(device, non_blocking=True) for part in parts))
+        whole = whole.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
+    whole = whole.to(device, non_blocking=True)
+    parts = whole[SAMPLED_TOKENS:].view(3, shape.rows, -1)
+    return Batch(parts[0], parts[1], parts[2], sample=whole[:SAMPLED_TOKENS])
 
 
 def micro_batches(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Iterator[Batch]:

@@ -15,3 +15,10 @@ def test_positions_restart_and_no_target_crosses_a_border():
     assert batch.targets.tolist() == [[6, 0, -100, -100, 0, -100, -100, -100], [-100] * 8]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]] * 2
     assert (count_tokens([row]), count_trained([row])) == (6, 3)
+
+
+def test_the_sample_spreads_over_the_tokens_with_a_target():
+    row = [example([5, 6, 0], [5, 6, 0]), example([7, 8, 0], [-100, -100, 0])]
+    batch = collate([row, row[1:]], BatchShape(3, 8, 3, 2), torch.device("cpu"))
+    indices, counts = batch.sample.unique(return_counts=True)
+    assert (indices.tolist(), counts.tolist()) == ([0, 1, 4, 9], [64] * 4)

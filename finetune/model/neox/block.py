@@ -35,7 +35,7 @@ class FusedBlock(GradientCheckpointingLayer):
     def forward(
         self, hidden: Tensor, tables: tuple[Tensor, Tensor], layout: Any, sample: Tensor | None
     ) -> Tensor:
-        """hidden: [rows, length, width]. sample: a square of flat indices, to centre on."""
+        """hidden: [rows, length, width]. sample: flat indices of tokens, to centre on."""
         attention, mlp, problem = self.attention, self.mlp, self.backend.problem
         norm, dtype = self.input_layernorm, problem.dtype
         qkv = _project(hidden, norm, attention.query_key_value, dtype, sample, self.matters)
@@ -64,7 +64,7 @@ def _project(
         return _linear(norm(hidden), linear.weight, linear.bias, dtype)
     # W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
     # is formed in fp32, and dropped where it does not matter, with its gradient's noise.
-    mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(1).mean(0).detach()
+    mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(0).detach()
     constant = linear.weight.mv(mean) + (0 if linear.bias is None else linear.bias)
     return _linear(norm(hidden) - mean, linear.weight, constant * matters, dtype)
 

@@ -4,16 +4,13 @@ import torch
 from torch import Tensor
 from transformers.models.gpt_neox import modeling_gpt_neox
 
-from finetune.batch import IGNORED, Batch
+from finetune.batch import Batch
 from finetune.kernels import rotary
 from finetune.kernels.cross_entropy import HeadLoss, Scores, logits_loss
 from finetune.model.family import Family, Part, Recipe, Rounding
 from finetune.model.neox import offsets, rounding
 from finetune.model.neox.anatomy import rotary_tables
 from finetune.model.neox.block import FusedBlock
-
-# The sampled tokens form a square: a GPU takes two short means faster than one long one.
-SAMPLE_SIDE = 16
 
 
 class NeoX(Family):
@@ -47,7 +44,7 @@ class NeoX(Family):
         tables = self._tables(hidden, batch.positions)
         layout = backend.layout(batch.positions)
         # Training moves the offsets, so blocks in fp16 measure them on each batch.
-        sample = _spread_over_trained(targets) if backend.problem.dtype == torch.float16 else None
+        sample = batch.sample if backend.problem.dtype == torch.float16 else None
         for block in body.layers:
             hidden = block(hidden, tables, layout, sample)
         hidden = body.final_layer_norm(hidden).flatten(0, 1)
@@ -79,11 +76,3 @@ def _stock_split(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor,
     query, key, value = qkv.unbind(3)
     query, key = modeling_gpt_neox.apply_rotary_pos_emb(query, key, cos, sin, unsqueeze_dim=2)
     return query.to(qkv.dtype), key.to(qkv.dtype), value.contiguous()
-
-
-def _spread_over_trained(targets: Tensor) -> Tensor:
-    """Indices of trained tokens, and so never of padding, found without a wait."""
-    seen = (targets != IGNORED).cumsum(0)
-    grid = torch.arange(SAMPLE_SIDE**2, device=targets.device).view(SAMPLE_SIDE, -1)
-    ranks = grid * seen[-1] // grid.numel()
-    return torch.searchsorted(seen, ranks, right=True).clamp(max=len(targets) - 1)
