@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from finetune.config import Config
 
-# Larger micro-batches are no faster.
-MOST_TOKENS = 16384
+# Tokens times width that keep a GPU busy while the host launches the next kernels. More are no
+# faster. The bounds are in tokens.
+BUSY_ELEMENTS = 2**25
+FEWEST_BUSY_TOKENS, MOST_TOKENS = 16384, 65536
 # An fp32 weight, its gradient and two moments, and the half-precision copy kept for backward.
 BYTES_PER_WEIGHT = 18
 # What a block keeps for backward, per token and unit of width, in half precision.
@@ -25,6 +27,11 @@ class Footprint(NamedTuple):
     width: int
     row_length: int
     half_precision: bool
+
+    @property
+    def busy_rows(self) -> int:
+        tokens = min(max(BUSY_ELEMENTS // self.width, FEWEST_BUSY_TOKENS), MOST_TOKENS)
+        return max(tokens // self.row_length, 1)
 
     def estimate_bytes(self, plan: Plan) -> int:
         block = BYTES_PER_ACTIVATION * (1 if self.half_precision else 2)
@@ -46,7 +53,7 @@ def candidate_plans(
         return [Plan(1 if size == "auto" else min(size, step_rows), checkpointing is True)]
     if size == "auto":
         # Even splits, since a short last micro-batch is padded and costs as much as a full one.
-        fewest = math.ceil(step_rows / max(MOST_TOKENS // footprint.row_length, 1))
+        fewest = math.ceil(step_rows / footprint.busy_rows)
         splits = range(fewest, step_rows + 1)
         sizes = sorted({math.ceil(step_rows / parts) for parts in splits}, reverse=True)
         sizes = [rows for rows in sizes if -step_rows % rows <= step_rows / 10]

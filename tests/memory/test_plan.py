@@ -21,6 +21,13 @@ def test_less_memory_means_fewer_rows_and_then_checkpointing(gib, best):
     assert plans(gib)[0] == best
 
 
+@pytest.mark.parametrize(("width", "rows"), [(128, 32), (1024, 16), (2048, 8), (4096, 8)])
+def test_a_narrow_model_takes_more_rows_at_once(width, rows):
+    config = make_config({"model.name": "m", "data.train": "d"})
+    footprint = Footprint(10**7, 6, width, 2048, True)
+    assert candidate_plans(config, 64, footprint, 78 * GIB)[0] == Plan(rows, False)
+
+
 def test_a_step_is_split_evenly():
     assert [plan.micro_batch_size for plan in plans(78, 10) if not plan.checkpointing] == [5, 2, 1]
 
