@@ -5,6 +5,7 @@ import argparse
 # The published architectures, as hidden size, layers and heads.
 SHAPES = {
     "pythia-14m": (128, 6, 4),
+    "pythia-70m": (512, 6, 8),
     "pythia-160m": (768, 12, 12),
     "pythia-410m": (1024, 24, 16),
     "pythia-1.4b": (2048, 24, 16),
