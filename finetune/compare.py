@@ -34,7 +34,8 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     """Each contender is a run in a subfolder of `output`. Finished ones are not run again."""
     folder = Path(config.output).expanduser().absolute()
     _require_own(folder)
-    accelerator, _, corpus = load_inputs(config)
+    inputs = load_inputs(config)
+    accelerator, corpus = inputs.accelerator, inputs.corpus
     if not corpus.eval:
         raise InputError("compare needs held-out data. Set data.eval or data.eval_fraction.")
     if "WANDB_RUN_ID" in os.environ:
@@ -55,7 +56,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
         log.info("compare: training %s", name)
         own = with_values(config, changes | {"output": str(folder / name), "wandb.group": group})
         runs[name] = in_new_process(train, own)
-    examples = [example for row in corpus.eval for example in row]
+    examples = list(corpus.eval.examples)
     for name, run in runs.items():
         log.info("compare: scoring %s in fp32", name)
         model = load_model(run["model"]).to(accelerator.device)

@@ -13,6 +13,10 @@ class InputError(RunError):
     exit_status = 2
 
 
+class BadRecord(Exception):
+    """One record of a data file is wrong. Whoever knows its file and line reports it."""
+
+
 class ParityError(RunError):
     """The fast path left the reference, and the config asks to stop when it does."""
 

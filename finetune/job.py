@@ -5,16 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config import Config
-from finetune.data.corpus import Corpus
 from finetune.errors import ParityError, RunError, first_line
 from finetune.export import export_model
-from finetune.inputs import load_inputs
+from finetune.inputs import Inputs, load_inputs
 from finetune.memory.allocator import probe_allocator
-from finetune.model.load import load_model
 from finetune.prepare import prepare
 from finetune.report.run import write_run_report
 from finetune.run_folder import RunFolder
@@ -28,33 +24,26 @@ log = logging.getLogger(__name__)
 def run_job(config: Config, expandable_requested: bool = False) -> dict[str, Any]:
     """Train, and return the summary. Whatever is cheap to check comes before the weights."""
     mode = resolve_mode(config.wandb.mode)
-    accelerator, tokenizer, corpus = load_inputs(config)
+    inputs = load_inputs(config)
     with RunFolder(config) as folder:
         if summary := folder.earlier_result():
             log.info(
                 "output: this run has already finished in %s; nothing was changed", folder.path
             )
             return summary
-        if accelerator.device.type == "cuda":
-            probe_allocator(accelerator.device, expandable_requested)
-        model = load_model(config.model.name)
+        if (device := inputs.accelerator.device).type == "cuda":
+            probe_allocator(device, expandable_requested)
         try:
-            return _train(config, corpus, model, tokenizer, accelerator, folder, mode)
+            return _train(inputs, folder, mode)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{first_line(error)}\nLower train.micro_batch_size, or use a larger GPU."
             ) from None
 
 
-def _train(
-    config: Config,
-    corpus: Corpus,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    accelerator: Accelerator,
-    folder: RunFolder,
-    mode: Mode,
-) -> dict[str, Any]:
+def _train(inputs: Inputs, folder: RunFolder, mode: Mode) -> dict[str, Any]:
+    config, accelerator, tokenizer, data, corpus = inputs
+    model = inputs.load_model()
     prepared = prepare(config, corpus, model, accelerator)
     tracker = Tracker(config, mode, folder.path, prepared.choices)
 
@@ -63,7 +52,7 @@ def _train(
         tracker.log(metrics)
 
     def conclude(status: str, problem: str = "") -> dict[str, Any]:
-        summary = summarize(trainer.history) | {"choices": prepared.choices}
+        summary = summarize(trainer.history) | {"choices": prepared.choices, "data": data.sources}
         folder.write_state(status, summary)
         write_run_report(folder.report, config, summary, trainer.history.records, problem)
         return folder.locate(summary)

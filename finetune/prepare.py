@@ -81,7 +81,8 @@ def prepare(
 
 def _longest(corpus: Corpus) -> Row:
     """The longest training example, as a row."""
-    return [max((e for row in corpus.train for e in row), key=lambda e: len(e.input_ids))]
+    examples = corpus.train.examples
+    return [examples[int(examples.lengths.argmax())]]
 
 
 def _choose_numerics(
@@ -123,7 +124,7 @@ def _tune(
         shape, model.heads, model.head_size, dtype, engine.device, model.attention_dropout
     )
     # The row with the most examples is the hardest test of a mask.
-    rows = [max(corpus.train, key=len), *corpus.train[: shape.rows - 1]]
+    rows = [corpus.train[int(corpus.train.sizes.argmax())], *corpus.train[: shape.rows - 1]]
     chosen = select_backend(config.attention.backend, problem, rows, model.refusals())
     recipe = Recipe(
         chosen.name, chosen.backend, mlp_dtype, DTYPES[choices["precision"]], choices["compiled"]

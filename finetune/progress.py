@@ -1,9 +1,9 @@
-"""The progress bar: loss, tokens a second and time left."""
+"""The progress bars."""
 
 import logging
 import sys
 from contextlib import ExitStack
-from typing import Self
+from typing import Any, Self
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -11,7 +11,17 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 LOG_FILE_INTERVAL_S = 10
 
 
+def _interval_s() -> float:
+    return 0.2 if sys.stderr.isatty() else LOG_FILE_INTERVAL_S
+
+
+def byte_bar(label: str, total: int) -> "tqdm[Any]":
+    return tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=_interval_s())
+
+
 class Progress(ExitStack):
+    """Of training: loss, tokens a second and time left."""
+
     def __init__(self, steps: int) -> None:
         super().__init__()
         self._steps = steps
@@ -21,7 +31,7 @@ class Progress(ExitStack):
             tqdm(
                 total=self._steps,
                 bar_format="{n}/{total} |{bar:20}| {desc}{remaining} left",
-                mininterval=0.2 if sys.stderr.isatty() else LOG_FILE_INTERVAL_S,
+                mininterval=_interval_s(),
             )
         )
         if (logger := logging.getLogger("finetune")).handlers:

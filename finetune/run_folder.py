@@ -11,9 +11,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from finetune.config import Config
+from finetune.data.sources import is_hub_name
+from finetune.data.tokenizer import NAMED_TEMPLATES
+from finetune.decode import read_text
 from finetune.errors import InputError
 from finetune.metrics import to_json
-from finetune.text import read_lines
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,8 @@ class RunFolder(ExitStack):
             if (
                 state["status"] == "finished"
                 and self.model.exists()
-                and state["config"] == self._config
+                # Keys that were added since then have their defaults.
+                and resolved(Config.model_validate(state["config"])) == self._config
             ):
                 return self.locate(state["summary"])
         except (ValueError, KeyError, TypeError):
@@ -103,7 +106,7 @@ class RunFolder(ExitStack):
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path = folder / "metrics.jsonl"
     records = []
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_text(path).splitlines(), 1):
         try:
             record = json.loads(line)
             if not all(
@@ -125,8 +128,13 @@ def resolved(config: Config) -> dict[str, Any]:
         return str(Path(path).expanduser().absolute())
 
     values = config.model_dump(mode="json", exclude={"output"})
-    for key in ("train", "eval"):
-        values["data"][key] = values["data"][key] and list(map(absolute, values["data"][key]))
+    for key, sources in (("train", config.data.train), ("eval", config.data.eval or [])):
+        for index, source in enumerate(sources):
+            if not is_hub_name(source.path):
+                moved = source.model_copy(update={"path": absolute(source.path)})
+                values["data"][key][index] = moved.model_dump(mode="json")
+    if config.data.chat_template not in NAMED_TEMPLATES:
+        values["data"]["chat_template"] = absolute(config.data.chat_template)
     if Path(config.model.name).expanduser().is_dir():
         values["model"]["name"] = absolute(config.model.name)
     return values

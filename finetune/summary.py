@@ -1,8 +1,10 @@
 """The closing summary of a run."""
 
 import math
+from pathlib import PurePath
 from typing import Any
 
+from finetune.data.load import describe_changes
 from finetune.text import table
 from finetune.trainer import History
 
@@ -75,6 +77,12 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
             "{driver_allocations} driver allocations after step 1"
         )
         lines.append(("memory", usage.format(**memory)))
+    for source in summary.get("data", ()):
+        counts = [
+            "{examples:,} examples".format(**source),
+            *describe_changes(source | {"first": {}}),
+        ]
+        lines.append((source["key"], f"{PurePath(source['path']).name}: {', '.join(counts)}"))
     choices = summary["choices"]
     return [*lines, ("path", f"{choices['device']}, {describe_path(choices)}")]
 

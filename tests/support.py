@@ -14,9 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from finetune.batch import Example
 from finetune.config import apply_overrides
-from finetune.data.corpus import load_corpus
-from finetune.device import make_accelerator
-from finetune.model.load import load_model, load_tokenizer
+from finetune.inputs import load_inputs
 from finetune.prepare import prepare
 from finetune.trainer import Trainer
 
@@ -66,9 +64,8 @@ def make_config(keys):
 
 
 def make_trainer(keys):
-    config = make_config(keys)
-    corpus = load_corpus(config, load_tokenizer(config.model.name))
-    prepared = prepare(config, corpus, load_model(config.model.name), make_accelerator())
+    config, accelerator, _, _, corpus = inputs = load_inputs(make_config(keys))
+    prepared = prepare(config, corpus, inputs.load_model(), accelerator)
     return Trainer(config, corpus, prepared, lambda metrics: None)
 
 

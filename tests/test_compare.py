@@ -5,7 +5,7 @@ import pytest
 
 from finetune.compare import judge
 from finetune.config import load_config
-from finetune.data.corpus import load_corpus
+from finetune.inputs import load_inputs
 from tests.support import load_stock, read_metrics, read_page, read_wandb, series, stock_loss
 
 NAMES = ["fast", "fp32", "stock-bf16"]
@@ -23,7 +23,7 @@ def test_the_runs_share_batches_keys_and_a_group_and_are_scored_in_fp32(cli, tok
     stock = ["own forward" in run["choices"]["kernels"] for run in report["runs"].values()]
     assert stock == [False, True, True]
 
-    held_out = load_corpus(load_config("base.yaml"), tokenizer).eval
+    held_out = load_inputs(load_config("base.yaml")).corpus.eval
     fast = read_metrics("run/fast")
     for name in NAMES:
         records = read_metrics(f"run/{name}")

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
+import yaml
 
 from finetune.attention import BACKENDS
 from finetune.config import load_config
-from finetune.config.schema import BackendName, dotted_keys
+from finetune.config.schema import BackendName, Source, dotted_keys
 from finetune.errors import InputError
 from tests.support import ROOT
 
@@ -22,7 +23,7 @@ def load(text, *overrides, encoding="utf-8"):
 
 def test_only_the_model_and_the_data_are_required():
     config = load(MINIMAL)
-    assert (config.data.train, config.data.max_length) == (["d.jsonl"], 2048)
+    assert (config.data.train, config.data.max_length) == ([Source(path="d.jsonl")], 2048)
     assert config.output == "runs/c"
 
 
@@ -46,9 +47,40 @@ def test_overrides_win_and_take_lists_and_null():
     assert config.output == "a=b: #c"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 def test_a_config_saved_on_windows_reads_the_same(encoding):
-    assert load(MINIMAL.replace("\n", "\r\n"), encoding=encoding) == load(MINIMAL)
+    text = MINIMAL + "\n# “first” run\noutput: café \n"
+    assert load(text.replace("\n", "\r\n"), encoding=encoding) == load(text)
+
+
+def test_sources_take_settings_and_aliases_and_survive_being_written_out():
+    config = load(
+        "model: {name: m}\ndata:\n  eval: e\n  train:\n"
+        "  - &first {path: a, weight: 2, columns: {prompt: [no, 1]}}\n"
+        "  - {<<: *first, path: b}\n"
+    )
+    sources = [(s.path, s.weight, s.columns.prompt) for s in config.data.train]
+    assert sources == [("a", 2, ("no", "1")), ("b", 2, ("no", "1"))]
+    assert load(yaml.safe_dump(config.model_dump(mode="json"))) == config
+
+
+LAUGHS = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
+CHAIN = "".join(f"a{n + 1}: &a{n + 1} {{<<: *a{n}}}\n" for n in range(2000))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "#" * 2**18, "c.yaml: larger than the limit of 256 KiB"),
+        ("a: " + "[" * 100_000, "c.yaml:1: nested deeper than the limit of 20"),
+        ("a0: &a0 {}\n" + CHAIN, "c.yaml:20: nested deeper"),
+        ("a0: &a0 x\n" + LAUGHS, "c.yaml:6: with its aliases written out.*50,000 values"),
+    ],
+    ids=["size", "nesting", "nesting through aliases", "aliases"],
+)
+def test_a_config_past_a_limit_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        load(text)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +91,16 @@ def test_a_config_saved_on_windows_reads_the_same(encoding):
         (MINIMAL + "train:\n  lr: fast\n", None, "c.yaml:6: train.lr cannot be 'fast'.*number"),
         (MINIMAL + "data:\n  train: e\n", None, "c.yaml:6: data.train is set twice"),
         (MINIMAL + "\ttrain: 1\n", None, "c.yaml:5: not valid YAML"),
-        (MINIMAL + "  eval: &a [*a]\n", None, "c.yaml:5: data.eval takes a value or a flat list"),
+        (MINIMAL + "  eval: [[a]]\n", None, "c.yaml:5: data.eval takes a value or a flat list"),
+        (MINIMAL + "  eval: &a [*a]\n", None, r"c.yaml:5: the alias \*a holds itself"),
+        (MINIMAL + "  eval:\n  - path: a\n    splt: b", None, "c.yaml:7: unknown key splt.*split"),
+        (MINIMAL + "  eval: {split: b}", None, "c.yaml:5: data.eval cannot be.*a path"),
+        (MINIMAL + "  eval: {path: a, weight: 2}", None, "no weights"),
+        (MINIMAL + "output: a\x07", None, "c.yaml:5: .*control character U.0007"),
+        (MINIMAL, "data.train=[{path: a, weight: 0}]", "weight: greater than 0"),
+        (MINIMAL, "data.train=[{path: a, weight: 1}, b]", "a weight on every source"),
+        (MINIMAL, "data.encoding=base64", "an encoding such as"),
+        (MINIMAL.replace(" m", "\xa0m"), None, "c.yaml:2: a no-break space"),
         ("model: m\n", None, "c.yaml:1: model holds.*model.name"),
         ("", None, "model.name is required(.|\n)*data.train is required"),
         (MINIMAL, "train.lr", "not KEY=VALUE"),
@@ -86,7 +127,7 @@ def test_a_path_comes_before_configs_which_comes_before_the_shipped_ones():
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "configs").iterdir()))
 def test_a_shipped_config_finds_its_data_from_any_folder(name):
-    assert Path(load_config(name).data.train[0]).is_file()
+    assert Path(load_config(name).data.train[0].path).is_file()
 
 
 def test_a_typo_is_answered_before_torch_is_imported():

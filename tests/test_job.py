@@ -8,10 +8,9 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
 
 from finetune.config import load_config
-from finetune.data.corpus import load_corpus
+from finetune.inputs import load_inputs
 from tests.support import PYTHIA, ROOT, load_stock, read_metrics, series, stock_loss
 
 
@@ -41,9 +40,7 @@ def test_the_documented_command_trains_a_model_that_scores_the_logged_loss(order
 
     first, *_, last = series(read_metrics("runs/neox"), "eval/loss")
     result = "runs/neox/model"
-    corpus = load_corpus(
-        load_config("runs/neox/config.yaml"), AutoTokenizer.from_pretrained(result)
-    )
+    corpus = load_inputs(load_config("runs/neox/config.yaml", [f"model.name={result}"])).corpus
     assert stock_loss(load_stock(PYTHIA), corpus.eval).item() == pytest.approx(first, abs=1e-3)
     assert stock_loss(load_stock(result), corpus.eval).item() == pytest.approx(last, abs=1e-4)
     assert last < first

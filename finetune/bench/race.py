@@ -28,7 +28,7 @@ COLUMNS = {
 
 def race(args: argparse.Namespace) -> dict[str, Any]:
     config = apply_overrides(DEFAULTS, args.overrides)
-    if config.model.name != "random" or config.data.train != ["random"]:
+    if config.model.name != "random" or [s.path for s in config.data.train] != ["random"]:
         raise InputError("bench: the model and data are random. Use --shape and --lengths.")
     if (config.train.steps or 0) <= WARM_UP_STEPS:
         raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")

@@ -10,6 +10,7 @@ from finetune.batch import IGNORED, Example
 from finetune.bench.options import SHAPES
 from finetune.config import Config
 from finetune.data.corpus import Corpus, build_corpus
+from finetune.data.examples import Examples
 
 VOCABULARY = 50304
 
@@ -38,7 +39,7 @@ def random_corpus(lengths: str, config: Config) -> Corpus:
     random = np.random.default_rng(config.train.seed)
     longest = config.data.max_length
 
-    def examples(rows: int) -> list[Example]:
+    def examples(rows: int) -> Examples:
         made, tokens = [], 0
         while tokens < rows * longest:
             length = longest
@@ -51,7 +52,7 @@ def random_corpus(lengths: str, config: Config) -> Corpus:
             labels[0] = IGNORED
             made.append(Example(input_ids, labels))
             tokens += length
-        return made
+        return Examples.of(made)
 
     rows = config.train.batch_size
     return build_corpus(

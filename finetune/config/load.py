@@ -5,21 +5,25 @@ make `1e-5` a string, and a column named `no` a boolean.
 """
 
 import difflib
+import reprlib
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from finetune.config.schema import Config, dotted_keys
+from finetune.config.document import MOST_BYTES, NULL, compose, entries
+from finetune.config.schema import Columns, Config, Source, dotted_keys
+from finetune.decode import read_text
 from finetune.errors import InputError
-from finetune.text import read_lines
 
 _KEYS = dotted_keys()
 _SECTIONS = {key[:end] for key in _KEYS for end, letter in enumerate(key) if letter == "."}
-_NULL = "tag:yaml.org,2002:null"
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 100
+_SOURCE_LISTS = ("data.train", "data.eval")
 
 
 class Setting(NamedTuple):
@@ -39,7 +43,7 @@ def load_config(
     """
     path = _find(name)
     settings: Settings = {}
-    root = _compose("".join(read_lines(path)), str(path))
+    root = compose(read_text(path, MOST_BYTES), str(path))
     for key, setting in _walk(root, "", str(path)) if root else ():
         if key in settings:
             raise InputError(f"{setting.origin}: {key} is set twice. Keep one.")
@@ -83,33 +87,17 @@ def _anchor_sample_data(settings: Settings) -> None:
         settings["data.train"] = Setting(str(_shipped() / value), origin)
 
 
-def _compose(text: str, source: str) -> yaml.Node | None:
-    try:
-        return yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(
-            f"{source}:{line}: not valid YAML: {error.problem}. Check the indentation "
-            "(spaces, not tabs) and the quotes."
-        ) from None
-    except (yaml.YAMLError, RecursionError):
-        raise InputError(f"{source}: not valid YAML. Write it as `key: value` lines.") from None
-
-
 def _walk(node: yaml.Node, section: str, source: str) -> Iterator[tuple[str, Setting]]:
     if not isinstance(node, yaml.MappingNode):
         raise InputError(
             f"{source}:{node.start_mark.line + 1}: {section or 'a config'} holds `key: value` "
             f"lines, such as `{_first_key(section)}: ...`."
         )
-    for name, child in node.value:
-        origin = f"{source}:{name.start_mark.line + 1}"
-        if not isinstance(name, yaml.ScalarNode):
-            raise InputError(f"{origin}: a key must be a plain name.")
-        key = f"{section}.{name.value}" if section else name.value
+    for name, child, origin in entries(node, source):
+        key = f"{section}.{name}" if section else name
         if key not in _SECTIONS:
             yield _known(key, origin), Setting(_value(child, key, origin), origin)
-        elif child.tag != _NULL:
+        elif child.tag != NULL:
             yield from _walk(child, key, source)
 
 
@@ -120,10 +108,31 @@ def _first_key(section: str) -> str:
 def _value(node: yaml.Node, key: str, origin: str) -> Any:
     is_list = isinstance(node, yaml.SequenceNode)
     items = node.value if is_list else [node]
-    if not all(isinstance(item, yaml.ScalarNode) for item in items):
-        raise InputError(f"{origin}: {key} takes a value or a flat list, not nested keys.")
-    values = [None if item.tag == _NULL else item.value for item in items]
+    values = []
+    for item in items:
+        if isinstance(item, yaml.ScalarNode):
+            values.append(None if item.tag == NULL else item.value)
+        elif isinstance(item, yaml.MappingNode) and key in _SOURCE_LISTS:
+            values.append(_fields(item, Source, key, origin.rpartition(":")[0] or origin))
+        else:
+            raise InputError(f"{origin}: {key} takes a value or a flat list, not nested keys.")
     return values if is_list else values[0]
+
+
+def _fields(node: yaml.MappingNode, kind: type[BaseModel], key: str, source: str) -> dict[str, Any]:
+    """The settings of one data source, or its columns."""
+    fields: dict[str, Any] = {}
+    for name, child, origin in entries(node, source):
+        if name not in kind.model_fields:
+            known = ", ".join(kind.model_fields)
+            raise InputError(f"{origin}: unknown key {name} in {key}. It takes {known}.")
+        if name in fields:
+            raise InputError(f"{origin}: {name} is set twice in {key}. Keep one.")
+        if name == "columns" and isinstance(child, yaml.MappingNode):
+            fields[name] = _fields(child, Columns, f"the columns of {key}", source)
+        else:
+            fields[name] = _value(child, f"{name} in {key}", origin)
+    return fields
 
 
 def _known(key: str, origin: str) -> str:
@@ -144,7 +153,8 @@ def _parse_overrides(overrides: Sequence[str]) -> Settings:
         if not equals:
             raise InputError(f"{origin}: {override!r} is not KEY=VALUE, as in train.lr=2e-5.")
         value = None if text in ("", "null") else text
-        if text.startswith("[") and (node := _compose(text, f"{origin}, {key}")):
+        nested = text.startswith("[") or (text.startswith("{") and key in _SOURCE_LISTS)
+        if nested and (node := compose(text, f"{origin}, {key}")):
             value = _value(node, key, origin)
         settings[_known(key, origin)] = Setting(value, origin)
     return settings
@@ -171,9 +181,12 @@ def _explain(error: ValidationError, settings: Settings, source: str) -> str:
         place = ".".join(map(str, detail["loc"])) + "."
         key = next(key for key in _KEYS if place.startswith(key + "."))
         wanted = detail["msg"].removeprefix("Input should be ").partition(", unable")[0]
+        wanted = wanted.removeprefix("Value error, ")
+        if key in _SOURCE_LISTS and len(detail["loc"]) > 3:
+            wanted = "a path" if detail["type"] == "missing" else f"{detail['loc'][3]}: {wanted}"
         complaints.setdefault(key, []).append(wanted)
     return "\n".join(
-        f"{settings[key].origin}: {key} cannot be {settings[key].value!r}. "
+        f"{settings[key].origin}: {key} cannot be {_SHORT.repr(settings[key].value)}. "
         f"Expected: {', or '.join(wanted)}."
         if key in settings
         else f"{source}: {key} is required. Add it, or pass {key}=VALUE."

@@ -1,8 +1,18 @@
 """Every config key, with its type and default. docs/config.md says what each means."""
 
-from typing import Annotated, Literal
+import io
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 BackendName = Literal["cudnn", "flash", "flex", "xformers", "sdpa", "eager"]
 Auto = Literal["auto"]
@@ -10,11 +20,8 @@ Text = Annotated[str, Field(min_length=1)]
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Sources = Annotated[
-    list[Text],
-    Field(min_length=1),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+Format = Literal["auto", "text", "completion", "alpaca", "chat"]
+ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
 
 class Section(BaseModel):
@@ -27,17 +34,70 @@ class ModelConfig(Section):
 
 class Columns(Section):
     text: Text | None = None
-    prompt: Text | None = None
+    prompt: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
     completion: Text | None = None
+    messages: Text | None = None
+
+
+class Source(Section):
+    """An entry of `data.train` or `data.eval`. docs/data.md says what `data` fills in."""
+
+    path: Text
+    weight: Annotated[float, Field(gt=0, le=1e15)] | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    format: Format | None = None
+    columns: Columns | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_serializer(mode="wrap")
+    def _briefly(self, dump: SerializerFunctionWrapHandler) -> Any:
+        given = {name: value for name, value in dump(self).items() if value is not None}
+        return given if len(given) > 1 else self.path
+
+
+def _all_or_no_weights(sources: list[Source]) -> list[Source]:
+    if len({source.weight is None for source in sources}) > 1:
+        raise ValueError("a weight on every source, or on none")
+    return sources
+
+
+def _no_weights(sources: list[Source]) -> list[Source]:
+    if any(source.weight for source in sources):
+        raise ValueError("no weights, as every held-out token counts once")
+    return sources
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        raise ValueError("an encoding such as cp1251 or shift_jis") from None
+    return name
+
+
+Sources = Annotated[list[Source], Field(min_length=1), ONE_OR_MORE]
 
 
 class DataConfig(Section):
-    train: Sources
-    eval: Sources | None = None
+    train: Annotated[Sources, AfterValidator(_all_or_no_weights)]
+    eval: Annotated[Sources, AfterValidator(_no_weights)] | None = None
     eval_fraction: Share = 0.05
-    format: Literal["auto", "text", "completion"] = "auto"
+    subset: Text | None = None
+    split: Text | None = None
+    eval_split: Text | None = None
+    format: Format = "auto"
     columns: Columns = Columns()
-    max_length: Annotated[int, Field(ge=4)] = 2048
+    encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
+    on_error: Literal["stop", "skip"] = "stop"
+    chat_template: Text = "auto"
+    special_tokens: Annotated[list[Text], ONE_OR_MORE] = []
+    train_on: Literal["answers", "last_answer", "all"] = "answers"
+    max_length: Annotated[int, Field(ge=4, le=2**24)] = 2048
     packing: bool = True
     overlong: Literal["auto", "drop", "error"] = "auto"
 

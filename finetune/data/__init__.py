@@ -1,1 +1,1 @@
-"""From files to the rows of each step: read, format, tokenize, pack, sample."""
+"""From files to the rows of each step: read, format, tokenize, cache, fit, pack, sample."""

@@ -1,87 +1,154 @@
 """`finetune data`: show what a run would train on, without loading weights."""
 
 import json
-from dataclasses import asdict
-from itertools import groupby
+import math
+import os
+import sys
+from dataclasses import fields
+from functools import partial
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from finetune.batch import IGNORED, Example, count_tokens, count_trained
+from finetune.batch import IGNORED, Example
 from finetune.config import Config
-from finetune.data.corpus import build_corpus, load_examples
-from finetune.data.read import find_files
+from finetune.data.corpus import build_corpus
+from finetune.data.examples import Examples
+from finetune.data.fit import Tally
+from finetune.data.load import Loaded, describe_changes, load_data
 from finetune.errors import InputError
 from finetune.text import printable, table
 
 EXAMPLES_SHOWN = 3
 SPAN_CHARACTERS = 400
+MOST_BINS = 12
+BAR_WIDTH = 40
+GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
 def preview(
     config: Config, tokenizer: PreTrainedTokenizerBase, dump: Path | None
 ) -> dict[str, Any]:
-    data = config.data
-    examples, tally = load_examples(data.train, "data.train", data, tokenizer)
-    held_out = load_examples(data.eval, "data.eval", data, tokenizer)[0] if data.eval else None
+    data = load_data(config.data, tokenizer)
+    corpus = build_corpus(data.train, data.eval, config)
     if dump:
-        _dump(examples, dump, find_files([*data.train, *(data.eval or [])], "data"))
-    corpus = build_corpus(examples, held_out, config)
-    lengths = [len(example.input_ids) for example in examples]
-    row_length = corpus.shape(1).length
+        _dump(data, dump)
+    training = data.sources[: len(config.data.train)]
+    lengths, row_length = data.train.lengths, corpus.shape(1).length
+    fills = corpus.train.lengths / row_length
     return {
-        **asdict(tally),
-        "examples": len(examples),
-        "tokens": sum(lengths),
-        "trained_tokens": count_trained([examples]),
-        "shortest": min(lengths),
+        **{count.name: sum(source[count.name] for source in training) for count in fields(Tally)},
+        "examples": len(lengths),
+        "tokens": sum(source["tokens"] for source in training),
+        "trained_tokens": data.train.count_trained(),
+        "shortest": int(lengths.min()),
         "median": int(np.median(lengths)),
-        "longest": max(lengths),
+        "longest": int(lengths.max()),
+        "histogram": _histogram(lengths),
         "train_rows": len(corpus.train),
         "eval_rows": len(corpus.eval),
         "row_length": row_length,
-        "row_fill": round(count_tokens(corpus.train) / len(corpus.train) / row_length, 4),
-        "samples": [_spans(example, tokenizer) for example in examples[:EXAMPLES_SHOWN]],
+        "row_fill": round(float(fills.mean()), 4),
+        "row_fill_before_last": round(float(fills[: max(len(fills) - 1, 1)].mean()), 4),
+        "eval_examples": len(corpus.eval.examples),
+        "eval_overlap": corpus.overlap,
+        "sources": data.sources,
+        "samples": [_spans(example, tokenizer) for example in _shown(data.train)],
     }
 
 
-def render(report: dict[str, Any]) -> str:
-    lines = []
-    for number, spans in enumerate(report["samples"], 1):
-        lines.append(f"example {number}, trained text in [[ ]]:")
-        lines.append("".join(map(_marked, spans)) + "\n")
-    figures = [
-        (name.replace("_", " "), f"{v:,}") for name, v in report.items() if name != "samples"
-    ]
-    return printable("\n".join([*lines, table(figures)]))
-
-
-def _marked(span: dict[str, Any]) -> str:
-    text, half = span["text"], SPAN_CHARACTERS // 2
-    if len(text) > SPAN_CHARACTERS:
-        text = f"{text[:half]} [...] {text[-half:]}"
-    return f"[[{text}]]" if span["trained"] else text
+def _shown(examples: Examples) -> Examples:
+    """The first of each source, and then the first of all."""
+    firsts = np.unique(examples.places["source"], return_index=True)[1].tolist()
+    chosen = list(dict.fromkeys([*firsts, *range(min(EXAMPLES_SHOWN, len(examples)))]))
+    return examples.take(np.sort(chosen[: max(len(firsts), EXAMPLES_SHOWN)]))
 
 
 def _spans(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
-    tokens = zip(example.input_ids.tolist(), example.labels.tolist(), strict=True)
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    ids, spans, end, before = example.input_ids.tolist(), [], 0, ""
+    for trained, run in groupby((example.labels != IGNORED).tolist()):
+        start, end = end, end + len(list(run))
+        # With all before it, since a span decoded alone may lose its first space.
+        text = decode(ids[:end])
+        own = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
+        spans.append({"trained": trained, "text": own})
+        before = text
+    return spans
+
+
+def _histogram(lengths: NDArray[np.int32]) -> list[dict[str, int]]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = 1 << ((longest - shortest) // MOST_BINS).bit_length()
+    edges = range((shortest - 1) // width * width + 1, longest + width + 1, width)
+    counts = np.histogram(lengths, edges)[0].tolist()
     return [
-        {"trained": trained, "text": tokenizer.decode([token for token, _ in span])}
-        for trained, span in groupby(tokens, lambda pair: pair[1] != IGNORED)
+        {"from": low, "to": high - 1, "examples": count}
+        for (low, high), count in zip(pairwise(edges), counts, strict=True)
     ]
 
 
-def _dump(examples: list[Example], path: Path, inputs: list[Path]) -> None:
-    if path.exists() and any(map(path.samefile, inputs)):
+def _dump(data: Loaded, path: Path) -> None:
+    if path.exists() and any(path.samefile(file.path) for file in data.files):
         raise InputError(f"--dump {path}: that is one of the data files. Give another name.")
     try:
         with path.open("w") as file:
-            for input_ids, labels in examples:
-                print(
-                    json.dumps({"input_ids": input_ids.tolist(), "labels": labels.tolist()}),
-                    file=file,
-                )
+            for input_ids, labels in data.train:
+                line = {"input_ids": input_ids.tolist(), "labels": labels.tolist()}
+                print(json.dumps(line), file=file)
     except OSError as error:
         raise InputError(f"--dump {path}: {error.strerror}. Give a file to write.") from None
+
+
+def render(report: dict[str, Any]) -> str:
+    wanted = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
+    coloured = bool(wanted) and not os.environ.get("NO_COLOR")
+    lines = []
+    for number, spans in enumerate(report["samples"], 1):
+        lines.append(f"example {number}, trained text in {'green' if coloured else '[[ ]]'}:")
+        lines.append("".join(_marked(span, coloured) for span in spans) + "\n")
+    lines += ["examples by their tokens:", table(_bars(report["histogram"])), ""]
+    return "\n".join([*lines, printable(table(_figures(report)))])
+
+
+def _bars(histogram: list[dict[str, int]]) -> list[tuple[str, str, str]]:
+    most = max(row["examples"] for row in histogram)
+    return [
+        (
+            "{from:,} to {to:,}".format(**row),
+            f"{row['examples']:,}".rjust(len(f"{most:,}")),
+            "#" * math.ceil(row["examples"] * BAR_WIDTH / most),
+        )
+        for row in histogram
+    ]
+
+
+def _marked(span: dict[str, Any], coloured: bool) -> str:
+    text, half = span["text"], SPAN_CHARACTERS // 2
+    if len(text) > SPAN_CHARACTERS:
+        text = f"{text[:half]} [...] {text[-half:]}"
+    text = printable(text)
+    if coloured:
+        return f"{GREEN if span['trained'] else DIM}{text}{RESET}"
+    return f"[[{text}]]" if span["trained"] else text
+
+
+def _figures(report: dict[str, Any]) -> list[tuple[str, str]]:
+    figures = []
+    for source in report["sources"]:
+        read = "{path}: {examples:,} examples from {records:,} records".format(**source)
+        figures.append((source["key"], f"{read}, read as {', '.join(source['layouts'])}"))
+        figures += [("", text) for text in describe_changes(source) or ["nothing cut or dropped"]]
+    lines = {
+        "tokens": "{tokens:,}, of which {trained_tokens:,} are trained",
+        "lengths": "{shortest:,} to {longest:,} tokens, with a median of {median:,}",
+        "rows": "{train_rows:,} of {row_length:,} tokens, {row_fill:.1%} full, or "
+        "{row_fill_before_last:.2%} without the last",
+        "held out": "{eval_examples:,} examples in {eval_rows:,} rows; {eval_overlap:,} of them "
+        "also occur in the training set",
+    }
+    return figures + [(label, text.format(**report)) for label, text in lines.items()]

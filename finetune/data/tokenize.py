@@ -1,118 +1,103 @@
-"""Tokenize prompts and completions, mark what is trained, and fit examples into a row."""
+"""Tokenize a text piece by piece, so that no token spans the border between two pieces.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+A piece is tokenized behind the last few characters of the one before. If those keep the tokens
+that they have alone, the pieces' tokens are the whole text's.
+"""
 
-import numpy as np
-from datasets import Dataset, Features, LargeList, Value
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
 from transformers import PreTrainedTokenizerBase
 
-from finetune.batch import IGNORED, Example
-from finetune.config.schema import DataConfig
-from finetune.errors import InputError
+from finetune.data.tokenizer import special_pattern
 
-_TOKEN_COLUMNS = dict.fromkeys(("prompt_ids", "answer_ids"), LargeList(Value("int32")))
-
-
-@dataclass
-class Tally:
-    """What became of the records."""
-
-    records: int = 0
-    split: int = 0
-    cut: int = 0
-    dropped_overlong: int = 0
-    dropped_empty: int = 0
+# The tokenizer needs about 100 bytes of memory a character, so longer texts go in parts.
+LONGEST_PART = 2**17
+WINDOW = 64
+CONTEXT = 16
+_BORDERS = (r"(?<=\w)(?= \w)", r"(?<=\S)(?=\s)", r"(?<=\w)(?=\W)", r"(?<=.)")
 
 
-class Encoder:
-    """Makes examples of at most `data.max_length` tokens, and counts what it changed."""
+class Piece(NamedTuple):
+    context: str  # what comes before, and is not wanted
+    text: str
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
-        self.tokenizer = tokenizer
-        self.config = config
-        self.tally = Tally()
-        self.eos = tokenizer.eos_token_id
-        # The special tokens that inference puts before a prompt: a BOS, or none.
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        self.lead: list[int] = probe["input_ids"][: probe["special_tokens_mask"].index(0)]
 
-    def encode(self, pairs: Dataset) -> Iterator[Example]:
-        """The examples of a data set with the columns origin, prompt and completion."""
-        # Nothing is cached, so a fixed fingerprint spares hashing the tokenizer.
-        tokenized = pairs.map(
-            self._tokenize,
-            batched=True,
-            features=Features(pairs.features | _TOKEN_COLUMNS),
-            keep_in_memory=True,
-            new_fingerprint="tokens",
-            desc="tokenize",
-        )
-        for record in tokenized:
-            self.tally.records += 1
-            if record["completion"].strip():
-                is_text = record["prompt"] is None
-                yield from self._fit(
-                    record["prompt_ids"], record["answer_ids"], is_text, record["origin"]
-                )
-            else:
-                self.tally.dropped_empty += 1
-
-    def _tokenize(self, block: dict[str, list[Any]]) -> dict[str, list[list[int]]]:
-        prompts, completions = [prompt or "" for prompt in block["prompt"]], block["completion"]
-        prompt_ids = self._ids(prompts)
-        whole_ids = self._ids([a + b for a, b in zip(prompts, completions, strict=True)])
-        # Where a token spans the seam, the two are tokenized apart: inference will see the
-        # prompt by itself.
-        answer_ids = [
-            whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._ids([completion])[0]
-            for prompt, whole, completion in zip(prompt_ids, whole_ids, completions, strict=True)
-        ]
-        return {"prompt_ids": prompt_ids, "answer_ids": answer_ids}
+class Splicer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._specials = special_pattern(tokenizer)
+        # This call also clears any padding and truncation that the backend was saved with.
+        first, second = tokenizer(["a", "b"], add_special_tokens=False)["input_ids"]
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        # SentencePiece puts a space before a text, which must not get between two pieces.
+        adds_space = tokenizer.decode(first + second, clean_up_tokenization_spaces=False) != "ab"
+        self._anchors = ("\n", "\x01", "0") if adds_space else ("",)
+        self._context_ids = lru_cache(maxsize=4096)(lambda context: self._ids([context])[0])
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        if self._backend:  # without the offsets that the wrapper asks for
+            return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _fit(
-        self, prompt: list[int], answer: list[int], is_text: bool, origin: str
-    ) -> list[Example]:
-        if answer[-1:] != [self.eos]:
-            answer = [*answer, self.eos]
-        if (prompt + answer)[: len(self.lead)] != self.lead:
-            prompt = self.lead + prompt
-        length, limit = len(prompt) + len(answer), self.config.max_length
-        if length < 2:
-            self.tally.dropped_empty += 1
-            return []
-        if length <= limit:
-            return [_example(prompt + answer, len(prompt))]
-        if self.config.overlong == "error":
-            raise InputError(
-                f"{origin}: {length} tokens, but data.max_length is {limit}. "
-                "Raise it, or set data.overlong to auto or drop."
-            )
-        if self.config.overlong == "auto" and is_text:
-            self.tally.split += 1
-            return _split(prompt + answer, limit)
-        room = limit - len(answer) - len(self.lead)
-        if self.config.overlong == "auto" and room > 0:
-            self.tally.cut += 1
-            return [_example(self.lead + prompt[-room:] + answer, limit - len(answer))]
-        self.tally.dropped_overlong += 1
-        return []
+    def context(self, before: str) -> str:
+        """As much of `before` as the tokens of what follows depend on."""
+        window = before[-WINDOW:]
+        starts = [match.start() for match in self._specials.finditer(window)]
+        return window[starts[-1] :] if starts else window[-CONTEXT:]
 
+    def apart(self, text: str) -> Piece:
+        """`text` as the continuation of a prompt whose tokens are already fixed."""
+        return Piece(self._anchors[0], text)
 
-def _example(tokens: list[int], untrained: int) -> Example:
-    input_ids = np.array(tokens, np.int32)
-    labels = input_ids.copy()
-    labels[: max(untrained, 1)] = IGNORED  # nothing predicts a sequence's first token
-    return Example(input_ids, labels)
+    def encode(self, pieces: Sequence[Piece]) -> list[list[int] | None]:
+        """Each piece's tokens, or None if one of them would take in some of the context."""
+        short = [piece.context + piece.text for piece in pieces if len(piece.text) <= LONGEST_PART]
+        batch = iter(self._ids(short) if short else ())
+        return [
+            self._behind(piece.context, next(batch))
+            if len(piece.text) <= LONGEST_PART
+            else self._encode_long(piece)
+            for piece in pieces
+        ]
 
+    def _behind(self, context: str, ids: list[int]) -> list[int] | None:
+        if not context:
+            return ids
+        known = self._context_ids(context)
+        return ids[len(known) :] if ids[: len(known)] == known else None
 
-def _split(tokens: list[int], limit: int) -> list[Example]:
-    borders = [*range(0, len(tokens), limit), len(tokens)]
-    if borders[-1] - borders[-2] == 1:
-        borders[-2] -= 1  # a last piece of one token would train nothing, and lose the EOS
-    return [_example(tokens[start:end], 0) for start, end in pairwise(borders)]
+    def encode_apart(self, text: str) -> list[int]:
+        """For a piece that `encode` gave None for."""
+        for anchor in (*self._anchors, ""):
+            if (ids := self.encode([Piece(anchor, text)])[0]) is not None:
+                return ids
+        raise AssertionError("an empty context cannot change")
+
+    def _encode_long(self, piece: Piece) -> list[int] | None:
+        context, text = piece
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            part = text[start : start + LONGEST_PART]
+            if start + len(part) < len(text):
+                part = part[: self.last_border(part)]
+            if (more := self.encode([Piece(context, part)])[0]) is None and not start:
+                return None
+            ids += self.encode_apart(part) if more is None else more
+            context, start = self.context(part), start + len(part)
+        return ids
+
+    def last_border(self, text: str) -> int:
+        """A place near the end of `text` that is between two tokens, whatever follows the end."""
+        start, stop = max(len(text) - 4096, 1), max(len(text) - WINDOW, 1)
+        for border in _BORDERS:
+            places = [m.start() for m in re.compile(border, re.DOTALL).finditer(text, start, stop)]
+            for place in islice(reversed(places), WINDOW):
+                probe = Piece(self.context(text[:place]), text[place : place + WINDOW])
+                if self.encode([probe])[0] is not None:
+                    return place
+        return stop

@@ -14,7 +14,6 @@ from finetune.dropout import without_dropout
 from finetune.emulation import emulate_if_missing
 from finetune.errors import RunError, first_line
 from finetune.inputs import load_inputs
-from finetune.model.load import load_model
 from finetune.model.stock import usual_attention
 from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.figures import Gradients, Parity, from_gradients
@@ -39,10 +38,11 @@ def audit(config: Config, tokens: int) -> dict[str, Any]:
 
 
 def _audit(config: Config, tokens: int) -> dict[str, Any]:
-    accelerator, _, corpus = load_inputs(config)
+    inputs = load_inputs(config)
+    accelerator, corpus = inputs.accelerator, inputs.corpus
     rows = first_rows(corpus.train, tokens)
     examples, tokens = [example for row in rows for example in row], count_trained(rows)
-    stock = load_model(config.model.name).to(accelerator.device)
+    stock = inputs.load_model().to(accelerator.device)
     half = half_precision(config.train.precision, accelerator.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
     stock_half = _stock_half(stock, examples, DTYPES[half])  # before the weights are centred

@@ -12,6 +12,7 @@ from finetune.attention import BACKENDS
 from finetune.batch import Row
 from finetune.config.schema import ParityConfig
 from finetune.data.corpus import Corpus
+from finetune.data.examples import Rows
 from finetune.model import Family
 from finetune.model.family import Recipe
 from finetune.parity.figures import Parity
@@ -93,9 +94,8 @@ def _swap(
     problem = recipe.backend.problem
     if "packing" in parts:
         rows = [[example] for row in rows for example in row]
-        problem = replace(
-            problem, shape=Corpus(rows, [], problem.shape.length).shape(problem.shape.rows)
-        )
+        unpacked = Corpus(Rows.of(rows), Rows.of([]), problem.shape.length)
+        problem = replace(problem, shape=unpacked.shape(problem.shape.rows))
     if "precision" in parts:
         problem = replace(problem, dtype=torch.float32)
     name = recipe.attention

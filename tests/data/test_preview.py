@@ -2,6 +2,8 @@ import json
 import shutil
 from pathlib import Path
 
+from tests.data.support import WORDS, jsonl, write
+
 
 def test_the_dump_has_each_example_in_input_order(cli, orders, tokenizer, tiny):
     shutil.copytree(tiny, "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -26,3 +28,51 @@ def test_the_dump_never_overwrites_the_data(cli, orders):
     before = orders.read_text()
     assert cli("data", "--dump", orders)[0] == 2
     assert orders.read_text() == before
+
+
+def test_trained_text_is_green_on_a_terminal(cli, monkeypatch):
+    write("d.jsonl", jsonl({"prompt": "a\x1b", "completion": " b"}))
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "a\\x1b\x1b[0m\x1b[32m b</s>\x1b[0m" in cli("data", "data.train=d.jsonl")[1]
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in cli("data", "data.train=d.jsonl")[1]
+
+
+def test_the_histogram_and_the_rows_agree_with_the_dump(cli):
+    report = json.loads(cli("data", "--json", "--dump", "d", "data.eval_fraction=0")[1])
+    dumped = list(map(json.loads, Path("d").read_text().splitlines()))
+    lengths = [len(line["input_ids"]) for line in dumped]
+    for row in report["histogram"]:
+        assert row["examples"] == sum(row["from"] <= length <= row["to"] for length in lengths)
+    assert sum(row["examples"] for row in report["histogram"]) == len(lengths)
+    assert report["row_fill"] == round(sum(lengths) / report["train_rows"] / 256, 4)
+    assert report["trained_tokens"] == sum(t != -100 for line in dumped for t in line["labels"])
+
+
+def test_every_change_is_reported_by_the_preview_and_by_a_run(cli):
+    pairs = [("send", " red"), (WORDS * 9, " red"), ("send", WORDS * 9), ("send", "")]
+    write("d.jsonl", jsonl(*({"prompt": p, "completion": c} for p, c in pairs)) + "{")
+    keys = "data.train=d.jsonl", "data.max_length=32", "data.on_error=skip"
+    for command in ("data", "train"):
+        status, out, err = cli(command, *keys)
+        for change in ("cut at the start", "dropped as too long", "dropped as empty", "skipped"):
+            assert f"1 {change}" in out
+        assert (status, "skipped d.jsonl:5: not valid JSON" in err) == (0, True)
+        assert "1 cut at the start (d.jsonl:2), 1 dropped as too long (d.jsonl:3)" in err
+
+
+def test_eval_examples_that_are_trained_on_get_a_warning(cli, orders):
+    lines = orders.read_text().splitlines(keepends=True)
+    write("e.jsonl", "".join(lines[3:5]) + jsonl({"prompt": "q", "completion": "a"}))
+    _, out, err = cli("data", "data.eval=e.jsonl", "--json")
+    assert json.loads(out)["eval_overlap"] == 2
+    assert "warning: 2 of the 3 eval examples also occur in the training set" in err
+    assert "warning" not in cli("data")[2]
+
+
+def test_a_broken_record_stops_a_run_before_the_weights_are_loaded(cli, tiny):
+    shutil.copytree(tiny, "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
+    write("d.csv", "question,answer\nq,a\nq,a,b\n")
+    status, _, err = cli("train", "model.name=no-weights", "data.train=d.csv")
+    assert (status, "error: d.csv:3: " in err, Path("run").exists()) == (2, True, False)

@@ -1,29 +1,14 @@
 import copy
-import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
-from finetune.config.schema import DataConfig
-from finetune.data.corpus import load_examples
+from finetune.data import tokenize
+from finetune.data.readers import document
 from finetune.errors import InputError
-
-WORDS = "Please send four red ladders to the mill on Monday. "
-
-
-def encode(tokenizer, *records, **config):
-    Path("d.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    examples, tally = load_examples(
-        ["d.jsonl"], "data.train", DataConfig(train="d", **config), tokenizer
-    )
-    return [(e.input_ids.tolist(), e.labels.tolist()) for e in examples], tally
-
-
-def trained_text(tokenizer, labels):
-    return tokenizer.decode([label for label in labels if label != -100])
+from tests.data.support import WORDS, encode, load, trained_text, write
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +21,14 @@ def adds_bos_and_eos(tokenizer):
 
 
 @given(seam=st.integers(1, len(WORDS) - 3))
-def test_the_prompt_is_as_inference_sees_it_and_the_whole_answer_is_trained(tokenizer, seam):
+def test_the_prompt_is_as_inference_sees_it_and_the_whole_answer_is_trained(any_tokenizer, seam):
+    tokenizer = any_tokenizer
     prompt, answer = WORDS[:seam], WORDS[seam:]
     [(ids, labels)], _ = encode(tokenizer, {"prompt": prompt, "completion": answer})
     alone = tokenizer(prompt)["input_ids"]
     assert ids[: len(alone)] == alone
     assert labels == [-100] * len(alone) + ids[len(alone) :]
-    assert trained_text(tokenizer, labels) == answer + "</s>"
+    assert tokenizer.decode(ids) == tokenizer.decode(alone) + answer + "</s>"
 
 
 @pytest.mark.parametrize("record", [("send", " red"), ("<s>send", " red</s>")])
@@ -62,7 +48,7 @@ def test_a_long_text_is_split_with_no_token_lost(tokenizer, limit):
 def test_a_long_prompt_loses_its_oldest_part_and_keeps_bos_and_answer(adds_bos_and_eos):
     record = {"prompt": WORDS * 4 + "Record:", "completion": " red"}
     [(ids, labels)], tally = encode(adds_bos_and_eos, record, max_length=12)
-    assert (len(ids), ids[0], tally.cut) == (12, 1, 1)
+    assert (len(ids), ids[0], tally["cut"]) == (12, 1, 1)
     assert adds_bos_and_eos.decode(ids).endswith("Monday. Record: red</s>")
     assert trained_text(adds_bos_and_eos, labels) == " red</s>"
 
@@ -70,14 +56,37 @@ def test_a_long_prompt_loses_its_oldest_part_and_keeps_bos_and_answer(adds_bos_a
 def test_what_cannot_be_trained_is_dropped_and_counted(tokenizer):
     records = [{"prompt": "send", "completion": text} for text in (" red", " ", WORDS * 4)]
     examples, tally = encode(tokenizer, *records, max_length=12)
-    assert (len(examples), tally.dropped_empty, tally.dropped_overlong) == (1, 1, 1)
+    assert (len(examples), tally["dropped_empty"], tally["dropped_overlong"]) == (1, 1, 1)
 
 
 def test_overlong_can_drop_or_stop(tokenizer):
     records = {"text": "send"}, {"text": WORDS * 4}
     examples, tally = encode(tokenizer, *records, max_length=12, overlong="drop")
-    assert (len(examples), tally.dropped_overlong) == (1, 1)
+    assert (len(examples), tally["dropped_overlong"]) == (1, 1)
     with pytest.raises(InputError, match=r"d.jsonl:2: \d+ tokens, but data.max_length is 12"):
         encode(tokenizer, *records, max_length=12, overlong="error")
     with pytest.raises(InputError, match=r"0 examples.*Raise data.max_length"):
         encode(tokenizer, records[1], max_length=12, overlong="drop")
+
+
+PARTS = st.sampled_from(
+    [WORDS, " ", "\n", "\n\n", "    ", "ladder", "</s>", "é", "梯子", "1", ", "]
+)
+
+
+@given(parts=st.lists(PARTS, min_size=30, max_size=150), size=st.integers(100, 300))
+def test_a_text_that_is_tokenized_in_parts_has_the_tokens_of_the_whole(any_tokenizer, parts, size):
+    text = "".join(parts) + "end"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(document, "PASSAGE_CHARACTERS", size)
+        patch.setattr(tokenize, "LONGEST_PART", size)
+        [from_file] = load(any_tokenizer, write("d.txt", text), max_length=9999).train
+        [(from_record, _)], _ = encode(any_tokenizer, {"text": text}, max_length=9999)
+    assert from_file.input_ids.tolist() == from_record == [*any_tokenizer(text).input_ids, 0]
+
+
+def test_padding_and_truncation_that_a_tokenizer_was_saved_with_are_ignored(tokenizer):
+    saved = copy.deepcopy(tokenizer)
+    saved.backend_tokenizer.enable_truncation(3)
+    saved.backend_tokenizer.enable_padding(length=99)
+    assert encode(saved, {"text": WORDS})[0][0][0] == [*tokenizer(WORDS).input_ids, 0]

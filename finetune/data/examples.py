@@ -1,0 +1,95 @@
+"""Examples and rows as tables of places in the token cache. Tokens are read when asked for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune.batch import IGNORED, Example, Row
+
+# An example is `length` tokens from `start`. If `lead` is not -1, the token there replaces the
+# first: a prompt that was cut keeps its BOS. The first `untrained` tokens are not trained.
+PLACES = np.dtype(
+    [("source", "i4"), ("start", "i8"), ("length", "i4"), ("lead", "i8"), ("untrained", "i4")]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    stores: Sequence[NDArray[np.int32]]  # one a source; an untrained token is stored as ~token
+    places: NDArray[np.void]
+    train_all: bool = False
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> Self:
+        places = np.zeros(len(examples), PLACES)
+        places["length"] = [len(example.input_ids) for example in examples]
+        places["start"] = np.cumsum(places["length"]) - places["length"]
+        places["lead"], places["untrained"] = -1, 1
+        marked = [np.where(labels == IGNORED, ~ids, ids) for ids, labels in examples]
+        return cls([np.concatenate([np.zeros(0, np.int32), *marked])], places)
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return self.places["length"]
+
+    def take(self, which: NDArray[Any] | slice) -> Self:
+        return replace(self, places=self.places[which])
+
+    def count_trained(self) -> int:
+        if self.train_all:
+            return int(self.lengths.sum(dtype=np.int64)) - len(self)
+        return sum(
+            int(np.count_nonzero(self.stores[source][start + untrained : start + length] >= 0))
+            for source, start, length, _, untrained in map(np.void.item, self.places)
+        )
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Example:
+        source, start, length, lead, untrained = self.places[index].item()
+        marked = self.stores[source][start : start + length]
+        input_ids = np.maximum(marked, ~marked)
+        if lead >= 0:
+            input_ids[0] = max(token := self.stores[source][lead], ~token)
+        labels = input_ids.copy() if self.train_all else np.where(marked < 0, IGNORED, marked)
+        labels[: 1 if self.train_all else untrained] = IGNORED
+        return Example(input_ids, labels)
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class Rows(Sequence[Row]):
+    def __init__(self, examples: Examples, sizes: NDArray[np.integer]) -> None:
+        """Each row takes the next `size` examples."""
+        self.examples, self.sizes = examples, sizes
+        self._borders = np.concatenate([[0], np.cumsum(sizes)])
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Self:
+        examples = Examples.of([example for row in rows for example in row])
+        return cls(examples, np.array(list(map(len, rows)), int))
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """The tokens in each row."""
+        return np.diff(np.concatenate([[0], np.cumsum(self.examples.lengths)])[self._borders])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        if isinstance(index, slice):
+            return [self[row] for row in range(len(self))[index]]
+        row = range(len(self))[index]
+        return [self.examples[example] for example in range(*self._borders[row : row + 2])]

@@ -1,0 +1,48 @@
+"""Give a model the tokens that its tokenizer has gained."""
+
+import logging
+import math
+
+import torch
+from transformers import PreTrainedModel
+
+log = logging.getLogger(__name__)
+
+ROW_MULTIPLE = 64  # other sizes make the head's matmul slower
+SPREAD = 0.01  # of a new input row around the mean, in standard deviations of the old rows
+
+
+@torch.no_grad()
+def add_tokens(model: PreTrainedModel, new: list[int], seed: int) -> None:
+    """Start the rows of `new`, which follow the old tokens, near the mean. Nothing shrinks.
+
+    At the head's mean row a token's logit is the mean logit, so it takes almost no probability
+    from the others, however large the logits' offset is. Unused rows that pad the embedding are
+    taken first, and are set as well, since training left them arbitrary.
+    """
+    if not new:
+        return
+    known, rows = new[0], len(model.get_input_embeddings().weight)
+    fresh = list(new)
+    if new[-1] >= rows:
+        grown = math.ceil((new[-1] + 1) / ROW_MULTIPLE) * ROW_MULTIPLE
+        with torch.random.fork_rng([]):
+            model.resize_token_embeddings(grown, mean_resizing=False)
+        fresh = list(range(min(known, rows), grown))
+        log.info("data.special_tokens: the embedding grew from %d to %d rows", rows, grown)
+    known = min(known, rows)
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    for weight in (head.weight, getattr(head, "bias", None), embedding):
+        if weight is not None:
+            weight[fresh] = weight[:known].mean(0)
+    noise = torch.randn(len(new), embedding.shape[1], generator=torch.Generator().manual_seed(seed))
+    embedding[new] += SPREAD * embedding[:known].std(0) * noise
+
+
+def add_end_tokens(model: PreTrainedModel, ids: list[int]) -> None:
+    """Make `generate` stop at each token that training ends an answer with."""
+    settings = model.generation_config
+    ends = settings.eos_token_id
+    ends = [ends] if isinstance(ends, int) else list(ends or ())
+    if missing := [token for token in dict.fromkeys(ids) if token not in ends]:
+        settings.eos_token_id = ends + missing

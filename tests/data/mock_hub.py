@@ -1,0 +1,72 @@
+"""As much of the Hub as `datasets` needs to fetch a data set, on a local port."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
+
+COMMIT = "a" * 40
+
+
+def _entries(files):
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
+    return [
+        *({"type": "directory", "path": name, "oid": COMMIT} for name in sorted(folders)),
+        *({"type": "file", "path": n, "size": len(c), "oid": COMMIT} for n, c in files.items()),
+    ]
+
+
+def _answer(repositories, url, form):
+    match = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", url.path)
+    if not match or match[2] not in repositories:
+        return "RepoNotFound", b""
+    files, action, path = repositories[match[2]], match[3], unquote(match[4] or "")
+    if action == "resolve":
+        return (None, files[path]) if path in files else ("EntryNotFound", b"")
+    if action == "paths-info":
+        found = [entry for entry in _entries(files) if entry["path"] in form["paths"]]
+    elif action == "tree":
+        deep = "recursive=true" in url.query.lower()
+        start = f"{path}/" if path else ""
+        found = [
+            entry
+            for entry in _entries(files)
+            if entry["path"].startswith(start) and (deep or "/" not in entry["path"][len(start) :])
+        ]
+    else:
+        found = {"id": match[2], "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+    return None, json.dumps(found).encode()
+
+
+@contextmanager
+def serve(repositories):
+    """`repositories`: each one's files by their paths. Yields the address."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+            error, body = _answer(repositories, urlsplit(self.path), form)
+            self.send_response(404 if error else 200)
+            self.send_header("X-Error-Code", error or "")
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha256(body).hexdigest()[:40])
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        do_GET = do_HEAD = do_POST = respond
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
