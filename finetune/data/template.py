@@ -93,11 +93,17 @@ class Template:
         return closing
 
     @cached_property
+    def _earlier_end(self) -> list[str]:
+        """The special token, if any, between an answer and the next question."""
+        rest = self._probe([_USER, _ANSWER, _USER, _REPLY]) or ""
+        return self._specials.findall(rest.partition(_USER["content"])[0])[:1]
+
+    @cached_property
     def end_tokens(self) -> list[str]:
         """The special tokens that close a last answer, an earlier one, and a tool call."""
         if not (ends := self._specials.findall(self._closing())[:1]):
             return []
-        ends += self._specials.findall(self._probe([_USER, _ANSWER, _USER, _REPLY]) or "")[:1]
+        ends += self._earlier_end
         after_call = self._specials.findall(self._probe(*_PROBES["tool calls"]) or "")
         if not set(ends) & set(after_call):
             ends += after_call[-1:]
@@ -146,7 +152,11 @@ class Template:
         examples, done = [], 0
         for turn in turns:
             prompt = self.render(messages[:turn], tools, prompting=True)
-            end = self._end(final, prompt, messages[turn]) if len(prompt) >= done else None
+            # Some templates have an end token only at the end of the whole conversation.
+            closed = turn == len(messages) - 1 or self._earlier_end or not self.end_tokens
+            end = (
+                self._end(final, prompt, messages[turn]) if closed and len(prompt) >= done else None
+            )
             if end is None:
                 examples.append(self._alone(messages[: turn + 1], tools, prompt))
             else:
@@ -169,6 +179,8 @@ class Template:
             return start + len(content) if start >= 0 and "tool_calls" not in answer else None
         own = answer["content"] if len(answer) == 2 else str(answer)
         quoted = len(self._ending.findall(own))
+        if quoted and rendering.find(answer["content"].strip(), len(prompt)) < 0:
+            return None  # rewritten, so there is no telling which of its end tokens are left
         for index, match in enumerate(self._ending.finditer(rendering, len(prompt))):
             if index == quoted:
                 return match.end()

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from finetune.errors import InputError
 from tests.data.support import chat, jsonl, load, show, write
@@ -167,3 +169,46 @@ def test_instances_cannot_multiply_a_record_past_the_limit(read):
 def test_a_conversation_past_the_limit_is_refused(read):
     with pytest.raises(InputError, match=r"d.jsonl:1: more messages than the limit of 2,000"):
         read(chat(*"qa" * 1001))
+
+
+ANYTHING = st.recursive(
+    st.sampled_from([None, True, 0, 1.5, float("nan"), "", "a", "{}", "[1]", "user", "tool_call"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["role", "content", "name", "text", "function"]), inner)
+    ),
+    max_leaves=5,
+)
+
+
+def places(value):
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    for key in keys:
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@settings(max_examples=300)
+@given(data=st.data(), value=ANYTHING)
+def test_any_value_in_any_place_is_read_or_refused_with_its_line(tokenizer, data, value):
+    calling = chat([{"type": "text", "text": "q"}], "a", system="s", tools=[{"name": "f"}])
+    call = {"id": "1", "function": {"name": "f", "arguments": {"a": 1}}}
+    calling["messages"][1] |= {"tool_calls": [call], "weight": 1, "name": "n"}
+    nested = {
+        "instruction": "i",
+        "history": [["q", "a"]],
+        "instances": [{"input": "", "output": "o"}],
+    }
+    pair = {"prompt": chat("q")["messages"], "completion": "a"}
+    records = [calling, nested, pair]
+    record = records[data.draw(st.integers(0, 2))]
+    whole, spots = jsonl(record), list(places(record))
+    holder, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+    holder[key] = value
+    try:
+        [account] = load(tokenizer, write("d.jsonl", whole + jsonl(record))).sources
+    except InputError as error:
+        assert str(error).startswith("d.jsonl:2: ")
+    else:
+        assert account["examples"] + account["dropped_empty"] >= account["records"] == 2

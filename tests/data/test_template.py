@@ -113,6 +113,17 @@ def test_a_template_without_an_end_token_still_teaches_to_stop(tokenizer):
     ]
 
 
+def test_an_end_token_that_only_the_last_turn_has_never_takes_in_a_question(tokenizer):
+    source = template("{{ m.content }}:", "") + "{{ '</s>' if not add_generation_prompt }}"
+    assert shown(tokenizer, source, chat("q", "a", "r", "b")) == ["q:[a:</s>]", "q:a:r:[b:</s>]"]
+
+
+def test_an_end_token_in_removed_reasoning_never_takes_in_a_question(tokenizer):
+    first, second = shown(tokenizer, FORGETFUL, chat("q", "</s>|a", "r", "b"))
+    assert first.endswith("assistant\n[</s>|a</s>]")
+    assert second.endswith("assistant\na</s>\n<s>user\nr</s>\n<s>assistant\n[b</s>]\n")
+
+
 def test_a_tool_call_may_end_with_a_token_of_its_own(tokenizer):
     turn = (
         "{{ m.content }}{{ m.tool_calls[0].function.name + '<wait>' if m.tool_calls else '</s>' }}"
