@@ -61,6 +61,26 @@ def test_the_saved_config_repeats_the_run(cli):
     assert losses[0] == pytest.approx(losses[1], abs=1e-6)
 
 
+def test_the_saved_config_finds_its_sources_and_template_from_any_folder(cli, orders, monkeypatch):
+    shutil.copy(orders, "a.jsonl")
+    Path("t.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    sources = "[{path: a.jsonl, weight: 2, format: chat}, {path: a.jsonl, weight: 1}]"
+    assert cli("train", f"data.train={sources}", "data.chat_template=t.jinja")[0] == 0
+    monkeypatch.chdir("run")
+    assert cli("train", "--config", "config.yaml", "output=again")[0] == 0
+    losses = [series(read_metrics(folder), "train/loss") for folder in (".", "again")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-6)
+
+
+def test_a_finished_run_is_known_although_keys_were_added_since(cli):
+    assert cli("train")[0] == 0
+    state = json.loads(Path("run/run.json").read_text())
+    del state["config"]["data"]["train_on"], state["summary"]["data"]
+    Path("run/run.json").write_text(json.dumps(state))
+    status, _, err = cli("train")
+    assert (status, "already finished" in err) == (0, True)
+
+
 def test_a_finished_run_is_never_overwritten(cli):
     first = cli("train")
     before = snapshot()
