@@ -165,6 +165,12 @@ def test_a_space_that_only_some_cells_have_is_kept_with_a_warning(tokenizer, cap
     assert "only some cells have a space" in caplog.text
 
 
+def test_a_space_after_every_delimiter_is_removed_with_a_warning(tokenizer, caplog):
+    name = write("d.csv", 'question, answer\nq, a\nq, " b"\n')
+    assert show(tokenizer, name) == ["q[a</s>]", "q[ b</s>]"]
+    assert "has a space after it, which was removed" in caplog.text
+
+
 def test_a_single_column_may_hold_any_delimiter(tokenizer):
     name = write("d.csv", 'text\n"q, r"\nq, s; t\n')
     assert show(tokenizer, name) == ["q[, r</s>]", "q[, s; t</s>]"]

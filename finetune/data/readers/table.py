@@ -90,6 +90,9 @@ def _is_spaced(lines: list[str], delimiter: str, reading: Reading) -> bool:
         return False
     header, _, rows = re.sub(r'"[^"]*"', '""', "".join(lines)).partition("\n")
     if not re.search(re.escape(delimiter) + r"[^ \n]", f"{header}\n{rows}"):
+        reading.notes.append(
+            f"every {delimiter!r} has a space after it, which was removed. Quote a cell to keep it"
+        )
         return True
     if f"{delimiter} " in rows:
         reading.notes.append(
