@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO, cast
 
@@ -35,12 +35,26 @@ _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog)(\.(md|txt|rst))?$", re.IGNORECASE)
 
 
+@dataclass(frozen=True, eq=False)
+class _Archive:
+    """One listing of a zip archive, which its members share."""
+
+    path: Path
+
+
+@lru_cache(maxsize=1)
+def _opened(archive: _Archive) -> zipfile.ZipFile:
+    """Opening reads the whole list of members, so the archive in use stays open."""
+    return zipfile.ZipFile(archive.path)
+
+
 @dataclass
 class File:
     name: str  # for messages; its ending says how to read it
     path: Path
     size: int  # in bytes
     member: str | None = None  # of the zip archive at `path`
+    archive: _Archive | None = None
     _raw: Any = field(default=None, repr=False)
 
     @property
@@ -56,7 +70,7 @@ class File:
     def open(self) -> Iterator[BinaryIO]:
         try:
             with ExitStack() as stack:
-                self._raw = raw = stack.enter_context(self._open_raw(stack))
+                self._raw = raw = stack.enter_context(self._open_raw())
                 head = raw.peek(10)
                 unpack = next((u for mark, u in _UNPACKERS.items() if re.match(mark, head)), None)
                 yield cast(BinaryIO, stack.enter_context(unpack(raw)) if unpack else raw)
@@ -65,10 +79,10 @@ class File:
         finally:
             self._raw = None
 
-    def _open_raw(self, stack: ExitStack) -> Any:
-        if self.member is None:
+    def _open_raw(self) -> Any:
+        if self.archive is None or self.member is None:
             return self.path.open("rb")
-        archive = stack.enter_context(zipfile.ZipFile(self.path))
+        archive = _opened(self.archive)
         try:
             return archive.open(self.member)
         except RuntimeError:  # a password, or an unknown method
@@ -95,12 +109,14 @@ def file_at(path: Path, name: str | None = None) -> list[File]:
     try:
         if not name.lower().endswith(".zip"):
             return [File(name, path, path.stat().st_size)]
-        with zipfile.ZipFile(path) as archive:
-            sizes = {i.filename: i.file_size for i in archive.infolist() if not i.is_dir()}
+        archive = _Archive(path)
+        sizes = {i.filename: i.file_size for i in _opened(archive).infolist() if not i.is_dir()}
     except _DAMAGE as error:
         raise unreadable(name, error) from None
     shown = [member for member in sorted(sizes) if not re.search(r"(^|/)(\.|__MACOSX/)", member)]
-    return [File(f"{name}/{m}", path, sizes[m], m) for m in _without_paperwork(shown, name)]
+    return [
+        File(f"{name}/{m}", path, sizes[m], m, archive) for m in _without_paperwork(shown, name)
+    ]
 
 
 def find_files(source: Path) -> list[File]:
