@@ -32,12 +32,12 @@ from finetune.data.messages import Message
 from finetune.data.readers import READERS
 from finetune.data.readers.base import Reading
 from finetune.data.workers import usable_cores
+from finetune.memory.allocator import GIB
 from finetune.model.load import load_tokenizer
 from finetune.process import in_new_process
 from finetune.text import table
 
 BATCH = 1000
-GIB = 2**30
 
 
 def repeat(seed: Path, path: Path, megabytes: int) -> int:

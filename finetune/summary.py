@@ -80,7 +80,7 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
     for source in summary.get("data", ()):
         counts = [
             "{examples:,} examples".format(**source),
-            *describe_changes(source | {"first": {}}),
+            *describe_changes(source, origins=False),
         ]
         lines.append((source["key"], f"{PurePath(source['path']).name}: {', '.join(counts)}"))
     choices = summary["choices"]

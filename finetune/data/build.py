@@ -18,6 +18,7 @@ from finetune.config.schema import DataConfig
 from finetune.data.blocks import Blocks
 from finetune.data.cache import Cached, CacheWriter, cache_folder, locked, read_cache, write_cache
 from finetune.data.encode import Encoder, Kind
+from finetune.data.examples import unmark
 from finetune.data.files import File, unreadable
 from finetune.data.layouts import Detector
 from finetune.data.template import Template
@@ -86,7 +87,7 @@ class Builder:
                 sequences.append(result.sequences)
                 counts.update(result.counts, skipped_broken=len(result.broken))
                 broken += result.broken[: MOST_BROKEN_NAMED - len(broken)]
-                highest = max(highest, np.maximum(result.tokens, ~result.tokens).max(initial=0))
+                highest = max(highest, unmark(result.tokens).max(initial=0))
                 bar.update(max(result.position - bar.n, 0))
         facts = {
             "counts": counts,

@@ -27,7 +27,7 @@ _NUMBER = struct.Struct("<I")
 
 
 class Cached(NamedTuple):
-    tokens: NDArray[np.int32]  # an untrained token is stored as ~token
+    tokens: NDArray[np.int32]  # marked
     sequences: NDArray[np.void]
     facts: dict[str, Any]
 

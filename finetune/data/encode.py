@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import DataConfig
 from finetune.data.blocks import Block, Item, Part
+from finetune.data.examples import mark
 from finetune.data.formats import FORMATS, Chat, Pair, columns_of
 from finetune.data.layouts import Detector
 from finetune.data.template import Pieces, Template
@@ -42,7 +43,7 @@ class Draft(NamedTuple):
 class Encoded:
     position: int
     failure: InputError | None
-    tokens: NDArray[np.int32] = field(init=False)  # an untrained token is stored as ~token
+    tokens: NDArray[np.int32] = field(init=False)  # marked
     sequences: NDArray[np.void] = field(init=False)
     counts: Counter[str] = field(default_factory=Counter)
     broken: list[tuple[int, int, str]] = field(default_factory=list)  # file, line, fault
@@ -90,7 +91,7 @@ class Encoder:
                 trained += [index % 2 == 1 for index in range(len(example))]
         tokens = np.fromiter(chain.from_iterable(runs), np.int32)
         mask = np.repeat(np.array(trained, bool), np.array(list(map(len, runs)), int))
-        result.tokens = np.where(mask, tokens, ~tokens)
+        result.tokens = mark(tokens, mask)
         result.sequences = np.array(sequences, SEQUENCES)
         return result
 

@@ -16,9 +16,18 @@ PLACES = np.dtype(
 )
 
 
+def mark(tokens: NDArray[np.int32], trained: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """The stored form, in which an untrained token is ~token, and so negative."""
+    return np.where(trained, tokens, ~tokens)
+
+
+def unmark(marked: NDArray[np.int32]) -> NDArray[np.int32]:
+    return np.maximum(marked, ~marked)
+
+
 @dataclass(frozen=True, eq=False)
 class Examples:
-    stores: Sequence[NDArray[np.int32]]  # one a source; an untrained token is stored as ~token
+    stores: Sequence[NDArray[np.int32]]  # of marked tokens, one a source
     places: NDArray[np.void]
     train_all: bool = False
 
@@ -28,7 +37,7 @@ class Examples:
         places["length"] = [len(example.input_ids) for example in examples]
         places["start"] = np.cumsum(places["length"]) - places["length"]
         places["lead"], places["untrained"] = -1, 1
-        marked = [np.where(labels == IGNORED, ~ids, ids) for ids, labels in examples]
+        marked = [mark(ids, labels != IGNORED) for ids, labels in examples]
         return cls([np.concatenate([np.zeros(0, np.int32), *marked])], places)
 
     @property
@@ -52,9 +61,9 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         source, start, length, lead, untrained = self.places[index].item()
         marked = self.stores[source][start : start + length]
-        input_ids = np.maximum(marked, ~marked)
+        input_ids = unmark(marked)
         if lead >= 0:
-            input_ids[0] = max(token := self.stores[source][lead], ~token)
+            input_ids[0] = unmark(self.stores[source][lead])
         labels = input_ids.copy() if self.train_all else np.where(marked < 0, IGNORED, marked)
         labels[: 1 if self.train_all else untrained] = IGNORED
         return Example(input_ids, labels)

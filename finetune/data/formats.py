@@ -30,7 +30,7 @@ Sample = Pair | Chat
 
 def columns_of(content: Columns | str) -> Columns:
     value = parse_json(content) if isinstance(content, str) else content
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if _holds_messages(value):
         return {"messages": value}
     if not isinstance(value, dict):
         raise BadRecord('each record must be one object, like {"text": "..."}.')
@@ -81,14 +81,15 @@ def _alpaca(record: Columns, layout: Layout) -> list[Sample]:
         items = as_list(required(record, answers), layout.answer)
         instances = [as_object(item, layout.answer) for item in items]
         answers = ("output", *layouts.ANSWERS)
-    shared = len(_prompt(record, layout)) + sum(len(turn["content"]) for turn in history)
+    instruction = _prompt(record, layout)
+    shared = len(instruction) + sum(len(turn["content"]) for turn in history)
     if len(instances) * shared > MOST_CHARACTERS:
         raise BadRecord(f"with its instruction before each instance, {TOO_LARGE}")
     taken = set(map(layouts.normal_name, layout.prompt))
     inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in taken]
     samples: list[Sample] = []
     for instance in instances:
-        question = _joined(_prompt(record, layout), *(optional_text(instance, i) for i in inputs))
+        question = _joined(instruction, *(optional_text(instance, i) for i in inputs))
         answer = as_text(required(instance, answers), answers[0])
         messages, trained = read_messages([*history, *_exchange(question, answer)], "history")
         samples.append(_conversation(record, messages, trained))

@@ -117,12 +117,12 @@ def _account(
     }
 
 
-def describe_changes(account: dict[str, Any]) -> list[str]:
+def describe_changes(account: dict[str, Any], origins: bool = True) -> list[str]:
     """Such as `3 dropped as too long (a.jsonl:2, ...)`."""
     changes = []
     for name, label in CHANGES.items():
         if count := account[name]:
-            first = [] if name in _HARMLESS else account["first"].get(name, [])[:3]
+            first = account["first"].get(name, [])[:3] if origins and name not in _HARMLESS else []
             more = ", ..." if count > len(first) else ""
             changes.append(f"{count:,} {label}" + (f" ({listing(first)}{more})" if first else ""))
     return changes

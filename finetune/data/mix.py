@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.config.schema import Source
-from finetune.data.examples import Examples
+from finetune.data.examples import Examples, unmark
 from finetune.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,6 @@ def _marks(examples: Examples) -> NDArray[np.int64]:
         mark = lengths
         for probe in range(_PROBES):
             marked = store[starts + 1 + (lengths - 1) * probe // _PROBES]
-            mark = mark * 1_000_003 + np.maximum(marked, ~marked)
+            mark = mark * 1_000_003 + unmark(marked)
         marks[own] = mark
     return marks

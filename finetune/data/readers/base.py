@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from finetune.data.files import File
 from finetune.data.layouts import Detector
@@ -65,3 +65,14 @@ class Reading:
     def error(self, line: int, message: str) -> InputError:
         """For a fault after which the next record cannot be found, and so cannot be skipped."""
         return InputError(f"{self.file.name}:{line}: {message}")
+
+
+def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
+    """Each line with its number. One past the limit is None, and is never held whole."""
+    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
+        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+            yield number, None
+            while line and not line.endswith("\n"):
+                line = file.readline(MOST_CHARACTERS)
+        else:
+            yield number, line

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from finetune.data.json_values import TOO_DEEP, describe_error
-from finetune.data.readers.base import MOST_CHARACTERS, NOT_TEXT, TOO_LARGE, Reading, Record
+from finetune.data.readers.base import (
+    MOST_CHARACTERS,
+    NOT_TEXT,
+    TOO_LARGE,
+    Reading,
+    Record,
+    bounded_lines,
+)
 from finetune.decode import find_undecoded
 from finetune.errors import BadRecord
 
@@ -48,11 +55,9 @@ def _record(line: int, text: str) -> Record:
 
 
 def _lines(file: TextIO) -> Iterator[Record]:
-    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
-        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+    for number, line in bounded_lines(file):
+        if line is None:
             yield Record(number, BadRecord(TOO_LARGE))
-            while line and not line.endswith("\n"):
-                line = file.readline(BUFFER_CHARACTERS)
         elif text := line.lstrip("\ufeff").strip():
             yield _record(number, text)
 

@@ -7,7 +7,14 @@ from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
 from finetune.data.layouts import distinct_names, normal_name
-from finetune.data.readers.base import MOST_CHARACTERS, NOT_TEXT, TOO_LARGE, Reading, Record
+from finetune.data.readers.base import (
+    MOST_CHARACTERS,
+    NOT_TEXT,
+    TOO_LARGE,
+    Reading,
+    Record,
+    bounded_lines,
+)
 from finetune.decode import find_undecoded
 from finetune.errors import BadRecord
 
@@ -48,8 +55,8 @@ def header_delimiter(line: str, reading: Reading) -> str | None:
 
 
 def _lines(file: TextIO, reading: Reading) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
-        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+    for number, line in bounded_lines(file):
+        if line is None:
             raise reading.error(number, TOO_LARGE)
         yield line.removeprefix("\ufeff")  # joined files keep their byte-order marks
 
