@@ -24,4 +24,6 @@ COPY . .
 RUN pip install -c constraints/gpu.txt -e '.[gpu]'
 
 VOLUME ["/cache", "/app/runs"]
-CMD ["accelerate", "launch", "--num_processes", "1", "train.py", "--config", "neox.yaml"]
+# As process 1, `accelerate launch` would ignore the SIGTERM of `docker stop`.
+ENTRYPOINT ["python", "-m", "finetune.entrypoint"]
+CMD ["accelerate", "launch", "train.py", "--config", "neox.yaml"]

@@ -14,7 +14,7 @@ CPU_TORCH := $(shell grep '^torch==' constraints/cpu.txt)+cpu
 .PHONY: train test lint install
 
 train: $(READY)
-	$(BIN)/accelerate launch --num_processes 1 train.py --config $(CONFIG) $(ARGS)
+	$(BIN)/accelerate launch train.py --config $(CONFIG) $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)

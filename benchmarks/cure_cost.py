@@ -13,7 +13,8 @@ import time
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import random_corpus, random_model
 from finetune.config import apply_overrides
-from finetune.device import device_name, make_accelerator
+from finetune.device import device_name
+from finetune.distributed import join_group
 from finetune.prepare import prepare
 from finetune.trainer import Trainer
 
@@ -23,10 +24,10 @@ STEPS_A_TURN = 3  # the first is not timed: it runs at the clock that the other 
 def build(shape: str, blocks: str, overrides: list[str]) -> Trainer:
     values = {"train.precision": "bf16", "train.block_precision": blocks, "parity.every": 0}
     config = apply_overrides(DEFAULTS | values, overrides)
-    accelerator = make_accelerator()
+    group = join_group()
     corpus = random_corpus("full", config)
-    model = random_model(shape, "eager", config, accelerator.device)
-    return Trainer(config, corpus, prepare(config, corpus, model, accelerator), lambda _: None)
+    model = random_model(shape, "eager", config, group.device)
+    return Trainer(config, corpus, prepare(config, corpus, model, group))
 
 
 def build_pair(shape: str, blocks: str, overrides: list[str]) -> tuple[Trainer, Trainer]:

@@ -32,13 +32,13 @@ def count_trained(rows: Sequence[Row]) -> int:
     return sum(int((example.labels[1:] != IGNORED).sum()) for row in rows for example in row)
 
 
-def first_rows(rows: Sequence[Row], trained_tokens: int) -> list[Row]:
-    """The fewest leading rows that hold that many trained tokens, or else all."""
+def first_rows(rows: Sequence[Row], trained_tokens: int, fewest: int = 1) -> list[Row]:
+    """Leading rows, until there are `fewest` and they hold that many trained tokens."""
     taken = []
     for row in rows:
         taken.append(row)
         trained_tokens -= count_trained([row])
-        if trained_tokens <= 0:
+        if trained_tokens <= 0 and len(taken) >= fewest:
             break
     return taken
 

@@ -1,19 +1,20 @@
 """The command line. Heavy imports wait until the arguments and the config are known to be good."""
 
 import argparse
+import os
 import signal
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from finetune.bench.options import add_bench_arguments
 from finetune.config import load_config
-from finetune.console import console_log
-from finetune.errors import ParityError, RunError
+from finetune.console import console_log, is_main_process
+from finetune.entrypoint import check_in
+from finetune.errors import InputError, ParityError, RunError
 from finetune.metrics import to_json
 from finetune.process import train
+from finetune.redact import redact
 from finetune.text import printable
 
 # What a command found, and how to show it to a person.
@@ -23,20 +24,33 @@ Report = tuple[dict[str, Any], Callable[[dict[str, Any]], str]]
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = _parse(arguments)
+    check_in()
+    with console_log():
+        exit_status, report = _run(args)
+    if report and is_main_process():
+        print(report)
+    check_in(exit_status)
+    return exit_status
+
+
+def _run(args: argparse.Namespace) -> tuple[int, str]:
     try:
-        with console_log(), redirect_stdout(sys.stderr):  # standard output is for the report
-            report, render = args.command(args)
-    except RunError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        return error.exit_status
-    except OSError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        return RunError.exit_status
-    except KeyboardInterrupt:
-        print("\ninterrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
-    print(to_json(report) if args.json else render(report))
-    return 0 if report.get("passed", True) else ParityError.exit_status
+        report, render = args.command(args)
+    except (RunError, OSError) as error:
+        exit_status = getattr(error, "exit_status", RunError.exit_status)
+        if is_main_process() or not getattr(error, "is_shared", False):
+            print(("error: " if exit_status < 128 else "") + printable(str(error)))
+        return exit_status, ""
+    except KeyboardInterrupt as interruption:
+        print("\ninterrupted")
+        return (interruption.args or [128 + signal.SIGINT])[0], ""
+    exit_status = 0 if report.get("passed", True) else ParityError.exit_status
+    return exit_status, to_json(report) if args.json else render(report)
+
+
+def _require_one_process(command: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError(f"{command} runs as one process. Start it as: finetune {command} ...")
 
 
 def _train(args: argparse.Namespace) -> Report:
@@ -48,6 +62,7 @@ def _train(args: argparse.Namespace) -> Report:
 
 
 def _data(args: argparse.Namespace) -> Report:
+    _require_one_process("data")
     config = load_config(args.config, args.overrides)
     from finetune.data.preview import preview, render
     from finetune.model.load import load_architecture, load_tokenizer
@@ -64,6 +79,7 @@ def _parity(args: argparse.Namespace) -> Report:
 
 
 def _compare(args: argparse.Namespace) -> Report:
+    _require_one_process("compare")
     config = load_config(args.config, args.overrides, default_output="runs/{}-compare")
     from finetune.compare import compare, render
 
@@ -71,6 +87,7 @@ def _compare(args: argparse.Namespace) -> Report:
 
 
 def _bench(args: argparse.Namespace) -> Report:
+    _require_one_process("bench")
     from finetune.bench.race import race, render
 
     return race(args), render
@@ -115,6 +132,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     # argparse takes only the first run of positionals, and overrides may follow any option.
     args, rest = parser.parse_known_args(arguments)
     if options := [argument for argument in rest if argument.startswith("-")]:
-        parser.error(f"unknown option {options[0]}. Config keys are set as KEY=VALUE.")
+        parser.error(f"unknown option {redact(options[0])}. Config keys are set as KEY=VALUE.")
     args.overrides += rest
     return args

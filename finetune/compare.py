@@ -8,14 +8,15 @@ from typing import Any
 
 from finetune.config import Config, with_values
 from finetune.device import half_precision
+from finetune.durable import replace_text
 from finetune.errors import InputError
 from finetune.inputs import load_inputs
-from finetune.metrics import to_json
+from finetune.metrics import read_metrics, to_json
 from finetune.model.load import load_model
 from finetune.parity.reference import Reference
 from finetune.process import in_new_process, train
 from finetune.report.comparison import comparison_table, write_comparison_report
-from finetune.run_folder import read_metrics, resolved
+from finetune.run_folder import resolved
 from finetune.text import table
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,10 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     """Each contender is a run in a subfolder of `output`. Finished ones are not run again."""
     folder = Path(config.output).expanduser().absolute()
     _require_own(folder)
+    if config.train.max_minutes:
+        raise InputError("train.max_minutes: compare has to finish every run. Unset it.")
     inputs = load_inputs(config)
-    accelerator, corpus = inputs.accelerator, inputs.corpus
+    device, corpus = inputs.group.device, inputs.corpus
     if not corpus.eval:
         raise InputError("compare needs held-out data. Set data.eval or data.eval_fraction.")
     if "WANDB_RUN_ID" in os.environ:
@@ -45,7 +48,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
         BASELINE: _STOCK | {"train.precision": "fp32", "attention.backend": "eager"},
     }
     if stock_half:
-        half = half_precision(config.train.precision, accelerator.device)
+        half = half_precision(config.train.precision, device)
         usual = {"train.precision": half, "attention.backend": ["sdpa", "eager"]}
         contenders[f"stock-{half}"] = _STOCK | usual
     digest = hashlib.sha256(to_json(resolved(config)).encode()).hexdigest()
@@ -59,13 +62,13 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     examples = list(corpus.eval.examples)
     for name, run in runs.items():
         log.info("compare: scoring %s in fp32", name)
-        model = load_model(run["model"]).to(accelerator.device)
+        model = load_model(run["model"]).to(device)
         run["held_out_loss"] = Reference(model).score(examples)
 
     report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
     report |= judge(runs[FAST], runs[BASELINE], config.parity.max_loss_delta)
     report["report"] = str(folder / "report.html")
-    (folder / "compare.json").write_text(to_json(report, indent=2) + "\n")
+    replace_text(folder / "compare.json", to_json(report, indent=2) + "\n")
     curves = {name: read_metrics(folder / name) for name in runs}
     write_comparison_report(folder / "report.html", config, report, curves)
     return report

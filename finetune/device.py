@@ -1,11 +1,9 @@
 """The device that a run has: its precision, its clock and its peak rate."""
 
-import os
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.utils import GradientAccumulationPlugin
 
 from finetune.errors import InputError
 
@@ -20,22 +18,6 @@ PEAK_TFLOPS = {
     "H200": 989,
     "A100": 312,
 }
-
-
-def make_accelerator() -> Accelerator:
-    """Precision, compilation and accumulation are the trainer's, whatever the launcher says."""
-    processes = int(os.environ.get("WORLD_SIZE", "1"))
-    if processes > 1:
-        raise InputError(
-            f"{processes} processes were launched, but training runs on one device. "
-            "Use: accelerate launch --num_processes 1 train.py ..."
-        )
-    return Accelerator(
-        cpu=not torch.cuda.is_available(),
-        mixed_precision="no",
-        dynamo_backend="no",
-        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
-    )
 
 
 def resolve_precision(wanted: str, device: torch.device) -> str:
@@ -72,3 +54,11 @@ def synchronize(device: torch.device) -> None:
 
 def keep_random_state(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def seed_step(device: torch.device, seed: int, step: int, rank: int) -> None:
+    """A step's dropout follows from its number, so a resumed run has the same random state."""
+    generator = torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index or 0]
+    generator.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))

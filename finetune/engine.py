@@ -1,16 +1,16 @@
 """What a run does with its model: differentiate, update and evaluate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 
-from finetune.batch import BatchShape, Row, count_trained, micro_batches
+from finetune.batch import Batch, BatchShape, Row, collate, count_trained
 from finetune.config.schema import TrainConfig
+from finetune.distributed import Placement, local
 from finetune.emulation import emulate_if_missing
 from finetune.loss_scale import LossScale
 from finetune.model import Family
@@ -26,12 +26,18 @@ class Step(NamedTuple):
 
 
 class Engine:
-    """Weights, gradients and moments are fp32. The model's recipe sets all other precisions."""
+    """Weights, gradients and moments are fp32. The model's recipe sets all other precisions.
 
-    def __init__(self, model: Family, config: TrainConfig, accelerator: Accelerator) -> None:
+    Every process is given all rows, works on its share, and gets the result for all.
+    """
+
+    def __init__(self, model: Family, config: TrainConfig, placement: Placement) -> None:
         self.model = model
-        self.accelerator = accelerator
-        self.device: torch.device = accelerator.device
+        self.placement = placement
+        self.group = placement.group
+        self.device = placement.device
+        self.weights: dict[str, Tensor] = dict(model.model.named_parameters())
+        self._wrapped = placement.wrap(model)
         self.optimizer = make_adamw(model, config)
         self.max_grad_norm = config.max_grad_norm or math.inf
         self.loss_scale = LossScale()
@@ -43,8 +49,7 @@ class Engine:
 
     def gradients(self) -> dict[str, Tensor]:
         """By the stock model's names."""
-        weights = self.model.model.named_parameters()
-        return {name: weight.grad for name, weight in weights if weight.grad is not None}
+        return {name: w.grad for name, w in self.weights.items() if w.grad is not None}
 
     def step(self, rows: Sequence[Row], rate: float) -> Step:
         """Differentiate, clip and update, unless the loss or a gradient is not finite."""
@@ -70,20 +75,28 @@ class Engine:
         """The mean loss of `rows`. Its gradient, times `gain`, is added to the weights'.
 
         Each micro-batch's summed loss is divided by the trained tokens of all rows, so the split
-        into micro-batches does not matter.
+        into micro-batches and processes does not matter.
         """
         trained_tokens = count_trained(rows)
         total = torch.zeros((), device=self.device)
-        for batch in micro_batches(rows, self.shape, self.device):
-            with self._matmuls():
-                loss = self.model(batch).loss / trained_tokens
-                self.accelerator.backward(loss * gain)
+        for batch, last in self._micro_batches(rows):
+            with self._matmuls(), self.placement.accumulating(self._wrapped, last):
+                loss = self._wrapped(batch).loss / trained_tokens
+                (loss * (gain * self.group.size)).backward()  # the processes' are averaged
             total += loss.detach()
-        return total
+        return self.placement.sum(total)
 
     def gain(self, rows: Sequence[Row]) -> float:
         """The factor on the mean loss of `rows` that amounts to the last backward's loss scale."""
-        return self.last_scale * count_trained(rows) or 1.0
+        return self.last_scale * count_trained(rows) / self.group.size or 1.0
+
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, bool]]:
+        """With whether it is the last. Every process has as many, if need be of padding alone."""
+        own, most = self.group.take_turns(range(len(rows)))
+        size = self.shape.rows
+        for start in range(0, most, size):
+            taken = [rows[index] for index in own[start : start + size]]
+            yield collate(taken, self.shape, self.device), start + size >= most
 
     def _matmuls(self) -> AbstractContextManager[Any]:
         recipe = self.model.recipe
@@ -99,30 +112,41 @@ class Engine:
             self.last_scale = scale
             gain = self.gain(rows)
             loss = self.accumulate(rows, gain)
-            norm = torch.nn.utils.get_total_norm(self.gradients().values()).item() / gain
+            norm = self._gradient_norm() / gain
             if math.isfinite(norm) or not loss.isfinite():  # no scale mends the forward pass
                 break
         return loss.item(), norm, gain
 
+    def _gradient_norm(self) -> float:
+        own = torch.nn.utils.get_total_norm(map(local, self.gradients().values()))
+        return math.sqrt(self.placement.whole(own.double().square()).item())
+
     def _multiply_gradients(self, factor: float) -> None:
         if factor != 1:
-            torch._foreach_mul_(list(self.gradients().values()), factor)
+            torch._foreach_mul_(list(map(local, self.gradients().values())), factor)
 
     def zero_grad(self) -> None:
         # The gradients stay allocated, so that every micro-batch uses memory alike.
         self.optimizer.zero_grad(set_to_none=False)
 
     @torch.no_grad()
-    def evaluate(self, rows: Sequence[Row]) -> dict[str, float]:
+    def evaluate(
+        self, rows: Sequence[Row], must_stop: Callable[[], bool] = bool
+    ) -> dict[str, float]:
+        """Empty if `must_stop`, which is asked before each micro-batch, said so."""
         self.model.eval()
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for batch in micro_batches(rows, self.shape, self.device):
-            with self._matmuls():
-                loss, correct = self.model(batch)
-            assert correct is not None
-            totals += torch.stack([loss.double(), correct.double()])
-        self.model.train()
-        loss, accuracy = totals / count_trained(rows)
+        try:
+            for batch, _ in self._micro_batches(rows):
+                if must_stop():
+                    return {}
+                with self._matmuls():
+                    loss, correct = self.model(batch)
+                assert correct is not None
+                totals += torch.stack([loss.double(), correct.double()])
+        finally:
+            self.model.train()
+        loss, accuracy = self.placement.sum(totals) / count_trained(rows)
         return {
             "eval/loss": loss.item(),
             "eval/perplexity": loss.exp().item(),

@@ -1,28 +1,51 @@
 """Write the result as a stock transformers folder."""
 
 import json
+import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from finetune import durable
 from finetune.errors import RunError
 
 
-def export_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """`folder` appears whole or not at all."""
-    if not all(weight.isfinite().all() for weight in model.parameters()):
+def export_model(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    state: dict[str, Tensor] | None = None,
+) -> None:
+    """`folder` appears whole or not at all. A sharded model needs its gathered `state`."""
+    state = state or model.state_dict()
+    if not all(state[name].isfinite().all() for name, _ in model.named_parameters()):
         raise RunError("the weights are not finite, so no model was saved. Lower train.lr.")
-    aside = folder.with_name(f"{folder.name}.partial")
+    aside = durable.aside(folder)
     shutil.rmtree(aside, ignore_errors=True)
     try:
-        model.save_pretrained(aside)
-    except SafetensorError as error:
-        raise RunError(f"{aside}: cannot write the weights ({error}). Free some space.") from None
-    tokenizer.save_pretrained(aside)
-    _add_legacy_rotary_keys(aside / "config.json")
-    aside.rename(folder)
+        with durable.writing(folder), _plain_errors():
+            model.save_pretrained(aside, state_dict=state)
+            tokenizer.save_pretrained(aside)
+            _add_legacy_rotary_keys(aside / "config.json")
+            durable.commit(folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """safetensors and tokenizers give the system's error only as text."""
+    try:
+        yield
+    except Exception as error:
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+        raise
 
 
 def _add_legacy_rotary_keys(path: Path) -> None:

@@ -2,42 +2,57 @@
 
 from typing import NamedTuple
 
-from accelerate import Accelerator
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config import Config
 from finetune.data.corpus import Corpus, build_corpus
 from finetune.data.load import Loaded, load_data
-from finetune.device import make_accelerator, resolve_precision
+from finetune.device import resolve_precision
+from finetune.distributed import Group, join_group
 from finetune.errors import InputError
-from finetune.model.load import load_architecture, load_model, load_tokenizer
+from finetune.model.load import empty_model, load_architecture, load_model, load_tokenizer
 from finetune.model.vocabulary import add_end_tokens, add_tokens
 
 
 class Inputs(NamedTuple):
     config: Config
-    accelerator: Accelerator
+    group: Group
     tokenizer: PreTrainedTokenizerBase
     data: Loaded
     corpus: Corpus
 
-    def load_model(self) -> PreTrainedModel:
-        """The stock model, with the tokens that the data needs."""
-        model = load_model(self.config.model.name)
-        add_tokens(model, self.data.new_tokens, self.config.train.seed)
-        add_end_tokens(model, [self.tokenizer.eos_token_id, *self.data.end_tokens])
-        return model
+    def load_base(self) -> PreTrainedModel | None:
+        """The model as it was published, in the main process."""
+        with self.group.together():
+            return load_model(self.config.model.name) if self.group.is_main else None
+
+    def load_model(self, base: PreTrainedModel | None = None) -> PreTrainedModel:
+        """The stock model, with the tokens that the data needs. It has its weights only in the
+        main process. `base` is the result of `load_base`, if that has been called.
+        """
+        with self.group.together():
+            if self.group.is_main:
+                base = base or load_model(self.config.model.name)
+                add_tokens(base, self.data.new_tokens, self.config.train.seed)
+                add_end_tokens(base, [self.tokenizer.eos_token_id, *self.data.end_tokens])
+        architecture = self.group.on_main(lambda: base and base.config)
+        return base or empty_model(architecture)
 
 
 def load_inputs(config: Config) -> Inputs:
-    accelerator = make_accelerator()
-    resolve_precision(config.train.precision, accelerator.device)
-    architecture = load_architecture(config.model.name)
-    tokenizer = load_tokenizer(config.model.name)
-    data = load_data(config.data, tokenizer)
-    corpus = build_corpus(data.train, data.eval, config)
-    _require_fit(data, corpus, architecture)
-    return Inputs(config, accelerator, tokenizer, data, corpus)
+    group = join_group()
+    with group.together():
+        resolve_precision(config.train.precision, group.device)
+        architecture = load_architecture(config.model.name)
+        tokenizer = load_tokenizer(config.model.name)
+        data = load_data(config.data, tokenizer)
+        corpus = build_corpus(data.train, data.eval, config)
+        _require_fit(data, corpus, architecture)
+    if group.size > 1 and len(set(group.gather(corpus.digest))) > 1:
+        raise InputError(
+            "data.train: the processes have read different data. Give every machine the same files."
+        ).shared()
+    return Inputs(config, group, tokenizer, data, corpus)
 
 
 def _require_fit(data: Loaded, corpus: Corpus, architecture: PreTrainedConfig) -> None:

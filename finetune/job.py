@@ -1,79 +1,201 @@
 """One training job, from its config to its saved model."""
 
 import logging
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, closing, suppress
+from typing import Any, NoReturn
 
 import torch
+from transformers import PreTrainedModel
 
+from finetune.checkpoint.saver import restore
+from finetune.checkpoint.space import require_space
+from finetune.checkpoint.store import State
 from finetune.config import Config
-from finetune.errors import ParityError, RunError, first_line
+from finetune.data.sample import Sampler
+from finetune.device import device_name
+from finetune.distributed import join_group
+from finetune.errors import InputError, ParityError, RunError, Stopped, first_line
 from finetune.export import export_model
+from finetune.guard import Guard
+from finetune.history import Metrics
+from finetune.identity import identify
 from finetune.inputs import Inputs, load_inputs
 from finetune.memory.allocator import probe_allocator
 from finetune.prepare import prepare
 from finetune.report.run import write_run_report
+from finetune.resume import Start, as_before, find_start
 from finetune.run_folder import RunFolder
+from finetune.signals import Signals
 from finetune.summary import summarize
 from finetune.tracking import Mode, Tracker, resolve_mode
-from finetune.trainer import Metrics, Trainer
+from finetune.trainer import ParityStop, Trainer
 
 log = logging.getLogger(__name__)
 
 
-def run_job(config: Config, expandable_requested: bool = False) -> dict[str, Any]:
+def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dict[str, Any]:
     """Train, and return the summary. Whatever is cheap to check comes before the weights."""
-    mode = resolve_mode(config.wandb.mode)
-    inputs = load_inputs(config)
-    with RunFolder(config) as folder:
-        if summary := folder.earlier_result():
+    if config.train.max_minutes and not config.checkpoint.keep:
+        raise InputError("train.max_minutes needs a checkpoint to stop at. Raise checkpoint.keep.")
+    group, folder = join_group(), RunFolder(config)
+    with ExitStack() as stack, group.explaining_losses():
+        mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
+        inputs = load_inputs(config)
+        with group.together():
+            if group.is_main:
+                stack.enter_context(folder)
+        folder.require_shared(group)
+        base, steps = inputs.load_base(), Sampler(inputs.corpus.train, config.train).steps
+        start = group.on_main(lambda: find_start(folder, identify(inputs, base), steps))
+        if start.summary:
             log.info(
                 "output: this run has already finished in %s; nothing was changed", folder.path
             )
-            return summary
-        if (device := inputs.accelerator.device).type == "cuda":
-            probe_allocator(device, expandable_requested)
+            return start.summary
+        model, to_go = inputs.load_model(base), range(start.history.step + 1, steps + 1)
+        weights = model.num_parameters()
+        group.on_main(lambda: require_space(folder.checkpoints, config.checkpoint, weights, to_go))
+        if group.device.type == "cuda":
+            probe_allocator(group.device, expandable_requested)
         try:
-            return _train(inputs, folder, mode)
+            return Job(inputs, model, folder, start, signals).run(mode)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{first_line(error)}\nLower train.micro_batch_size, or use a larger GPU."
             ) from None
 
 
-def _train(inputs: Inputs, folder: RunFolder, mode: Mode) -> dict[str, Any]:
-    config, accelerator, tokenizer, data, corpus = inputs
-    model = inputs.load_model()
-    prepared = prepare(config, corpus, model, accelerator)
-    tracker = Tracker(config, mode, folder.path, prepared.choices)
+class Job:
+    """A trainer with all that it writes to."""
 
-    def publish(metrics: Metrics) -> None:
-        folder.append_metrics(metrics)
-        tracker.log(metrics)
+    def __init__(
+        self,
+        inputs: Inputs,
+        model: PreTrainedModel,
+        folder: RunFolder,
+        start: Start,
+        signals: Signals,
+    ) -> None:
+        config, group, corpus = inputs.config, inputs.group, inputs.corpus
+        self.inputs, self.group, self.folder, self.start = inputs, group, folder, start
+        self.signals = signals
+        settled = as_before(
+            config, start.checkpoint, group.on_main(lambda: device_name(group.device))
+        )
+        prepared = prepare(settled, corpus, model, group)
+        self.engine, self.choices, self.history = prepared.engine, prepared.choices, start.history
+        if start.checkpoint:
+            restore(start.checkpoint, self.engine)
+        self.tracker = Tracker(start.checkpoint.state.wandb_id if start.checkpoint else None)
+        self.guard = Guard(config, self.engine, folder.checkpoints, signals, self._state)
+        self.trainer = Trainer(config, corpus, prepared, self._publish, self.history, self.guard)
 
-    def conclude(status: str, problem: str = "") -> dict[str, Any]:
-        summary = summarize(trainer.history) | {"choices": prepared.choices, "data": data.sources}
-        folder.write_state(status, summary)
-        write_run_report(folder.report, config, summary, trainer.history.records, problem)
-        return folder.locate(summary)
+    def run(self, mode: Mode) -> dict[str, Any]:
+        exit_status, together = RunError.exit_status, False
+        try:
+            with closing(self.guard):
+                self.group.on_main(lambda: self._begin(mode))
+                self.signals.defer()
+                summary = self._train()
+            exit_status, together = 0, True
+            return summary
+        except RunError as error:
+            exit_status, together = error.exit_status, error.is_shared
+            raise
+        finally:
+            self.tracker.finish(exit_status)
+            if together:
+                self.group.gather(None)  # a launcher ends all processes once one has failed
 
-    trainer = Trainer(config, corpus, prepared, publish)
-    exit_status = RunError.exit_status
-    try:
-        folder.begin()
-        trainer.train()
-        export_model(model, tokenizer, folder.model)
-        summary = conclude("finished")
-        exit_status = 0
-        return summary
-    except ParityError as error:
-        export_model(model, tokenizer, folder.model)
-        conclude("parity_failed", str(error))
-        exit_status = error.exit_status
-        raise ParityError(f"{error} The weights so far are in {folder.model}.") from None
-    except RunError as error:
-        with suppress(OSError):  # a full disk should not hide the error that it caused
-            conclude("failed", str(error))
-        raise
-    finally:
-        tracker.finish(exit_status)
+    def _begin(self, mode: Mode) -> None:
+        finished = self.trainer.finished_records()
+        self.tracker.start(self.inputs.config, mode, self.folder.path, self.choices, finished)
+        self.folder.begin(self.start.identity, self.history, self.trainer.sampler.steps)
+
+    def _train(self) -> dict[str, Any]:
+        try:
+            if not self.trainer.train():
+                return self._stop()
+            self.guard.save_and_close()
+            self._export()
+            return self.group.on_main(lambda: self._conclude("finished"))
+        except ParityStop as stop:
+            self._stop_for_parity(stop)
+        except Stopped:
+            raise
+        except RunError as error:
+            self.guard.close()
+            error.args = (f"{error} {self._way_on()}".strip(),)
+            self._conclude_if_possible("failed", str(error))
+            raise
+
+    def _stop(self) -> dict[str, Any]:
+        assert self.guard.stop
+        reason, exit_status = self.guard.stop
+        if self.group.is_main:
+            self.folder.announce_stop()
+        self.guard.save_and_close()
+        message = f"{reason} {self._way_on() or 'No checkpoint was saved.'}"
+        if not exit_status:
+            log.info("%s", message)
+            return self.group.on_main(lambda: self._conclude("stopped", message))
+        status = "failed" if exit_status == RunError.exit_status else "stopped"
+        self._conclude_if_possible(status, message)
+        raise Stopped(message, exit_status).shared()
+
+    def _stop_for_parity(self, stop: ParityStop) -> NoReturn:
+        self.guard.save_and_close()
+        self._export()
+        self.history.records.append(stop.record)
+        self.history.failed_checks += 1
+        self.tracker.log(stop.record)
+        self.group.on_main(lambda: self._conclude("parity_failed", str(stop)))
+        raise ParityError(
+            f"{stop} The weights so far are in {self.folder.model}."
+        ).shared() from None
+
+    def _state(self) -> State:
+        return State(
+            self.folder.settings,
+            self.start.identity,
+            self.choices,
+            self.tracker.run_id,
+            self.engine.loss_scale,
+            self.history,
+        )
+
+    def _publish(self, metrics: Metrics, final: bool) -> None:
+        if final:
+            self.tracker.log(metrics)
+        try:
+            if self.group.is_main:
+                self.folder.metrics.append(metrics)
+        except RunError as error:
+            self.guard.report(error)
+
+    def _export(self) -> None:
+        model, folder = self.engine.model.model, self.folder
+        # A run that was killed just after its export has nothing left to write.
+        if not self.group.on_main(folder.model.exists):
+            state = self.engine.placement.collect(model)
+            self.group.on_main(
+                lambda: export_model(model, self.inputs.tokenizer, folder.model, state)
+            )
+
+    def _way_on(self) -> str:
+        steps = self.folder.checkpoints.steps()
+        return f"Run it again to resume after step {steps[-1]}." if steps else ""
+
+    def _conclude(self, status: str, problem: str = "") -> dict[str, Any]:
+        summary = {"status": status, **summarize(self.history)}
+        summary |= {"choices": self.choices, "data": self.inputs.data.sources}
+        self.folder.metrics.start(self.history.records)
+        config, records = self.inputs.config, self.history.records
+        write_run_report(self.folder.report, config, summary, records, problem)
+        self.folder.write_record(status, summary)  # last: it says that all else is there
+        return self.folder.locate(summary)
+
+    def _conclude_if_possible(self, status: str, problem: str) -> None:
+        with suppress(RunError):  # a full disk should not hide the error that it caused
+            if self.group.is_main:
+                self._conclude(status, problem)

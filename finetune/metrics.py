@@ -2,12 +2,23 @@
 
 import json
 import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+from finetune import durable
+from finetune.decode import read_text
+from finetune.errors import InputError
+from finetune.history import Metrics
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so those become null."""
     return json.dumps(_finite(value), allow_nan=False, indent=indent)
+
+
+def to_lines(records: Iterable[Metrics]) -> str:
+    return "".join(to_json(record) + "\n" for record in records)
 
 
 def _finite(value: Any) -> Any:
@@ -16,3 +27,52 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class MetricsFile:
+    """One line a step. It need not survive a crash, as each checkpoint has the lines so far."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._last: Sequence[Metrics] = []
+
+    def start(self, records: Sequence[Metrics]) -> None:
+        durable.replace_text(self._path, to_lines(records))
+        self._last = records[-1:]
+
+    def append(self, record: Metrics) -> None:
+        """A record of the last line's step takes its place."""
+        replaced = [last for last in self._last if last["step"] == record["step"]]
+        with durable.writing(self._path):
+            self._write(to_lines([record]).encode(), len(to_lines(replaced)))
+        self._last = [record]
+
+    def _write(self, line: bytes, dropped_bytes: int) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            end = max(file.tell() - dropped_bytes, 0)
+            if dropped_bytes:
+                file.truncate(end)
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError:
+                file.truncate(end)  # half a line is not JSON
+                raise
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    records = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        try:
+            record = json.loads(line)
+            if not all(
+                v is None or isinstance(v, int | float) for v in (record["step"], *record.values())
+            ):
+                raise ValueError
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{path}:{number}: not a step's metrics. Mend it, or pass output=ANOTHER_FOLDER."
+            ) from None
+        records.append(record)
+    return records

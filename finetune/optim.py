@@ -30,8 +30,12 @@ def allocate_state(optimizer: torch.optim.AdamW) -> None:
         weight.grad = torch.zeros_like(weight)
     set_learning_rate(optimizer, 0.0)
     optimizer.step()
-    for weight in weights:
-        optimizer.state[weight]["step"].zero_()
+    set_updates(optimizer, 0)
+
+
+def set_updates(optimizer: torch.optim.AdamW, updates: int) -> None:
+    for state in optimizer.state.values():
+        state["step"].fill_(updates)
 
 
 def learning_rate(step: int, steps: int, config: TrainConfig) -> float:

@@ -1,23 +1,25 @@
 """All that happens between loading a model and step 1."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from finetune.attention import Problem
-from finetune.attention.select import select_backend
+from finetune.attention.select import Selection, select_backend
 from finetune.batch import Row
 from finetune.config import Config
 from finetune.data.corpus import Corpus
 from finetune.device import DTYPES, device_name, keep_random_state, resolve_precision
+from finetune.distributed import Group, Placement
 from finetune.engine import Engine
 from finetune.errors import RunError
 from finetune.memory import allocator
-from finetune.memory.plan import Footprint, Plan, candidate_plans
+from finetune.memory.fit import choose_placement, plans_for
+from finetune.memory.plan import Plan
 from finetune.model import Family, family_of
 from finetune.model.cure import block_dtypes, centre, choose_block_precision
 from finetune.model.family import Recipe
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 SAMPLE_TOKENS = 1024
 # Spare room for the reference's small blocks: one a layer, and a layer's worth of temporaries.
 SPARE_SMALL_MIB = 16
+# What `auto` means on a CPU. A choice by the clock would keep runs from repeating bit for bit.
+CPU_BACKENDS = ("sdpa", "eager")
 
 
 @dataclass(frozen=True)
@@ -39,34 +43,35 @@ class Prepared:
     choices: dict[str, Any]  # what each `auto` became, and why
 
 
-def prepare(
-    config: Config, corpus: Corpus, stock: PreTrainedModel, accelerator: Accelerator
-) -> Prepared:
-    """Centre and tune `stock` in place, on the first plan that fits."""
-    device = accelerator.device
-    on_gpu = device.type == "cuda"
-    model: Family = accelerator.prepare_model(family_of(stock, config.train.fast_path).eval())
-    reference = Reference(stock) if config.parity.every else None
-    choices = _choose_numerics(config, corpus, model, device)
+def prepare(config: Config, corpus: Corpus, stock: PreTrainedModel, group: Group) -> Prepared:
+    """Centre, place and tune `stock` in place, on the first plan that fits.
 
-    footprint = Footprint(
-        stock.num_parameters(),
-        model.layers,
-        model.width,
-        corpus.shape(1).length,
-        choices["precision"] != "fp32",
-    )
-    step_rows = min(config.train.batch_size, len(corpus.train))
-    available = allocator.available_bytes(device) if on_gpu else None
-    for plan in candidate_plans(config, step_rows, footprint, available):
-        engine, checker = Engine(model, config.train, accelerator), None
+    What is chosen by measuring is chosen by the main process, for all.
+    """
+    device = group.device
+    model = family_of(stock, config.train.fast_path).eval()
+    placement = choose_placement(config, corpus, model, group)
+    choices = group.on_main(lambda: _choose_numerics(config, corpus, model, placement))
+    reference = Reference(stock) if config.parity.every else None
+    model.fuse()
+    placement.place(model)
+    if reference:
+        reference.follow(stock, placement)
+
+    for plan in plans_for(config, corpus, model, placement, choices["compiled"]):
+        engine, checker = Engine(model, config.train, placement), None
         try:
             tuning = _tune(engine, plan, choices, config, corpus)
             checker = Checker(engine, reference) if reference else None
-            if on_gpu and config.memory.preallocate:
+            if device.type == "cuda" and config.memory.preallocate:
                 _preallocate(engine, checker, corpus)
+            elif group.size > 1:
+                # DDP orders its sums anew after a first pass, and a resumed run must sum alike.
+                rehearse(engine, None, corpus)
         except torch.OutOfMemoryError:
             log.warning("memory: %d rows at once do not fit", plan.micro_batch_size)
+            if not placement.can_retry:
+                break
         else:
             return Prepared(engine, checker, choices | tuning | plan._asdict())
         del engine, checker
@@ -86,8 +91,9 @@ def _longest(corpus: Corpus) -> Row:
 
 
 def _choose_numerics(
-    config: Config, corpus: Corpus, model: Family, device: torch.device
+    config: Config, corpus: Corpus, model: Family, placement: Placement
 ) -> dict[str, Any]:
+    device, processes = placement.device, placement.group.size
     precision = resolve_precision(config.train.precision, device)
     compiled = config.train.compile
     if compiled == "auto":
@@ -95,12 +101,15 @@ def _choose_numerics(
     name = device_name(device)
     log.info("device: %s, %s, %s", name, precision, "compiled" if compiled else "not compiled")
     sample = torch.tensor(_longest(corpus)[0].input_ids[None, :SAMPLE_TOKENS], device=device).long()
-    centring = centre(model, sample)
-    log.info("centring: %s", centring)
-    chosen, why = choose_block_precision(model, config.train.block_precision, precision, sample)
+    with placement.visiting(model):
+        centring = centre(model, sample)
+        log.info("centring: %s", centring)
+        chosen, why = choose_block_precision(model, config.train.block_precision, precision, sample)
     log.info("block precision: %s, %s", chosen, why)
     return {
         "device": name,
+        "processes": processes,
+        "strategy": placement.name,
         "precision": precision,
         "compiled": compiled,
         "centring": centring,
@@ -125,9 +134,14 @@ def _tune(
     )
     # The row with the most examples is the hardest test of a mask.
     rows = [corpus.train[int(corpus.train.sizes.argmax())], *corpus.train[: shape.rows - 1]]
-    chosen = select_backend(config.attention.backend, problem, rows, model.refusals())
+    chosen = _select_backend(config, problem, rows, model, engine.group)
     recipe = Recipe(
-        chosen.name, chosen.backend, mlp_dtype, DTYPES[choices["precision"]], choices["compiled"]
+        chosen.name,
+        chosen.backend,
+        mlp_dtype,
+        DTYPES[choices["precision"]],
+        choices["compiled"],
+        engine.placement.sharded,
     )
     kernels = model.tune(recipe)
     log.info("kernels: %s", kernels)
@@ -143,6 +157,20 @@ def _tune(
     }
 
 
+def _select_backend(
+    config: Config, problem: Problem, rows: list[Row], model: Family, group: Group
+) -> Selection:
+    """The other processes check the main one's choice on their own devices."""
+    wanted: str | Sequence[str] = config.attention.backend
+    if wanted == "auto" and group.device.type == "cpu":
+        wanted = CPU_BACKENDS
+    with group.together():
+        first = select_backend(wanted, problem, rows, model.refusals()) if group.is_main else None
+    name = group.gather(first.name if first else "")[0]
+    with group.together():
+        return first or select_backend(name, problem, rows, model.refusals())
+
+
 def rehearse(engine: Engine, checker: Checker | None, corpus: Corpus) -> None:
     """Do the worst case of all that a run does. Only an engine that has not stepped may.
 
@@ -150,11 +178,12 @@ def rehearse(engine: Engine, checker: Checker | None, corpus: Corpus) -> None:
     the reference is the longest example.
     """
     allocate_state(engine.optimizer)
+    rows = 2 * engine.shape.rows * engine.group.size
     with keep_random_state(engine.device):
-        engine.backward(corpus.train[: 2 * engine.shape.rows])
+        engine.backward(corpus.train[:rows])
     engine.zero_grad()
     if corpus.eval:
-        engine.evaluate(corpus.eval[: 2 * engine.shape.rows])
+        engine.evaluate(corpus.eval[:rows])
     if checker:
         checker.check([_longest(corpus)])
 

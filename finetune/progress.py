@@ -22,14 +22,16 @@ def byte_bar(label: str, total: int) -> "tqdm[Any]":
 class Progress(ExitStack):
     """Of training: loss, tokens a second and time left."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, done: int, shown: bool) -> None:
         super().__init__()
-        self._steps = steps
+        self._steps, self._done, self._shown = steps, done, shown
 
     def __enter__(self) -> Self:
         self._bar = self.enter_context(
             tqdm(
                 total=self._steps,
+                initial=self._done,
+                disable=not self._shown,
                 bar_format="{n}/{total} |{bar:20}| {desc}{remaining} left",
                 mininterval=_interval_s(),
             )

@@ -1,124 +1,155 @@
-"""A run's folder. Nothing that an earlier run left in it is ever overwritten."""
+"""A run's folder. No result that an earlier run left in it is ever overwritten."""
 
 import json
 import logging
-from contextlib import ExitStack
+import secrets
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import yaml
 from filelock import FileLock, Timeout
 
+from finetune import durable
+from finetune.checkpoint.store import Store
 from finetune.config import Config
 from finetune.data.sources import is_hub_name
 from finetune.data.tokenizer import NAMED_TEMPLATES
-from finetune.decode import read_text
+from finetune.distributed import Group
 from finetune.errors import InputError
-from finetune.metrics import to_json
+from finetune.history import History
+from finetune.metrics import MetricsFile, to_json
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_RECORDS = ("config.yaml", "metrics.jsonl", "report.html")
+STOPPING_WAIT_S = 1800
+_RESULTS = ("config.yaml", "metrics.jsonl", "report.html", "model")
+
+
+class Record(NamedTuple):
+    """run.json"""
+
+    status: str
+    summary: dict[str, Any]
+    config: Config
+    identity: dict[str, Any]
 
 
 class RunFolder(ExitStack):
-    """Holds the folder's lock while entered."""
+    """Holds the folder's lock while entered. Only the main process enters it and writes to it."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.path = Path(config.output).expanduser().absolute()
         self.model = self.path / "model"
         self.report = self.path / "report.html"
-        self._state = self.path / "run.json"
-        self._config = resolved(config)
+        self.checkpoints = Store(self.path / "checkpoints")
+        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+        self.settings = resolved(config)
+        self.config = self.stored_config(self.settings)
+        self._record = self.path / "run.json"
+        self._stopping = self.path / ".stopping"
 
     def __enter__(self) -> Self:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.enter_context(FileLock(self.path / ".lock", blocking=False))
+            if waits := self._stopping.exists():
+                log.info("output: waiting for the run in %s to save and exit", self.path)
+            self.enter_context(FileLock(self.path / ".lock", STOPPING_WAIT_S if waits else 0))
+            self._stopping.unlink(missing_ok=True)
         except Timeout:
-            raise self._refusal("is in use by another run") from None
+            raise self.refusal("is in use by another run", "Stop that run, or pass") from None
         except OSError as error:
-            raise self._refusal(f"cannot be written ({error.strerror})") from None
+            raise self.refusal(f"cannot be written ({error.strerror})") from None
+        self.callback(self._stopping.unlink, missing_ok=True)
         return self
 
-    def earlier_result(self) -> dict[str, Any] | None:
-        """The summary, if this very run has finished here. Refuses a folder with other results."""
-        if not self._state.exists():
-            if taken := [name for name in (*_RECORDS, "model") if (self.path / name).exists()]:
-                raise self._refusal(f"already holds {taken[0]}")
-            return None
+    def announce_stop(self) -> None:
+        """A launcher may exit before its trainer has saved. The next start should wait for that."""
+        with suppress(OSError):
+            self._stopping.touch()
+
+    def require_shared(self, group: Group) -> None:
+        if group.size == 1:
+            return
+        probe = self.path / f".probe-{group.gather(secrets.token_hex(8))[0]}"
+        group.on_main(probe.touch)
+        seen = group.gather(probe.exists())
+        group.on_main(probe.unlink)
+        if not all(seen):
+            raise InputError(
+                f"output: process {seen.index(False)} does not see the main process's {self.path}. "
+                "Choose a folder on a file system that all machines share."
+            ).shared()
+
+    def read_record(self) -> Record | None:
         try:
-            state = json.loads(self._state.read_text())
-            if state["version"] > FORMAT_VERSION:
-                raise self._refusal("was written by a newer version of finetune")
-            if (
-                state["status"] == "finished"
-                and self.model.exists()
-                # Keys that were added since then have their defaults.
-                and resolved(Config.model_validate(state["config"])) == self._config
-            ):
-                return self.locate(state["summary"])
-        except (ValueError, KeyError, TypeError):
-            raise self._refusal("has a damaged run.json") from None
-        if self.model.exists():
-            raise self._refusal("holds the model of an earlier run")
-        return None
+            values = json.loads(self._record.read_bytes())
+            if values["version"] > FORMAT_VERSION:
+                raise self.refusal("was written by a newer version of finetune", "Upgrade, or pass")
+            config = self.stored_config(values["config"])
+            record = Record(values["status"], values["summary"] or {}, config, values["identity"])
+            if record.status == "finished":
+                int(record.summary["steps"])
+            return record
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise self.refusal("has a damaged run.json", "Remove that file, or pass") from None
+
+    def stored_config(self, settings: dict[str, Any]) -> Config:
+        """Keys that were added since then have their defaults."""
+        return Config.model_validate(settings | {"output": str(self.path)})
+
+    def require_own(self, record: Record | None) -> None:
+        for name in () if record else (*_RESULTS, "checkpoints"):
+            if (self.path / name).exists():
+                raise self.refusal(f"already holds {name}")
 
     def locate(self, summary: dict[str, Any]) -> dict[str, Any]:
         """`summary` with the paths of the results, which are not stored: folders get moved."""
-        return summary | {"model": str(self.model), "report": str(self.report)}
+        model = {"model": str(self.model)} if self.model.exists() else {}
+        return summary | model | {"report": str(self.report)}
 
-    def begin(self) -> None:
-        if earlier := [self.path / name for name in _RECORDS if (self.path / name).exists()]:
+    def begin(self, identity: dict[str, Any], history: History, steps: int) -> None:
+        """Bring the folder to the state that it had after `history`. The run ends at `steps`."""
+        self._identity = identity
+        with durable.writing(self.path):
+            if history.step:
+                self._keep_earlier_model(history.step, steps)
+            else:
+                self._keep_earlier_attempt()
+            self.checkpoints.clear_after(history.step)
+        self.write_record("started")
+        settings = self.settings | {"output": str(self.path)}
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        durable.replace_text(self.path / "config.yaml", text)
+        self.metrics.start(history.records)
+
+    def write_record(self, status: str, summary: dict[str, Any] | None = None) -> None:
+        values = {"version": FORMAT_VERSION, "status": status, "summary": summary}
+        values |= {"config": self.settings, "identity": self._identity}
+        durable.replace_text(self._record, to_json(values, indent=2) + "\n")
+
+    def refusal(self, reason: str, cure: str = "Pass") -> InputError:
+        return InputError(f"output: {self.path} {reason}. {cure} output=ANOTHER_FOLDER.")
+
+    def _keep_earlier_model(self, step: int, steps: int) -> None:
+        if step < steps and self.model.exists():
+            record = self.read_record()
+            trained = record.summary.get("steps", step) if record else step
+            kept = self.model.rename(durable.unused(self.path / f"model-step-{trained}"))
+            log.info("output: the earlier model is now %s", kept)
+
+    def _keep_earlier_attempt(self) -> None:
+        if earlier := [self.path / name for name in _RESULTS if (self.path / name).exists()]:
             aside = next(p for n in count(1) if not (p := self.path / f"attempt-{n}").exists())
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
-            log.warning("output: starting anew; an unfinished run's records are now in %s", aside)
-        self.write_state("started")
-        text = yaml.safe_dump(
-            self._config | {"output": str(self.path)}, sort_keys=False, allow_unicode=True
-        )
-        (self.path / "config.yaml").write_text(text, encoding="utf-8")
-
-    def append_metrics(self, metrics: dict[str, float]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(to_json(metrics) + "\n")
-
-    def write_state(self, status: str, summary: dict[str, Any] | None = None) -> None:
-        state = {
-            "version": FORMAT_VERSION,
-            "status": status,
-            "summary": summary,
-            "config": self._config,
-        }
-        aside = self._state.with_suffix(".partial")
-        aside.write_text(to_json(state, indent=2) + "\n")
-        aside.replace(self._state)
-
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(f"output: {self.path} {reason}. Pass output=ANOTHER_FOLDER.")
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "metrics.jsonl"
-    records = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        try:
-            record = json.loads(line)
-            if not all(
-                v is None or isinstance(v, int | float) for v in (record["step"], *record.values())
-            ):
-                raise ValueError
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{path}:{number}: not a step's metrics. Mend it, or pass output=ANOTHER_FOLDER."
-            ) from None
-        records.append(record)
-    return records
+            log.warning("output: no checkpoint, so starting anew; earlier records are in %s", aside)
 
 
 def resolved(config: Config) -> dict[str, Any]:

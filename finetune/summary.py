@@ -5,8 +5,8 @@ from pathlib import PurePath
 from typing import Any
 
 from finetune.data.load import describe_changes
-from finetune.text import table
-from finetune.trainer import History
+from finetune.history import History
+from finetune.text import printable, table
 
 
 def summarize(history: History) -> dict[str, Any]:
@@ -18,6 +18,7 @@ def summarize(history: History) -> dict[str, Any]:
         "skipped_steps": history.skipped_steps,
         "tokens": history.tokens,
         "training_seconds": history.training_seconds,
+        "resumes": history.resumes,
     }
     if history.tokens:
         summary["tokens_per_s"] = history.tokens / history.training_seconds
@@ -43,7 +44,8 @@ def _badness(error: float) -> float:
 
 
 def render(summary: dict[str, Any]) -> str:
-    return table([*describe(summary), ("model", summary["model"]), ("report", summary["report"])])
+    results = [(name, summary[name]) for name in ("model", "report") if name in summary]
+    return table([*describe(summary), *results])
 
 
 def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
@@ -53,6 +55,7 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         return "not finite" if value is None else format(value, style)
 
     lines = [("steps", "{steps} ({skipped_steps} skipped), {tokens:,} tokens".format(**summary))]
+    lines += [("resumed", printable(resume)) for resume in summary["resumes"]]
     if "tokens_per_s" in summary:
         lines.append(("speed", f"{summary['tokens_per_s']:,.0f} tokens/s"))
     for key, label in (("train_loss", "training loss"), ("eval_loss", "held-out loss")):
@@ -84,7 +87,10 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ]
         lines.append((source["key"], f"{PurePath(source['path']).name}: {', '.join(counts)}"))
     choices = summary["choices"]
-    return [*lines, ("path", f"{choices['device']}, {describe_path(choices)}")]
+    spread = (
+        "" if choices["strategy"] == "single" else " x {processes} ({strategy})".format(**choices)
+    )
+    return [*lines, ("path", f"{choices['device']}{spread}, {describe_path(choices)}")]
 
 
 def describe_path(choices: dict[str, Any]) -> str:

@@ -21,6 +21,7 @@ class Throughput:
         self._per_token = 6 * matrices
         self._per_pair = 6 * model.layers * model.heads * model.head_size
         self._peak = None if model.recipe.dtype == torch.float32 else peak_flops(engine.device)
+        self._devices = engine.group.size
 
     def metrics(self, rows: Sequence[Row], seconds: float) -> dict[str, float]:
         tokens = count_tokens(rows)
@@ -28,5 +29,5 @@ class Throughput:
         if self._peak:
             pairs = sum(len(example.input_ids) ** 2 for row in rows for example in row)
             flops = tokens * self._per_token + pairs * self._per_pair
-            metrics["perf/mfu"] = flops / seconds / self._peak
+            metrics["perf/mfu"] = flops / seconds / (self._peak * self._devices)
         return metrics

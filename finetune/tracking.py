@@ -1,19 +1,25 @@
 """Send metrics to Weights & Biases. It never prompts, and its failure never ends a run."""
 
+import glob
 import logging
 import os
+import re
+import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import wandb
-
 from finetune.config import Config
-from finetune.errors import InputError, RunError, first_line
+from finetune.durable import unused
+from finetune.errors import InputError, first_line
+from finetune.history import Metrics
 
 log = logging.getLogger(__name__)
 
 Mode = Literal["online", "offline", "disabled"]
 INIT_TIMEOUT_S = 30
+FINISH_TIMEOUT_S = 60  # by default, an outage would keep the GPU rented until it ends
 
 
 def resolve_mode(wanted: Literal["auto"] | Mode) -> Mode:
@@ -37,29 +43,50 @@ def resolve_mode(wanted: Literal["auto"] | Mode) -> Mode:
 
 
 class Tracker:
-    def __init__(self, config: Config, mode: Mode, folder: Path, choices: dict[str, Any]) -> None:
+    """It does nothing until it is started, which only the main process does."""
+
+    def __init__(self, run_id: str | None = None) -> None:
+        """`run_id`: of the run to continue."""
+        self.run_id = run_id
         self._run: wandb.Run | None = None
+        self._next_step = 0
+
+    def start(
+        self, config: Config, mode: Mode, folder: Path, choices: dict[str, Any], past: list[Metrics]
+    ) -> None:
+        """`past`: the records up to the checkpoint. Those that W&B lacks are sent now."""
         if mode == "disabled":
             return
         settings = config.model_dump(mode="json") | {"choices": choices}
-        try:
-            self._run = _start(config, mode, folder, settings)
-        except wandb.Error as error:
-            if mode == "offline" or config.wandb.mode == "online":
-                raise RunError(
-                    f"wandb.mode: cannot start an {mode} run ({first_line(error)}). "
-                    f"Set wandb.mode={'offline' if mode == 'online' else 'disabled'}."
-                ) from None
-            log.warning("W&B: cannot go online (%s)", first_line(error))
-            self._run = _start(config, "offline", folder, settings)
-        if self._run.offline:
-            log.info("W&B: offline; upload it with: wandb sync %s", Path(self._run.dir).parent)
+        attempts: list[Mode] = ["online", "offline"] if mode == "online" else ["offline"]
+        for attempt in attempts:
+            try:
+                if attempt == "offline" and not _supersede(folder / "wandb", self.run_id):
+                    past = []
+                self._run = run = _start(config, attempt, folder, settings, self.run_id)
+                self._next_step = run.summary.get("step", -1) + 1 if run.resumed else 0
+                break
+            except Exception as error:  # its service's failures share no base class
+                if config.wandb.mode == attempt and _is_refusal(error):
+                    raise InputError(
+                        f"wandb.mode: W&B refuses an {attempt} run ({first_line(error)}). "
+                        "Mend the key or the wandb settings, or set wandb.mode=disabled."
+                    ) from None
+                log.warning("W&B: cannot go %s (%s)", attempt, first_line(error))
+                with suppress(Exception):
+                    wandb.teardown()  # or the failed attempt would keep the run's id in use
         else:
-            log.info("W&B: %s", self._run.url)
+            return
+        self.run_id = run.id
+        upload = f"offline; upload it with: wandb sync {shlex.quote(str(folder / 'wandb'))}"
+        log.info("W&B: %s", upload if run.offline else run.url)
+        for metrics in past:
+            self.log(metrics)
 
-    def log(self, metrics: dict[str, float]) -> None:
+    def log(self, metrics: Metrics) -> None:
+        """After a crash W&B may be ahead of the checkpoint. It gets no step twice."""
         try:
-            if self._run:
+            if self._run and metrics["step"] >= self._next_step:
                 self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
         except Exception as error:  # metrics.jsonl has it all, so training goes on
             log.warning("W&B: logging has stopped (%s)", first_line(error))
@@ -73,17 +100,49 @@ class Tracker:
             log.warning("W&B: the run was not closed (%s)", first_line(error))
 
 
-def _start(config: Config, mode: Mode, folder: Path, settings: dict[str, Any]) -> wandb.Run:
+def _is_refusal(error: Exception) -> bool:
+    """As opposed to an outage."""
+    ours = isinstance(error, wandb.errors.AuthenticationError | wandb.errors.UsageError)
+    return ours or bool(re.search(r"status 40[13]\b", str(error)))
+
+
+def _supersede(folder: Path, run_id: str | None) -> bool:
+    """Set a run's earlier offline files aside, unless some of the run has been uploaded.
+
+    A crash can cost such a file its last steps, or leave it ahead of the checkpoint. So the new
+    one gets the whole curve.
+    """
+    earlier = list(folder.glob(f"*run-*-{glob.escape(run_id)}")) if run_id else []
+    if any(path.name.startswith("run-") or any(path.glob("*.synced")) for path in earlier):
+        return False
+    for path in earlier:
+        (folder / "superseded").mkdir(exist_ok=True)
+        path.rename(unused(folder / "superseded" / path.name))
+    return True
+
+
+def _start(
+    config: Config, mode: Mode, folder: Path, settings: dict[str, Any], run_id: str | None
+) -> wandb.Run:
     run = wandb.init(
         project=config.wandb.project,
         # The runs of a group need names that differ.
         name=(not config.wandb.group and os.environ.get("WANDB_NAME")) or folder.name,
         group=config.wandb.group,
+        id=run_id,
+        resume="allow" if run_id else None,
         dir=folder,
         mode=mode,
         config=settings,
+        allow_val_change=True,
         reinit="create_new",
-        settings=wandb.Settings(console="off", silent=True, init_timeout=INIT_TIMEOUT_S),
+        settings=wandb.Settings(
+            console="off",
+            silent=True,
+            init_timeout=INIT_TIMEOUT_S,
+            finish_timeout=FINISH_TIMEOUT_S,
+            finish_timeout_raises=True,
+        ),
     )
     run.define_metric("step")
     run.define_metric("*", step_metric="step")

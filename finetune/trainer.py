@@ -4,16 +4,15 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-
-from accelerate.utils import set_seed
 
 from finetune.batch import count_tokens, count_trained, first_rows
 from finetune.config import Config
 from finetune.data.corpus import Corpus
 from finetune.data.sample import Sampler
-from finetune.device import synchronize
+from finetune.device import seed_step, synchronize
 from finetune.errors import ParityError, RunError
+from finetune.guard import Guard
+from finetune.history import History, Metrics
 from finetune.memory.allocator import MemoryMeter
 from finetune.optim import learning_rate
 from finetune.parity.figures import Parity
@@ -26,73 +25,76 @@ log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 12
 
-Metrics = dict[str, float]
 
+class ParityStop(ParityError):
+    """Its record is of a step that was not taken, and so is no part of the history yet."""
 
-@dataclass
-class History:
-    """What a run has done so far."""
-
-    records: list[Metrics] = field(default_factory=list)
-    tokens: int = 0
-    training_seconds: float = 0.0
-    parity_seconds: float = 0.0
-    skipped_steps: int = 0
-    failed_checks: int = 0
+    def __init__(self, message: str, record: Metrics) -> None:
+        super().__init__(message)
+        self.record = record
 
 
 class Trainer:
     def __init__(
-        self, config: Config, corpus: Corpus, prepared: Prepared, publish: Callable[[Metrics], None]
+        self,
+        config: Config,
+        corpus: Corpus,
+        prepared: Prepared,
+        publish: Callable[[Metrics, bool], None] = lambda *_: None,
+        history: History | None = None,
+        guard: Guard | None = None,
     ) -> None:
-        """`publish` gets each step's metrics, once, with the key `step`."""
+        """`publish` gets each step's metrics, with the key `step`, and whether they are final.
+
+        They are not if a stop cut the step's evaluation short. It is then made up on resuming.
+        """
         self.config = config
         self.corpus = corpus
         self.engine = prepared.engine
         self.checker = prepared.checker
         self.publish = publish
+        self.history = history or History()
+        self.guard = guard
         self.sampler = Sampler(corpus.train, config.train)
-        self.schedule = Schedule(config.parity.every, self.sampler.steps)
+        self.schedule = Schedule(config.parity.every, self.sampler.steps, self.history.step + 1)
         self.throughput = Throughput(self.engine)
         self.memory = MemoryMeter(self.engine.device)
-        self.history = History()
-        self._skips_in_a_row = 0
 
-    def train(self) -> None:
-        steps = self.sampler.steps
-        log.info(
-            "training: %d steps of %d rows, %.3g epochs of %d rows; %d rows held out",
-            steps,
-            min(self.config.train.batch_size, len(self.corpus.train)),
-            steps / self.sampler.steps_per_epoch,
-            len(self.corpus.train),
-            len(self.corpus.eval),
-        )
-        if self.config.train.warmup_steps >= steps:
-            log.warning("train.warmup_steps: the warm-up lasts the whole run")
-        set_seed(self.config.train.seed)
-        if self.corpus.eval:
-            self._record(0, self._evaluate(0))
-        with Progress(steps) as progress:
-            for step in range(1, steps + 1):
+    def train(self) -> bool:
+        """From where the history ends. False if the guard stopped it before the end."""
+        history, steps = self.history, self.sampler.steps
+        self._announce()
+        last: Metrics = history.records[-1] if history.records else {"step": 0}
+        if self._lacks_evaluation(last):
+            self._record(last)
+        with Progress(steps, history.step, self.engine.group.is_main) as progress:
+            while history.step < steps and not self._must_stop():
+                step = history.step + 1
                 metrics = self._check_parity(step) | self.train_step(step)
-                if self._eval_is_due(step):
-                    metrics |= self._evaluate(step)
-                self._record(step, metrics | self.memory.metrics(step))
+                self._record({"step": step, **metrics}, self.memory.metrics)
                 progress.advance(metrics["train/loss"], metrics["perf/tokens_per_s"])
                 self._stop_if_diverged(step)
+                if self.guard and step < steps:
+                    self.guard.after_step(history)
+        return history.step == steps and not self._lacks_evaluation(history.records[-1])
+
+    def finished_records(self) -> list[Metrics]:
+        records = self.history.records
+        return records[:-1] if records and self._lacks_evaluation(records[-1]) else records
 
     def train_step(self, step: int) -> Metrics:
         start = time.perf_counter()
         rows = self.sampler.rows(step)
         rate = learning_rate(step, self.sampler.steps, self.config.train)
+        seed_step(self.engine.device, self.config.train.seed, step, self.engine.group.rank)
         loss, grad_norm, taken = self.engine.step(rows, rate)
         synchronize(self.engine.device)
         seconds = time.perf_counter() - start
 
+        self.history.step = step
         self.history.tokens += count_tokens(rows)
         self.history.training_seconds += seconds
-        self._skips_in_a_row = 0 if taken else self._skips_in_a_row + 1
+        self.history.skips_in_a_row = 0 if taken else self.history.skips_in_a_row + 1
         if not taken:
             self.history.skipped_steps += 1
             log.warning("step %d skipped: its loss or gradient is not finite", step)
@@ -104,26 +106,47 @@ class Trainer:
             **self.throughput.metrics(rows, seconds),
         }
 
-    def _eval_is_due(self, step: int) -> bool:
-        every = self.config.eval.every or self.sampler.steps
-        return bool(self.corpus.eval) and (step == self.sampler.steps or step % every == 0)
+    def _announce(self) -> None:
+        steps = self.sampler.steps
+        log.info(
+            "training: %d steps of %d rows, %.3g epochs of %d rows; %d rows held out",
+            steps,
+            min(self.config.train.batch_size, len(self.corpus.train)),
+            steps / self.sampler.steps_per_epoch,
+            len(self.corpus.train),
+            len(self.corpus.eval),
+        )
+        if self.config.train.warmup_steps >= steps:
+            log.warning("train.warmup_steps: the warm-up lasts the whole run")
 
-    def _record(self, step: int, metrics: Metrics) -> None:
-        self.history.records.append({"step": step, **metrics})
-        self.publish(self.history.records[-1])
+    def _must_stop(self) -> bool:
+        return bool(self.guard and self.guard.must_stop())
 
-    def _evaluate(self, step: int) -> Metrics:
-        metrics = self.engine.evaluate(self.corpus.eval)
-        log.info("step %d: held-out loss %.4f", step, metrics["eval/loss"])
-        return metrics
+    def _lacks_evaluation(self, record: Metrics) -> bool:
+        step, steps = record["step"], self.sampler.steps
+        due = step == steps or step % (self.config.eval.every or steps) == 0
+        return due and bool(self.corpus.eval) and "eval/loss" not in record
+
+    def _record(self, record: Metrics, memory: Callable[[], Metrics] = dict) -> None:
+        """Evaluate if that is due. A record of the last one's step takes its place."""
+        step, records = record["step"], self.history.records
+        if self._lacks_evaluation(record):
+            record = record | self.engine.evaluate(self.corpus.eval, self._must_stop)
+            if "eval/loss" in record:
+                log.info("step %d: held-out loss %.4f", step, record["eval/loss"])
+        if records and records[-1]["step"] == step:
+            records.pop()
+        records.append(record | memory())
+        self.publish(records[-1], not self._lacks_evaluation(record))
 
     def _check_parity(self, step: int) -> Metrics:
         """On the step's first rows, and the weights that it is about to update."""
         limits, training_s = self.config.parity, self.history.training_seconds
-        if not self.checker or not self.schedule.is_due(step, training_s):
+        group = self.engine.group  # whose clocks differ
+        if not self.checker or not group.most(self.schedule.is_due(step, training_s)):
             return {}
         start = time.perf_counter()
-        parity = self.checker.check(first_rows(self.sampler.rows(step), limits.tokens))
+        parity = self.checker.check(first_rows(self.sampler.rows(step), limits.tokens, group.size))
         seconds = time.perf_counter() - start
         self.schedule.checked(step, training_s, seconds)
         self.history.parity_seconds += seconds
@@ -140,22 +163,21 @@ class Trainer:
         return parity.metrics() | {"parity/seconds": seconds}
 
     def _fail_parity(self, step: int, parity: Parity, faults: str) -> None:
-        self.history.failed_checks += 1
         message = f"step {step}: parity failed: {faults}. `finetune parity` names the culprit."
         # A reference that is not finite means diverged weights, which are not worth saving.
         if self.config.parity.on_fail == "stop" and math.isfinite(parity.reference_loss):
-            self._record(step, parity.metrics())
-            raise ParityError(message)
+            raise ParityStop(message, {"step": step, **parity.metrics()})
+        self.history.failed_checks += 1
         log.warning(message)
 
     def _stop_if_diverged(self, step: int) -> None:
         ended = step == self.sampler.steps
         last = self.history.records[-1]
         losses_finite = math.isfinite(last["train/loss"] + last.get("eval/loss", 0))
-        if self._skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.sampler.steps) or (
+        if self.history.skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.sampler.steps) or (
             ended and not losses_finite
         ):
             raise RunError(
                 f"step {step}: the run has diverged, and its loss or gradient is not finite. "
                 "No model was saved. Lower train.lr."
-            )
+            ).shared()

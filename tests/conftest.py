@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -82,5 +83,33 @@ def cli(base, capsys):
         capsys.readouterr()
         status = main([command, "--config", "base.yaml", *map(str, arguments)])
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def during(monkeypatch):
+    """`during(step, action)` has the next run call `action(trainer)` in that step."""
+    from finetune.trainer import Trainer
+
+    actions, train_step = {}, Trainer.train_step
+
+    def hooked(trainer, step):
+        actions.pop(step, bool)(trainer)
+        return train_step(trainer, step)
+
+    monkeypatch.setattr(Trainer, "train_step", hooked)
+    return actions.__setitem__
+
+
+@pytest.fixture
+def stopped(cli, during):
+    """Train, and send SIGTERM during a step. Gives the log."""
+
+    def run(step, *arguments):
+        during(step, lambda _: signal.raise_signal(signal.SIGTERM))
+        status, _, err = cli("train", *arguments)
+        assert status == 143, err
+        return err
 
     return run

@@ -64,9 +64,9 @@ def make_config(keys):
 
 
 def make_trainer(keys):
-    config, accelerator, _, _, corpus = inputs = load_inputs(make_config(keys))
-    prepared = prepare(config, corpus, inputs.load_model(), accelerator)
-    return Trainer(config, corpus, prepared, lambda metrics: None)
+    config, group, _, _, corpus = inputs = load_inputs(make_config(keys))
+    prepared = prepare(config, corpus, inputs.load_model(), group)
+    return Trainer(config, corpus, prepared)
 
 
 def series(records, key):
@@ -79,6 +79,25 @@ def read_metrics(folder="run"):
 
     lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def curves(folder="run"):
+    """The metrics that do not depend on the clock."""
+    kept = ("step", "train/", "eval/")
+    return [{k: v for k, v in r.items() if k.startswith(kept)} for r in read_metrics(folder)]
+
+
+def weights(folder="run"):
+    return Path(folder, "model", "model.safetensors").read_bytes()
+
+
+def checkpoints(folder="run"):
+    return sorted(path.name for path in Path(folder, "checkpoints").iterdir())
+
+
+def snapshot(folder="run"):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
 
 
 def rows_of(*lengths):
@@ -128,6 +147,11 @@ def read_wandb(folder):
     [run] = Path(folder, "wandb").glob("offline-run-*")
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", run]
     return list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
+
+
+def wandb_history(folder):
+    rows = [record["history"]["item"] for record in read_wandb(folder) if "history" in record]
+    return [{k: v for k, v in row.items() if not k.startswith("_")} for row in rows]
 
 
 class Page(HTMLParser):

@@ -11,12 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from finetune.config import load_config
 from finetune.inputs import load_inputs
-from tests.support import PYTHIA, ROOT, load_stock, read_metrics, series, stock_loss
-
-
-def snapshot(folder="run"):
-    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
-    return {path: path.read_bytes() for path in files}
+from tests.support import PYTHIA, ROOT, load_stock, read_metrics, series, snapshot, stock_loss
 
 
 def test_the_documented_command_trains_a_model_that_scores_the_logged_loss(orders):
@@ -152,8 +147,8 @@ def test_bad_input_gets_a_short_message_and_exit_2(cli, tiny, arguments, message
     assert snapshot() == {}
 
 
-def test_several_processes_are_refused(cli, monkeypatch):
+@pytest.mark.parametrize("command", ["data", "compare"])
+def test_a_command_for_one_process_refuses_several(cli, monkeypatch, command):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    status, _, err = cli("train")
-    assert status == 2
-    assert "--num_processes 1" in err
+    status, _, err = cli(command)
+    assert (status, f"Start it as: finetune {command}" in err) == (2, True)

@@ -1,16 +1,100 @@
-import wandb
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
+
+import wandb
+from finetune import tracking
 from finetune.tracking import resolve_mode
-from tests.support import read_metrics, read_wandb
+from tests.mock_wandb import MockWandb
+from tests.support import read_metrics, series, snapshot, wandb_history
+
+KEY = "0123456789abcdef" * 2 + "01234567"
+LONG = ("train.steps=6", "checkpoint.every=2")
+
+
+@pytest.fixture(autouse=True)
+def fresh_client():
+    """The client reads its environment once."""
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    mock = MockWandb()
+    monkeypatch.setenv("WANDB_BASE_URL", mock.url)
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setattr(tracking, "INIT_TIMEOUT_S", 5)
+    yield mock
+    wandb.teardown()
+    mock.shutdown()
+
+
+def crash_after_5(stopped, *keys):
+    """W&B has five steps, and the newest checkpoint four."""
+    stopped(5, *keys)
+    shutil.rmtree("run/checkpoints/step-5")
+
+
+def sync():
+    subprocess.run([sys.executable, "-m", "wandb", "sync", "--yes", "run/wandb"], check=True)
 
 
 def test_with_no_key_every_metric_is_in_an_offline_run(cli):
     assert cli("train", "wandb.mode=auto")[0] == 0
-    records = read_wandb("run")
-    history = [record["history"]["item"] for record in records if "history" in record]
-    logged = [{k: v for k, v in row.items() if not k.startswith("_")} for row in history]
+    logged = wandb_history("run")
     assert logged == read_metrics()
     assert {"parity/grad_cosine", "eval/accuracy", "perf/tokens_per_s"} <= logged[-1].keys()
+
+
+@pytest.mark.parametrize("modes", [("online",) * 2, ("offline",) * 2, ("disabled", "online")])
+def test_a_resumed_run_is_one_curve_with_each_step_once(cli, stopped, server, modes):
+    crash_after_5(stopped, *LONG, f"wandb.mode={modes[0]}")
+    assert cli("train", *LONG, f"wandb.mode={modes[1]}")[0] == 0
+    if modes[1] == "offline":
+        sync()
+    [rows] = server.runs.values()
+    assert series(rows, "step") == list(range(7))
+    assert series(rows, "train/loss") == pytest.approx(series(read_metrics(), "train/loss"))
+
+
+def test_a_run_that_resumes_in_an_outage_goes_on_offline_under_its_id(cli, stopped, server):
+    stopped(4, *LONG, "wandb.mode=online")
+    server.status = 503
+    status, _, err = cli("train", *LONG, "wandb.mode=online")
+    assert (status, "cannot go online" in err) == (0, True)
+    server.status = 200
+    sync()
+    [rows] = server.runs.values()
+    assert series(rows, "step") == list(range(7))
+
+
+def test_an_outage_in_a_run_does_not_keep_it_from_ending(cli, during, server, monkeypatch):
+    monkeypatch.setattr(tracking, "FINISH_TIMEOUT_S", 1)
+    during(2, lambda _: setattr(server, "status", 503))
+    status, _, err = cli("train", "wandb.mode=online")
+    assert (status, len(read_metrics())) == (0, 4)
+    assert "the run was not closed" in err
+
+
+def test_a_wrong_key_is_no_outage(cli, server):
+    server.status = 401
+    status, _, err = cli("train", "wandb.mode=online")
+    assert (status, "W&B refuses an online run" in err) == (2, True)
+    assert not Path("run/metrics.jsonl").exists()
+
+
+def test_no_key_reaches_the_log_the_folder_or_the_uploads(cli, server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token := "hf_" + "aB3" * 12)
+    status, out, err = cli("train", "wandb.mode=online")
+    seen = [(out + err + json.dumps(server.runs)).encode(), *snapshot().values(), *server.uploads]
+    assert (status, len(server.runs), bool(server.uploads)) == (0, 1, True)
+    assert not [text for text in seen if KEY.encode() in text or token.encode() in text]
 
 
 def test_auto_goes_online_with_a_key_unless_the_environment_says_not_to(monkeypatch):

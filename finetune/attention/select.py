@@ -58,7 +58,7 @@ def select_backend(
             [("backend", "ms", "error", ""), *(_line(*pair, chosen) for pair in outcomes.items())]
         ),
     )
-    reason = "the fastest" if fastest else "the first in attention.backend"
+    reason = "the fastest" if fastest else f"the first of {', '.join(names)}"
     trials = [
         {"backend": name, "milliseconds": o.milliseconds, "error": o.error, "failure": o.failure}
         for name, o in outcomes.items()

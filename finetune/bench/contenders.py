@@ -9,23 +9,25 @@ from finetune.batch import count_tokens, count_trained, micro_batches
 from finetune.bench.workload import random_corpus, random_model
 from finetune.config import Config
 from finetune.data.sample import Sampler
-from finetune.device import make_accelerator, synchronize
+from finetune.device import synchronize
+from finetune.distributed import join_group
+from finetune.history import Metrics
 from finetune.memory.allocator import MemoryMeter, probe_allocator
 from finetune.optim import learning_rate, make_adamw, set_learning_rate
 from finetune.prepare import prepare
-from finetune.trainer import Metrics, Trainer
+from finetune.trainer import Trainer
 
 Result = tuple[list[Metrics], dict[str, Any]]
 
 
 def run_ours(config: Config, shape: str, lengths: str, expandable_requested: bool) -> Result:
-    accelerator = make_accelerator()
-    if accelerator.device.type == "cuda":
-        probe_allocator(accelerator.device, expandable_requested)
+    group = join_group()
+    if group.device.type == "cuda":
+        probe_allocator(group.device, expandable_requested)
     corpus = random_corpus(lengths, config)
-    model = random_model(shape, "eager", config, accelerator.device)
-    prepared = prepare(config, corpus, model, accelerator)
-    trainer = Trainer(config, corpus, prepared, publish=lambda metrics: None)
+    model = random_model(shape, "eager", config, group.device)
+    prepared = prepare(config, corpus, model, group)
+    trainer = Trainer(config, corpus, prepared)
     trainer.train()
     records, spent = trainer.history.records, trainer.history.parity_seconds
     checks = [record["parity/seconds"] for record in records if "parity/seconds" in record]
@@ -35,7 +37,7 @@ def run_ours(config: Config, shape: str, lengths: str, expandable_requested: boo
 
 def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size: int) -> Result:
     """The stock model and loss with SDPA: fp32 weights, bf16 autocast, fused AdamW, clipping."""
-    device = make_accelerator().device
+    device = join_group().device
     corpus = random_corpus(lengths, config)
     batch_shape = corpus.shape(micro_batch_size)
     model = random_model(shape, "sdpa", config, device).train()
@@ -68,7 +70,7 @@ def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size:
         speed = count_tokens(rows) / (time.perf_counter() - start)
         records.append(
             {"step": step, "train/loss": total.item(), "perf/tokens_per_s": speed}
-            | memory.metrics(step)
+            | memory.metrics()
         )
     choices = {"precision": "bf16", "block_precision": "bf16", "attention": "sdpa"}
     return records, choices | {"micro_batch_size": micro_batch_size}

@@ -9,6 +9,8 @@ SHAPES = {
     "pythia-160m": (768, 12, 12),
     "pythia-410m": (1024, 24, 16),
     "pythia-1.4b": (2048, 24, 16),
+    "pythia-6.9b": (4096, 32, 32),
+    "neox-20b": (6144, 44, 64),
 }
 WARM_UP_STEPS = 2
 DEFAULTS = {

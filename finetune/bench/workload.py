@@ -15,11 +15,9 @@ from finetune.data.examples import Examples
 VOCABULARY = 50304
 
 
-def random_model(
-    shape: str, attention: str, config: Config, device: torch.device
-) -> PreTrainedModel:
+def architecture(shape: str, config: Config) -> GPTNeoXConfig:
     width, layers, heads = SHAPES[shape]
-    architecture = GPTNeoXConfig(
+    return GPTNeoXConfig(
         vocab_size=VOCABULARY,
         hidden_size=width,
         intermediate_size=4 * width,
@@ -27,10 +25,15 @@ def random_model(
         num_attention_heads=heads,
         max_position_embeddings=config.data.max_length,
     )
+
+
+def random_model(
+    shape: str, attention: str, config: Config, device: torch.device
+) -> PreTrainedModel:
     torch.manual_seed(config.train.seed)
     with device:
         return AutoModelForCausalLM.from_config(
-            architecture, attn_implementation=attention, dtype=torch.float32
+            architecture(shape, config), attn_implementation=attention, dtype=torch.float32
         )
 
 

@@ -18,6 +18,7 @@ from finetune.config.document import MOST_BYTES, NULL, compose, entries
 from finetune.config.schema import Columns, Config, Source, dotted_keys
 from finetune.decode import read_text
 from finetune.errors import InputError
+from finetune.redact import redact
 
 _KEYS = dotted_keys()
 _SECTIONS = {key[:end] for key in _KEYS for end, letter in enumerate(key) if letter == "."}
@@ -163,6 +164,11 @@ def _parse_overrides(overrides: Sequence[str]) -> Settings:
 def _validate(settings: Settings, source: str) -> Config:
     tree: dict[str, Any] = {"model": {}, "data": {}}
     for key, setting in settings.items():
+        if redact(text := str(setting.value)) != text:
+            raise InputError(
+                f"{setting.origin}: {key} holds a key or a login, and a config gets saved and "
+                "uploaded. Put keys in HF_TOKEN and WANDB_API_KEY."
+            )
         *sections, name = key.split(".")
         branch = tree
         for section in sections:

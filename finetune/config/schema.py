@@ -105,6 +105,7 @@ class DataConfig(Section):
 class TrainConfig(Section):
     steps: Positive | None = None
     epochs: Annotated[float, Field(gt=0)] = 1
+    max_minutes: Annotated[float, Field(gt=0)] | None = None
     batch_size: Positive = 8
     micro_batch_size: Auto | Positive = "auto"
     lr: Annotated[float, Field(ge=0)] = 2e-5
@@ -147,6 +148,16 @@ class EvalConfig(Section):
     every: Count = 100
 
 
+class CheckpointConfig(Section):
+    every: Auto | Count = "auto"
+    keep: Count = 2
+    allow_changes: bool = False
+
+
+class DistributedConfig(Section):
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+
+
 class WandbConfig(Section):
     project: Text = "finetune"
     group: Text | None = None
@@ -162,6 +173,8 @@ class Config(Section):
     memory: MemoryConfig = MemoryConfig()
     parity: ParityConfig = ParityConfig()
     eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    distributed: DistributedConfig = DistributedConfig()
     wandb: WandbConfig = WandbConfig()
     output: Text = "runs/default"
 

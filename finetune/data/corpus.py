@@ -4,8 +4,10 @@ import logging
 import math
 from array import array
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import xxhash
 
 from finetune.batch import BatchShape
 from finetune.config.schema import Config, DataConfig
@@ -35,6 +37,18 @@ class Corpus:
             longest_example=max(int(part.examples.lengths.max()) for part in parts),
             most_examples=max(int(part.sizes.max()) for part in parts),
         )
+
+    @cached_property
+    def digest(self) -> str:
+        """Of every token and label, in its row. Checkpoints store it, so it must stay as it is."""
+        total = xxhash.xxh3_128()
+        for rows in (self.train, self.eval):
+            total.update(np.array([len(rows), *rows.sizes], "<i8").data)
+            total.update(rows.examples.lengths.astype("<i4").data)
+            for example in rows.examples:
+                total.update(example.input_ids.data)
+                total.update(example.labels.data)
+        return total.hexdigest()
 
 
 def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> Corpus:

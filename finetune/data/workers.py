@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from finetune.errors import RunError
+from finetune.signals import stop_signals
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -72,6 +73,9 @@ def _start(work: Callable[[Any], Any]) -> None:
     _work = work
     gc.freeze()  # or each full collection would copy the heap that is shared with the parent
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.set_wakeup_fd(-1)
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
     threading.Thread(target=_follow_parent, daemon=True).start()
 

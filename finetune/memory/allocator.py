@@ -68,19 +68,21 @@ def reserve_spare(device: torch.device, small_mib: int) -> None:
 
 
 class MemoryMeter:
-    """The peaks since it was made, and the allocator's requests to the driver since step 1."""
+    """The peaks since it was made, and the allocator's requests to the driver since the first
+    step that it saw.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._requests_by_step_1 = 0
+        self._requests_by_step_1: int | None = None
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
-    def metrics(self, step: int) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         if self.device.type != "cuda":
             return {}
         stats = torch.cuda.memory_stats(self.device)
-        if step == 1:
+        if self._requests_by_step_1 is None:
             self._requests_by_step_1 = stats["num_device_alloc"]
         return {
             "memory/allocated_gib": stats["allocated_bytes.all.peak"] / GIB,

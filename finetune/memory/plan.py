@@ -9,8 +9,6 @@ from finetune.config import Config
 # faster. The bounds are in tokens.
 BUSY_ELEMENTS = 2**25
 FEWEST_BUSY_TOKENS, MOST_TOKENS = 16384, 65536
-# An fp32 weight, its gradient and two moments, and the half-precision copy kept for backward.
-BYTES_PER_WEIGHT = 18
 # What a block keeps for backward, per token and unit of width, in half precision.
 BYTES_PER_ACTIVATION = 36
 BYTES_PER_CHECKPOINT = 4
@@ -22,7 +20,7 @@ class Plan(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    weights: int
+    weight_bytes: int  # of all that does not grow with the batch
     layers: int
     width: int
     row_length: int
@@ -41,13 +39,16 @@ class Footprint(NamedTuple):
             else self.layers * block
         )
         tokens = plan.micro_batch_size * self.row_length
-        return self.weights * BYTES_PER_WEIGHT + tokens * self.width * kept
+        return self.weight_bytes + tokens * self.width * kept
+
+    def fits(self, plan: Plan, available_bytes: int) -> bool:
+        return self.estimate_bytes(plan) <= 0.9 * available_bytes
 
 
 def candidate_plans(
     config: Config, step_rows: int, footprint: Footprint, available_bytes: int | None
 ) -> list[Plan]:
-    """`step_rows` is the most that a step has. `available_bytes` is None on a CPU."""
+    """`step_rows` is the most that a step gives one process. `available_bytes` is None on a CPU."""
     size, checkpointing = config.train.micro_batch_size, config.memory.checkpointing
     if available_bytes is None:
         return [Plan(1 if size == "auto" else min(size, step_rows), checkpointing is True)]
@@ -61,5 +62,5 @@ def candidate_plans(
         sizes = [min(size, step_rows)]
     options = (False, True) if checkpointing == "auto" else (checkpointing,)
     plans = [Plan(rows, option) for option in options for rows in sizes]
-    fitting = [plan for plan in plans if footprint.estimate_bytes(plan) <= 0.9 * available_bytes]
+    fitting = [plan for plan in plans if footprint.fits(plan, available_bytes)]
     return fitting or plans[-1:]

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from finetune.attention import Backend
 from finetune.batch import Batch
@@ -24,6 +25,7 @@ class Recipe:
     mlp_dtype: torch.dtype
     dtype: torch.dtype  # of all other matmuls
     compiled: bool
+    sharded: bool = False  # then a weight must not outlive its block's forward pass
     stock_rotary: bool = False
     stock_loss: bool = False
 
@@ -62,8 +64,11 @@ class Family(nn.Module, ABC):
         return "none, as the model runs its own forward"
 
     def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding | None:
-        """Call before `tune`. None if the blocks cannot have a precision of their own."""
+        """Call before `fuse`. None if the blocks cannot have a precision of their own."""
         return None
+
+    def fuse(self) -> None:
+        """Swap in modules of ours. Call once, before `tune` and before any hook is put on them."""
 
     @abstractmethod
     def tune(self, recipe: Recipe) -> str:
@@ -78,3 +83,7 @@ class Family(nn.Module, ABC):
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         elif self.model.is_gradient_checkpointing:
             self.model.gradient_checkpointing_disable()
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from accelerate import init_empty_weights
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -75,4 +76,14 @@ def load_model(name: str) -> PreTrainedModel:
             f"model.name: {name!r} lacks {len(missing)} of its weights, {missing[0]} among them. "
             "Give a whole checkpoint of a causal language model."
         )
+    return model
+
+
+def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
+    """As `load_model` would give it, but its weights take no memory and have no values."""
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(
+            architecture, dtype=torch.float32, attn_implementation="eager"
+        )
+    model.tie_weights()
     return model

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from finetune.batch import Example, Row, count_trained, first_rows
 from finetune.config import Config, with_values
@@ -13,8 +12,9 @@ from finetune.device import DTYPES, half_precision
 from finetune.dropout import without_dropout
 from finetune.emulation import emulate_if_missing
 from finetune.errors import RunError, first_line
-from finetune.inputs import load_inputs
-from finetune.model.stock import usual_attention
+from finetune.inputs import Inputs, load_inputs
+from finetune.memory.fit import choose_placement
+from finetune.model.stock import Stock, usual_attention
 from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.figures import Gradients, Parity, from_gradients
 from finetune.parity.reference import Reference
@@ -39,15 +39,15 @@ def audit(config: Config, tokens: int) -> dict[str, Any]:
 
 def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
-    accelerator, corpus = inputs.accelerator, inputs.corpus
-    rows = first_rows(corpus.train, tokens)
+    group, corpus = inputs.group, inputs.corpus
+    rows = first_rows(corpus.train, tokens, group.size)
     examples, tokens = [example for row in rows for example in row], count_trained(rows)
-    stock = inputs.load_model().to(accelerator.device)
-    half = half_precision(config.train.precision, accelerator.device)
+    half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
-    stock_half = _stock_half(stock, examples, DTYPES[half])  # before the weights are centred
+    stock_half = _stock_half(inputs, examples, DTYPES[half])
 
-    prepared = prepare(config, corpus, stock, accelerator)
+    stock = inputs.load_model()
+    prepared = prepare(config, corpus, stock, group)
     engine, limits = prepared.engine, config.parity
     assert prepared.checker
     log.info("parity: running the reference")
@@ -57,12 +57,12 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         engine.zero_grad()
         with without_dropout(engine.model):
             loss = engine.backward(laid_out)
-        return from_gradients((loss, engine.gradients()), reference, tokens)
+        return from_gradients((loss, engine.gradients()), reference, tokens, engine.placement)
 
     def describe(parity: Parity) -> dict[str, Any]:
         return parity._asdict() | {"passed": not parity.faults(limits)}
 
-    beside = describe(from_gradients(stock_half, reference, tokens))
+    beside = describe(from_gradients(stock_half, reference, tokens, engine.placement))
     del stock_half
     log.info("parity: running the fast path")
     parity = measure(rows)
@@ -81,13 +81,17 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
 
 
 def _stock_half(
-    stock: PreTrainedModel, examples: Sequence[Example], dtype: torch.dtype
+    inputs: Inputs, examples: Sequence[Example], dtype: torch.dtype
 ) -> tuple[float, Gradients]:
-    """What a usual trainer computes: the checkpoint as it is, SDPA, and autocast."""
-    usual = Reference(stock)
+    """What a usual trainer computes: the checkpoint as it is, uncentred, SDPA, and autocast."""
+    stock = inputs.load_model()
+    model, usual = Stock(stock), Reference(stock)
+    placement = choose_placement(inputs.config, inputs.corpus, model, inputs.group)
+    placement.place(model)
+    usual.follow(stock, placement)
     usual.model.set_attn_implementation(usual_attention(stock))
     gain = STOCK_FP16_GAIN if dtype == torch.float16 else 1.0
-    with emulate_if_missing(dtype, stock.device):
+    with emulate_if_missing(dtype, placement.device):
         loss, grads = usual.differentiate(examples, gain, dtype=dtype)
     return loss, {name: grad.div_(gain) for name, grad in grads.items()}
 

@@ -31,7 +31,7 @@ class Checker:
                 with keep_random_state(self.engine.device), without_dropout(self.engine.model):
                     return self._compare([[_tail(e, self.longest) for e in row] for row in rows])
             except torch.OutOfMemoryError:
-                if self.longest <= SHORTEST_CUT:
+                if self.longest <= SHORTEST_CUT or not self.engine.placement.can_retry:
                     raise
             finally:
                 self.engine.zero_grad()
@@ -47,19 +47,20 @@ class Checker:
 
         The training's own buffers take ours, then minus the reference's, then ours on top.
         """
-        engine, tokens = self.engine, count_trained(rows)
+        engine, placement, tokens = self.engine, self.engine.placement, count_trained(rows)
         engine.zero_grad()
         loss = engine.backward(rows)
-        ours = squares(engine.gradients())
+        ours = squares(engine.gradients(), placement)
         engine.zero_grad()
 
         gain = engine.gain(rows)
         examples = [example for row in rows for example in row]
         reference_loss, buffers = self.reference.differentiate(examples, -gain, engine.gradients())
-        theirs = squares(buffers, gain)
+        theirs = squares(buffers, placement, gain)
 
         engine.accumulate(rows, gain)
-        return from_squares(loss, reference_loss, ours, theirs, squares(buffers, gain), tokens)
+        errors = squares(buffers, placement, gain)
+        return from_squares(loss, reference_loss, ours, theirs, errors, tokens)
 
 
 def _tail(example: Example, length: int) -> Example:

@@ -107,6 +107,7 @@ def _swap(
         torch.float32 if "precision" in parts else recipe.mlp_dtype,
         torch.float32 if "precision" in parts else recipe.dtype,
         compiled=False,
+        sharded=recipe.sharded,
         stock_rotary="rotary" in parts,
         stock_loss="loss" in parts,
     )

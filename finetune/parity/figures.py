@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.config.schema import ParityConfig
+from finetune.distributed import Placement, local
 
 Gradients = Mapping[str, Tensor]
 Squares = Mapping[str, float]  # the squared norm of each weight's gradient
@@ -52,27 +53,35 @@ class Parity(NamedTuple):
         return [fault for fault, passed in tests.items() if not passed]
 
 
-def squares(grads: Gradients, gain: float = 1.0) -> dict[str, float]:
+def squares(grads: Gradients, placement: Placement, gain: float = 1.0) -> dict[str, float]:
     """Of the gradients divided by `gain`."""
-    totals = torch.stack([_square(grad) for grad in grads.values()]) / gain**2
-    return dict(zip(grads, totals.tolist(), strict=True))
+    totals = _totals({name: _square(grad) for name, grad in grads.items()}, placement)
+    return {name: square / gain**2 for name, square in totals.items()}
+
+
+def _totals(own: Mapping[str, Tensor], placement: Placement) -> dict[str, float]:
+    return dict(zip(own, placement.whole(torch.stack(list(own.values()))).tolist(), strict=True))
 
 
 def _square(grad: Tensor) -> Tensor:
     # Row by row: on a CPU the norm of a whole large matrix loses digits.
-    return torch.linalg.vector_norm(grad, dim=-1).double().square().sum()
+    return torch.linalg.vector_norm(local(grad), dim=-1).double().square().sum()
 
 
 def from_gradients(
-    ours: tuple[float, Gradients], reference: tuple[float, Gradients], tokens: int
+    ours: tuple[float, Gradients],
+    reference: tuple[float, Gradients],
+    tokens: int,
+    placement: Placement,
 ) -> Parity:
     """Each side is a loss and its gradients."""
     (loss, grads), (reference_loss, expected) = ours, reference
     errors = {
-        name: _square(torch.as_tensor(grads.get(name, 0) - expected.get(name, 0))).item()
-        for name in (*expected, *grads.keys() - expected.keys())
+        name: _square(torch.as_tensor(grads.get(name, 0) - expected.get(name, 0)))
+        for name in {**expected, **grads}
     }
-    return from_squares(loss, reference_loss, squares(grads), squares(expected), errors, tokens)
+    sides = squares(grads, placement), squares(expected, placement)
+    return from_squares(loss, reference_loss, *sides, _totals(errors, placement), tokens)
 
 
 def from_squares(

@@ -12,27 +12,34 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.batch import IGNORED, Example
+from finetune.distributed import Group, Placement
 from finetune.dropout import without_dropout
 
 
 class Reference:
     def __init__(self, model: PreTrainedModel) -> None:
-        """Copy `model` as loaded, before it is tuned.
+        """Copy `model` as loaded, before it is fused.
 
         The copy's weights share memory with the original's, which are those that get exported.
         """
         shared = {id(weight): nn.Parameter(weight.detach()) for weight in model.parameters()}
         self.model = copy.deepcopy(model, shared)
+        self.placement = Placement(Group(model.device))
         if self.model.supports_gradient_checkpointing:
             # Eager attention would otherwise keep every layer's scores.
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def follow(self, model: PreTrainedModel, placement: Placement) -> None:
+        """The original has been placed. From now on the processes share the examples."""
+        placement.lend(model, self.model)
+        self.placement = placement
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> float:
         """The mean loss over the trained tokens."""
         self.model.eval()
         with _full_fp32():
-            return sum(share.item() for share in self._shares(examples, torch.float32))
+            return self._total([share.item() for share in self._shares(examples, torch.float32)])
 
     def differentiate(
         self,
@@ -43,27 +50,33 @@ class Reference:
     ) -> tuple[float, dict[str, Tensor]]:
         """The mean loss, and its gradient times `gain`, by the weights' names.
 
-        The gradient is added to the tensors of `into`, if given, and then takes no memory.
+        The gradient goes into the zeros of `into`, if given, and then takes no memory.
         Another `dtype` makes this stock mixed precision, which is no reference.
         """
         weights = dict(self.model.named_parameters())
         for name, grad in (into or {}).items():
             weights[name].grad = grad
-        total = 0.0
+        shares = []
         try:
             with without_dropout(self.model), _full_fp32():
                 for share in self._shares(examples, dtype):
                     (share * gain).backward()
-                    total += share.item()
-            return total, {name: w.grad for name, w in weights.items() if w.grad is not None}
+                    shares.append(share.item())
+            grads = {name: w.grad for name, w in weights.items() if w.grad is not None}
+            self.placement.combine(grads.values())
+            return self._total(shares), grads
         finally:
             self.model.zero_grad(set_to_none=True)
 
+    def _total(self, shares: list[float]) -> float:
+        return sum(self.placement.group.gather(sum(shares)))
+
     def _shares(self, examples: Sequence[Example], dtype: torch.dtype) -> Iterator[Tensor]:
-        """Each example's part of the mean loss."""
-        device = self.model.device
+        """Each example's part of the mean loss. A process with too few makes up with zeros."""
+        device = self.placement.device
         counts = [int((example.labels[1:] != IGNORED).sum()) for example in examples]
-        for example, count in zip(examples, counts, strict=True):
+        own, most = self.placement.group.take_turns(list(zip(examples, counts, strict=True)))
+        for example, count in [*own, (examples[0], 0)][:most]:
             ids, labels = (torch.tensor(part, dtype=torch.long, device=device) for part in example)
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                 loss = self.model(input_ids=ids[None], labels=labels[None], use_cache=False).loss

@@ -13,7 +13,9 @@ class Schedule:
     A check changes nothing in a run, so `auto` is free to go by the clock.
     """
 
-    def __init__(self, every: Literal["auto"] | int, steps: int) -> None:
+    def __init__(self, every: Literal["auto"] | int, steps: int, first: int = 1) -> None:
+        """`first`: of this start. A resumed run may be on another GPU, with other kernels."""
+        self._first = first
         self._every = every
         self._steps = steps
         self._last_step = 0
@@ -21,7 +23,7 @@ class Schedule:
 
     def is_due(self, step: int, training_s: float) -> bool:
         """`training_s`: the time spent on all steps so far."""
-        if step in (1, self._steps):
+        if step in (self._first, self._steps):
             return self._every != 0
         if self._every != "auto":
             return self._every > 0 and step % self._every == 0

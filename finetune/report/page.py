@@ -8,6 +8,8 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from finetune.config import Config
+from finetune.durable import replace_text
+from finetune.redact import redact
 from finetune.report.charts import Records, draw_charts
 
 
@@ -42,4 +44,4 @@ def write_page(
             config.model_dump(mode="json"), sort_keys=False, allow_unicode=True
         ),
     )
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    replace_text(path, redact(page))

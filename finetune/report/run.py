@@ -15,7 +15,9 @@ def write_run_report(
     """`problem` is why the run ended early, if it did."""
     tone: Literal["good", "bad", "neutral"] = "bad"
     parity = summary.get("parity")
-    if problem:
+    if summary["status"] == "stopped" and not (parity and parity["failed"]):
+        tone, verdict = "neutral", problem
+    elif problem:
         verdict = f"The run stopped: {problem}"
     elif not parity:
         tone, verdict = "neutral", "The run finished. Parity was not checked."

@@ -5,7 +5,7 @@ from finetune.memory.settings import VARIABLES, request_expandable_segments
 from tests.support import make_config
 
 GIB = 2**30
-PYTHIA_1_4B = Footprint(1_414_647_808, 24, 2048, 2048, True)
+PYTHIA_1_4B = Footprint(18 * 1_414_647_808, 24, 2048, 2048, True)
 
 
 def plans(gib, rows=32, **keys):
@@ -24,7 +24,7 @@ def test_less_memory_means_fewer_rows_and_then_checkpointing(gib, best):
 @pytest.mark.parametrize(("width", "rows"), [(128, 32), (1024, 16), (2048, 8), (4096, 8)])
 def test_a_narrow_model_takes_more_rows_at_once(width, rows):
     config = make_config({"model.name": "m", "data.train": "d"})
-    footprint = Footprint(10**7, 6, width, 2048, True)
+    footprint = Footprint(18 * 10**7, 6, width, 2048, True)
     assert candidate_plans(config, 64, footprint, 78 * GIB)[0] == Plan(rows, False)
 
 

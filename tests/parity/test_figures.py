@@ -6,7 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.config.schema import ParityConfig
+from finetune.distributed import Group, Placement
 from finetune.parity.figures import Parity, from_gradients
+
+ALONE = Placement(Group(torch.device("cpu")))
 
 NAMES = ("embed.weight", "layers.0.a.weight", "layers.0.b.bias", "layers.10.a.weight")
 
@@ -17,7 +20,7 @@ def gradients(seed):
 
 
 def compare(ours, theirs):
-    return from_gradients((1.0, ours), (1.0, theirs), 1)
+    return from_gradients((1.0, ours), (1.0, theirs), 1, ALONE)
 
 
 @given(st.integers(1, 1000), st.floats(-3, 3), st.floats(0.001, 10))
@@ -45,7 +48,9 @@ def test_a_gradient_without_a_direction_fails(value):
 
 
 def test_a_loss_that_is_not_a_number_fails():
-    assert from_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1).faults(ParityConfig())
+    assert from_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1, ALONE).faults(
+        ParityConfig()
+    )
 
 
 def test_nan_fails_every_limit():

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from finetune.kernels.rotary import RotarySplit
@@ -17,20 +18,26 @@ class FusedBlock(GradientCheckpointingLayer):
     autocast: the compiler applies the caller's autocast to the whole backward pass.
     """
 
-    def __init__(self, stock: Any, recipe: Recipe, split: RotarySplit, turned: int) -> None:
-        """`turned`: how many of a head's dimensions rotary turns."""
+    def __init__(self, stock: Any) -> None:
         super().__init__()
         for name, module in stock.named_children():
             self.add_module(name, module)
         self.use_parallel_residual: bool = stock.use_parallel_residual
+
+    def tune(self, recipe: Recipe, split: RotarySplit, turned: int) -> None:
+        """`turned`: how many of a head's dimensions rotary turns."""
         self.backend = recipe.backend
         self.mlp_dtype = recipe.mlp_dtype
         self.split = split
+        self.recast = recipe.sharded and recipe.compiled
         # Where a constant in the QKV output matters. In unturned keys, softmax ignores it.
         problem = self.backend.problem
         matters = torch.ones(problem.heads, 3, problem.head_size, device=problem.device)
         matters[:, 1, turned:] = 0
         self.register_buffer("matters", matters.flatten(), persistent=False)
+        self._compiled_call_impl = None
+        if recipe.compiled:
+            self.compile(fullgraph=True, dynamic=False)
 
     def forward(
         self, hidden: Tensor, tables: tuple[Tensor, Tensor], layout: Any, sample: Tensor | None
@@ -38,39 +45,47 @@ class FusedBlock(GradientCheckpointingLayer):
         """hidden: [rows, length, width]. sample: flat indices of tokens, to centre on."""
         attention, mlp, problem = self.attention, self.mlp, self.backend.problem
         norm, dtype = self.input_layernorm, problem.dtype
-        qkv = _project(hidden, norm, attention.query_key_value, dtype, sample, self.matters)
+        qkv = self._project(hidden, norm, attention.query_key_value, dtype, sample, self.matters)
         parts = self.split(qkv.unflatten(-1, (problem.heads, 3, -1)), *tables)
         dropout = problem.dropout if attention.training else 0.0
         mixed = self.backend.attend(*parts, layout, dropout).flatten(2)
-        mixed = _linear(mixed, attention.dense.weight, attention.dense.bias, dtype)
+        mixed = self._linear(mixed, attention.dense.weight, attention.dense.bias, dtype)
         attended = hidden + self.post_attention_dropout(mixed)
 
         source = hidden if self.use_parallel_residual else attended
         norm, dtype = self.post_attention_layernorm, self.mlp_dtype
-        wide = _project(source, norm, mlp.dense_h_to_4h, dtype, sample)
-        narrow = _linear(mlp.act(wide), mlp.dense_4h_to_h.weight, mlp.dense_4h_to_h.bias, dtype)
+        wide = self._project(source, norm, mlp.dense_h_to_4h, dtype, sample)
+        down = mlp.dense_4h_to_h
+        narrow = self._linear(mlp.act(wide), down.weight, down.bias, dtype)
         return attended + self.post_mlp_dropout(narrow)
 
+    def _project(
+        self,
+        hidden: Tensor,
+        norm: nn.Module,
+        linear: nn.Linear,
+        dtype: torch.dtype,
+        sample: Tensor | None,
+        matters: Tensor | float = 1.0,
+    ) -> Tensor:
+        if sample is None or dtype != torch.float16:
+            return self._linear(norm(hidden), linear.weight, linear.bias, dtype)
+        # W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
+        # is formed in fp32, and dropped where it does not matter, with its gradient's noise.
+        mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(0).detach()
+        constant = linear.weight.mv(mean) + (0 if linear.bias is None else linear.bias)
+        return self._linear(norm(hidden) - mean, linear.weight, constant * matters, dtype)
 
-def _project(
-    hidden: Tensor,
-    norm: nn.Module,
-    linear: nn.Linear,
-    dtype: torch.dtype,
-    sample: Tensor | None,
-    matters: Tensor | float = 1.0,
-) -> Tensor:
-    if sample is None or dtype != torch.float16:
-        return _linear(norm(hidden), linear.weight, linear.bias, dtype)
-    # W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
-    # is formed in fp32, and dropped where it does not matter, with its gradient's noise.
-    mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(0).detach()
-    constant = linear.weight.mv(mean) + (0 if linear.bias is None else linear.bias)
-    return _linear(norm(hidden) - mean, linear.weight, constant * matters, dtype)
+    def _linear(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        # Most CPUs have no fp16 matmul. Rounded operands, summed in fp32, are what a GPU computes.
+        compute = torch.float32 if dtype == torch.float16 and not inputs.is_cuda else dtype
 
+        def cast(operand: Tensor) -> Tensor:
+            return operand.to(dtype).to(compute)
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    # Most CPUs have no fp16 matmul. Rounded operands, summed in fp32, are what a GPU computes.
-    compute = torch.float32 if dtype == torch.float16 and not inputs.is_cuda else dtype
-    operands = [p.to(dtype).to(compute) for p in (inputs, weight, bias) if p is not None]
-    return nn.functional.linear(*operands).to(dtype)
+        # Kept for the backward pass, the rounded weights of all blocks would be a whole model.
+        rounded = checkpoint(cast, weight, use_reentrant=False) if self.recast else cast(weight)
+        shift = None if bias is None else cast(bias)
+        return nn.functional.linear(cast(inputs), rounded, shift).to(dtype)

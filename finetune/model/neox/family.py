@@ -25,16 +25,18 @@ class NeoX(Family):
     def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding:
         return rounding.measure_rounding(self.model, input_ids, part)
 
+    def fuse(self) -> None:
+        blocks = self.model.gpt_neox.layers
+        for index, block in enumerate(blocks):
+            blocks[index] = FusedBlock(block)
+
     def tune(self, recipe: Recipe) -> str:
         self.recipe = recipe
         self.loss = HeadLoss(recipe.dtype, recipe.compiled)
         kind, split = _rotary_for(recipe)
         turned = offsets.turned_dimensions(self.model)
-        blocks = self.model.gpt_neox.layers
-        for index, block in enumerate(blocks):
-            blocks[index] = FusedBlock(block, recipe, split, turned)
-            if recipe.compiled:
-                blocks[index].compile(fullgraph=True, dynamic=False)
+        for block in self.model.gpt_neox.layers:
+            block.tune(recipe, split, turned)
         return f"{kind} rotary, {recipe.attention} attention, chunked loss"
 
     def forward(self, batch: Batch) -> Scores:

@@ -1,0 +1,92 @@
+"""What a checkpoint costs training, on random weights.
+
+    python benchmarks/checkpoint_stall.py pythia-1.4b FOLDER [--saves 3] [KEY=VALUE ...]
+
+The stall is the time from the save's start to the end of the first step after the write, less what
+those steps take without one. FOLDER should be on the disk that runs will use.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from finetune.bench.options import DEFAULTS, SHAPES
+from finetune.bench.workload import random_corpus, random_model
+from finetune.checkpoint.saver import Saver, restore
+from finetune.checkpoint.space import checkpoint_bytes
+from finetune.checkpoint.store import State, Store
+from finetune.config import apply_overrides
+from finetune.device import device_name
+from finetune.distributed import join_group
+from finetune.memory.allocator import GIB
+from finetune.memory.settings import request_expandable_segments
+from finetune.prepare import prepare
+from finetune.trainer import Trainer
+
+QUIET_STEPS = 5
+
+
+def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
+    config, group = apply_overrides(DEFAULTS | {"parity.every": 0}, overrides), join_group()
+    corpus = random_corpus("full", config)
+    model = random_model(shape, "eager", config, group.device)
+    trainer = Trainer(config, corpus, prepare(config, corpus, model, group))
+    engine, history, store = trainer.engine, trainer.history, Store(folder / "checkpoints")
+    saver = Saver(store, 1, engine)
+
+    def step() -> float:
+        start = time.perf_counter()
+        trainer.train_step(1)
+        history.step = history.tokens  # any number that rises
+        return time.perf_counter() - start
+
+    def save(label: str) -> None:
+        usual_s = statistics.median(step() for _ in range(QUIET_STEPS))
+        start = time.perf_counter()
+        saver.save(State({}, {}, {}, None, engine.loss_scale, history))
+        steps = [step()]
+        while saver.busy:
+            steps.append(step())
+        stall_s = time.perf_counter() - start - len(steps) * usual_s
+        saver.prune()
+        saver.wait()
+        if saver.failure:
+            raise saver.failure
+        print(
+            f"{label}: stall {stall_s:.2f} s; written in {saver.write_s:.1f} s; "
+            f"{len(steps)} steps, usually of {usual_s:.3f} s"
+        )
+
+    size = checkpoint_bytes(model.num_parameters()) / GIB
+    print(f"{device_name(group.device)}, {shape}: a checkpoint has {size:.1f} GiB")
+    trainer.memory.metrics()
+    save("straight from the device")
+    start = time.perf_counter()
+    saver.allocate_snapshot()
+    saver.wait()
+    print(f"the host's copy was allocated in {time.perf_counter() - start:.1f} s")
+    for _ in range(saves):
+        save("beside training")
+    start = time.perf_counter()
+    checkpoint = store.newest_whole()
+    assert checkpoint
+    verified = time.perf_counter()
+    restore(checkpoint, engine)
+    print(
+        f"verified in {verified - start:.1f} s, restored in {time.perf_counter() - verified:.1f} s"
+    )
+    print(trainer.memory.metrics())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--saves", type=int, default=3)
+    args = parser.parse_intermixed_args()
+    request_expandable_segments()
+    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+        measure(args.shape, Path(scratch), args.saves, args.overrides)

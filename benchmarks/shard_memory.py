@@ -1,0 +1,85 @@
+"""The memory that a sharded run takes on one of its GPUs, measured with a single GPU.
+
+    python benchmarks/shard_memory.py pythia-6.9b [--processes 8] [KEY=VALUE ...]
+
+It plays the main process, on the shipped config of that name. torch's fake backend allocates what
+a real exchange would and sends nothing, so the losses mean nothing and no speed is measured.
+"""
+
+import argparse
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import PreTrainedModel
+
+from finetune.batch import first_rows
+from finetune.bench.options import SHAPES
+from finetune.bench.workload import architecture, random_corpus
+from finetune.config import Config, load_config
+from finetune.console import console_log
+from finetune.device import device_name
+from finetune.distributed import Group
+from finetune.memory.allocator import GIB
+from finetune.memory.settings import request_expandable_segments
+from finetune.model.load import empty_model
+from finetune.prepare import prepare
+from finetune.trainer import Trainer
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Unanimous(Group):
+    def gather(self, value: Value) -> list[Value]:
+        return [value] * self.size
+
+    def most(self, number: float) -> float:
+        return number
+
+
+def repeated_model(shape: str, config: Config) -> PreTrainedModel:
+    """Matrices of one shape share their host memory, which makes a large model quick to build."""
+    model, made = empty_model(architecture(shape, config)), {}
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            values = torch.full(weight.shape, float(name.endswith("weight")))
+        elif (values := made.get(weight.shape, weight)).is_meta or "layers" not in name:
+            values = made[weight.shape] = torch.empty(weight.shape).normal_(std=0.005)
+        torch.utils.swap_tensors(weight, nn.Parameter(values))
+    return model
+
+
+def measure(shape: str, processes: int, overrides: list[str]) -> str:
+    device = torch.device("cuda", 0)
+    dist.init_process_group("fake", rank=0, world_size=processes, store=FakeStore())
+    config = load_config(shape, ["train.steps=2", *overrides])
+    corpus, model = random_corpus("full", config), repeated_model(shape, config)
+    prepared = prepare(config, corpus, model, Unanimous(device, 0, processes))
+    setup = torch.cuda.max_memory_allocated() / GIB
+    trainer = Trainer(config, corpus, prepared)
+    trainer.train_step(1)
+    trainer.memory.metrics()
+    if prepared.checker:
+        prepared.checker.check(first_rows(trainer.sampler.rows(2), config.parity.tokens, processes))
+    trainer.train_step(2)
+    trainer.engine.evaluate(corpus.eval)
+    return (
+        f"{device_name(device)}, {shape} as 1 of {processes}: {trainer.engine.shape.rows} rows at "
+        f"once; {setup:.1f} GiB allocated before step 1; {trainer.memory.metrics()}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--processes", type=int, default=8)
+    args = parser.parse_intermixed_args()
+    request_expandable_segments()
+    with console_log():
+        result = measure(args.shape, args.processes, args.overrides)
+    print(result)

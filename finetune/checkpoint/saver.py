@@ -1,0 +1,150 @@
+"""Write checkpoints, in a thread beside training, and restore one."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from finetune import durable
+from finetune.checkpoint import tensors
+from finetune.checkpoint.snapshot import Snapshot
+from finetune.checkpoint.space import Reserve, checkpoint_bytes
+from finetune.checkpoint.store import Checkpoint, State, Store
+from finetune.checkpoint.tensors import KINDS, Tensors
+from finetune.engine import Engine
+from finetune.errors import RunError
+from finetune.optim import allocate_state, set_updates
+
+log = logging.getLogger(__name__)
+
+SLOW_DISK_BYTES_PER_S = 200e6
+
+
+def restore(checkpoint: Checkpoint, engine: Engine) -> None:
+    """The weights are the centred ones, so centring is restored with them."""
+    history = checkpoint.state.history
+    if not engine.optimizer.state:
+        allocate_state(engine.optimizer)
+    with engine.group.together():
+        tensors.read_parts(checkpoint.path, checkpoint.parts, engine)
+    set_updates(engine.optimizer, history.step - history.skipped_steps)
+    engine.loss_scale = replace(checkpoint.state.loss_scale)
+
+
+class Saver:
+    """Its jobs run one after the other, and in the same order in every process."""
+
+    def __init__(self, store: Store, keep: int, engine: Engine) -> None:
+        if not engine.optimizer.state:
+            allocate_state(engine.optimizer)
+        size = checkpoint_bytes(engine.model.model.num_parameters())
+        self.store = store
+        self.write_s = size / SLOW_DISK_BYTES_PER_S  # until one has been timed
+        self._keep = keep
+        self._engine = engine
+        self._group = engine.group.with_new_channel()
+        self._snapshot = Snapshot(engine)
+        self._reserve = Reserve(store.folder.parent, size)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._last_job: Future[None] | None = None
+        self.failure: RunError | None = None  # of the first job that failed
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._last_job and not self._last_job.done())
+
+    def allocate_snapshot(self) -> None:
+        parts = self._parts()
+        self._submit(lambda: self._snapshot.allocate(parts))
+
+    def save(self, state: State) -> None:
+        """Returns as soon as training can go on."""
+        self.wait()
+        parts = self._parts()
+        self._require_finite(parts, state.history.step)
+        state = replace(
+            state,
+            loss_scale=replace(state.loss_scale),
+            history=replace(state.history, records=list(state.history.records)),
+        )
+        if self._snapshot:
+            self._snapshot.take(parts)
+        self._submit(lambda: self._write(state, parts))
+        if not self._snapshot:
+            self.wait()
+
+    def prune(self) -> None:
+        self._submit(lambda: self._group.on_main(lambda: self.store.prune(self._keep)))
+
+    def reserve(self) -> None:
+        def hold() -> None:
+            with durable.writing(self.store.folder / "step-N"):
+                self._reserve.hold()
+
+        self._submit(lambda: self._group.on_main(hold))
+
+    def wait(self) -> None:
+        if self._last_job:
+            self._last_job.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._reserve.release()
+
+    def _parts(self) -> dict[str, dict[str, torch.Tensor]]:
+        return {kind: tensors.own_part(self._engine, kind) for kind in KINDS}
+
+    def _require_finite(self, parts: Mapping[str, Tensors], step: int) -> None:
+        held = [t for part in parts.values() for t in part.values() if t.numel()]
+        largest = torch.nn.utils.get_total_norm(held, torch.inf)
+        if self._engine.group.most(not largest.isfinite().item()):
+            raise RunError(
+                f"step {step}: the run has diverged, and its weights are not finite. "
+                "Lower train.lr."
+            ).shared()
+
+    def _submit(self, job: Callable[[], Any]) -> None:
+        earlier = self._last_job
+
+        def run() -> None:
+            if earlier:
+                earlier.result()  # passes on a fault that is no RunError
+            try:
+                job()
+            except (RunError, OSError) as error:
+                self.failure = self.failure or RunError(str(error)).shared()
+
+        self._last_job = self._thread.submit(run)
+
+    def _write(self, state: State, parts: Mapping[str, Tensors]) -> None:
+        group, start = self._group, time.perf_counter()
+        path = self.store.path(state.history.step)
+        folder = durable.aside(path)
+
+        def write(kind: str) -> tuple[str, str]:
+            body = self._snapshot.body(kind) if self._snapshot else tensors.pieces(parts[kind])
+            file = folder / tensors.file_name(kind, group.rank)
+            digest = tensors.write_part(file, parts[kind], body)
+            durable.sync(file)
+            return file.name, digest
+
+        try:
+            with group.together(), durable.writing(path):
+                self._reserve.release()
+                folder.mkdir(parents=True, exist_ok=True)
+            with group.together(), durable.writing(path), ThreadPoolExecutor(len(KINDS)) as pool:
+                own = list(pool.map(write, KINDS))
+            digests = dict(pair for pairs in group.gather(own) for pair in pairs)
+            with group.together(), durable.writing(path):
+                if group.is_main:
+                    self.store.seal(state, group.size, digests)
+        finally:
+            if group.is_main:
+                shutil.rmtree(folder, ignore_errors=True)
+        self.write_s = time.perf_counter() - start
+        log.info("step %d: checkpoint written in %.1f s", state.history.step, self.write_s)

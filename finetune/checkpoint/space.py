@@ -1,0 +1,77 @@
+"""Disk space: checked before step 1, and held for the next checkpoint."""
+
+import ctypes
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from finetune.checkpoint.store import Store
+from finetune.checkpoint.tensors import BYTES_PER_WEIGHT
+from finetune.config.schema import CheckpointConfig
+from finetune.errors import RunError
+from finetune.memory.allocator import GIB, MIB
+
+# For what is not a tensor: a checkpoint's metrics, a model's tokenizer, the report.
+EXTRA_BYTES = 16 * MIB
+
+
+def checkpoint_bytes(weights: int) -> int:
+    return BYTES_PER_WEIGHT * weights + EXTRA_BYTES
+
+
+def require_space(store: Store, config: CheckpointConfig, weights: int, steps: range) -> None:
+    """For the rest of the run, which has `steps` to go."""
+    each, model = checkpoint_bytes(weights), 4 * weights + EXTRA_BYTES
+    needed = model
+    if config.keep and steps:
+        held, saves = len(store.steps()), config.keep + 1
+        if config.every != "auto":
+            saves = 1 + sum(step % (config.every or steps.stop) == 0 for step in steps[:-1])
+        # A new checkpoint is whole before an old one goes, and the model is written last.
+        more_at_once = max(min(saves, config.keep + 1 - held), 1)
+        more_at_end = min(saves, config.keep - held)
+        needed = max(more_at_once * each, more_at_end * each + model)
+    if needed > (free := shutil.disk_usage(store.folder.parent).free):
+        raise RunError(
+            f"output: the disk of {store.folder.parent} has {_size(free)} free, and the run needs "
+            f"{_size(needed)}: a checkpoint takes {_size(each)}, and the model {_size(model)}. "
+            "Free some space, choose another output, or lower checkpoint.keep."
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
+
+
+class Reserve:
+    """Keeps other programs from filling the room that the next checkpoint needs.
+
+    Its file has no name, so the room is free again however the process ends.
+    """
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._folder, self._size = folder, size
+        self._file: IO[bytes] | None = None
+
+    def hold(self) -> None:
+        """Raises only for a full disk. On a file system that cannot reserve, it holds nothing."""
+        if self._file or sys.platform != "linux":
+            return
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        # There, os.posix_fallocate would write the whole file instead.
+        allocate = ctypes.CDLL(None, use_errno=True).fallocate
+        if allocate(self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(self._size)):
+            code = ctypes.get_errno()
+            self.release()
+            if code in (errno.ENOSPC, errno.EDQUOT):
+                raise OSError(code, os.strerror(code))
+
+    def release(self) -> None:
+        if self._file:
+            self._file.truncate(0)  # some file systems free a closed file's room only later
+            self._file.close()
+            self._file = None

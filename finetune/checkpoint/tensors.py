@@ -1,0 +1,108 @@
+"""The weights and moments of a checkpoint, as safetensors files.
+
+Each process writes some rows of every tensor. The parts, in the order of their numbers, make the
+whole, so any number of processes can read what any other number wrote.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import safe_open
+from torch import Tensor
+
+from finetune.distributed import local
+from finetune.engine import Engine
+from finetune.errors import InputError
+
+# Each kind of file, and its key in AdamW's state.
+KINDS = {"weights": None, "first-moments": "exp_avg", "second-moments": "exp_avg_sq"}
+BYTES_PER_WEIGHT = 4 * len(KINDS)
+PIECE_BYTES = 2**25
+
+Tensors = Mapping[str, Tensor]
+
+
+def file_name(kind: str, part: int) -> str:
+    return f"{kind}-{part}.safetensors"
+
+
+def own_part(engine: Engine, kind: str) -> dict[str, Tensor]:
+    """The rows that this process saves. They share the memory of the live tensors."""
+    return {
+        name: held if engine.placement.sharded else held[slice(*_own_rows(len(held), engine))]
+        for name, held, _ in _held(engine, kind)
+    }
+
+
+def pieces(tensors: Tensors) -> Iterator[Tensor]:
+    """The bytes of a file's body, on the tensors' device."""
+    for tensor in tensors.values():
+        if tensor.numel():
+            yield from tensor.view(-1).view(torch.uint8).split(PIECE_BYTES)
+
+
+def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
+    """Stream the file, and return its digest. `tensors` gives the names and shapes of `body`.
+
+    The library's writer needs all tensors on the host at once, and hides why a write failed.
+    """
+    entries, end = {}, 0
+    for name, tensor in tensors.items():
+        assert tensor.dtype == torch.float32
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
+    digest = xxhash.xxh3_128(header)
+    with path.open("wb") as file:
+        file.write(header)
+        for piece in body:
+            content = piece.cpu().numpy().data
+            digest.update(content)
+            file.write(content)
+    return digest.hexdigest()
+
+
+def read_parts(folder: Path, parts: int, engine: Engine) -> None:
+    """Fill in what this process holds of the weights and moments."""
+    for kind in KINDS:
+        with ExitStack() as stack:
+            paths = [folder / file_name(kind, part) for part in range(parts)]
+            files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+            if odd := sorted(engine.weights.keys() ^ set(files[0].keys())):
+                raise _misfit(folder, odd[0])
+            for name, held, rows in _held(engine, kind):
+                stored = [file.get_tensor(name) for file in files]  # mapped, not read
+                if (sum(map(len, stored)), *stored[0].shape[1:]) != (rows, *held.shape[1:]):
+                    raise _misfit(folder, name)
+                skipped = _own_rows(rows, engine)[0] if engine.placement.sharded else 0
+                for part in stored:
+                    wanted = part[skipped : skipped + len(held)]
+                    held[: len(wanted)].copy_(wanted)
+                    held, skipped = held[len(wanted) :], max(skipped - len(part), 0)
+
+
+def _held(engine: Engine, kind: str) -> Iterator[tuple[str, Tensor, int]]:
+    """Each tensor's name, what this process holds of it, and the rows of the whole."""
+    for name, weight in engine.weights.items():
+        whole = engine.optimizer.state[weight][key] if (key := KINDS[kind]) else weight
+        yield name, torch.atleast_1d(local(whole)), len(whole) if whole.ndim else 1
+
+
+def _own_rows(rows: int, engine: Engine) -> tuple[int, int]:
+    """As FSDP splits them."""
+    each = math.ceil(rows / engine.group.size)
+    return engine.group.rank * each, (engine.group.rank + 1) * each
+
+
+def _misfit(folder: Path, name: str) -> InputError:
+    return InputError(
+        f"output: {folder} and this model differ in {name}. Use the version of transformers that "
+        "wrote it, or pass output=ANOTHER_FOLDER."
+    )

@@ -1,0 +1,132 @@
+"""The processes of a run. Every process must make the same calls, in the same order."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
+
+from finetune.errors import InputError, RunError, first_line
+
+Value = TypeVar("Value")
+
+# The others wait while the main process downloads a model or writes the result.
+PATIENCE = timedelta(hours=2)
+_OTHER_ENGINES = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron"}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Its messages go between the hosts, and so never wait for a GPU's queue."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    channel: dist.ProcessGroup | None = None  # None for one process
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def with_new_channel(self) -> Self:
+        """For another thread, whose messages must not mix with this one's."""
+        if self.size == 1:
+            return self
+        return replace(self, channel=dist.new_group(backend="gloo", timeout=PATIENCE))
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.channel)
+        return values
+
+    def most(self, number: float) -> float:
+        if self.size == 1:
+            return number
+        largest = torch.tensor(number, dtype=torch.float64)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.channel)
+        return largest.item()
+
+    def take_turns(self, items: Sequence[Value]) -> tuple[Sequence[Value], int]:
+        """This process's share of `items`, and the size of the largest share."""
+        return items[self.rank :: self.size], math.ceil(len(items) / self.size)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body fails in one process, all raise its error. It must send no message itself."""
+        failure: RunError | OSError | None = None
+        try:
+            yield
+        except (RunError, OSError) as error:
+            if self.size == 1:
+                raise
+            failure = error
+        for rank, found in enumerate(self.gather(failure)):
+            if found:
+                kind = type(found) if isinstance(found, RunError) else RunError
+                raise kind(f"process {rank}: {found}" if rank else str(found)).shared() from None
+
+    def on_main(self, work: Callable[[], Value]) -> Value:
+        """Only the main process does `work`. All get its result or its error."""
+        result: Any = None
+        with self.together():
+            if self.is_main:
+                result = work()
+        return self.gather(result)[0]
+
+    @contextmanager
+    def explaining_losses(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+                raise
+            raise RunError(
+                f"process {self.rank} cannot reach the others ({first_line(error)})\n"
+                "Run the same command again to resume."
+            ) from None
+
+
+@functools.cache
+def join_group() -> Group:
+    """The launcher decides the processes. Precision and compilation are the config's alone."""
+    for variable, engine in _OTHER_ENGINES.items():
+        if parse_flag_from_env(variable):
+            raise InputError(
+                f"the launcher asks for {engine}, which finetune does not use. Launch with "
+                "--multi_gpu, and set distributed.strategy=fsdp to shard the model."
+            )
+    # It has transformers wait for the other processes while loading, which only the main one does.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
+    neighbours, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if not on_cpu and neighbours > gpus and not dist.is_initialized():
+        raise InputError(
+            f"{neighbours} processes were launched on a machine with {gpus} GPU(s). "
+            f"Pass --num_processes {gpus} to accelerate launch."
+        )
+    try:
+        state = PartialState(cpu=on_cpu)
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(
+            f"cannot join the other processes ({first_line(error)})\n"
+            "Start them with: accelerate launch --multi_gpu train.py ..."
+        ) from None
+    device = torch.device("cpu") if on_cpu else state.device
+    return Group(device, state.process_index, state.num_processes).with_new_channel()
+
+
+def require_backend(device: torch.device) -> None:
+    """DDP and FSDP need one, even in a process that no launcher has started."""
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

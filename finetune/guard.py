@@ -1,0 +1,119 @@
+"""When a run saves, and when it stops early. All processes come to the same answers."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from finetune.checkpoint.saver import Saver
+from finetune.checkpoint.store import State, Store
+from finetune.config import Config
+from finetune.engine import Engine
+from finetune.errors import RunError, Stop
+from finetune.history import History
+from finetune.signals import Signals
+
+log = logging.getLogger(__name__)
+
+AUTO_INTERVAL_S = 600
+# On a slow disk, `auto` leaves this many times a write's duration between two.
+AUTO_WRITES_APART = 4
+SAVE_MARGIN = 1.5
+
+
+class Guard:
+    def __init__(
+        self,
+        config: Config,
+        engine: Engine,
+        store: Store,
+        signals: Signals,
+        state: Callable[[], State],
+    ) -> None:
+        """`state` gives the run's present one."""
+        self.stop: Stop | None = None
+        self._config = config.checkpoint
+        self._deadline = signals.started + 60 * (config.train.max_minutes or float("inf"))
+        self._group = engine.group
+        self._signals = signals
+        self._state = state
+        self._saver = Saver(store, self._config.keep, engine)
+        self._saved_step = state().history.step
+        self._saved_at = self._asked_at = time.monotonic()
+        self._longest_wait_s = 0.0
+        self._has_stepped = self._has_snapshot = False
+        self._untidy = True
+        self._trouble: Stop | None = None
+
+    def report(self, trouble: RunError) -> None:
+        """Something went wrong in this process, but the run can still be saved."""
+        self._trouble = self._trouble or Stop(str(trouble), trouble.exit_status)
+
+    def must_stop(self) -> bool:
+        if not self.stop:
+            own = self._own_reason()
+            if self._group.most(own is not None):
+                self.stop = next(filter(None, self._group.gather(own)))
+        return self.stop is not None
+
+    def after_step(self, history: History) -> None:
+        """After each step, but for the last."""
+        self._has_stepped = True
+        if not self._config.keep or history.skips_in_a_row or self.must_stop():
+            return
+        if self._untidy:
+            # Only now has a step from the newest checkpoint shown that it is a good one.
+            self._saver.prune()
+            self._saver.reserve()
+            self._untidy = False
+        every = self._config.every
+        if every == "auto":
+            interval = max(AUTO_INTERVAL_S, AUTO_WRITES_APART * self._saver.write_s)
+            elapsed = self._group.most((time.monotonic() - self._saved_at) / interval)
+            near, due = elapsed >= 0.5, elapsed >= 1
+        else:
+            near, due = every > 0, every > 0 and history.step // every > self._saved_step // every
+        if near and not self._has_snapshot:
+            self._saver.allocate_snapshot()
+            self._has_snapshot = True
+        if due:
+            self._save()
+
+    def save_and_close(self) -> None:
+        """Between steps. If this returns, the disk has all that the run has done."""
+        with closing(self._saver) as saver:
+            saver.wait()
+            state = self._state()
+            # An earlier failure is mended by this save, or repeated by it.
+            unsaved = saver.failure or state.history.step > self._saved_step
+            path, saver.failure = saver.store.path(state.history.step), None
+            if self._config.keep and unsaved and not self._group.on_main(path.exists):
+                self._save()
+                saver.wait()
+            if self._config.keep and not state.history.skips_in_a_row and not saver.failure:
+                saver.prune()
+                saver.wait()
+            if saver.failure:
+                raise saver.failure
+
+    def close(self) -> None:
+        """A write that has begun is finished."""
+        self._saver.close()
+
+    def _save(self) -> None:
+        state = self._state()
+        self._saver.save(state)
+        self._saved_step, self._saved_at, self._untidy = state.history.step, time.monotonic(), True
+
+    def _own_reason(self) -> Stop | None:
+        now = time.monotonic()
+        self._longest_wait_s = max(self._longest_wait_s, now - self._asked_at)
+        self._asked_at = now
+        if self._saver.failure:
+            self.report(self._saver.failure)
+        writes = 2 if self._saver.busy else 1
+        needed_s = self._longest_wait_s + SAVE_MARGIN * writes * self._saver.write_s
+        # Each start takes a step at least, or a short limit would never let the run end.
+        late = self._has_stepped and now + needed_s >= self._deadline
+        in_time = Stop("Stopped in time for train.max_minutes.", 0) if late else None
+        return self._signals.stop or self._trouble or in_time

@@ -1,0 +1,98 @@
+"""What a command should do with what its folder already holds. Deciding changes nothing."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, cast
+
+from finetune.checkpoint.store import Checkpoint
+from finetune.config import Config, with_values
+from finetune.config.schema import dotted_keys
+from finetune.history import History
+from finetune.identity import Identity, changes, differences
+from finetune.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# These decide what each step sees, or the weights' shapes. The data itself is compared by content.
+FIXED = ("train.batch_size", "train.seed", "train.shuffle", "data.special_tokens")
+# These change the result, and need `checkpoint.allow_changes`.
+RECIPE = tuple(
+    f"train.{name}"
+    for name in (
+        *("lr", "warmup_steps", "schedule", "weight_decay", "betas", "eps", "max_grad_norm"),
+        *("precision", "block_precision", "fast_path"),
+    )
+)
+_LENGTH = ("train.steps", "train.epochs")
+# These change only speed, rounding, and what is recorded.
+FREE = tuple(key for key in dotted_keys() if key not in (*FIXED, *RECIPE, *_LENGTH, "output"))
+
+
+@dataclass(frozen=True)
+class Start:
+    identity: Identity
+    checkpoint: Checkpoint | None = None
+    summary: dict[str, Any] | None = None  # if this very run has finished
+
+    @property
+    def history(self) -> History:
+        return self.checkpoint.state.history if self.checkpoint else History()
+
+
+def find_start(folder: RunFolder, identity: Identity, steps: int) -> Start:
+    """`steps` is the length that the config asks for."""
+    config, record = folder.config, folder.read_record()
+    finished = record and record.status == "finished" and folder.model.exists()
+    if record and finished:
+        recipe = _compare(folder, record.config, record.identity, identity)
+        if (done := record.summary["steps"]) >= steps:
+            if recipe or done > steps:
+                change = "; ".join(recipe) or f"it took {done} steps, and this one has {steps}"
+                raise folder.refusal(f"holds a finished run that differs: {change}")
+            if idle := changes(record.config, config, FREE):
+                log.warning("output: %s, which has no effect now", "; ".join(idle))
+            return Start(identity, summary=folder.locate(record.summary))
+
+    checkpoint = folder.checkpoints.newest_whole()
+    if not checkpoint:
+        if finished:
+            raise folder.refusal("holds a finished run, and no whole checkpoint to extend it from")
+        folder.require_own(record)
+        return Start(identity)
+    history, earlier = checkpoint.state.history, folder.stored_config(checkpoint.state.config)
+    recipe = _compare(folder, earlier, checkpoint.state.identity, identity)
+    if history.step > steps:
+        raise folder.refusal(f"has reached step {history.step}, and this run ends at {steps}")
+    if config.train.fast_path and not earlier.train.fast_path:
+        raise folder.refusal("holds a run with train.fast_path=false, which is not centred")
+    if recipe and not config.checkpoint.allow_changes:
+        raise folder.refusal(
+            f"holds a run that differs: {'; '.join(recipe)}",
+            f"Set checkpoint.allow_changes=true to go on from step {history.step}, or pass",
+        )
+    changed = [*recipe, *changes(earlier, config, (*_LENGTH, *FREE))]
+    history.resumes.append("; ".join([f"after step {history.step}", *changed]))
+    log.info("resume: from %s, %s", checkpoint.path, history.resumes[-1])
+    return Start(identity, checkpoint)
+
+
+def _compare(folder: RunFolder, earlier: Config, then: Identity, now: Identity) -> list[str]:
+    """Refuses another model or other batches. Returns the changes to the recipe."""
+    config = folder.config
+    if found := changes(earlier, config, FIXED) or differences(then, now, earlier, config):
+        raise folder.refusal(f"holds another run: {'; '.join(found)}")
+    return changes(earlier, config, RECIPE)
+
+
+def as_before(config: Config, checkpoint: Checkpoint | None, device_name: str) -> Config:
+    """On the same kind of GPU, `auto` keeps its backend, as each rounds in its own way."""
+    if not checkpoint or config.attention.backend != "auto":
+        return config
+    earlier, choices = checkpoint.state.config, checkpoint.state.choices
+    if earlier["attention"]["backend"] != "auto" or choices["device"] != device_name:
+        return config
+    timed = [trial for trial in choices["attention_trials"] if not trial["failure"]]
+    names = [cast(str, t["backend"]) for t in sorted(timed, key=lambda t: t["milliseconds"] or 0)]
+    return with_values(
+        config, {"attention.backend": list(dict.fromkeys([*names, "sdpa", "eager"]))}
+    )

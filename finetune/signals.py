@@ -1,0 +1,101 @@
+"""Hear SIGTERM, Ctrl-C, a closed terminal and a launcher's death. It does not import torch."""
+
+import multiprocessing
+import os
+import select
+import signal
+import threading
+import time
+from contextlib import ExitStack, suppress
+from typing import Self
+
+from finetune.console import is_main_process
+from finetune.errors import Interrupted, Stop
+
+# Set by `accelerate launch` and by torchrun.
+_LAUNCHER_VARIABLES = ("ACCELERATE_DYNAMO_USE_FULLGRAPH", "TORCHELASTIC_RUN_ID")
+POLL_S = 0.1
+# One Ctrl-C can arrive twice: from the terminal, and passed on by a launcher.
+ECHO_S = 0.5
+
+
+def stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+
+
+class Signals(ExitStack):
+    """While entered, a signal raises `Interrupted`. After `defer`, it only sets `stop`.
+
+    Python runs a handler only between two of the main thread's instructions, which a GPU or
+    another process can hold up without end. So a thread of its own listens for a second Ctrl-C.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stop: Stop | None = None
+        self.started = time.monotonic()
+        self._deferred = False
+        launched = multiprocessing.parent_process() or os.environ.keys() & _LAUNCHER_VARIABLES
+        self._launcher = os.getppid() if launched else None
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():
+            return self  # signals are then the main thread's affair
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        listener = threading.Thread(target=self._listen, args=(reader,), daemon=True)
+        listener.start()
+        self.callback(os.close, reader)
+        self.callback(listener.join)
+        self.callback(os.close, writer)
+        self.callback(os.write, writer, b"\0")
+        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+        for number in stop_signals():
+            self.callback(signal.signal, number, signal.signal(number, self._handle))
+        return self
+
+    def defer(self) -> None:
+        """From now on there is work to save."""
+        self._deferred = True
+
+    def _handle(self, number: int, _: object) -> None:
+        name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        self.stop = self.stop or Stop(f"Stopped by {name}.", 128 + number)
+        if not self._deferred:
+            raise Interrupted(self.stop.exit_status)
+
+    def _listen(self, reader: int) -> None:
+        heard: dict[int, float] = {}
+        while True:
+            if not select.select([reader], [], [], POLL_S)[0]:
+                self._follow_launcher()
+                continue
+            if not (number := os.read(reader, 1)[0]):
+                return
+            now = time.monotonic()
+            # torchrun passes a second Ctrl-C on as SIGTERM.
+            insists = number == signal.SIGINT or (
+                number == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ
+            )
+            if insists and now - heard.get(signal.SIGINT, now) > ECHO_S:
+                _say("exiting at once; the last whole checkpoint stays")
+                os._exit(128 + signal.SIGINT)
+            if number in stop_signals() and self._deferred and not heard:
+                again = f"; Ctrl-C again, or kill -INT {os.getpid()}, exits at once"
+                _say("stopping after this step" + (again if number == signal.SIGINT else ""))
+            if number in stop_signals():
+                heard.setdefault(number, now)
+
+    def _follow_launcher(self) -> None:
+        """With one process, `accelerate launch` dies of a signal and does not pass it on."""
+        if self._launcher and os.getppid() != self._launcher and not self.stop:
+            self.stop = Stop("Stopped, as the launcher has gone.", 128 + signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _say(text: str) -> None:
+    """Past the log, whose lock the main thread may hold."""
+    if is_main_process():
+        with suppress(OSError):
+            os.write(2, f"\n{text}\n".encode())

@@ -1,0 +1,11 @@
+model.name: model
+data.train: data.jsonl
+data.max_length: 256
+data.eval_fraction: 0.2
+train.steps: 6
+train.batch_size: 2
+train.lr: 1e-2
+train.precision: fp32
+train.compile: false
+wandb.mode: disabled
+output: run

@@ -1,0 +1,104 @@
+"""DDP and FSDP2 in this process, as a group of one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from finetune.batch import collate
+from finetune.config import load_config
+from finetune.distributed import Group
+from finetune.inputs import load_inputs
+from finetune.memory import fit
+from finetune.model import family_of
+from finetune.model.load import empty_model
+from tests.support import (
+    PYTHIA,
+    ROOT,
+    curves,
+    make_config,
+    make_trainer,
+    series,
+    tiny_model,
+)
+
+GIB = 2**30
+
+
+def shaped(width, layers, heads):
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 50432}
+    architecture = tiny_model().config
+    architecture.update(sizes | {"num_hidden_layers": layers, "num_attention_heads": heads})
+    return family_of(empty_model(architecture))
+
+
+@pytest.mark.parametrize(
+    ("shape", "strategy"),
+    [((2048, 24, 16), "ddp"), ((4096, 32, 32), "fsdp"), ((6144, 44, 64), "fsdp")],
+)
+def test_auto_shards_what_one_gpu_cannot_hold(base, monkeypatch, shape, strategy):
+    monkeypatch.setattr(fit, "_room", lambda _: 78 * GIB)
+    inputs, eight = load_inputs(make_config(base)), Group(torch.device("cpu"), size=8)
+    placement = fit.choose_placement(inputs.config, inputs.corpus, model := shaped(*shape), eight)
+    assert placement.name == strategy
+    assert placement.weight_bytes(model) < 60 * GIB
+
+
+def test_the_launchers_fsdp_flag_is_obeyed(base, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert make_trainer(base).engine.placement.name == "fsdp"
+
+
+@pytest.mark.parametrize("name", ["pythia-6.9b", "neox-20b"])
+def test_the_configs_for_eight_gpus_shard_and_split_evenly(name):
+    config = load_config(str(ROOT / "configs" / f"{name}.yaml"))
+    assert (config.distributed.strategy, config.train.batch_size % 8) == ("fsdp", 0)
+
+
+def kept_weights(base, keys):
+    """The half-precision tensors of a weight's shape that a forward pass keeps."""
+    trainer, kept = make_trainer(base | {"train.precision": "bf16", "parity.every": 0} | keys), []
+    engine = trainer.engine
+    shapes = {tuple(sorted(w.shape)) for w in engine.weights.values() if w.ndim > 1}
+    batch = collate(trainer.sampler.rows(1)[:1], engine.shape, engine.device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        engine.model(batch)
+    return [t for t in kept if t.element_size() == 2 and tuple(sorted(t.shape)) in shapes]
+
+
+@pytest.mark.parametrize("compiled", [False, True, pytest.param("auto", marks=pytest.mark.gpu)])
+def test_a_sharded_model_keeps_no_whole_copy_in_half_precision(base, compiled):
+    if not compiled:
+        assert len(kept_weights(base, {})) >= 8  # the search finds them where they are kept
+    assert not kept_weights(base, {"distributed.strategy": "fsdp", "train.compile": compiled})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["distributed.strategy=ddp"],
+        ["distributed.strategy=fsdp"],
+        ["distributed.strategy=fsdp", "memory.checkpointing=true", "attention.backend=flex"],
+    ],
+)
+def test_the_compiled_path_trains_resumes_and_exports_on_a_gpu(cli, stopped, during, keys):
+    tuned = ["train.precision=auto", "train.compile=auto", "attention.backend=xformers"]
+    tuned += [f"model.name={PYTHIA}", "train.lr=1e-4", "train.steps=6", "train.micro_batch_size=2"]
+    stopped(3, *tuned, *keys, "checkpoint.every=2")
+    shutil.rmtree("run/checkpoints/step-3")
+    torch.compiler.reset()
+    graphs = torch._dynamo.utils.counters["stats"]
+    before, at_first_step = graphs["unique_graphs"], []
+    during(3, lambda _: at_first_step.append(graphs["unique_graphs"]))
+    status, out, err = cli("train", *tuned, *keys, "--json")
+    assert status == 0, err
+    assert before < at_first_step[0] == graphs["unique_graphs"] <= before + 6
+    assert json.loads(out)["parity"]["failed"] == 0
+    assert cli("train", *tuned, "output=one")[0] == 0
+    for key in ("train/loss", "eval/loss"):
+        assert series(curves(), key) == pytest.approx(series(curves("one"), key), abs=0.005)
+    assert cli("train", *tuned, f"model.name={Path('run/model')}", "output=next")[0] == 0
+    assert curves("next")[0]["eval/loss"] == pytest.approx(curves()[-1]["eval/loss"], abs=0.005)

@@ -1,0 +1,200 @@
+"""Real CPU processes, under `accelerate launch`."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.processes import ON_CPU, PATIENCE_S, PYTHON, free_port, run, several, training, under_way
+from tests.support import (
+    PYTHIA,
+    checkpoints,
+    curves,
+    load_stock,
+    read_metrics,
+    save_model,
+    series,
+    tiny_model,
+    weights,
+)
+
+
+def succeed(command):
+    status, out, err = run(command)
+    assert status == 0, err
+    return out
+
+
+def assert_follows(folder, expected, tolerance=1e-4):
+    found, wanted = curves(folder), curves(expected)
+    for key in ("step", "train/lr", "train/tokens"):
+        assert series(found, key) == series(wanted, key)
+    for key in ("train/loss", "eval/loss", "eval/accuracy"):
+        assert series(found, key) == pytest.approx(series(wanted, key), abs=tolerance)
+    norms = [series(records, "train/grad_norm") for records in (found, wanted)]
+    assert norms[0] == pytest.approx(norms[1], rel=10 * tolerance)
+    ids = torch.arange(2, 50)[None]
+    logits = [load_stock(f"{name}/model").cpu()(ids).logits for name in (folder, expected)]
+    torch.testing.assert_close(*logits, atol=100 * tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_processes_match_one_on_real_pythia(cli, base, strategy):
+    """Three rows a step leave one process short, and an epoch's last step leaves it none."""
+    keys = [f"model.name={PYTHIA}", "train.steps=4", "train.lr=1e-4", "train.warmup_steps=2"]
+    summary = json.loads(
+        succeed([*several(), *training(base, *keys, f"distributed.strategy={strategy}", "--json")])
+    )
+    assert (summary["choices"]["processes"], summary["choices"]["strategy"]) == (2, strategy)
+    assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (2, 0)
+    assert summary["parity"]["worst_grad_cosine"] > 0.9999
+    assert cli("train", *keys, "output=one")[0] == 0
+    assert_follows("run", "one", 1e-3)
+
+
+def test_a_run_moves_between_process_counts_and_strategies(cli, stopped, base, tokenizer):
+    """No size of this model divides by three, and its head is its embedding."""
+    llama = tiny_model("llama", tie_word_embeddings=True)
+    base |= {"model.name": save_model(llama, tokenizer, Path("llama")), "train.steps": 6}
+    one_step = "train.max_minutes=0.001"
+    stopped(1)
+    succeed([*several(3), *training(base, one_step, "distributed.strategy=fsdp")])
+    assert len(list(Path("run/checkpoints/step-2").glob("weights-*"))) == 3
+    succeed([*several(), *training(base, one_step)])
+    stopped(4)
+    succeed([*several(), *training(base, "distributed.strategy=fsdp")])
+    assert cli("train", "output=one")[0] == 0
+    assert_follows("run", "one")
+    assert [r["step"] for r in read_metrics() if r.get("parity/grad_cosine", 0) > 0.9999] == [
+        *range(1, 7)
+    ]
+    model = load_stock("run/model")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_several_processes_resume_bit_for_bit(base, tokenizer, strategy):
+    model = save_model(tiny_model(hidden_dropout=0.1), tokenizer, Path("model"))
+    keys = [f"model.name={model}", f"distributed.strategy={strategy}", "train.steps=5"]
+    keys += ["checkpoint.every=2", "train.precision=bf16", "train.block_precision=fp16"]
+    succeed([*several(), *training(base, *keys, "output=unbroken", "checkpoint.keep=3")])
+    shutil.copytree("unbroken/checkpoints/step-2", "run/checkpoints/step-2")
+    assert "after step 2" in succeed([*several(), *training(base, *keys)])
+    assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
+
+
+def two_machines(base, *folders):
+    port, machines = free_port(), []
+    for rank, folder in enumerate(folders):
+        launcher = [
+            *several(2, port),
+            "--num_machines=2",
+            f"--machine_rank={rank}",
+            "--same_network",
+        ]
+        command = [*launcher, *training(base, "distributed.strategy=fsdp")]
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "keys.yaml").write_text(Path("keys.yaml").read_text())
+        machines.append((command, folder))
+    started = [
+        subprocess.Popen(c, cwd=f, env=os.environ | ON_CPU, stderr=subprocess.PIPE, text=True)
+        for c, f in machines
+    ]
+    return [(process.communicate(timeout=PATIENCE_S)[1], process.returncode) for process in started]
+
+
+def test_two_machines_train_into_a_folder_that_they_share_and_refuse_any_other(cli, base):
+    (log, status), (_, other_status) = two_machines(base, ".", ".")
+    assert (status, other_status) == (0, 0), log
+    assert cli("train", "output=one")[0] == 0
+    assert_follows("run", "one")
+    (log, status), _ = two_machines(base, "a", "b")
+    assert status and "a file system that all machines share" in log
+
+
+def test_bad_input_is_reported_once(base):
+    status, _, err = run([*several(), *training(base, "data.train=none.jsonl")])
+    assert (bool(status), err.count("error: data.train: no file at")) == (True, 1)
+    assert "finetune/" not in err  # which a traceback of ours would name
+
+
+def test_the_death_of_one_process_ends_the_others_and_loses_no_checkpoint(cli, base):
+    keys = ("train.steps=1000000", "checkpoint.every=1")
+    with under_way([*several(), *training(base, *keys)]) as (launcher, trainers):
+        while not list(Path("run/checkpoints").glob("step-*[0-9]")):
+            assert launcher.poll() is None
+        trainers[-1].kill()
+        assert launcher.wait(PATIENCE_S)
+    assert "cannot reach the others" in Path("log").read_text()
+    status, _, err = cli("train", *keys, "train.max_minutes=0.001")
+    assert (status, "resume: from" in err, "damaged" in err) == (0, True, False)
+    assert not any(name.endswith("partial") for name in checkpoints())
+
+
+# The second process's gradients never reach the first.
+LOST_GRADIENTS = """
+import os, sys
+from finetune.cli import main
+from finetune.model.neox import NeoX
+forward = NeoX.forward
+def faulty(model, batch):
+    scores = forward(model, batch)
+    if os.environ["RANK"] == "1" and scores.loss.requires_grad:
+        scores.loss.register_hook(lambda grad: 0 * grad)
+    return scores
+NeoX.forward = faulty
+sys.exit(main(["train", *sys.argv[2:]]))
+"""
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_parity_notices_a_fault_in_another_process(base, strategy):
+    Path("faulty.py").write_text(LOST_GRADIENTS)
+    keys = (f"distributed.strategy={strategy}", "parity.tokens=1", "parity.on_fail=stop")
+    _, _, err = run([*several(), "faulty.py", *training(base, *keys)])
+    assert "error: step 1: parity failed: the gradient's cosine" in err
+    assert json.loads(Path("run/run.json").read_text())["status"] == "parity_failed"
+
+
+def test_the_parity_command_gives_the_same_figures_on_a_sharded_model(cli, base):
+    keys = ("train.precision=bf16", "parity.min_grad_cosine=1", "--json")
+    command = [*several(), "-m", "finetune", "parity", *training(base, *keys)[1:]]
+    sharded = json.loads(run([*command, "distributed.strategy=fsdp"])[1])
+    alone = json.loads(cli("parity", *keys)[1])
+    for key in ("loss", "reference_loss", "grad_cosine", "grad_norm_ratio"):
+        assert sharded[key] == pytest.approx(alone[key], abs=1e-4)
+        assert sharded["stock"][key] == pytest.approx(alone["stock"][key], abs=1e-4)
+    assert len(sharded["trials"]) > 1
+
+
+def test_another_engine_is_refused(base, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    status, _, err = run([*PYTHON, *training(base)])
+    assert (status, "asks for DeepSpeed" in err) == (2, True)
+
+
+# NCCL wants a GPU for each process. Gloo can exchange the tensors of one that they share.
+ON_ONE_GPU = """
+import sys, torch.distributed
+from finetune.cli import main
+torch.distributed.init_process_group("gloo")
+sys.exit(main(["train", *sys.argv[2:]]))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_compiled_processes_that_share_a_gpu_match_one(cli, base, strategy):
+    Path("shared.py").write_text(ON_ONE_GPU)
+    keys = [f"model.name={PYTHIA}", "train.steps=6", "train.lr=1e-4", "checkpoint.every=2"]
+    keys += ["train.precision=auto", "train.compile=auto", "attention.backend=xformers"]
+    command = [*several(), "shared.py", *training(base, *keys, f"distributed.strategy={strategy}")]
+    status, out, err = run(command, {"GLOO_SOCKET_IFNAME": "lo"})
+    assert (status, "passed all 2 checks" in out) == (0, True), err
+    assert cli("train", *keys, "output=one")[0] == 0
+    for key in ("train/loss", "eval/loss"):
+        assert series(curves(), key) == pytest.approx(series(curves("one"), key), abs=0.005)

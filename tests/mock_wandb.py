@@ -1,0 +1,72 @@
+"""As much of a W&B server as a client needs to log a run, resume it and sync it."""
+
+import gzip
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class MockWandb(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.runs = {}  # each one's rows of history, by its id
+        self.uploads = []
+        self.status = 200  # of every answer
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def answer(self, path, request):
+        if path.endswith("/file_stream"):
+            if sent := request.get("files", {}).get("wandb-history.jsonl"):
+                rows, start = self.runs[path.split("/")[-2]], sent["offset"]
+                rows[start : start + len(sent["content"])] = map(json.loads, sent["content"])
+            return {}
+        query, variables = request.get("query", ""), request.get("variables") or {}
+        project = {"name": "finetune", "entity": {"name": "team"}}
+        if "upsertBucket" in query:
+            name = variables.get("name") or variables["id"]
+            self.runs.setdefault(name, [])
+            bucket = {"id": name, "name": name, "displayName": name, "project": project}
+            return {"data": {"upsertBucket": {"bucket": bucket | self._tail(name)}}}
+        if "createRunFiles" in query:
+            files = [{"name": name, "uploadUrl": f"{self.url}/file"} for name in variables["files"]]
+            return {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}}
+        if "RunResumeStatus" in query:
+            name = variables["name"]
+            known = {"id": name, "name": name} | self._tail(name) if name in self.runs else None
+            return {"data": {"model": project | {"bucket": known}}}
+        return {"data": {"viewer": {"id": "1", "entity": "team", "teams": {"edges": []}}}}
+
+    def _tail(self, name):
+        rows = self.runs[name]
+        return {
+            "historyLineCount": len(rows),
+            "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]),
+            "summaryMetrics": json.dumps(rows[-1] if rows else {}),
+            "eventsLineCount": 0,
+            "logLineCount": 0,
+            "eventsTail": "[]",
+            "config": "{}",
+            "wandbConfig": '{"t": 1}',
+        }
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers.get("Content-Encoding") == "gzip":
+            body = gzip.decompress(body)
+        up = self.server.status == 200
+        answer = json.dumps(self.server.answer(self.path, json.loads(body)) if up else {}).encode()
+        self.send_response(self.server.status)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    def do_PUT(self):
+        self.server.uploads.append(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        self.send_response(self.server.status)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
