@@ -10,6 +10,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from finetune.bench.options import DEFAULTS, SHAPES
@@ -42,10 +43,10 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
         history.step = history.tokens  # any number that rises
         return time.perf_counter() - start
 
-    def save(label: str) -> None:
+    def beside(label: str, job: Callable[[], None]) -> None:
         usual_s = statistics.median(step() for _ in range(QUIET_STEPS))
         start = time.perf_counter()
-        saver.save(State({}, {}, {}, None, engine.loss_scale, history))
+        job()
         steps = [step()]
         while saver.busy:
             steps.append(step())
@@ -54,19 +55,17 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
         saver.wait()
         if saver.failure:
             raise saver.failure
-        print(
-            f"{label}: stall {stall_s:.2f} s; written in {saver.write_s:.1f} s; "
-            f"{len(steps)} steps, usually of {usual_s:.3f} s"
-        )
+        print(f"{label}: stall {stall_s:.2f} s over {len(steps)} steps, usually of {usual_s:.3f} s")
+
+    def save(label: str) -> None:
+        beside(label, lambda: saver.save(State({}, {}, {}, None, engine.loss_scale, history)))
+        print(f"  written in {saver.write_s:.1f} s")
 
     size = checkpoint_bytes(model.num_parameters()) / GIB
     print(f"{device_name(group.device)}, {shape}: a checkpoint has {size:.1f} GiB")
     trainer.memory.metrics()
     save("straight from the device")
-    start = time.perf_counter()
-    saver.allocate_snapshot()
-    saver.wait()
-    print(f"the host's copy was allocated in {time.perf_counter() - start:.1f} s")
+    beside("allocating the host's copy", saver.allocate_snapshot)
     for _ in range(saves):
         save("beside training")
     start = time.perf_counter()

@@ -43,7 +43,8 @@ class Unanimous(Group):
 
 def repeated_model(shape: str, config: Config) -> PreTrainedModel:
     """Matrices of one shape share their host memory, which makes a large model quick to build."""
-    model, made = empty_model(architecture(shape, config)), {}
+    model = empty_model(architecture(shape, config))
+    made: dict[torch.Size, torch.Tensor] = {}
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
             values = torch.full(weight.shape, float(name.endswith("weight")))

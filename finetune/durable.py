@@ -58,7 +58,7 @@ def remove_folder(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """A failed write does not say which file it was."""
     try:
         yield

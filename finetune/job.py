@@ -38,7 +38,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
     if config.train.max_minutes and not config.checkpoint.keep:
         raise InputError("train.max_minutes needs a checkpoint to stop at. Raise checkpoint.keep.")
     group, folder = join_group(), RunFolder(config)
-    with ExitStack() as stack, group.explaining_losses():
+    with ExitStack() as stack, group.working():
         mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
         inputs = load_inputs(config)
         with group.together():
@@ -95,7 +95,7 @@ class Job:
         try:
             with closing(self.guard):
                 self.group.on_main(lambda: self._begin(mode))
-                self.signals.defer()
+                self.signals.defer(self.folder.announce_stop)
                 summary = self._train()
             exit_status, together = 0, True
             return summary
@@ -132,8 +132,6 @@ class Job:
     def _stop(self) -> dict[str, Any]:
         assert self.guard.stop
         reason, exit_status = self.guard.stop
-        if self.group.is_main:
-            self.folder.announce_stop()
         self.guard.save_and_close()
         message = f"{reason} {self._way_on() or 'No checkpoint was saved.'}"
         if not exit_status:

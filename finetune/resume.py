@@ -93,6 +93,7 @@ def as_before(config: Config, checkpoint: Checkpoint | None, device_name: str) -
         return config
     timed = [trial for trial in choices["attention_trials"] if not trial["failure"]]
     names = [cast(str, t["backend"]) for t in sorted(timed, key=lambda t: t["milliseconds"] or 0)]
+    log.info("attention: trying %s first, as before the checkpoint", choices["attention"])
     return with_values(
         config, {"attention.backend": list(dict.fromkeys([*names, "sdpa", "eager"]))}
     )

@@ -6,6 +6,7 @@ import select
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Self
 
@@ -35,7 +36,7 @@ class Signals(ExitStack):
         super().__init__()
         self.stop: Stop | None = None
         self.started = time.monotonic()
-        self._deferred = False
+        self._announce: Callable[[], None] | None = None
         launched = multiprocessing.parent_process() or os.environ.keys() & _LAUNCHER_VARIABLES
         self._launcher = os.getppid() if launched else None
 
@@ -55,14 +56,14 @@ class Signals(ExitStack):
             self.callback(signal.signal, number, signal.signal(number, self._handle))
         return self
 
-    def defer(self) -> None:
-        """From now on there is work to save."""
-        self._deferred = True
+    def defer(self, announce: Callable[[], None]) -> None:
+        """From now on there is work to save. `announce` is called as soon as a signal comes."""
+        self._announce = announce
 
     def _handle(self, number: int, _: object) -> None:
         name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         self.stop = self.stop or Stop(f"Stopped by {name}.", 128 + number)
-        if not self._deferred:
+        if not self._announce:
             raise Interrupted(self.stop.exit_status)
 
     def _listen(self, reader: int) -> None:
@@ -81,7 +82,8 @@ class Signals(ExitStack):
             if insists and now - heard.get(signal.SIGINT, now) > ECHO_S:
                 _say("exiting at once; the last whole checkpoint stays")
                 os._exit(128 + signal.SIGINT)
-            if number in stop_signals() and self._deferred and not heard:
+            if number in stop_signals() and self._announce and not heard:
+                self._announce()
                 again = f"; Ctrl-C again, or kill -INT {os.getpid()}, exits at once"
                 _say("stopping after this step" + (again if number == signal.SIGINT else ""))
             if number in stop_signals():

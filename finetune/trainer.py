@@ -67,6 +67,8 @@ class Trainer:
         last: Metrics = history.records[-1] if history.records else {"step": 0}
         if self._lacks_evaluation(last):
             self._record(last)
+            if history.step:
+                self._stop_if_diverged(history.step)
         with Progress(steps, history.step, self.engine.group.is_main) as progress:
             while history.step < steps and not self._must_stop():
                 step = history.step + 1

@@ -41,6 +41,6 @@ def test_a_plan_that_runs_out_of_memory_gives_way_to_the_next(base, monkeypatch)
     trainer = make_trainer(base | {"train.compile": True})
     trainer.train()
     assert (trainer.engine.shape.rows, trainer.history.failed_checks) == (1, 0)
-    monkeypatch.setattr(prepare, "candidate_plans", lambda *_: [Plan(3, False)])
+    monkeypatch.setattr(prepare, "plans_for", lambda *_: [Plan(3, False)])
     with pytest.raises(RunError, match="out of memory"):
         make_trainer(base)

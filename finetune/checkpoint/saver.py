@@ -83,7 +83,7 @@ class Saver:
 
     def reserve(self) -> None:
         def hold() -> None:
-            with durable.writing(self.store.folder / "step-N"):
+            with durable.writing(f"another checkpoint in {self.store.folder}"):
                 self._reserve.hold()
 
         self._submit(lambda: self._group.on_main(hold))
@@ -127,7 +127,9 @@ class Saver:
         folder = durable.aside(path)
 
         def write(kind: str) -> tuple[str, str]:
-            body = self._snapshot.body(kind) if self._snapshot else tensors.pieces(parts[kind])
+            body = (
+                self._snapshot.body(kind) if self._snapshot else tensors.through_host(parts[kind])
+            )
             file = folder / tensors.file_name(kind, group.rank)
             digest = tensors.write_part(file, parts[kind], body)
             durable.sync(file)

@@ -90,6 +90,7 @@ class Store:
         manifest = {"version": FORMAT_VERSION, "parts": parts, "xxh3_128": digests}
         (folder / MANIFEST).write_text(to_json(manifest, indent=2) + "\n")
         durable.commit(path)
+        durable.sync(self.folder.parent)
 
     def prune(self, keep: int) -> None:
         for step in self.steps()[:-keep]:

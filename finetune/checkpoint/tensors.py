@@ -46,6 +46,16 @@ def pieces(tensors: Tensors) -> Iterator[Tensor]:
             yield from tensor.view(-1).view(torch.uint8).split(PIECE_BYTES)
 
 
+def through_host(tensors: Tensors) -> Iterator[Tensor]:
+    """As `pieces`, but on the host. Each is overwritten by the next."""
+    buffer = None
+    for piece in pieces(tensors):
+        if piece.is_cuda and buffer is None:
+            with torch.cuda.device(piece.device):
+                buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
+        yield piece if buffer is None else buffer[: len(piece)].copy_(piece)
+
+
 def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     """Stream the file, and return its digest. `tensors` gives the names and shapes of `body`.
 
@@ -63,7 +73,7 @@ def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     with path.open("wb") as file:
         file.write(header)
         for piece in body:
-            content = piece.cpu().numpy().data
+            content = piece.numpy().data
             digest.update(content)
             file.write(content)
     return digest.hexdigest()

@@ -1,5 +1,6 @@
 """The processes of a run. Every process must make the same calls, in the same order."""
 
+import atexit
 import functools
 import math
 import os
@@ -84,16 +85,25 @@ class Group:
         return self.gather(result)[0]
 
     @contextmanager
-    def explaining_losses(self) -> Iterator[None]:
+    def working(self) -> Iterator[None]:
+        """Around a command's work. It explains the loss of another process."""
         try:
             yield
-        except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+        except BaseException as error:
+            if self.size > 1 and not getattr(error, "is_shared", False):
+                atexit.unregister(_leave)  # it could wait for a process that waits for this one
+            lost = isinstance(error, RuntimeError) and "gloo" in str(error)
+            if not lost and not isinstance(error, dist.DistError):
                 raise
             raise RunError(
                 f"process {self.rank} cannot reach the others ({first_line(error)})\n"
                 "Run the same command again to resume."
             ) from None
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @functools.cache
@@ -116,13 +126,15 @@ def join_group() -> Group:
         )
     try:
         state = PartialState(cpu=on_cpu)
-    except (ValueError, NotImplementedError) as error:
+        device = torch.device("cpu") if on_cpu else state.device
+        group = Group(device, state.process_index, state.num_processes).with_new_channel()
+    except (ValueError, RuntimeError) as error:
         raise InputError(
-            f"cannot join the other processes ({first_line(error)})\n"
-            "Start them with: accelerate launch --multi_gpu train.py ..."
+            f"cannot join the other processes ({first_line(error)})\nStart them with accelerate "
+            "launch. On several machines, set GLOO_SOCKET_IFNAME to the network that links them."
         ) from None
-    device = torch.device("cpu") if on_cpu else state.device
-    return Group(device, state.process_index, state.num_processes).with_new_channel()
+    atexit.register(_leave)
+    return group
 
 
 def require_backend(device: torch.device) -> None:

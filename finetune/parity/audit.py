@@ -9,6 +9,7 @@ import torch
 from finetune.batch import Example, Row, count_trained, first_rows
 from finetune.config import Config, with_values
 from finetune.device import DTYPES, half_precision
+from finetune.distributed import join_group
 from finetune.dropout import without_dropout
 from finetune.emulation import emulate_if_missing
 from finetune.errors import RunError, first_line
@@ -29,8 +30,10 @@ STOCK_FP16_GAIN = 1024.0
 
 def audit(config: Config, tokens: int) -> dict[str, Any]:
     """Compare on the first training rows that hold at least `tokens` trained tokens."""
+    config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
     try:
-        return _audit(with_values(config, {"memory.preallocate": False, "parity.every": 1}), tokens)
+        with join_group().working():
+            return _audit(config, tokens)
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"{first_line(error)}\nLower data.max_length or train.micro_batch_size."

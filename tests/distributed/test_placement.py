@@ -77,16 +77,15 @@ def test_a_sharded_model_keeps_no_whole_copy_in_half_precision(base, compiled):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "keys",
-    [
-        ["distributed.strategy=ddp"],
-        ["distributed.strategy=fsdp"],
-        ["distributed.strategy=fsdp", "memory.checkpointing=true", "attention.backend=flex"],
-    ],
+    ("strategy", "changes"),
+    [("ddp", []), ("fsdp", []), ("fsdp", ["memory.checkpointing=true", "attention.backend=flex"])],
 )
-def test_the_compiled_path_trains_resumes_and_exports_on_a_gpu(cli, stopped, during, keys):
+def test_the_compiled_path_trains_resumes_and_exports_on_a_gpu(
+    cli, stopped, during, strategy, changes
+):
     tuned = ["train.precision=auto", "train.compile=auto", "attention.backend=xformers"]
     tuned += [f"model.name={PYTHIA}", "train.lr=1e-4", "train.steps=6", "train.micro_batch_size=2"]
+    tuned, keys = tuned + changes, [f"distributed.strategy={strategy}"]
     stopped(3, *tuned, *keys, "checkpoint.every=2")
     shutil.rmtree("run/checkpoints/step-3")
     torch.compiler.reset()

@@ -177,11 +177,23 @@ def test_another_engine_is_refused(base, monkeypatch):
     assert (status, "asks for DeepSpeed" in err) == (2, True)
 
 
-# NCCL wants a GPU for each process. Gloo can exchange the tensors of one that they share.
+# NCCL wants a GPU for each process. Gloo can exchange the tensors of one that they share, but its
+# coalesced calls, which DTensor makes, crash on them. So those go through its plain ones.
 ON_ONE_GPU = """
-import sys, torch.distributed
+import sys, torch, torch.distributed as dist
 from finetune.cli import main
-torch.distributed.init_process_group("gloo")
+def gather(part, size, _):
+    whole = part.new_empty(size * len(part), *part.shape[1:])
+    dist.all_gather_into_tensor(whole, part.contiguous())
+    return whole
+def scatter(whole, operation, size, _):
+    assert operation == "sum"
+    dist.all_reduce(total := whole.clone())
+    return total.chunk(size)[dist.get_rank()].clone()
+plain = torch.library.Library("_c10d_functional", "IMPL")
+plain.impl("all_gather_into_tensor", gather, "CUDA")
+plain.impl("reduce_scatter_tensor", scatter, "CUDA")
+dist.init_process_group("gloo")
 sys.exit(main(["train", *sys.argv[2:]]))
 """
 
