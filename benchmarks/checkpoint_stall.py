@@ -77,6 +77,7 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
         f"verified in {verified - start:.1f} s, restored in {time.perf_counter() - verified:.1f} s"
     )
     print(trainer.memory.metrics())
+    saver.close()
 
 
 if __name__ == "__main__":

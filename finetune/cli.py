@@ -23,12 +23,16 @@ Report = tuple[dict[str, Any], Callable[[dict[str, Any]], str]]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    args = _parse(arguments)
     check_in()
+    try:
+        args = _parse(arguments)
+    except SystemExit as refusal:
+        check_in(int(refusal.code or 0))
+        raise
     with console_log():
         exit_status, report = _run(args)
     if report and is_main_process():
-        print(report)
+        print(report, flush=True)
     check_in(exit_status)
     return exit_status
 

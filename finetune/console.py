@@ -13,7 +13,7 @@ from finetune.text import printable
 
 
 def is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
 
 
 class _Formatter(logging.Formatter):

@@ -42,7 +42,8 @@ def supervise(command: Sequence[str], folder: Path) -> int:
     child = os.posix_spawnp(command[0], list(command), environment, setsigdef=restored)
     status, passed_on = None, dict[int, int]()
     while (trainers := _running(folder)) or status is None:
-        for pid in trainers or ([] if any(folder.iterdir()) and passed_on else [child]):
+        # The command itself gets a signal only if no trainer has: it would hurry them.
+        for pid in trainers or ([] if passed_on.keys() - {child} else [child]):
             for number in received[passed_on.get(pid, 0) :]:
                 passed_on[pid] = passed_on.get(pid, 0) + 1
                 with suppress(ProcessLookupError):
@@ -58,8 +59,9 @@ def _running(folder: Path) -> list[int]:
     running = []
     for file in folder.iterdir():
         with suppress(psutil.NoSuchProcess):
-            if psutil.Process(int(file.name)).status() != psutil.STATUS_ZOMBIE:
-                running.append(int(file.name))
+            process = psutil.Process(int(file.name))
+            if not file.read_text() and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process.pid)
     return running
 
 

@@ -111,8 +111,7 @@ class Guard:
         self._asked_at = now
         if self._saver.failure:
             self.report(self._saver.failure)
-        writes = 2 if self._saver.busy else 1
-        needed_s = self._longest_wait_s + SAVE_MARGIN * writes * self._saver.write_s
+        needed_s = self._longest_wait_s + SAVE_MARGIN * self._saver.seconds_to_save
         # Each start takes a step at least, or a short limit would never let the run end.
         late = self._has_stepped and now + needed_s >= self._deadline
         in_time = Stop("Stopped in time for train.max_minutes.", 0) if late else None

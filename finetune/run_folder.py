@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from finetune import durable
 from finetune.checkpoint.store import Store
@@ -101,7 +102,12 @@ class RunFolder(ExitStack):
 
     def stored_config(self, settings: dict[str, Any]) -> Config:
         """Keys that were added since then have their defaults."""
-        return Config.model_validate(settings | {"output": str(self.path)})
+        try:
+            return Config.model_validate(settings | {"output": str(self.path)})
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            reason = f"holds a run with a setting that this version lacks ({key})"
+            raise self.refusal(reason, "Upgrade finetune, or pass") from None
 
     def require_own(self, record: Record | None) -> None:
         for name in () if record else (*_RESULTS, "checkpoints"):

@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -22,6 +23,12 @@ ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "data" / "orders.jsonl"
 PYTHIA = "EleutherAI/pythia-14m"
 VOCABULARY = 512
+# The path that Pythia takes on a GPU. Curves on it are compared on the random model: real Pythia's
+# move by 0.015 within four steps from rounding alone, which the compiler's tuning varies.
+COMPILED_FP16 = (
+    *("train.precision=bf16", "train.block_precision=fp16", "train.compile=true"),
+    "train.steps=6",
+)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -85,6 +92,12 @@ def curves(folder="run"):
     """The metrics that do not depend on the clock."""
     kept = ("step", "train/", "eval/")
     return [{k: v for k, v in r.items() if k.startswith(kept)} for r in read_metrics(folder)]
+
+
+def assert_same_losses(folder, expected):
+    for key in ("train/loss", "eval/loss"):
+        wanted = series(curves(expected), key)
+        assert series(curves(folder), key) == pytest.approx(wanted, abs=0.005)
 
 
 def weights(folder="run"):

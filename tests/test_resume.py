@@ -15,8 +15,10 @@ from finetune.engine import Engine
 from finetune.loss_scale import LossScale
 from tests.processes import run
 from tests.support import (
+    COMPILED_FP16,
     PYTHIA,
     ROOT,
+    assert_same_losses,
     checkpoints,
     curves,
     read_metrics,
@@ -205,6 +207,22 @@ def test_another_run_is_refused_with_the_difference(cli, stopped, base, finished
     assert any(wording in err.rpartition("error: ")[2] for wording in message.split("|"))
 
 
+def test_a_setting_of_a_later_version_is_named(cli, stopped):
+    stopped(2)
+    edit("run/run.json", '"shuffle"', '"novelty": 1, "shuffle"')
+    status, _, err = cli("train")
+    assert (status, "lacks (train.novelty). Upgrade finetune" in err) == (2, True)
+
+
+def test_a_damaged_record_of_the_run_can_be_removed(cli, stopped):
+    stopped(2)
+    Path("run/run.json").write_text("")
+    status, _, err = cli("train")
+    assert (status, "Remove that file" in err) == (2, True)
+    Path("run/run.json").unlink()
+    assert "after step 2" in cli("train")[1]
+
+
 def test_a_run_that_was_not_centred_cannot_go_on_as_if_it_were(cli, stopped):
     stopped(2, "train.fast_path=false")
     status, _, err = cli("train", "checkpoint.allow_changes=true")
@@ -228,9 +246,12 @@ def test_a_checkpoint_that_no_step_has_left_does_not_replace_the_one_before(cli,
     assert (cli("train", *keys)[0], checkpoints()) == (1, ["step-2", "step-4"])
 
 
-def test_weights_that_are_not_finite_are_never_saved(cli, during):
+@pytest.mark.parametrize(
+    "value", [math.inf, math.nan, pytest.param(math.nan, marks=pytest.mark.gpu)]
+)
+def test_weights_that_are_not_finite_are_never_saved(cli, during, value):
     def spoil_an_unused_row(trainer):
-        trainer.engine.model.model.get_input_embeddings().weight.data[1] = math.inf
+        trainer.engine.model.model.get_input_embeddings().weight.data[1, 0] = value
 
     during(3, spoil_an_unused_row)
     status, _, err = cli("train", "checkpoint.every=2", "parity.every=0")
@@ -289,13 +310,11 @@ def test_a_start_waits_for_a_run_that_is_saving(cli, stopped, caplog):
 
 @pytest.mark.gpu
 def test_a_compiled_gpu_run_follows_the_unbroken_curve(cli, stopped):
-    tuned = ("train.precision=auto", "train.compile=auto", "attention.backend=auto")
-    keys = (*tuned, f"model.name={PYTHIA}", "train.lr=1e-4", "checkpoint.every=2")
+    keys = (*COMPILED_FP16, "train.steps=10", "attention.backend=auto", "checkpoint.every=2")
     stopped(5, *keys)
     first = json.loads(Path("run/run.json").read_text())["summary"]["choices"]["attention"]
     shutil.rmtree("run/checkpoints/step-5")  # step 4 was written beside training
     summary = json.loads(cli("train", *keys, "--json")[1])
     assert (summary["choices"]["attention"], summary["parity"]["failed"]) == (first, 0)
     assert cli("train", *keys, f"attention.backend={first}", "output=unbroken")[0] == 0
-    for key in ("train/loss", "eval/loss"):
-        assert series(curves(), key) == pytest.approx(series(curves("unbroken"), key), abs=0.005)
+    assert_same_losses("run", "unbroken")

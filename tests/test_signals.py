@@ -41,6 +41,14 @@ sys.exit(main(["train", *sys.argv[2:]]))
 """
 
 
+@pytest.fixture
+def hangup():
+    """Sets SIGHUP's handler, which the tests inherit from whatever runs them."""
+    before = signal.getsignal(signal.SIGHUP)
+    yield lambda handler: signal.signal(signal.SIGHUP, handler)
+    signal.signal(signal.SIGHUP, before)
+
+
 def assert_saved_its_last_step():
     step = read_metrics()[-1]["step"]
     record = json.loads(Path("run/run.json").read_text())
@@ -49,7 +57,8 @@ def assert_saved_its_last_step():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_a_signal_saves_at_the_end_of_the_step(cli, during, number):
+def test_a_signal_saves_at_the_end_of_the_step(cli, during, hangup, number):
+    hangup(signal.SIG_DFL)
     before = signal.getsignal(number)
     during(2, lambda _: signal.raise_signal(number))
     status, out, err = cli("train")
@@ -61,13 +70,10 @@ def test_a_signal_saves_at_the_end_of_the_step(cli, during, number):
     assert signal.getsignal(number) == before
 
 
-def test_under_nohup_a_closed_terminal_stops_nothing(cli, during):
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+def test_under_nohup_a_closed_terminal_stops_nothing(cli, during, hangup):
+    hangup(signal.SIG_IGN)
     during(2, lambda _: signal.raise_signal(signal.SIGHUP))
-    try:
-        assert cli("train")[0] == 0
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    assert cli("train")[0] == 0
 
 
 def test_a_signal_before_training_exits_and_leaves_nothing(cli, monkeypatch):

@@ -44,7 +44,8 @@ class Saver:
             allocate_state(engine.optimizer)
         size = checkpoint_bytes(engine.model.model.num_parameters())
         self.store = store
-        self.write_s = size / SLOW_DISK_BYTES_PER_S  # until one has been timed
+        self.write_s = 0.0  # of the last checkpoint
+        self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
         self._keep = keep
         self._engine = engine
         self._group = engine.group.with_new_channel()
@@ -57,6 +58,11 @@ class Saver:
     @property
     def busy(self) -> bool:
         return bool(self._last_job and not self._last_job.done())
+
+    @property
+    def seconds_to_save(self) -> float:
+        """An estimate. A write that is under way has to end first."""
+        return (self.write_s or self._slow_write_s) * (2 if self.busy else 1)
 
     def allocate_snapshot(self) -> None:
         parts = self._parts()
@@ -94,6 +100,7 @@ class Saver:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._snapshot.release()
         self._reserve.release()
 
     def _parts(self) -> dict[str, dict[str, torch.Tensor]]:

@@ -1,6 +1,8 @@
 """A copy of the weights and moments in host memory, which is written while training goes on."""
 
+import ctypes
 import logging
+import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,8 +19,7 @@ from finetune.memory.allocator import GIB
 
 log = logging.getLogger(__name__)
 
-# The allocator of page-locked memory rounds each request up to a power of two.
-BLOCK_BYTES = 2**28
+BLOCK_BYTES = 2**28  # page-locked at a time
 MOST_OF_HOST = 0.6
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -38,6 +39,7 @@ class Snapshot:
         self._stream = torch.cuda.Stream(engine.device) if engine.device.type == "cuda" else None
         self._room = MOST_OF_HOST * host_bytes() / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self._copies: dict[str, list[Tensor]] = {}
+        self._locked: list[Tensor] = []
         self._copied = torch.cuda.Event(blocking=True) if self._stream else None
         # The next step only reads the weights until its update, so the copy runs beside it.
         engine.optimizer.register_step_pre_hook(lambda *_: self._hold_update())
@@ -52,7 +54,8 @@ class Snapshot:
             if needed > self._room:
                 raise MemoryError(f"{self._room / GIB:.1f} GiB can be spared")
             self._copies = self._carve(parts, needed)
-        except (MemoryError, RuntimeError) as error:
+        except (MemoryError, OSError, RuntimeError) as error:
+            self.release()
             log.warning(
                 "checkpoint: the host has no room for a copy of %.1f GiB (%s), so training will "
                 "wait for each save",
@@ -75,6 +78,14 @@ class Snapshot:
             self._copied.synchronize()
         yield from self._copies[kind]
 
+    def release(self) -> None:
+        if self._copied:
+            self._copied.synchronize()
+        for block in self._locked:
+            with torch.cuda.device(self._device):
+                torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
+        self._copies, self._locked = {}, []
+
     def _hold_update(self) -> None:
         if self._copied:
             torch.cuda.current_stream(self._device).wait_event(self._copied)
@@ -82,13 +93,24 @@ class Snapshot:
     def _carve(self, parts: Mapping[str, Tensors], needed: int) -> dict[str, list[Tensor]]:
         copies: dict[str, list[Tensor]] = {kind: [] for kind in parts}
         free = torch.empty(0)
-        # A new thread starts on GPU 0, where page-locking would take memory.
-        with torch.cuda.device(self._device if self._stream else -1):
-            for kind, part in parts.items():
-                for size in map(len, pieces(part)):
-                    if size > len(free):
-                        block = min(BLOCK_BYTES, needed)
-                        free = torch.empty(block, dtype=torch.uint8, pin_memory=bool(self._stream))
-                    copies[kind].append(free[:size])
-                    free, needed = free[size:], needed - size
+        for kind, part in parts.items():
+            for size in map(len, pieces(part)):
+                if size > len(free):
+                    free = self._block(min(BLOCK_BYTES, needed))
+                copies[kind].append(free[:size])
+                free, needed = free[size:], needed - size
         return copies
+
+    def _block(self, size: int) -> Tensor:
+        """`pin_memory` would fault the pages in under the driver's lock, and so halt training."""
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)  # fewer pages to lock
+        block = torch.frombuffer(pages, dtype=torch.uint8)
+        ctypes.memset(block.data_ptr(), 0, size)
+        if self._stream:
+            with torch.cuda.device(self._device):  # a new thread starts on GPU 0
+                runtime = torch.cuda.cudart()
+                torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), size, 0))
+            self._locked.append(block)
+        return block

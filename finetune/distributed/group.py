@@ -133,6 +133,11 @@ def join_group() -> Group:
             f"cannot join the other processes ({first_line(error)})\nStart them with accelerate "
             "launch. On several machines, set GLOO_SOCKET_IFNAME to the network that links them."
         ) from None
+    if (announced := os.environ.get("WORLD_SIZE", str(group.size))) != str(group.size):
+        raise InputError(
+            f"WORLD_SIZE is {announced}, but no launcher has started this process. Start it with "
+            "accelerate launch --multi_gpu, or unset WORLD_SIZE."
+        )
     atexit.register(_leave)
     return group
 

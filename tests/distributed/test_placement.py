@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,12 +14,13 @@ from finetune.memory import fit
 from finetune.model import family_of
 from finetune.model.load import empty_model
 from tests.support import (
+    COMPILED_FP16,
     PYTHIA,
     ROOT,
+    assert_same_losses,
     curves,
     make_config,
     make_trainer,
-    series,
     tiny_model,
 )
 
@@ -83,21 +83,27 @@ def test_a_sharded_model_keeps_no_whole_copy_in_half_precision(base, compiled):
 def test_the_compiled_path_trains_resumes_and_exports_on_a_gpu(
     cli, stopped, during, strategy, changes
 ):
-    tuned = ["train.precision=auto", "train.compile=auto", "attention.backend=xformers"]
-    tuned += [f"model.name={PYTHIA}", "train.lr=1e-4", "train.steps=6", "train.micro_batch_size=2"]
-    tuned, keys = tuned + changes, [f"distributed.strategy={strategy}"]
-    stopped(3, *tuned, *keys, "checkpoint.every=2")
+    tuned = [*COMPILED_FP16, "attention.backend=xformers", "train.micro_batch_size=2", *changes]
+    spread = f"distributed.strategy={strategy}"
+    stopped(3, *tuned, spread, "checkpoint.every=2")
     shutil.rmtree("run/checkpoints/step-3")
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]
     before, at_first_step = graphs["unique_graphs"], []
     during(3, lambda _: at_first_step.append(graphs["unique_graphs"]))
-    status, out, err = cli("train", *tuned, *keys, "--json")
+    status, out, err = cli("train", *tuned, spread, "--json")
     assert status == 0, err
     assert before < at_first_step[0] == graphs["unique_graphs"] <= before + 6
     assert json.loads(out)["parity"]["failed"] == 0
     assert cli("train", *tuned, "output=one")[0] == 0
-    for key in ("train/loss", "eval/loss"):
-        assert series(curves(), key) == pytest.approx(series(curves("one"), key), abs=0.005)
-    assert cli("train", *tuned, f"model.name={Path('run/model')}", "output=next")[0] == 0
+    assert_same_losses("run", "one")
+    assert cli("train", *tuned, "model.name=run/model", "output=next")[0] == 0
     assert curves("next")[0]["eval/loss"] == pytest.approx(curves()[-1]["eval/loss"], abs=0.005)
+
+
+@pytest.mark.gpu
+def test_sharded_real_pythia_keeps_parity_at_every_step(cli):
+    keys = [f"model.name={PYTHIA}", "train.lr=1e-4", "train.precision=auto", "train.compile=auto"]
+    keys += ["attention.backend=xformers", "distributed.strategy=fsdp", "parity.every=1"]
+    parity = json.loads(cli("train", *keys, "memory.checkpointing=true", "--json")[1])["parity"]
+    assert (parity["checks"], parity["failed"]) == (3, 0)

@@ -11,7 +11,9 @@ import torch
 
 from tests.processes import ON_CPU, PATIENCE_S, PYTHON, free_port, run, several, training, under_way
 from tests.support import (
+    COMPILED_FP16,
     PYTHIA,
+    assert_same_losses,
     checkpoints,
     curves,
     load_stock,
@@ -171,10 +173,14 @@ def test_the_parity_command_gives_the_same_figures_on_a_sharded_model(cli, base)
     assert len(sharded["trials"]) > 1
 
 
-def test_another_engine_is_refused(base, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [("ACCELERATE_USE_DEEPSPEED", "true", "asks for DeepSpeed"), ("WORLD_SIZE", "2", "Start ")],
+)
+def test_a_launch_that_cannot_be_obeyed_is_refused(base, monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
     status, _, err = run([*PYTHON, *training(base)])
-    assert (status, "asks for DeepSpeed" in err) == (2, True)
+    assert (status, message in err, "Traceback" in err) == (2, True, False)
 
 
 # NCCL wants a GPU for each process. Gloo can exchange the tensors of one that they share, but its
@@ -202,11 +208,9 @@ sys.exit(main(["train", *sys.argv[2:]]))
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_compiled_processes_that_share_a_gpu_match_one(cli, base, strategy):
     Path("shared.py").write_text(ON_ONE_GPU)
-    keys = [f"model.name={PYTHIA}", "train.steps=6", "train.lr=1e-4", "checkpoint.every=2"]
-    keys += ["train.precision=auto", "train.compile=auto", "attention.backend=xformers"]
+    keys = [*COMPILED_FP16, "checkpoint.every=2", "attention.backend=xformers"]
     command = [*several(), "shared.py", *training(base, *keys, f"distributed.strategy={strategy}")]
     status, out, err = run(command, {"GLOO_SOCKET_IFNAME": "lo"})
     assert (status, "passed all 2 checks" in out) == (0, True), err
     assert cli("train", *keys, "output=one")[0] == 0
-    for key in ("train/loss", "eval/loss"):
-        assert series(curves(), key) == pytest.approx(series(curves("one"), key), abs=0.005)
+    assert_same_losses("run", "one")
