@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from finetune.attention import Problem
+from finetune.attention import BACKENDS, Problem
 from finetune.attention.select import Selection, select_backend
 from finetune.batch import Row
 from finetune.config import Config
@@ -32,8 +32,6 @@ log = logging.getLogger(__name__)
 SAMPLE_TOKENS = 1024
 # Spare room for the reference's small blocks: one a layer, and a layer's worth of temporaries.
 SPARE_SMALL_MIB = 16
-# What `auto` means on a CPU. A choice by the clock would keep runs from repeating bit for bit.
-CPU_BACKENDS = ("sdpa", "eager")
 
 
 @dataclass(frozen=True)
@@ -163,7 +161,7 @@ def _select_backend(
     """The other processes check the main one's choice on their own devices."""
     wanted: str | Sequence[str] = config.attention.backend
     if wanted == "auto" and group.device.type == "cpu":
-        wanted = CPU_BACKENDS
+        wanted = list(BACKENDS)  # a choice by the clock would keep runs from repeating exactly
     with group.together():
         first = select_backend(wanted, problem, rows, model.refusals()) if group.is_main else None
     name = group.gather(first.name if first else "")[0]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from finetune.attention import BACKENDS
 from finetune.config.schema import ParityConfig
 from finetune.report.charts import draw_charts
 from tests.support import read_page
@@ -15,7 +16,8 @@ def test_a_run_s_report_has_its_figures_and_choices_and_needs_no_other_file(cli)
     page = read_page(summary["report"])
     assert "matched the reference in every parity check" in page.text
     assert f"{summary['eval_loss']['last']:.4f}" in page.text
-    assert f"{summary['choices']['attention']}, the fastest whose values" in page.text
+    rule = "fastest" if torch.cuda.is_available() else f"first of {', '.join(BACKENDS)}"
+    assert f"{summary['choices']['attention']}, the {rule} whose values" in page.text
     assert summary["choices"]["attention_trials"][0]["failure"] in page.text
     assert len(page.charts) == (6 if torch.cuda.is_available() else 5)
     assert page.links and all(link.startswith("#") for link in page.links)
