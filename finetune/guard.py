@@ -41,8 +41,7 @@ class Guard:
         self._saved_step = state().history.step
         self._saved_at = self._asked_at = time.monotonic()
         self._longest_wait_s = 0.0
-        self._has_stepped = self._has_snapshot = False
-        self._untidy = True
+        self._has_stepped = self._has_snapshot = self._has_reserve = self._is_tidy = False
         self._trouble: Stop | None = None
 
     def report(self, trouble: RunError) -> None:
@@ -59,13 +58,14 @@ class Guard:
     def after_step(self, history: History) -> None:
         """After each step, but for the last."""
         self._has_stepped = True
-        if not self._config.keep or history.skips_in_a_row or self.must_stop():
+        if not self._config.keep or history.skips_in_a_row:
             return
-        if self._untidy:
-            # Only now has a step from the newest checkpoint shown that it is a good one.
-            self._saver.prune()
+        self._tidy(history)
+        if self.must_stop():
+            return
+        if not self._has_reserve:
             self._saver.reserve()
-            self._untidy = False
+            self._has_reserve = True
         every = self._config.every
         if every == "auto":
             interval = max(AUTO_INTERVAL_S, AUTO_WRITES_APART * self._saver.write_s)
@@ -88,6 +88,7 @@ class Guard:
             unsaved = saver.failure or state.history.step > self._saved_step
             path, saver.failure = saver.store.path(state.history.step), None
             if self._config.keep and unsaved and not self._group.on_main(path.exists):
+                self._tidy(state.history)
                 self._save()
                 saver.wait()
             if self._config.keep and not state.history.skips_in_a_row and not saver.failure:
@@ -103,7 +104,14 @@ class Guard:
     def _save(self) -> None:
         state = self._state()
         self._saver.save(state)
-        self._saved_step, self._saved_at, self._untidy = state.history.step, time.monotonic(), True
+        self._saved_step, self._saved_at = state.history.step, time.monotonic()
+        self._has_reserve = self._is_tidy = False
+
+    def _tidy(self, history: History) -> None:
+        """Older checkpoints go once a step from the newest has shown that it is a good one."""
+        if not self._is_tidy and history.step > self._saved_step and not history.skips_in_a_row:
+            self._saver.prune()
+            self._is_tidy = True
 
     def _own_reason(self) -> Stop | None:
         now = time.monotonic()

@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+import shutil
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
@@ -128,6 +129,7 @@ class RunFolder(ExitStack):
             else:
                 self._keep_earlier_attempt()
             self.checkpoints.clear_after(history.step)
+            shutil.rmtree(durable.aside(self.model), ignore_errors=True)
         self.write_record("started")
         settings = self.settings | {"output": str(self.path)}
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

@@ -12,6 +12,7 @@ from typing import IO
 from finetune.checkpoint.store import Store
 from finetune.checkpoint.tensors import BYTES_PER_WEIGHT
 from finetune.config.schema import CheckpointConfig
+from finetune.durable import ASIDE
 from finetune.errors import RunError
 from finetune.memory.allocator import GIB, MIB
 
@@ -32,12 +33,15 @@ def require_space(store: Store, config: CheckpointConfig, weights: int, steps: r
         if config.every != "auto":
             saves = 1 + sum(step % (config.every or steps.stop) == 0 for step in steps[:-1])
         # A new checkpoint is whole before an old one goes, and the model is written last.
-        more_at_once = max(min(saves, config.keep + 1 - held), 1)
+        more_at_once = min(saves, config.keep + 1 - held)
         more_at_end = min(saves, config.keep - held)
         needed = max(more_at_once * each, more_at_end * each + model)
-    if needed > (free := shutil.disk_usage(store.folder.parent).free):
+    run = store.folder.parent
+    abandoned = [*store.folder.glob(f"step-*{ASIDE}/*"), *run.glob(f"model{ASIDE}/*")]
+    free = shutil.disk_usage(run).free + sum(file.stat().st_size for file in abandoned)
+    if needed > free:
         raise RunError(
-            f"output: the disk of {store.folder.parent} has {_size(free)} free, and the run needs "
+            f"output: the disk of {run} has {_size(free)} free, and the run needs "
             f"{_size(needed)}: a checkpoint takes {_size(each)}, and the model {_size(model)}. "
             "Free some space, choose another output, or lower checkpoint.keep."
         )

@@ -78,7 +78,7 @@ def test_too_little_space_is_found_before_step_1(cli, monkeypatch):
         ({"every": 0}, 0, range(1, 10), 16),
         ({"every": 5}, 0, range(1, 11), 28),
         ({"every": 5}, 2, range(11, 99), 12),
-        ({"keep": 1}, 3, range(11, 99), 12),
+        ({"keep": 3}, 3, range(11, 99), 12),
         ({}, 2, range(11, 11), 4),
     ],
 )
@@ -139,3 +139,27 @@ def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(cli,
     assert (status, list(Path("run").glob("model*"))) == (1, [])
     assert "model: File too large" in err
     assert_recovers(cli)
+
+
+def test_what_a_kill_left_behind_counts_as_free(monkeypatch):
+    """It came in a write, or between a write and the removal of the oldest."""
+    store, config, steps = Store(Path("checkpoints")), CheckpointConfig(), range(4, 99)
+    for name in ("step-1", "step-2", "step-3.partial"):
+        (store.folder / name).mkdir(parents=True)
+    Path("checkpoints/step-3.partial/weights-0.safetensors").write_bytes(bytes(2**20))
+    with_free(monkeypatch, space.checkpoint_bytes(10**6) - 2**20)
+    space.require_space(store, config, 10**6, steps)
+    with_free(monkeypatch, space.checkpoint_bytes(10**6) - 2**20 - 1)
+    with pytest.raises(RunError, match="Free some space"):
+        space.require_space(store, config, 10**6, steps)
+    Path("checkpoints/step-3.partial").rename("checkpoints/step-3")
+    with_free(monkeypatch, 0)
+    space.require_space(store, config, 10**6, steps)
+
+
+def test_the_disk_never_holds_more_checkpoints_than_were_planned(cli, stopped, monkeypatch):
+    held, seal = [], Store.seal
+    monkeypatch.setattr(Store, "seal", lambda *a: (seal(*a), held.append(len(checkpoints()))))
+    keys = (*KEYS, "checkpoint.every=1", "checkpoint.keep=1")
+    stopped(3, *keys)
+    assert (cli("train", *keys)[0], held) == (0, [1, 2, 2, 2, 2, 2])
