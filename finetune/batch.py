@@ -94,6 +94,11 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
     return Batch(parts[0], parts[1], parts[2], sample=whole[:SAMPLED_TOKENS])
 
 
-def micro_batches(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Iterator[Batch]:
-    for start in range(0, len(rows), shape.rows):
-        yield collate(rows[start : start + shape.rows], shape, device)
+def micro_batches(
+    rows: Sequence[Row], shape: BatchShape, device: torch.device, rank: int = 0, processes: int = 1
+) -> Iterator[tuple[Batch, bool]]:
+    """One process's, each with whether it is the last. All have as many, if need be of padding."""
+    stride = shape.rows * processes
+    for start in range(0, len(rows), stride):
+        own = rows[start + rank : start + stride : processes]
+        yield collate(own, shape, device), start + stride >= len(rows)

@@ -11,6 +11,7 @@ from pathlib import Path
 from finetune.errors import RunError
 
 ASIDE = ".partial"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def aside(path: Path) -> Path:
@@ -63,6 +64,6 @@ def writing(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in DISK_FULL:
             raise RunError(f"cannot write {path}: the disk is full. Free some space.") from None
         raise RunError(f"cannot write {path}: {error.strerror or error}.") from None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.batch import Batch, BatchShape, Row, collate, count_trained
+from finetune.batch import Batch, BatchShape, Row, count_trained, micro_batches
 from finetune.config.schema import TrainConfig
 from finetune.distributed import Placement, local
 from finetune.emulation import emulate_if_missing
@@ -91,12 +91,7 @@ class Engine:
         return self.last_scale * count_trained(rows) / self.group.size or 1.0
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, bool]]:
-        """With whether it is the last. Every process has as many, if need be of padding alone."""
-        own, most = self.group.take_turns(range(len(rows)))
-        size = self.shape.rows
-        for start in range(0, most, size):
-            taken = [rows[index] for index in own[start : start + size]]
-            yield collate(taken, self.shape, self.device), start + size >= most
+        return micro_batches(rows, self.shape, self.device, self.group.rank, self.group.size)
 
     def _matmuls(self) -> AbstractContextManager[Any]:
         recipe = self.model.recipe

@@ -19,11 +19,7 @@ Identity = dict[str, Any]
 
 # Entries of config.json that say nothing of what the model computes.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
-_DATA_KEYS = [
-    *(key for key in dotted_keys() if key.startswith("data.")),
-    "train.seed",
-    "train.shuffle",
-]
+_DATA_KEYS = [key for key in dotted_keys() if key.startswith("data.")]
 
 
 def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:

@@ -33,6 +33,11 @@ def allocate_state(optimizer: torch.optim.AdamW) -> None:
     set_updates(optimizer, 0)
 
 
+def ensure_state(optimizer: torch.optim.AdamW) -> None:
+    if not optimizer.state:
+        allocate_state(optimizer)
+
+
 def set_updates(optimizer: torch.optim.AdamW, updates: int) -> None:
     for state in optimizer.state.values():
         state["step"].fill_(updates)

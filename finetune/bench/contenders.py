@@ -49,7 +49,7 @@ def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size:
         start = time.perf_counter()
         rows = sampler.rows(step)
         total = torch.zeros((), device=device)
-        for batch in micro_batches(rows, batch_shape, device):
+        for batch, _ in micro_batches(rows, batch_shape, device):
             with torch.autocast(device.type, torch.bfloat16):
                 loss = model(
                     input_ids=batch.input_ids,

@@ -18,7 +18,7 @@ from finetune.checkpoint.store import Checkpoint, State, Store
 from finetune.checkpoint.tensors import KINDS, Tensors
 from finetune.engine import Engine
 from finetune.errors import RunError
-from finetune.optim import allocate_state, set_updates
+from finetune.optim import ensure_state, set_updates
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ SLOW_DISK_BYTES_PER_S = 200e6
 def restore(checkpoint: Checkpoint, engine: Engine) -> None:
     """The weights are the centred ones, so centring is restored with them."""
     history = checkpoint.state.history
-    if not engine.optimizer.state:
-        allocate_state(engine.optimizer)
+    ensure_state(engine.optimizer)
     with engine.group.together():
         tensors.read_parts(checkpoint.path, checkpoint.parts, engine)
     set_updates(engine.optimizer, history.step - history.skipped_steps)
@@ -40,8 +39,7 @@ class Saver:
     """Its jobs run one after the other, and in the same order in every process."""
 
     def __init__(self, store: Store, keep: int, engine: Engine) -> None:
-        if not engine.optimizer.state:
-            allocate_state(engine.optimizer)
+        ensure_state(engine.optimizer)
         size = checkpoint_bytes(engine.model.model.num_parameters())
         self.store = store
         self.write_s = 0.0  # of the last checkpoint

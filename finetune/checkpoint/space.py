@@ -1,7 +1,6 @@
 """Disk space: checked before step 1, and held for the next checkpoint."""
 
 import ctypes
-import errno
 import os
 import shutil
 import sys
@@ -12,7 +11,7 @@ from typing import IO
 from finetune.checkpoint.store import Store
 from finetune.checkpoint.tensors import BYTES_PER_WEIGHT
 from finetune.config.schema import CheckpointConfig
-from finetune.durable import ASIDE
+from finetune.durable import ASIDE, DISK_FULL
 from finetune.errors import RunError
 from finetune.memory.allocator import GIB, MIB
 
@@ -71,7 +70,7 @@ class Reserve:
         if allocate(self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(self._size)):
             code = ctypes.get_errno()
             self.release()
-            if code in (errno.ENOSPC, errno.EDQUOT):
+            if code in DISK_FULL:
                 raise OSError(code, os.strerror(code))
 
     def release(self) -> None:

@@ -4,7 +4,6 @@ A file holds the tokens, the table of sequences, a JSON footer, the footer's len
 of all before it. One that fails the checksum is built again.
 """
 
-import errno
 import json
 import os
 import struct
@@ -19,6 +18,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from finetune.data.encode import SEQUENCES
+from finetune.durable import DISK_FULL
 from finetune.errors import InputError, RunError
 
 FORMAT_VERSION = 1
@@ -86,7 +86,7 @@ def locked(path: Path) -> Iterator[None]:
         with FileLock(path.with_suffix(".lock")):
             yield
     except OSError as error:
-        kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+        kind = RunError if error.errno in DISK_FULL else InputError
         raise kind(
             f"{path.parent}: cannot write the token cache: {error.strerror}. {cure}"
         ) from None
