@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import wandb
+
 from finetune.config import Config
 from finetune.durable import unused
 from finetune.errors import InputError, first_line

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-
 import wandb
+
 from finetune import tracking
 from finetune.tracking import resolve_mode
 from tests.mock_wandb import MockWandb
