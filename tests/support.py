@@ -104,6 +104,13 @@ def weights(folder="run"):
     return Path(folder, "model", "model.safetensors").read_bytes()
 
 
+def assert_as_unbroken(cli, *keys):
+    assert cli("train", *keys)[0] == 0
+    assert cli("train", *keys, "output=unbroken")[0] == 0
+    assert curves() == curves("unbroken")
+    assert weights() == weights("unbroken")
+
+
 def checkpoints(folder="run"):
     return sorted(path.name for path in Path(folder, "checkpoints").iterdir())
 

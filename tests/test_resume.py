@@ -18,6 +18,7 @@ from tests.support import (
     COMPILED_FP16,
     PYTHIA,
     ROOT,
+    assert_as_unbroken,
     assert_same_losses,
     checkpoints,
     curves,
@@ -39,13 +40,6 @@ def base(base):
 
 def spoil_gradients(trainer):
     return next(trainer.engine.model.parameters()).register_hook(lambda grad: grad * math.nan)
-
-
-def assert_as_unbroken(cli, *keys):
-    assert cli("train", *keys)[0] == 0
-    assert cli("train", *keys, "output=unbroken")[0] == 0
-    assert curves() == curves("unbroken")
-    assert weights() == weights("unbroken")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from finetune.config.schema import CheckpointConfig
 from finetune.errors import RunError
 from finetune.metrics import MetricsFile
 from tests import support
-from tests.support import checkpoints, curves, weights
+from tests.support import assert_as_unbroken, checkpoints, curves
 
 KEYS = ("train.steps=6", "checkpoint.every=2", "parity.every=0")
 
@@ -27,11 +27,6 @@ def full(*_, **__):
 
 def with_free(monkeypatch, free):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
-
-
-def assert_recovers(cli):
-    assert cli("train", *KEYS)[0] == cli("train", *KEYS, "output=unbroken")[0] == 0
-    assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
 
 
 @pytest.mark.parametrize("device", ["any", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -58,7 +53,7 @@ def test_a_host_without_room_for_a_copy_saves_all_the_same(cli, stopped, monkeyp
     monkeypatch.setattr(snapshot, "host_bytes", lambda: 1000)
     assert "training will wait for each save" in stopped(3, *KEYS)
     shutil.rmtree("run/checkpoints/step-3")
-    assert_recovers(cli)
+    assert_as_unbroken(cli, *KEYS)
 
 
 def test_too_little_space_is_found_before_step_1(cli, monkeypatch):
@@ -100,7 +95,7 @@ def test_a_disk_that_fills_in_a_save_keeps_the_checkpoint_before(cli, during, mo
         status, _, err = cli("train", *KEYS, "checkpoint.keep=1")
     assert (status, checkpoints()) == (1, ["step-2"])
     assert "the disk is full. Free some space. Run it again to resume after step 2" in err
-    assert_recovers(cli)
+    assert_as_unbroken(cli, *KEYS)
 
 
 def test_a_disk_that_fills_between_saves_loses_no_step(cli, during, monkeypatch):
@@ -109,7 +104,7 @@ def test_a_disk_that_fills_between_saves_loses_no_step(cli, during, monkeypatch)
         status, _, err = cli("train", *KEYS)
     assert (status, checkpoints()) == (1, ["step-2", "step-3"])
     assert "metrics.jsonl: the disk is full" in err
-    assert_recovers(cli)
+    assert_as_unbroken(cli, *KEYS)
 
 
 def test_a_run_stops_while_it_can_still_save_once_no_room_can_be_held(cli, during, monkeypatch):
@@ -119,7 +114,7 @@ def test_a_run_stops_while_it_can_still_save_once_no_room_can_be_held(cli, durin
         status, _, err = cli("train", *KEYS)
     assert (status, "the disk is full" in err) == (1, True)
     assert checkpoints()[-1] == f"step-{curves()[-1]['step']}"
-    assert_recovers(cli)
+    assert_as_unbroken(cli, *KEYS)
 
 
 def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(cli, monkeypatch):
@@ -138,7 +133,7 @@ def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(cli,
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, list(Path("run").glob("model*"))) == (1, [])
     assert "model: File too large" in err
-    assert_recovers(cli)
+    assert_as_unbroken(cli, *KEYS)
 
 
 def test_what_a_kill_left_behind_counts_as_free(monkeypatch):
