@@ -16,8 +16,8 @@ from pathlib import Path
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import random_corpus, random_model
 from finetune.checkpoint.saver import Saver, restore
-from finetune.checkpoint.space import checkpoint_bytes
 from finetune.checkpoint.store import State, Store
+from finetune.checkpoint.tensors import state_bytes
 from finetune.config import apply_overrides
 from finetune.device import device_name
 from finetune.distributed import join_group
@@ -32,7 +32,7 @@ QUIET_STEPS = 5
 def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
     config, group = apply_overrides(DEFAULTS | {"parity.every": 0}, overrides), join_group()
     corpus = random_corpus("full", config)
-    model = random_model(shape, "eager", config, group.device)
+    model = random_model(shape, config, group.device)
     trainer = Trainer(config, corpus, prepare(config, corpus, model, group))
     engine, history, store = trainer.engine, trainer.history, Store(folder / "checkpoints")
     saver = Saver(store, 1, engine)
@@ -61,7 +61,7 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
         beside(label, lambda: saver.save(State({}, {}, {}, None, engine.loss_scale, history)))
         print(f"  written in {saver.write_s:.1f} s")
 
-    size = checkpoint_bytes(model.num_parameters()) / GIB
+    size = state_bytes(engine) / GIB
     print(f"{device_name(group.device)}, {shape}: a checkpoint has {size:.1f} GiB")
     trainer.memory.metrics()
     save("straight from the device")

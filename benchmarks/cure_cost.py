@@ -26,7 +26,7 @@ def build(shape: str, blocks: str, overrides: list[str]) -> Trainer:
     config = apply_overrides(DEFAULTS | values, overrides)
     group = join_group()
     corpus = random_corpus("full", config)
-    model = random_model(shape, "eager", config, group.device)
+    model = random_model(shape, config, group.device)
     return Trainer(config, corpus, prepare(config, corpus, model, group))
 
 

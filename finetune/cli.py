@@ -49,6 +49,8 @@ def _run(args: argparse.Namespace) -> tuple[int, str]:
         print("\ninterrupted")
         return (interruption.args or [128 + signal.SIGINT])[0], ""
     exit_status = 0 if report.get("passed", True) else ParityError.exit_status
+    if not report.get("fits", True):
+        exit_status = RunError.exit_status
     return exit_status, to_json(report) if args.json else render(report)
 
 
@@ -73,6 +75,23 @@ def _data(args: argparse.Namespace) -> Report:
 
     load_architecture(config.model.name)
     return preview(config, load_tokenizer(config.model.name), args.dump), render
+
+
+def _plan(args: argparse.Namespace) -> Report:
+    _require_one_process("plan")
+    config = load_config(args.config, args.overrides)
+    from finetune.memory.forecast import forecast, render
+
+    return forecast(config, args.processes), render
+
+
+def _export(args: argparse.Namespace) -> Report:
+    _require_one_process("export")
+    if args.overrides:
+        raise InputError("export takes one run and no config keys: finetune export RUN --to DIR")
+    from finetune.extract import extract, render
+
+    return extract(args.run, args.to, args.merge), render
 
 
 def _parity(args: argparse.Namespace) -> Report:
@@ -107,20 +126,27 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("finetune", description="Fine-tune a language model.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, command: Callable[..., Report], about: str) -> argparse.ArgumentParser:
+    def add(
+        name: str, command: Callable[..., Report], about: str, takes_keys: bool = True
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        sub.set_defaults(command=command)
-        sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in train.lr=2e-5")
+        sub.set_defaults(command=command, overrides=[])
+        if takes_keys:
+            sub.add_argument(
+                "overrides", nargs="*", metavar="KEY=VALUE", help="as in train.lr=2e-5"
+            )
         sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
     fit = add("train", _train, "fine-tune a model")
     data = add("data", _data, "show what would be trained on, without loading weights")
+    plan = add("plan", _plan, "say what fits in memory, without a GPU or weights")
     parity = add("parity", _parity, "check the fast path against the stock model in fp32")
     compare = add("compare", _compare, "train the stock model and the fast path, and compare them")
-    for sub in (fit, data, parity, compare):
+    for sub in (fit, data, plan, parity, compare):
         sub.add_argument("--config", required=True, help="a path, or a name under configs/")
     data.add_argument("--dump", type=Path, metavar="FILE", help="write input_ids and labels")
+    plan.add_argument("--processes", type=_positive, default=1, metavar="N", help="GPUs (1)")
     parity.add_argument(
         "--tokens",
         type=_positive,
@@ -131,11 +157,15 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     compare.add_argument(
         "--stock-half", action="store_true", help="also train the stock model in half precision"
     )
+    export = add("export", _export, "write a run's result or a checkpoint as a model", False)
+    export.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint's")
+    export.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new folder")
+    export.add_argument("--merge", action="store_true", help="merge a LoRA adapter, in fp32")
     add_bench_arguments(add("bench", _bench, "measure speed and memory beside transformers"))
 
     # argparse takes only the first run of positionals, and overrides may follow any option.
     args, rest = parser.parse_known_args(arguments)
     if options := [argument for argument in rest if argument.startswith("-")]:
         parser.error(f"unknown option {redact(options[0])}. Config keys are set as KEY=VALUE.")
-    args.overrides += rest
+    args.overrides = [*args.overrides, *rest]
     return args

@@ -13,6 +13,7 @@ from finetune.errors import InputError
 from finetune.inputs import load_inputs
 from finetune.metrics import read_metrics, to_json
 from finetune.model.load import load_model
+from finetune.model.lora import merge
 from finetune.parity.reference import Reference
 from finetune.process import in_new_process, train
 from finetune.report.comparison import comparison_table, write_comparison_report
@@ -27,6 +28,9 @@ _STOCK = {
     "train.fast_path": False,
     "train.compile": False,
     "train.block_precision": "auto",
+    "train.weight_dtype": "fp32",
+    "train.optimizer_state": "fp32",
+    "model.quantization": "none",
     "parity.on_fail": "warn",  # stock half precision is expected to fail, and should finish
 }
 
@@ -62,8 +66,10 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     examples = list(corpus.eval.examples)
     for name, run in runs.items():
         log.info("compare: scoring %s in fp32", name)
-        model = load_model(run["model"]).to(device)
-        run["held_out_loss"] = Reference(model).score(examples)
+        model = load_model(config.model.name if config.lora.rank else run["model"])
+        if config.lora.rank:
+            model = merge(model, Path(run["model"]))
+        run["held_out_loss"] = Reference(model.to(device)).score(examples)
 
     report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
     report |= judge(runs[FAST], runs[BASELINE], config.parity.max_loss_delta)

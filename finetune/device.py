@@ -1,5 +1,6 @@
 """The device that a run has: its precision, its clock and its peak rate."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from finetune.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # Dense half-precision TFLOP/s from the datasheets. The first match in the GPU's name counts.
 PEAK_TFLOPS = {
@@ -20,14 +22,17 @@ PEAK_TFLOPS = {
 }
 
 
+def has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def resolve_precision(wanted: str, device: torch.device) -> str:
     on_gpu = device.type == "cuda"
-    has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
     if wanted == "auto":
-        return "fp32" if not on_gpu else "bf16" if has_bf16 else "fp16"
+        return "fp32" if not on_gpu else "bf16" if has_bf16(device) else "fp16"
     if wanted == "fp16" and not on_gpu:
         raise InputError("train.precision: fp16 needs a GPU. On a CPU use fp32 or bf16.")
-    if wanted == "bf16" and not has_bf16:
+    if wanted == "bf16" and not has_bf16(device):
         raise InputError(f"train.precision: {device_name(device)} has no bf16. Use fp16.")
     return wanted
 
@@ -50,6 +55,13 @@ def peak_flops(device: torch.device) -> float | None:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """It needs no memory of a tensor's size."""
+    checked = (t.detach() for t in tensors if t.is_floating_point() and t.numel())
+    ends = [torch.stack(t.aminmax()).isfinite().all() for t in checked]
+    return all(end.item() for end in ends)
 
 
 def keep_random_state(device: torch.device) -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """What a run does with its model: differentiate, update and evaluate."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from finetune.batch import Batch, BatchShape, Row, count_trained, micro_batches
-from finetune.config.schema import TrainConfig
+from finetune.config import Config
 from finetune.distributed import Placement, local
 from finetune.emulation import emulate_if_missing
 from finetune.loss_scale import LossScale
@@ -26,20 +26,22 @@ class Step(NamedTuple):
 
 
 class Engine:
-    """Weights, gradients and moments are fp32. The model's recipe sets all other precisions.
+    """`weights` are those that are trained. A gradient has its weight's dtype.
 
     Every process is given all rows, works on its share, and gets the result for all.
     """
 
-    def __init__(self, model: Family, config: TrainConfig, placement: Placement) -> None:
+    def __init__(self, model: Family, config: Config, placement: Placement) -> None:
         self.model = model
         self.placement = placement
         self.group = placement.group
         self.device = placement.device
-        self.weights: dict[str, Tensor] = dict(model.model.named_parameters())
+        self.weights: dict[str, Tensor] = {
+            name: w for name, w in model.model.named_parameters() if w.requires_grad
+        }
         self._wrapped = placement.wrap(model)
         self.optimizer = make_adamw(model, config)
-        self.max_grad_norm = config.max_grad_norm or math.inf
+        self.max_grad_norm = config.train.max_grad_norm or math.inf
         self.loss_scale = LossScale()
         self.last_scale = 0.0  # that of the last backward; 0 if it had no fp16
 
@@ -113,12 +115,23 @@ class Engine:
         return loss.item(), norm, gain
 
     def _gradient_norm(self) -> float:
-        own = torch.nn.utils.get_total_norm(map(local, self.gradients().values()))
+        norms: list[Tensor] = []
+        for grads in self._gradients_by_dtype():
+            norms += torch._foreach_norm(grads, dtype=torch.float32)
+        own = torch.linalg.vector_norm(torch.stack(norms))
         return math.sqrt(self.placement.whole(own.double().square()).item())
 
     def _multiply_gradients(self, factor: float) -> None:
         if factor != 1:
-            torch._foreach_mul_(list(map(local, self.gradients().values())), factor)
+            for grads in self._gradients_by_dtype():
+                torch._foreach_mul_(grads, factor)
+
+    def _gradients_by_dtype(self) -> Iterable[list[Tensor]]:
+        """One kernel serves a list only if it has one dtype."""
+        lists: dict[torch.dtype, list[Tensor]] = {}
+        for grad in self.gradients().values():
+            lists.setdefault(grad.dtype, []).append(local(grad))
+        return lists.values()
 
     def zero_grad(self) -> None:
         # The gradients stay allocated, so that every micro-batch uses memory alike.

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import xxhash
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from finetune.config import Config
@@ -17,6 +18,7 @@ from finetune.text import listing
 
 Identity = dict[str, Any]
 
+DIGESTERS = 8  # each may hold a matrix in fp32
 # Entries of config.json that say nothing of what the model computes.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
 _DATA_KEYS = [key for key in dotted_keys() if key.startswith("data.")]
@@ -24,12 +26,10 @@ _DATA_KEYS = [key for key in dotted_keys() if key.startswith("data.")]
 
 def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
     """`base` is the model as published. Paths play no part: they change with the machine."""
-    with ThreadPoolExecutor() as pool:
-        weights = pool.map(lambda w: _digest(w.detach().contiguous().numpy()), base.parameters())
     stores = (inputs.data.eval or inputs.data.train).stores
     identity = {
         "architecture": {k: v for k, v in base.config.to_dict().items() if k not in _INCIDENTAL},
-        "weights": _digest("".join(sorted(weights)).encode()),
+        "weights": digest_weights(base),
         "rows": inputs.corpus.digest,
         # These only serve to say which source it is that has changed.
         "sources": [
@@ -38,6 +38,16 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
         ],
     }
     return json.loads(to_json(identity))
+
+
+def digest_weights(model: PreTrainedModel) -> str:
+    """Of their values, whatever dtype they were loaded in."""
+
+    def one(weight: Tensor) -> str:
+        return _digest(weight.detach().float().contiguous().numpy())
+
+    with ThreadPoolExecutor(DIGESTERS) as pool:
+        return _digest("".join(sorted(pool.map(one, model.parameters()))).encode())
 
 
 def differences(then: Identity, now: Identity, earlier: Config, config: Config) -> list[str]:

@@ -10,7 +10,10 @@ from finetune.data.load import Loaded, load_data
 from finetune.device import resolve_precision
 from finetune.distributed import Group, join_group
 from finetune.errors import InputError
+from finetune.memory.fit import plan_run, require_host_room
+from finetune.memory.plan import Planner
 from finetune.model.load import empty_model, load_architecture, load_model, load_tokenizer
+from finetune.model.storage import loading_dtype
 from finetune.model.vocabulary import add_end_tokens, add_tokens
 
 
@@ -20,11 +23,21 @@ class Inputs(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
     data: Loaded
     corpus: Corpus
+    architecture: PreTrainedConfig
+
+    def plan(self) -> Planner:
+        """Refuses a run that cannot fit."""
+        config, architecture = self.config, self.architecture
+        stock = empty_model(architecture)
+        planner = plan_run(config, self.corpus, stock, architecture.dtype, self.group)
+        with self.group.together():
+            require_host_room(planner)
+        return planner
 
     def load_base(self) -> PreTrainedModel | None:
         """The model as it was published, in the main process."""
         with self.group.together():
-            return load_model(self.config.model.name) if self.group.is_main else None
+            return self._load() if self.group.is_main else None
 
     def load_model(self, base: PreTrainedModel | None = None) -> PreTrainedModel:
         """The stock model, with the tokens that the data needs. It has its weights only in the
@@ -32,11 +45,16 @@ class Inputs(NamedTuple):
         """
         with self.group.together():
             if self.group.is_main:
-                base = base or load_model(self.config.model.name)
+                base = base or self._load()
                 add_tokens(base, self.data.new_tokens, self.config.train.seed)
                 add_end_tokens(base, [self.tokenizer.eos_token_id, *self.data.end_tokens])
         architecture = self.group.on_main(lambda: base and base.config)
         return base or empty_model(architecture)
+
+    def _load(self) -> PreTrainedModel:
+        return load_model(
+            self.config.model.name, loading_dtype(self.config, self.architecture.dtype)
+        )
 
 
 def load_inputs(config: Config) -> Inputs:
@@ -48,11 +66,16 @@ def load_inputs(config: Config) -> Inputs:
         data = load_data(config.data, tokenizer)
         corpus = build_corpus(data.train, data.eval, config)
         _require_fit(data, corpus, architecture)
+        if data.new_tokens and config.lora.rank:
+            raise InputError(
+                "data.special_tokens: new tokens need their embeddings trained, which LoRA leaves "
+                "frozen. Set lora.rank=0, or use tokens that the model has."
+            )
     if group.size > 1 and len(set(group.gather(corpus.digest))) > 1:
         raise InputError(
             "data.train: the processes have read different data. Give every machine the same files."
         ).shared()
-    return Inputs(config, group, tokenizer, data, corpus)
+    return Inputs(config, group, tokenizer, data, corpus, architecture)
 
 
 def _require_fit(data: Loaded, corpus: Corpus, architecture: PreTrainedConfig) -> None:

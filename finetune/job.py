@@ -15,7 +15,7 @@ from finetune.data.sample import Sampler
 from finetune.device import device_name
 from finetune.distributed import join_group
 from finetune.errors import InputError, ParityError, RunError, Stopped, first_line
-from finetune.export import export_model
+from finetune.export import export_adapter, export_model
 from finetune.guard import Guard
 from finetune.history import Metrics
 from finetune.identity import identify
@@ -41,6 +41,8 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
     with ExitStack() as stack, group.working():
         mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
         inputs = load_inputs(config)
+        # A run that may have finished needs no memory, and its model has been downloaded.
+        planner = None if group.on_main(folder.model.exists) else inputs.plan()
         with group.together():
             if group.is_main:
                 stack.enter_context(folder)
@@ -53,15 +55,16 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
             )
             return start.summary
         model, to_go = inputs.load_model(base), range(start.history.step + 1, steps + 1)
-        weights = model.num_parameters()
-        group.on_main(lambda: require_space(folder.checkpoints, config.checkpoint, weights, to_go))
+        footprint = (planner or inputs.plan()).footprint
+        sizes = footprint.checkpoint_bytes, footprint.trained_bytes
+        group.on_main(lambda: require_space(folder.checkpoints, config.checkpoint, *sizes, to_go))
         if group.device.type == "cuda":
             probe_allocator(group.device, expandable_requested)
         try:
             return Job(inputs, model, folder, start, signals).run(mode)
         except torch.OutOfMemoryError as error:
             raise RunError(
-                f"{first_line(error)}\nLower train.micro_batch_size, or use a larger GPU."
+                f"{first_line(error)}\n`finetune plan` shows what takes the memory."
             ) from None
 
 
@@ -172,13 +175,17 @@ class Job:
             self.guard.report(error)
 
     def _export(self) -> None:
-        model, folder = self.engine.model.model, self.folder
+        model, folder, collect = self.engine.model.model, self.folder, self.engine.placement.collect
+        config, tokenizer = folder.config, self.inputs.tokenizer
         # A run that was killed just after its export has nothing left to write.
-        if not self.group.on_main(folder.model.exists):
-            state = self.engine.placement.collect(model)
-            self.group.on_main(
-                lambda: export_model(model, self.inputs.tokenizer, folder.model, state)
-            )
+        if self.group.on_main(folder.model.exists):
+            return
+        if config.lora.rank:
+            state, base = collect(self.engine.weights), config.model.name
+            self.group.on_main(lambda: export_adapter(model, tokenizer, folder.model, state, base))
+        else:
+            state = collect(model.state_dict(keep_vars=True))
+            self.group.on_main(lambda: export_model(model, tokenizer, folder.model, state))
 
     def _way_on(self) -> str:
         steps = self.folder.checkpoints.steps()

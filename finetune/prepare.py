@@ -13,16 +13,21 @@ from finetune.attention.select import Selection, select_backend
 from finetune.batch import Row
 from finetune.config import Config
 from finetune.data.corpus import Corpus
-from finetune.device import DTYPES, device_name, keep_random_state, resolve_precision
+from finetune.device import DTYPES, device_name, keep_random_state
 from finetune.distributed import Group, Placement
 from finetune.engine import Engine
 from finetune.errors import RunError
 from finetune.memory import allocator
-from finetune.memory.fit import choose_placement, plans_for
-from finetune.memory.plan import Plan
+from finetune.memory.fit import choose_placement, plan_run
+from finetune.memory.footprint import Plan
+from finetune.memory.plan import Planner
 from finetune.model import Family, family_of
 from finetune.model.cure import block_dtypes, centre, choose_block_precision
 from finetune.model.family import Recipe
+from finetune.model.lora import add_adapters
+from finetune.model.present import streamed
+from finetune.model.recompute import set_checkpointing
+from finetune.model.storage import quantize, store
 from finetune.optim import allocate_state
 from finetune.parity.check import Checker
 from finetune.parity.reference import Reference
@@ -46,28 +51,26 @@ def prepare(config: Config, corpus: Corpus, stock: PreTrainedModel, group: Group
 
     What is chosen by measuring is chosen by the main process, for all.
     """
-    device = group.device
+    device, planner = group.device, plan_placed(config, corpus, stock, group)
+    placement = choose_placement(planner, group)
     model = family_of(stock, config.train.fast_path).eval()
-    placement = choose_placement(config, corpus, model, group)
-    choices = group.on_main(lambda: _choose_numerics(config, corpus, model, placement))
-    reference = Reference(stock) if config.parity.every else None
-    model.fuse()
-    placement.place(model)
-    if reference:
-        reference.follow(stock, placement)
+    if config.model.quantization != "none":
+        quantize(stock, device, keep_originals=bool(config.parity.every))
+    choices = group.on_main(lambda: _choose_numerics(planner, corpus, model, placement))
+    reference = equip(model, planner, placement, bool(config.parity.every))
 
-    for plan in plans_for(config, corpus, model, placement, choices["compiled"]):
-        engine, checker = Engine(model, config.train, placement), None
+    for plan in planner.plans():
+        engine, checker = Engine(model, config, placement), None
         try:
-            tuning = _tune(engine, plan, choices, config, corpus)
-            checker = Checker(engine, reference) if reference else None
+            tuning = _tune(engine, plan, choices, planner, corpus)
+            checker = Checker(engine, reference, planner.checked_length) if reference else None
             if device.type == "cuda" and config.memory.preallocate:
                 _preallocate(engine, checker, corpus)
             elif group.size > 1:
                 # DDP orders its sums anew after a first pass, and a resumed run must sum alike.
                 rehearse(engine, None, corpus)
         except torch.OutOfMemoryError:
-            log.warning("memory: %d rows at once do not fit", plan.micro_batch_size)
+            log.warning("memory: that plan does not fit")
             if not placement.can_retry:
                 break
         else:
@@ -77,9 +80,33 @@ def prepare(config: Config, corpus: Corpus, stock: PreTrainedModel, group: Group
         torch.compiler.reset()  # or each plan's graphs count towards the limit on recompiles
         allocator.release()
     raise RunError(
-        f"out of memory on {device_name(device)}. Lower data.max_length or train.micro_batch_size, "
-        "set memory.checkpointing=true, or use a larger GPU."
+        f"out of memory on {device_name(device)}, although the estimate fitted. `finetune plan` "
+        "with a lower memory.limit_gib names settings that take less."
     )
+
+
+def plan_placed(config: Config, corpus: Corpus, stock: PreTrainedModel, group: Group) -> Planner:
+    """The plan for a model that has been loaded. From now on, `memory.limit_gib` holds."""
+    planner = plan_run(config, corpus, stock, group.on_main(lambda: stock.config.dtype), group)
+    if (limit := config.memory.limit_gib) and group.device.type == "cuda":
+        allocator.enforce_limit(group.device, limit)
+    elif limit:
+        log.info("memory.limit_gib: on a CPU it steers the plan, and nothing enforces it")
+    return planner
+
+
+def equip(model: Family, planner: Planner, placement: Placement, checked: bool) -> Reference | None:
+    """Give the weights their formats, their adapters and their places. Returns the reference."""
+    config, stock = planner.config, model.model
+    store(stock, planner.footprint.matrices)
+    if config.lora.rank:
+        add_adapters(stock, config.lora, config.train.seed)
+    reference = Reference(stock) if checked else None
+    model.fuse()
+    placement.place(model)
+    if reference:
+        reference.follow(stock, placement)
+    return reference
 
 
 def _longest(corpus: Corpus) -> Row:
@@ -89,17 +116,16 @@ def _longest(corpus: Corpus) -> Row:
 
 
 def _choose_numerics(
-    config: Config, corpus: Corpus, model: Family, placement: Placement
+    planner: Planner, corpus: Corpus, model: Family, placement: Placement
 ) -> dict[str, Any]:
-    device, processes = placement.device, placement.group.size
-    precision = resolve_precision(config.train.precision, device)
-    compiled = config.train.compile
-    if compiled == "auto":
-        compiled = device.type == "cuda" and model.fused
+    config, device, processes = planner.config, placement.device, placement.group.size
+    precision, compiled = planner.hardware.precision, planner.compiled
     name = device_name(device)
     log.info("device: %s, %s, %s", name, precision, "compiled" if compiled else "not compiled")
     sample = torch.tensor(_longest(corpus)[0].input_ids[None, :SAMPLE_TOKENS], device=device).long()
-    with placement.visiting(model):
+    storage = planner.footprint.describe_storage()
+    log.info("storage: %s", storage)
+    with streamed(model, device):
         centring = centre(model, sample)
         log.info("centring: %s", centring)
         chosen, why = choose_block_precision(model, config.train.block_precision, precision, sample)
@@ -110,6 +136,7 @@ def _choose_numerics(
         "strategy": placement.name,
         "precision": precision,
         "compiled": compiled,
+        "storage": storage,
         "centring": centring,
         "block_precision": chosen,
         "block_precision_reason": why,
@@ -117,14 +144,17 @@ def _choose_numerics(
 
 
 def _tune(
-    engine: Engine, plan: Plan, choices: dict[str, Any], config: Config, corpus: Corpus
+    engine: Engine, plan: Plan, choices: dict[str, Any], planner: Planner, corpus: Corpus
 ) -> dict[str, Any]:
-    model, shape = engine.model, corpus.shape(plan.micro_batch_size)
+    config, model, shape = planner.config, engine.model, corpus.shape(plan.micro_batch_size)
+    estimated_gib = planner.estimate(plan).peak / allocator.GIB
     log.info(
-        "micro-batch: %d x %d tokens, checkpointing %s",
+        "micro-batch: %d x %d tokens, %d of %d blocks recomputed; %.2f GiB by estimate",
         shape.rows,
         shape.length,
-        "on" if plan.checkpointing else "off",
+        plan.checkpointing,
+        model.layers,
+        estimated_gib,
     )
     dtype, mlp_dtype = block_dtypes(choices["block_precision"])
     problem = Problem(
@@ -143,7 +173,7 @@ def _tune(
     )
     kernels = model.tune(recipe)
     log.info("kernels: %s", kernels)
-    model.set_checkpointing(plan.checkpointing)
+    set_checkpointing(model, plan.checkpointing, config.memory.offloads("activations"))
     model.train()
     if engine.device.type == "cuda":
         allocator.release()  # the trial's memory is no part of the run's
@@ -152,6 +182,7 @@ def _tune(
         "attention_reason": chosen.reason,
         "attention_trials": chosen.trials,
         "kernels": kernels,
+        "estimated_gib": estimated_gib,
     }
 
 

@@ -13,15 +13,17 @@ from finetune.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-# These decide what each step sees, or the weights' shapes. The data itself is compared by content.
-FIXED = ("train.batch_size", "train.seed", "train.shuffle", "data.special_tokens")
+# These decide what each step sees, or what the saved tensors mean. The data is compared by content.
+FIXED = (
+    *("train.batch_size", "train.seed", "train.shuffle", "data.special_tokens"),
+    *("lora.rank", "lora.alpha", "lora.targets"),
+    *("model.quantization", "train.weight_dtype", "train.optimizer_state"),
+)
 # These change the result, and need `checkpoint.allow_changes`.
-RECIPE = tuple(
-    f"train.{name}"
-    for name in (
-        *("lr", "warmup_steps", "schedule", "weight_decay", "betas", "eps", "max_grad_norm"),
-        *("precision", "block_precision", "fast_path"),
-    )
+RECIPE = (
+    *(f"train.{name}" for name in ("lr", "warmup_steps", "schedule", "weight_decay", "betas")),
+    *(f"train.{name}" for name in ("eps", "max_grad_norm", "precision", "block_precision")),
+    *("train.fast_path", "lora.dropout"),
 )
 _LENGTH = ("train.steps", "train.epochs")
 # These change only speed, rounding, and what is recorded.

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STOPPING_WAIT_S = 1800
+_ELSEWHERE = {"output": "output=ANOTHER_FOLDER", "export": "one of its checkpoints"}
 _RESULTS = ("config.yaml", "metrics.jsonl", "report.html", "model")
 
 
@@ -87,28 +88,10 @@ class RunFolder(ExitStack):
             ).shared()
 
     def read_record(self) -> Record | None:
-        try:
-            values = json.loads(self._record.read_bytes())
-            if values["version"] > FORMAT_VERSION:
-                raise self.refusal("was written by a newer version of finetune", "Upgrade, or pass")
-            config = self.stored_config(values["config"])
-            record = Record(values["status"], values["summary"] or {}, config, values["identity"])
-            if record.status == "finished":
-                int(record.summary["steps"])
-            return record
-        except FileNotFoundError:
-            return None
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise self.refusal("has a damaged run.json", "Remove that file, or pass") from None
+        return read_record(self.path)
 
     def stored_config(self, settings: dict[str, Any]) -> Config:
-        """Keys that were added since then have their defaults."""
-        try:
-            return Config.model_validate(settings | {"output": str(self.path)})
-        except ValidationError as error:
-            key = ".".join(map(str, error.errors()[0]["loc"]))
-            reason = f"holds a run with a setting that this version lacks ({key})"
-            raise self.refusal(reason, "Upgrade finetune, or pass") from None
+        return stored_config(settings, self.path)
 
     def require_own(self, record: Record | None) -> None:
         for name in () if record else (*_RESULTS, "checkpoints"):
@@ -142,7 +125,7 @@ class RunFolder(ExitStack):
         durable.replace_text(self._record, to_json(values, indent=2) + "\n")
 
     def refusal(self, reason: str, cure: str = "Pass") -> InputError:
-        return InputError(f"output: {self.path} {reason}. {cure} output=ANOTHER_FOLDER.")
+        return InputError(f"output: {self.path} {reason}. {cure} {_ELSEWHERE['output']}.")
 
     def _keep_earlier_model(self, step: int, steps: int) -> None:
         if step < steps and self.model.exists():
@@ -158,6 +141,38 @@ class RunFolder(ExitStack):
             for path in earlier:
                 path.rename(aside / path.name)
             log.warning("output: no checkpoint, so starting anew; earlier records are in %s", aside)
+
+
+def read_record(run: Path, asker: str = "output") -> Record | None:
+    """`asker` is the key or command that names the folder."""
+    try:
+        values = json.loads((run / "run.json").read_bytes())
+        if values["version"] > FORMAT_VERSION:
+            raise _unreadable(run, asker, "was written by a newer version of finetune", "Upgrade")
+        config = stored_config(values["config"], run, asker)
+        record = Record(values["status"], values["summary"] or {}, config, values["identity"])
+        if record.status == "finished":
+            int(record.summary["steps"])
+        str(record.identity["weights"])
+        return record
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError, RecursionError, IsADirectoryError):
+        raise _unreadable(run, asker, "has a damaged run.json", "Remove that file") from None
+
+
+def stored_config(settings: dict[str, Any], run: Path, asker: str = "output") -> Config:
+    """Keys that were added since then have their defaults."""
+    try:
+        return Config.model_validate(settings | {"output": str(run)})
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        reason = f"holds a run with a setting that this version lacks ({key})"
+        raise _unreadable(run, asker, reason, "Upgrade finetune") from None
+
+
+def _unreadable(run: Path, asker: str, reason: str, cure: str) -> InputError:
+    return InputError(f"{asker}: {run} {reason}. {cure}, or pass {_ELSEWHERE[asker]}.")
 
 
 def resolved(config: Config) -> dict[str, Any]:

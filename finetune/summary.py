@@ -33,6 +33,8 @@ def summarize(history: History) -> dict[str, Any]:
             "worst_grad_cosine": max(cosines, key=lambda cosine: _badness(1 - cosine)),
             "seconds": history.parity_seconds,
         }
+    if costs := series("parity/quantization_loss_delta"):
+        summary["quantization_loss_delta"] = {"first": costs[0], "last": costs[-1]}
     if series("memory/allocated_gib"):
         names = ("allocated_gib", "reserved_gib", "driver_allocations")
         summary["memory"] = {name: series(f"memory/{name}")[-1] for name in names}
@@ -74,6 +76,11 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         if seconds := summary["training_seconds"]:
             verdict += f"; {parity['seconds'] / (parity['seconds'] + seconds):.1%} of the time"
     lines.append(("parity", verdict))
+    if costs := summary.get("quantization_loss_delta"):
+        moved = " -> ".join(number(cost, "+.4f") for cost in costs.values())
+        lines.append(
+            ("quantization", f"loss on the 4-bit weights minus that on the original: {moved}")
+        )
     if memory := summary.get("memory"):
         usage = (
             "{allocated_gib:.2f} GiB allocated, {reserved_gib:.2f} reserved, "

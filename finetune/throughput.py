@@ -10,15 +10,20 @@ from finetune.engine import Engine
 
 
 class Throughput:
-    """Counts 6 FLOPs a matmul weight and 6 x layers x width x length for causal attention."""
+    """Counts 6 FLOPs a matmul weight, 4 if it is frozen, and 6 x layers x width x length for
+    causal attention.
+    """
 
     def __init__(self, engine: Engine) -> None:
         model = engine.model
-        matrices = sum(weight.numel() for weight in model.parameters() if weight.ndim > 1)
+        matrices = {weight for weight in model.parameters() if weight.ndim > 1}
         embedding = model.model.get_input_embeddings().weight
         if embedding is not model.model.get_output_embeddings().weight:
-            matrices -= embedding.numel()  # a look-up, not a matmul
-        self._per_token = 6 * matrices
+            matrices.remove(embedding)  # a look-up, not a matmul
+        self._per_token = sum(
+            w.numel() * (6 if w.requires_grad else 4) * (1 if w.is_floating_point() else 2)
+            for w in matrices  # a byte of codes holds two weights
+        )
         self._per_pair = 6 * model.layers * model.heads * model.head_size
         self._peak = None if model.recipe.dtype == torch.float32 else peak_flops(engine.device)
         self._devices = engine.group.size

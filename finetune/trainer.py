@@ -162,6 +162,12 @@ class Trainer:
                 parity.loss_delta,
                 parity.grad_cosine,
             )
+        if parity.quantization_loss_delta is not None:
+            log.info(
+                "step %d: quantization moves the loss by %+.4f",
+                step,
+                parity.quantization_loss_delta,
+            )
         return parity.metrics() | {"parity/seconds": seconds}
 
     def _fail_parity(self, step: int, parity: Parity, faults: str) -> None:

@@ -9,7 +9,9 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
-from tests import support
+pytest.register_assert_rewrite("tests.support")
+
+from tests import support  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,6 +35,8 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(support.ROOT), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
     torch.compiler.reset()
+    if torch.cuda.is_initialized():
+        torch.cuda.set_per_process_memory_fraction(1.0)  # an earlier test's memory.limit_gib
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,16 @@ COMPILED_FP16 = (
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+SAVERS = {
+    "lora": ("lora.rank=4", "lora.dropout=0.1"),
+    "qlora": ("lora.rank=4", "model.quantization=nf4"),
+    "bf16": ("train.weight_dtype=bf16",),
+    "8bit": ("train.optimizer_state=8bit",),
+    "offload": ("memory.offload=all", "memory.checkpointing=1"),
+    "together": ("train.weight_dtype=bf16", "train.optimizer_state=8bit", "memory.offload=all"),
+}
+
+
 def train_tokenizer():
     bpe = ByteLevelBPETokenizer()
     texts = ["".join(json.loads(line).values()) for line in SAMPLE.read_text().splitlines()]
@@ -71,7 +81,7 @@ def make_config(keys):
 
 
 def make_trainer(keys):
-    config, group, _, _, corpus = inputs = load_inputs(make_config(keys))
+    config, group, _, _, corpus, _ = inputs = load_inputs(make_config(keys))
     prepared = prepare(config, corpus, inputs.load_model(), group)
     return Trainer(config, corpus, prepared)
 
@@ -101,7 +111,8 @@ def assert_same_losses(folder, expected):
 
 
 def weights(folder="run"):
-    return Path(folder, "model", "model.safetensors").read_bytes()
+    [file] = Path(folder, "model").glob("*model.safetensors")
+    return file.read_bytes()
 
 
 def assert_as_unbroken(cli, *keys):
@@ -129,6 +140,12 @@ def rows_of(*lengths):
 def load_stock(name, dtype=torch.float32, attention="eager"):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=attention)
     return model.to(DEVICE)
+
+
+def load_adapted(base, adapter):
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(load_stock(base), adapter, is_trainable=True).eval()
 
 
 def stock_loss(model, rows):

@@ -3,7 +3,8 @@ import torch
 
 from finetune import prepare
 from finetune.errors import RunError
-from finetune.memory.plan import Plan
+from finetune.memory.footprint import Plan
+from finetune.memory.plan import Planner
 from tests.support import DEVICE, make_trainer, save_model, series, tiny_model
 
 
@@ -41,6 +42,6 @@ def test_a_plan_that_runs_out_of_memory_gives_way_to_the_next(base, monkeypatch)
     trainer = make_trainer(base | {"train.compile": True})
     trainer.train()
     assert (trainer.engine.shape.rows, trainer.history.failed_checks) == (1, 0)
-    monkeypatch.setattr(prepare, "plans_for", lambda *_: [Plan(3, False)])
+    monkeypatch.setattr(Planner, "plans", lambda _: [Plan(3, 0)])
     with pytest.raises(RunError, match="out of memory"):
         make_trainer(base)

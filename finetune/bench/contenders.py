@@ -7,7 +7,7 @@ import torch
 
 from finetune.batch import count_tokens, count_trained, micro_batches
 from finetune.bench.workload import random_corpus, random_model
-from finetune.config import Config
+from finetune.config import Config, with_values
 from finetune.data.sample import Sampler
 from finetune.device import synchronize
 from finetune.distributed import join_group
@@ -18,6 +18,12 @@ from finetune.prepare import prepare
 from finetune.trainer import Trainer
 
 Result = tuple[list[Metrics], dict[str, Any]]
+NO_SAVERS = {
+    "train.weight_dtype": "fp32",
+    "train.optimizer_state": "fp32",
+    "lora.rank": 0,
+    "memory.offload": "none",
+}
 
 
 def run_ours(config: Config, shape: str, lengths: str, expandable_requested: bool) -> Result:
@@ -25,7 +31,7 @@ def run_ours(config: Config, shape: str, lengths: str, expandable_requested: boo
     if group.device.type == "cuda":
         probe_allocator(group.device, expandable_requested)
     corpus = random_corpus(lengths, config)
-    model = random_model(shape, "eager", config, group.device)
+    model = random_model(shape, config, group.device)
     prepared = prepare(config, corpus, model, group)
     trainer = Trainer(config, corpus, prepared)
     trainer.train()
@@ -40,8 +46,10 @@ def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size:
     device = join_group().device
     corpus = random_corpus(lengths, config)
     batch_shape = corpus.shape(micro_batch_size)
-    model = random_model(shape, "sdpa", config, device).train()
-    optimizer = make_adamw(model, config.train)
+    config = with_values(config, NO_SAVERS)
+    model = random_model(shape, config, device).to(device).train()
+    model.set_attn_implementation("sdpa")
+    optimizer = make_adamw(model, config)
     sampler = Sampler(corpus.train, config.train)
     memory = MemoryMeter(device)
     records = []
@@ -73,4 +81,4 @@ def run_transformers(config: Config, shape: str, lengths: str, micro_batch_size:
             | memory.metrics()
         )
     choices = {"precision": "bf16", "block_precision": "bf16", "attention": "sdpa"}
-    return records, choices | {"micro_batch_size": micro_batch_size}
+    return records, choices | {"micro_batch_size": micro_batch_size, "checkpointing": 0}

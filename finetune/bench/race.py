@@ -15,10 +15,12 @@ from finetune.text import table
 OURS, PEER = "finetune", "transformers"
 COLUMNS = {
     "micro_batch_size": ("rows at once", "d"),
+    "checkpointing": ("recomputed", "d"),
     "attention": ("attention", ""),
     "block_precision": ("blocks", ""),
     "tokens_per_s": ("tokens/s", ",.0f"),
     "mfu": ("MFU", ".1%"),
+    "estimated_gib": ("estimated GiB", ".2f"),
     "allocated_gib": ("allocated GiB", ".2f"),
     "reserved_gib": ("reserved GiB", ".2f"),
     "driver_allocations": ("driver allocations", "d"),

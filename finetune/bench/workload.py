@@ -4,13 +4,16 @@ import math
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, GPTNeoXConfig, PreTrainedModel
+from torch import nn
+from transformers import GPTNeoXConfig, PreTrainedModel
 
 from finetune.batch import IGNORED, Example
 from finetune.bench.options import SHAPES
 from finetune.config import Config
 from finetune.data.corpus import Corpus, build_corpus
 from finetune.data.examples import Examples
+from finetune.model.load import empty_model
+from finetune.model.storage import loading_dtype
 
 VOCABULARY = 50304
 
@@ -24,17 +27,24 @@ def architecture(shape: str, config: Config) -> GPTNeoXConfig:
         num_hidden_layers=layers,
         num_attention_heads=heads,
         max_position_embeddings=config.data.max_length,
+        dtype=torch.float16,
     )
 
 
-def random_model(
-    shape: str, attention: str, config: Config, device: torch.device
-) -> PreTrainedModel:
-    torch.manual_seed(config.train.seed)
-    with device:
-        return AutoModelForCausalLM.from_config(
-            architecture(shape, config), attn_implementation=attention, dtype=torch.float32
-        )
+def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
+    """In host memory, as if loaded. Its matrices are drawn on `device`, which is much faster."""
+    published = architecture(shape, config)
+    model, dtype = empty_model(published), loading_dtype(config, published.dtype)
+    model.config.dtype = dtype
+    random = torch.Generator(device).manual_seed(config.train.seed)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            values = torch.full(weight.shape, float(name.endswith("weight")))
+        else:
+            values = torch.empty(weight.shape, device=device)
+            values = values.normal_(std=published.initializer_range, generator=random).to(dtype)
+        torch.utils.swap_tensors(weight, nn.Parameter(values.cpu()))
+    return model
 
 
 def random_corpus(lengths: str, config: Config) -> Corpus:

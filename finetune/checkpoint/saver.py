@@ -13,9 +13,10 @@ import torch
 from finetune import durable
 from finetune.checkpoint import tensors
 from finetune.checkpoint.snapshot import Snapshot
-from finetune.checkpoint.space import Reserve, checkpoint_bytes
+from finetune.checkpoint.space import EXTRA_BYTES, Reserve
 from finetune.checkpoint.store import Checkpoint, State, Store
 from finetune.checkpoint.tensors import KINDS, Tensors
+from finetune.device import all_finite
 from finetune.engine import Engine
 from finetune.errors import RunError
 from finetune.optim import ensure_state, set_updates
@@ -40,7 +41,7 @@ class Saver:
 
     def __init__(self, store: Store, keep: int, engine: Engine) -> None:
         ensure_state(engine.optimizer)
-        size = checkpoint_bytes(engine.model.model.num_parameters())
+        size = tensors.state_bytes(engine) + EXTRA_BYTES
         self.store = store
         self.write_s = 0.0  # of the last checkpoint
         self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
@@ -105,9 +106,8 @@ class Saver:
         return {kind: tensors.own_part(self._engine, kind) for kind in KINDS}
 
     def _require_finite(self, parts: Mapping[str, Tensors], step: int) -> None:
-        held = [t for part in parts.values() for t in part.values() if t.numel()]
-        largest = torch.nn.utils.get_total_norm(held, torch.inf)
-        if self._engine.group.most(not largest.isfinite().item()):
+        finite = all_finite(tensor for part in parts.values() for tensor in part.values())
+        if self._engine.group.most(not finite):
             raise RunError(
                 f"step {step}: the run has diverged, and its weights are not finite. "
                 "Lower train.lr."

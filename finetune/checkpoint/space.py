@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO
 
 from finetune.checkpoint.store import Store
-from finetune.checkpoint.tensors import BYTES_PER_WEIGHT
 from finetune.config.schema import CheckpointConfig
 from finetune.durable import ASIDE, DISK_FULL
 from finetune.errors import RunError
@@ -19,13 +18,11 @@ from finetune.memory.allocator import GIB, MIB
 EXTRA_BYTES = 16 * MIB
 
 
-def checkpoint_bytes(weights: int) -> int:
-    return BYTES_PER_WEIGHT * weights + EXTRA_BYTES
-
-
-def require_space(store: Store, config: CheckpointConfig, weights: int, steps: range) -> None:
-    """For the rest of the run, which has `steps` to go."""
-    each, model = checkpoint_bytes(weights), 4 * weights + EXTRA_BYTES
+def require_space(
+    store: Store, config: CheckpointConfig, state_bytes: int, model_bytes: int, steps: range
+) -> None:
+    """For the rest of the run, which has `steps` to go. The sizes are those of the tensors."""
+    each, model = state_bytes + EXTRA_BYTES, model_bytes + EXTRA_BYTES
     needed = model
     if config.keep and steps:
         held, saves = len(store.steps()), config.keep + 1

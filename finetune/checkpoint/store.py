@@ -51,6 +51,11 @@ class Damaged(Exception):
     """A checkpoint is not as it was written."""
 
 
+def step_of(path: Path) -> int | None:
+    """If it has a checkpoint's name."""
+    return int(name[1]) if (name := _NAME.fullmatch(path.name)) else None
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -60,8 +65,7 @@ class Store:
 
     def steps(self) -> list[int]:
         """Oldest first."""
-        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return sorted(filter(None, map(step_of, self.folder.glob("step-*"))))
 
     def newest_whole(self) -> Checkpoint | None:
         for step in reversed(self.steps()):

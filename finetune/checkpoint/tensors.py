@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import xxhash
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from finetune.distributed import local
@@ -21,8 +22,8 @@ from finetune.errors import InputError
 
 # Each kind of file, and its key in AdamW's state.
 KINDS = {"weights": None, "first-moments": "exp_avg", "second-moments": "exp_avg_sq"}
-BYTES_PER_WEIGHT = 4 * len(KINDS)
 PIECE_BYTES = 2**25
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int8: "I8", torch.uint8: "U8"}
 
 Tensors = Mapping[str, Tensor]
 
@@ -32,11 +33,29 @@ def file_name(kind: str, part: int) -> str:
 
 
 def own_part(engine: Engine, kind: str) -> dict[str, Tensor]:
-    """The rows that this process saves. They share the memory of the live tensors."""
+    """The rows that this process saves. They share the memory of the live tensors.
+
+    The widest dtypes come first, which keeps every tensor aligned in its file.
+    """
     return {
         name: held if engine.placement.sharded else held[slice(*_own_rows(len(held), engine))]
-        for name, held, _ in _held(engine, kind)
+        for name, held, _ in sorted(_held(engine, kind), key=lambda found: -found[1].itemsize)
     }
+
+
+def state_bytes(engine: Engine) -> int:
+    """Of all processes' parts."""
+    return sum(
+        rows * math.prod(held.shape[1:]) * held.itemsize
+        for kind in KINDS
+        for _, held, rows in _held(engine, kind)
+    )
+
+
+def read_weights(folder: Path, parts: int) -> dict[str, Tensor]:
+    """The trained weights, whole and on the host."""
+    files = [load_file(folder / file_name("weights", part)) for part in range(parts)]
+    return {name: torch.cat([file[name] for file in files]) for name in files[0]}
 
 
 def pieces(tensors: Tensors) -> Iterator[Tensor]:
@@ -53,7 +72,7 @@ def through_host(tensors: Tensors) -> Iterator[Tensor]:
         if piece.is_cuda and buffer is None:
             with torch.cuda.device(piece.device):
                 buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
-        yield piece if buffer is None else buffer[: len(piece)].copy_(piece)
+        yield buffer[: len(piece)].copy_(piece) if buffer is not None and piece.is_cuda else piece
 
 
 def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
@@ -63,9 +82,12 @@ def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     """
     entries, end = {}, 0
     for name, tensor in tensors.items():
-        assert tensor.dtype == torch.float32
         start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+        entries[name] = {
+            "dtype": _DTYPE_NAMES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
@@ -85,9 +107,10 @@ def read_parts(folder: Path, parts: int, engine: Engine) -> None:
         with ExitStack() as stack:
             paths = [folder / file_name(kind, part) for part in range(parts)]
             files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-            if odd := sorted(engine.weights.keys() ^ set(files[0].keys())):
+            live = list(_held(engine, kind))
+            if odd := sorted({name for name, _, _ in live} ^ set(files[0].keys())):
                 raise _misfit(folder, odd[0])
-            for name, held, rows in _held(engine, kind):
+            for name, held, rows in live:
                 stored = [file.get_tensor(name) for file in files]  # mapped, not read
                 if (sum(map(len, stored)), *stored[0].shape[1:]) != (rows, *held.shape[1:]):
                     raise _misfit(folder, name)
@@ -101,8 +124,10 @@ def read_parts(folder: Path, parts: int, engine: Engine) -> None:
 def _held(engine: Engine, kind: str) -> Iterator[tuple[str, Tensor, int]]:
     """Each tensor's name, what this process holds of it, and the rows of the whole."""
     for name, weight in engine.weights.items():
-        whole = engine.optimizer.state[weight][key] if (key := KINDS[kind]) else weight
-        yield name, torch.atleast_1d(local(whole)), len(whole) if whole.ndim else 1
+        state, rows = engine.optimizer.state[weight], len(weight) if weight.ndim else 1
+        yield name, torch.atleast_1d(local(state[key] if (key := KINDS[kind]) else weight)), rows
+        if (scales := state.get(f"{key}_scales")) is not None:
+            yield f"{name}:scales", scales, rows
 
 
 def _own_rows(rows: int, engine: Engine) -> tuple[int, int]:

@@ -30,6 +30,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     name: Text
+    quantization: Literal["none", "nf4"] = "none"
 
 
 class Columns(Section):
@@ -119,8 +120,17 @@ class TrainConfig(Section):
     shuffle: bool = True
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     block_precision: Literal["auto", "bf16", "fp16-attention", "fp16"] = "auto"
+    weight_dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    optimizer_state: Literal["auto", "fp32", "bf16", "8bit"] = "auto"
     compile: Auto | bool = "auto"
     fast_path: bool = True
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=0, le=2**16)] = 0
+    alpha: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    dropout: Share = 0
+    targets: Annotated[list[Text], Field(min_length=1), ONE_OR_MORE] | None = None
 
 
 class AttentionConfig(Section):
@@ -129,9 +139,20 @@ class AttentionConfig(Section):
     )
 
 
+def _digits_as_number(value: Any) -> Any:
+    """Or "1" would be read as true."""
+    is_number = isinstance(value, str) and value.isdecimal() and len(value) < 10
+    return int(value) if is_number else value
+
+
 class MemoryConfig(Section):
     preallocate: bool = True
-    checkpointing: Auto | bool = "auto"
+    limit_gib: Annotated[float, Field(gt=0, le=2**20)] | None = None
+    checkpointing: Annotated[Auto | bool | Count, BeforeValidator(_digits_as_number)] = "auto"
+    offload: Literal["none", "optimizer", "activations", "all"] = "none"
+
+    def offloads(self, part: Literal["optimizer", "activations"]) -> bool:
+        return self.offload in (part, "all")
 
 
 class ParityConfig(Section):
@@ -169,6 +190,7 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()
+    lora: LoraConfig = LoraConfig()
     attention: AttentionConfig = AttentionConfig()
     memory: MemoryConfig = MemoryConfig()
     parity: ParityConfig = ParityConfig()
@@ -177,6 +199,17 @@ class Config(Section):
     distributed: DistributedConfig = DistributedConfig()
     wandb: WandbConfig = WandbConfig()
     output: Text = "runs/default"
+
+    @property
+    def trains_in_bf16(self) -> bool:
+        """Adapters are fp32, whatever their base is."""
+        return self.train.weight_dtype == "bf16" and not self.lora.rank
+
+    @property
+    def moments(self) -> str:
+        """`train.optimizer_state`, with `auto` settled."""
+        wanted = self.train.optimizer_state
+        return wanted if wanted != "auto" else "bf16" if self.trains_in_bf16 else "fp32"
 
 
 def dotted_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:

@@ -1,7 +1,7 @@
 """Where the weights are. This class is one process with all of them; its subclasses are several."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -12,13 +12,15 @@ from torch.distributed.tensor import DTensor
 from finetune.distributed.group import Group
 from finetune.model import Family
 
-STATE_BYTES = 16  # of an fp32 weight, its gradient and two moments
-CAST_BYTES = 2  # of its half-precision copy, which is kept for the backward pass
-
 
 def local(tensor: Tensor) -> Tensor:
     """What this process holds of `tensor`. It shares the memory."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def aliases(model: nn.Module) -> dict[int, nn.Parameter]:
+    """By each weight's id, another that shares its memory but not its gradient."""
+    return {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in model.parameters()}
 
 
 class Placement:
@@ -31,23 +33,13 @@ class Placement:
         self.group = group
         self.device = group.device
 
-    def weight_bytes(self, model: Family) -> int:
-        """The memory on one device that does not depend on the batch."""
-        return (STATE_BYTES + CAST_BYTES) * model.model.num_parameters()
-
-    @contextmanager
-    def visiting(self, model: Family) -> Iterator[None]:
-        """Before `place`, in the main process alone: the model can run without gradients."""
-        model.to(self.device)
-        yield
-
     def place(self, model: Family) -> None:
         """From the main process's model, and from those without weights that the others have."""
         self._receive(model.parameters(), model.buffers())
 
     def lend(self, model: nn.Module, copy: nn.Module) -> None:
         """Have `copy`, which was made before `place`, use the memory of the model's weights."""
-        lent = {id(weight): nn.Parameter(weight.detach()) for weight in model.parameters()}
+        lent = aliases(model)
         for path, module in copy.named_modules():
             for name, _ in list(module.named_parameters(recurse=False)):
                 weight = getattr(model.get_submodule(path), name)
@@ -79,15 +71,17 @@ class Placement:
         for gradient in gradients:
             self.sum(gradient)
 
-    def collect(self, model: nn.Module) -> dict[str, Tensor]:
-        """The state dict, whole in the main process."""
-        return model.state_dict()
+    def collect(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors, whole in the main process."""
+        return {name: tensor.detach() for name, tensor in state.items()}
 
     @torch.no_grad()
     def _receive(self, weights: Iterable[nn.Parameter], buffers: Iterable[Tensor]) -> None:
         for tensor in (*weights, *buffers):
             if tensor.is_meta:  # swapped, so that tied weights stay one object
-                room = nn.Parameter(torch.empty_like(tensor, device=self.device))
+                room = nn.Parameter(
+                    torch.empty_like(tensor, device=self.device), tensor.requires_grad
+                )
                 torch.utils.swap_tensors(tensor, room)
             tensor.data = tensor.data.to(self.device).contiguous()
             if self.group.size > 1:

@@ -17,10 +17,6 @@ class Replicated(Placement):
     name = "ddp"
     can_retry = False
 
-    def weight_bytes(self, model: Family) -> int:
-        # Until the first exchange, the gradients exist beside DDP's buckets.
-        return super().weight_bytes(model) + 4 * model.model.num_parameters()
-
     def wrap(self, model: Family) -> nn.Module:
         require_backend(self.device)
         return DistributedDataParallel(

@@ -45,14 +45,14 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
     return loss, log_probs.exp_().add_(is_target, alpha=-1).mul_(trained).to(logits.dtype)
 
 
-def _chunks(elements: int, budget: int) -> int:
+def count_chunks(elements: int, budget: int) -> int:
     return max(2, math.ceil(elements / budget))
 
 
 def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The head in `dtype`. Its mean row shifts all of a token's logits alike, and wastes bits."""
-    if dtype == weight.dtype:
-        return weight
+    if dtype == torch.float32:
+        return weight.float()
     return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
 
 
@@ -80,22 +80,24 @@ class _HeadFunction(torch.autograd.Function):
         head = _centred(weight, dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        trains_head = ctx.needs_input_grad[1]
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains_head else None
         parts = (whole.chunk(chunks) for whole in (hidden.to(dtype), targets, hidden_grad))
         for states, wanted, states_grad in zip(*parts, strict=True):
             chunk_loss, logits_grad = loss_and_gradient(states @ head.T, wanted)
             loss += chunk_loss
             _add_product(states_grad, logits_grad, head)
-            _add_product(weight_grad, logits_grad.T, states)
+            if weight_grad is not None:
+                _add_product(weight_grad, logits_grad.T, states)
             del logits_grad  # or it would outlive the making of the next chunk's
         ctx.save_for_backward(hidden_grad, weight_grad)
         return loss
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad = ctx.saved_tensors
         # In place, to spare a copy of the head. A second backward fails autograd's own check.
-        return hidden_grad.mul_(grads[0]), weight_grad.mul_(grads[0]), None, None, None, None
+        scaled = (None if grad is None else grad.mul_(grads[0]) for grad in ctx.saved_tensors)
+        return *scaled, None, None, None, None
 
 
 class HeadLoss:
@@ -116,7 +118,7 @@ class HeadLoss:
         if not hidden.is_cuda and not self.compiled:  # where shapes are free to vary
             trained = targets != IGNORED
             hidden, targets = hidden[trained], targets[trained]
-        chunks = _chunks(len(hidden) * len(weight), budget)
+        chunks = count_chunks(len(hidden) * len(weight), budget)
         if torch.is_grad_enabled():
             return Scores(
                 _HeadFunction.apply(hidden, weight, targets, self.dtype, chunks, self._train)
@@ -128,7 +130,7 @@ class HeadLoss:
 
 def logits_loss(logits: Tensor, targets: Tensor) -> Scores:
     """For a model that makes its own logits, [tokens, vocabulary]: upcast a chunk at a time."""
-    chunks = _chunks(logits.numel(), GPU_CHUNK if logits.is_cuda else CPU_CHUNK)
+    chunks = count_chunks(logits.numel(), GPU_CHUNK if logits.is_cuda else CPU_CHUNK)
     parts = zip(logits.chunk(chunks), targets.chunk(chunks), strict=True)
     if torch.is_grad_enabled():
         losses = [checkpoint(_loss, *part, use_reentrant=False) for part in parts]

@@ -1,1 +1,1 @@
-"""GPU memory: the allocator's settings, the micro-batch, and the pool reserved before step 1."""
+"""Memory: what a run will need, the plan that fits, and the pool reserved before step 1."""

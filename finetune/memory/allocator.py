@@ -46,6 +46,12 @@ def available_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
+def enforce_limit(device: torch.device, limit_gib: float) -> None:
+    """The allocator then fails as it would on a smaller GPU. CUDA's own context is not counted."""
+    total = torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(limit_gib * GIB / total, 1.0), device.index)
+
+
 def reserve_spare(device: torch.device, small_mib: int) -> None:
     """Grow both of the allocator's pools a little past the rehearsal's needs.
 

@@ -1,66 +1,118 @@
-"""Fit a run to its devices: where the weights go, and the micro-batches to try."""
+"""Fit a run to the devices that it has, or refuse it."""
 
 import logging
-import math
 
+import torch
 from accelerate.utils import parse_flag_from_env
+from transformers import PreTrainedModel
 
-from finetune.config import Config, with_values
+from finetune.config import Config
 from finetune.data.corpus import Corpus
-from finetune.device import resolve_precision
+from finetune.device import has_bf16, resolve_precision
 from finetune.distributed import Group, Placement
 from finetune.distributed.replicated import Replicated
 from finetune.distributed.sharded import Sharded
-from finetune.memory.allocator import available_bytes
-from finetune.memory.plan import Footprint, Plan, candidate_plans
-from finetune.model import Family
+from finetune.errors import InputError, RunError
+from finetune.memory.advice import explain
+from finetune.memory.allocator import GIB, available_bytes
+from finetune.memory.anatomy import Anatomy
+from finetune.memory.host import host_bytes, neighbours
+from finetune.memory.plan import Hardware, Planner
 
 log = logging.getLogger(__name__)
 
+PLACEMENTS = {kind.name: kind for kind in (Placement, Replicated, Sharded)}
 
-def choose_placement(config: Config, corpus: Corpus, model: Family, group: Group) -> Placement:
-    wanted = config.distributed.strategy
-    shard, why = wanted == "fsdp", "distributed.strategy asks"
-    if wanted == "auto":
-        if parse_flag_from_env("ACCELERATE_USE_FSDP"):
-            shard, why = True, "the launcher asks"
-        elif group.size == 1:
-            return Placement(group)
-        else:
-            replicated, available = (
-                _footprint(config, corpus, model, Replicated(group)),
-                _room(group),
-            )
-            shard = available is not None and not replicated.fits(Plan(1, False), available)
-            why = f"the model {'does not fit' if shard else 'fits'} on one device"
-    placement = (Sharded if shard else Replicated)(group)
-    log.info("processes: %d, with %s, as %s", group.size, placement.name, why)
-    if idle := -config.train.batch_size % group.size:
+
+def plan_run(
+    config: Config,
+    corpus: Corpus,
+    stock: PreTrainedModel,
+    published: torch.dtype | None,
+    group: Group,
+) -> Planner:
+    """`stock` need have no weights. Every process gets the same planner, or the same error."""
+    device = group.device
+    if "bf16" in (config.train.weight_dtype, config.moments) and not has_bf16(device):
+        key = "weight_dtype" if config.train.weight_dtype == "bf16" else "optimizer_state"
+        raise InputError(f"train.{key}: this GPU has no bf16. Use auto.").shared()
+    hardware = Hardware(
+        within_limit(_room(group), config),
+        device.type == "cuda",
+        resolve_precision(config.train.precision, device),
+        group.size,
+        parse_flag_from_env("ACCELERATE_USE_FSDP"),
+    )
+    anatomy = Anatomy.of(stock, config)
+    rows = min(config.train.batch_size, len(corpus.train))
+    planner = Planner(config, anatomy, published, hardware, corpus.shape(1), rows)
+    require_supported(planner)
+    if not planner.fits:
+        raise RunError(f"out of memory: {explain(planner, describe_room(planner))}").shared()
+    return planner
+
+
+def within_limit(available: int | None, config: Config) -> int | None:
+    if not config.memory.limit_gib:
+        return available
+    limit = max(int(config.memory.limit_gib * GIB), 1)
+    return min(limit, available or limit)
+
+
+def describe_room(planner: Planner) -> str:
+    room, limit = planner.hardware.room or 0, planner.config.memory.limit_gib
+    if room == within_limit(None, planner.config):
+        return f"memory.limit_gib is {limit:g}"
+    return f"the GPU has {room / GIB:.2f} GiB free"
+
+
+def require_supported(planner: Planner) -> None:
+    config, anatomy, problem = planner.config, planner.anatomy, ""
+    checkpointing = config.memory.checkpointing
+    if config.model.quantization != "none" and not config.lora.rank:
+        problem = "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
+    elif planner.strategy[0] == "fsdp" and planner.unshardable:
+        problem = (
+            f"{planner.unshardable}: fsdp needs all of a block's weights in one dtype, and biases "
+            "and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
+        )
+    elif checkpointing != "auto" and checkpointing > anatomy.blocks:
+        problem = (
+            f"memory.checkpointing: the model has {anatomy.blocks} blocks to recompute. "
+            "Use auto, or at most that number."
+        )
+    elif config.memory.offload == "activations" and not (checkpointing and anatomy.blocks):
+        problem = (
+            "memory.offload: the activations that it moves are the inputs of recomputed blocks, "
+            "and there are none. Set memory.checkpointing=auto, or memory.offload=none."
+        )
+    if problem:
+        raise InputError(problem).shared()
+
+
+def require_host_room(planner: Planner) -> None:
+    needed = planner.footprint.offloaded_bytes(planner.plans()[0]) * neighbours()
+    if needed > (free := host_bytes()):
+        raise RunError(
+            f"memory.offload: it needs {needed / GIB:.1f} GiB of host memory, and "
+            f"{free / GIB:.1f} are free. Set train.optimizer_state=8bit, or use a larger machine."
+        )
+
+
+def choose_placement(planner: Planner, group: Group) -> Placement:
+    name, why = planner.strategy
+    if name == Placement.name:
+        return Placement(group)
+    log.info("processes: %d, with %s, as %s", group.size, name, why)
+    batch_size = planner.config.train.batch_size
+    if idle := -batch_size % group.size:
         log.warning(
             "train.batch_size: %d rows do not split evenly over %d processes. %d take no longer",
-            config.train.batch_size,
+            batch_size,
             group.size,
-            config.train.batch_size + idle,
+            batch_size + idle,
         )
-    return placement
-
-
-def plans_for(
-    config: Config, corpus: Corpus, model: Family, placement: Placement, compiled: bool
-) -> list[Plan]:
-    footprint, group = _footprint(config, corpus, model, placement), placement.group
-    # Other blocks keep their rounded weights for the backward pass, which would be a whole model.
-    keeps_casts = footprint.half_precision and not (model.fused and compiled)
-    if placement.sharded and keeps_casts and config.memory.checkpointing == "auto":
-        config = with_values(config, {"memory.checkpointing": True})
-    step_rows = math.ceil(min(config.train.batch_size, len(corpus.train)) / group.size)
-    return candidate_plans(config, step_rows, footprint, _room(group))
-
-
-def _footprint(config: Config, corpus: Corpus, model: Family, placement: Placement) -> Footprint:
-    half = resolve_precision(config.train.precision, placement.device) != "fp32"
-    length = corpus.shape(1).length
-    return Footprint(placement.weight_bytes(model), model.layers, model.width, length, half)
+    return PLACEMENTS[name](group)
 
 
 def _room(group: Group) -> int | None:

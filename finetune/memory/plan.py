@@ -1,66 +1,173 @@
-"""The micro-batches worth trying, best first. A rehearsal has the last word."""
+"""The plans worth trying, fastest first. A rehearsal has the last word."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
+from finetune.batch import BatchShape
 from finetune.config import Config
+from finetune.memory.anatomy import Anatomy
+from finetune.memory.footprint import Estimate, Footprint, Plan
+from finetune.model.storage import matrix_dtype
+
+# The share of the memory that a plan may fill by estimate. Several processes get no second try.
+FULL, FULL_WITHOUT_RETRY = 0.95, 0.9
+# A plan that has run out of memory gives way to one with at most this share of its activations.
+STEP_DOWN = 0.85
+SHORTEST_CHECK = 128
 
 # Tokens times width that keep a GPU busy while the host launches the next kernels. More are no
 # faster. The bounds are in tokens.
 BUSY_ELEMENTS = 2**25
 FEWEST_BUSY_TOKENS, MOST_TOKENS = 16384, 65536
-# What a block keeps for backward, per token and unit of width, in half precision.
-BYTES_PER_ACTIVATION = 36
-BYTES_PER_CHECKPOINT = 4
+# What a micro-batch costs whatever its size, in tokens: a pass over the weights, by their bytes,
+# and launching its kernels, times the square of the width.
+TOKENS_PER_WEIGHT_BYTE = 150
+LAUNCH_TOKENS = 2**31
+# A block's forward pass, as a share of its forward and backward pass.
+RECOMPUTED_SHARE, FROZEN_RECOMPUTED_SHARE = 0.3, 0.45
 
 
-class Plan(NamedTuple):
-    micro_batch_size: int
-    checkpointing: bool
+class Hardware(NamedTuple):
+    room: int | None  # bytes on each device; None on a CPU that has no limit
+    on_gpu: bool
+    precision: str
+    processes: int
+    launcher_shards: bool = False
 
 
-class Footprint(NamedTuple):
-    weight_bytes: int  # of all that does not grow with the batch
-    layers: int
-    width: int
-    row_length: int
-    half_precision: bool
+@dataclass(frozen=True)
+class Planner:
+    """All of it is arithmetic, so it needs no device and no weights."""
+
+    config: Config
+    anatomy: Anatomy
+    published: torch.dtype | None  # the checkpoint's
+    hardware: Hardware
+    shape: BatchShape  # of one row
+    rows: int  # of a step, over all processes
 
     @property
-    def busy_rows(self) -> int:
-        tokens = min(max(BUSY_ELEMENTS // self.width, FEWEST_BUSY_TOKENS), MOST_TOKENS)
-        return max(tokens // self.row_length, 1)
+    def compiled(self) -> bool:
+        wanted = self.config.train.compile
+        return self.hardware.on_gpu and self.anatomy.fused if wanted == "auto" else wanted
 
-    def estimate_bytes(self, plan: Plan) -> int:
-        block = BYTES_PER_ACTIVATION * (1 if self.half_precision else 2)
-        kept = (
-            self.layers * BYTES_PER_CHECKPOINT + block
-            if plan.checkpointing
-            else self.layers * block
+    @property
+    def unshardable(self) -> str | None:
+        """The setting that rules FSDP out, as that takes one dtype for all of a block's weights."""
+        if self.config.model.quantization != "none":
+            return "model.quantization"
+        return "train.weight_dtype" if self.config.train.weight_dtype == "bf16" else None
+
+    @cached_property
+    def strategy(self) -> tuple[str, str]:
+        """Its name, and the reason."""
+        if (wanted := self.config.distributed.strategy) != "auto":
+            return wanted, "distributed.strategy asks"
+        if self.hardware.launcher_shards:
+            return "fsdp", "the launcher asks"
+        if self.hardware.processes == 1:
+            return "single", "there is one process"
+        if self.unshardable:
+            return "ddp", f"{self.unshardable} rules fsdp out"
+        peak = self._footprint("ddp").estimate(Plan(1, 0), SHORTEST_CHECK).peak
+        if peak <= self._budget:
+            return "ddp", "the model fits on one device"
+        return "fsdp", "the model does not fit on one device"
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return self._footprint(self.strategy[0])
+
+    @cached_property
+    def checked_length(self) -> int:
+        """The tokens of an example that a parity check has room for."""
+        length = self.shape.longest_example
+        while length // 2 >= SHORTEST_CHECK:
+            parts = self.footprint.estimate(Plan(1, 0), length)
+            if parts._replace(activations=0).peak <= self._budget:
+                break
+            length //= 2
+        return length
+
+    def estimate(self, plan: Plan) -> Estimate:
+        return self.footprint.estimate(plan, self.checked_length)
+
+    @cached_property
+    def smallest(self) -> Plan:
+        return Plan(min(self._sizes()), max(self._recomputed()))
+
+    @property
+    def fits(self) -> bool:
+        return self.estimate(self.smallest).peak <= (self.hardware.room or math.inf)
+
+    def plans(self) -> list[Plan]:
+        """Each is smaller than the one before, and the last is the smallest there is."""
+        every = [Plan(size, blocks) for size in self._sizes() for blocks in self._recomputed()]
+        chosen, most = [], math.inf
+        for plan in sorted(every, key=self.cost):
+            parts = self.estimate(plan)
+            if parts._replace(parity=0).peak <= self._budget and parts.activations <= most:
+                chosen.append(plan)
+                most = STEP_DOWN * parts.activations
+        return list(dict.fromkeys([*chosen, self.smallest]))
+
+    def cost(self, plan: Plan) -> float:
+        """A step's time, in that of one token. A short last micro-batch is padded."""
+        model = self.anatomy
+        share = FROZEN_RECOMPUTED_SHARE if self.config.lora.rank else RECOMPUTED_SHARE
+        fixed = TOKENS_PER_WEIGHT_BYTE * self.footprint.matrices.itemsize
+        tokens = plan.micro_batch_size * self.shape.length + fixed + LAUNCH_TOKENS / model.width**2
+        count = math.ceil(self._own_rows / plan.micro_batch_size)
+        return count * tokens * (1 + share * plan.checkpointing / model.layers)
+
+    @property
+    def _own_rows(self) -> int:
+        return math.ceil(self.rows / self.hardware.processes)
+
+    @property
+    def _budget(self) -> float:
+        can_retry = self.hardware.processes == 1 and self.config.memory.preallocate
+        return (FULL if can_retry else FULL_WITHOUT_RETRY) * (self.hardware.room or math.inf)
+
+    def _footprint(self, strategy: str) -> Footprint:
+        matrices = matrix_dtype(self.config, self.published)
+        return Footprint(
+            self.config,
+            self.anatomy,
+            torch.float32 if strategy == "fsdp" else matrices,
+            self.shape.length,
+            self.hardware.precision != "fp32",
+            self.compiled,
+            self.hardware.on_gpu,
+            strategy,
+            self.hardware.processes,
         )
-        tokens = plan.micro_batch_size * self.row_length
-        return self.weight_bytes + tokens * self.width * kept
 
-    def fits(self, plan: Plan, available_bytes: int) -> bool:
-        return self.estimate_bytes(plan) <= 0.9 * available_bytes
+    def _sizes(self) -> list[int]:
+        if (wanted := self.config.train.micro_batch_size) != "auto":
+            return [min(wanted, self._own_rows)]
+        if not self.hardware.on_gpu:
+            return [1]
+        tokens = min(max(BUSY_ELEMENTS // self.anatomy.width, FEWEST_BUSY_TOKENS), MOST_TOKENS)
+        sizes = range(1, min(max(tokens // self.shape.length, 1), self._own_rows) + 1)
+        # Of those that need as many micro-batches, the smallest.
+        return sorted({math.ceil(self._own_rows / math.ceil(self._own_rows / s)) for s in sizes})
 
+    def _recomputed(self) -> range:
+        wanted, blocks = self.config.memory.checkpointing, self.anatomy.blocks
+        if wanted == "auto":
+            if not self._keeps_whole_copy:
+                return range(blocks + 1)
+            wanted = True
+        count = blocks if wanted is True else min(wanted, blocks)
+        return range(count, count + 1)
 
-def candidate_plans(
-    config: Config, step_rows: int, footprint: Footprint, available_bytes: int | None
-) -> list[Plan]:
-    """`step_rows` is the most that a step gives one process. `available_bytes` is None on a CPU."""
-    size, checkpointing = config.train.micro_batch_size, config.memory.checkpointing
-    if available_bytes is None:
-        return [Plan(1 if size == "auto" else min(size, step_rows), checkpointing is True)]
-    if size == "auto":
-        # Even splits, since a short last micro-batch is padded and costs as much as a full one.
-        fewest = math.ceil(step_rows / footprint.busy_rows)
-        splits = range(fewest, step_rows + 1)
-        sizes = sorted({math.ceil(step_rows / parts) for parts in splits}, reverse=True)
-        sizes = [rows for rows in sizes if -step_rows % rows <= step_rows / 10]
-    else:
-        sizes = [min(size, step_rows)]
-    options = (False, True) if checkpointing == "auto" else (checkpointing,)
-    plans = [Plan(rows, option) for option in options for rows in sizes]
-    fitting = [plan for plan in plans if footprint.fits(plan, available_bytes)]
-    return fitting or plans[-1:]
+    @property
+    def _keeps_whole_copy(self) -> bool:
+        """Sharded blocks that kept their rounded weights would add up to a whole model."""
+        recasts = self.config.lora.rank or (self.anatomy.fused and self.compiled)
+        return self.strategy[0] == "fsdp" and self.hardware.precision != "fp32" and not recasts

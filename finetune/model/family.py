@@ -7,7 +7,6 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from finetune.attention import Backend
 from finetune.batch import Batch
@@ -39,7 +38,7 @@ class Rounding(NamedTuple):
 
 
 class Family(nn.Module, ABC):
-    """The root module. It holds a stock model in fp32, and scores a batch with it."""
+    """The root module. It holds a stock model, and scores a batch with it."""
 
     # Whether it has kernels of ours. If so, `train.compile: auto` compiles it on a GPU.
     fused: ClassVar[bool]
@@ -68,7 +67,9 @@ class Family(nn.Module, ABC):
         return None
 
     def fuse(self) -> None:
-        """Swap in modules of ours. Call once, before `tune` and before any hook is put on them."""
+        """Swap in code of ours. Call once, on the weights as they will be stored, before `tune`
+        and before any hook is put on the modules.
+        """
 
     @abstractmethod
     def tune(self, recipe: Recipe) -> str:
@@ -77,13 +78,3 @@ class Family(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Batch) -> Scores:
         """Score `batch` in the recipe's precision."""
-
-    def set_checkpointing(self, enabled: bool) -> None:
-        if enabled:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        elif self.model.is_gradient_checkpointing:
-            self.model.gradient_checkpointing_disable()
-
-
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]

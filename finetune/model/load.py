@@ -1,5 +1,6 @@
 """Load a stock model and its tokenizer, or say why `model.name` is no use."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from transformers import (
 )
 
 from finetune.errors import InputError, first_line
+from finetune.model.lora import ADAPTER_CONFIG
+from finetune.model.storage import store
 
 _CURE = (
     "Give a Hub name such as EleutherAI/pythia-14m, or a folder saved by transformers. "
@@ -35,6 +38,13 @@ def _loading(part: str, name: str) -> Iterator[str]:
 
 
 def load_architecture(name: str) -> PreTrainedConfig:
+    with _loading("config", name) as source:
+        is_adapter = Path(source, ADAPTER_CONFIG).exists()
+    if is_adapter:
+        raise InputError(
+            f"model.name: {name!r} is a LoRA adapter. Give its base model, or what "
+            "`finetune export RUN --to DIR --merge` writes."
+        )
     with _loading("config", name) as source:
         architecture = AutoConfig.from_pretrained(source, trust_remote_code=False)
     # Encoders such as BERT have a causal class too, which only is_decoder makes causal.
@@ -61,12 +71,12 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(name: str) -> PreTrainedModel:
-    """The model in fp32 with eager attention, on the CPU."""
+def load_model(name: str, matrices: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The model with eager attention, on the CPU. All but its matrices is fp32."""
     with _loading("weights", name) as source:
         model, report = AutoModelForCausalLM.from_pretrained(
             source,
-            dtype=torch.float32,
+            dtype=matrices,
             attn_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,
@@ -76,6 +86,7 @@ def load_model(name: str) -> PreTrainedModel:
             f"model.name: {name!r} lacks {len(missing)} of its weights, {missing[0]} among them. "
             "Give a whole checkpoint of a causal language model."
         )
+    store(model, matrices)
     return model
 
 
@@ -83,7 +94,7 @@ def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
     """As `load_model` would give it, but its weights take no memory and have no values."""
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
-            architecture, dtype=torch.float32, attn_implementation="eager"
+            copy.deepcopy(architecture), dtype=torch.float32, attn_implementation="eager"
         )
     model.tie_weights()
     return model

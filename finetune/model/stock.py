@@ -1,22 +1,33 @@
 """Any other causal model, through its own forward and its own attention."""
 
 from dataclasses import replace
+from functools import partial
 from math import isclose
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.attention import BACKENDS
 from finetune.batch import IGNORED, Batch
 from finetune.errors import InputError
 from finetune.kernels.cross_entropy import Scores, logits_loss
-from finetune.model.family import Family, Recipe, blocks_of
+from finetune.model.family import Family, Recipe
+from finetune.model.linear import project
+from finetune.model.storage import LINEARS, blocks_of
 
 
 def usual_attention(model: PreTrainedModel) -> str:
     # transformers' SDPA path drops a soft cap on the scores without a word.
     capped = getattr(model.config, "attn_logit_softcapping", None)
     return "sdpa" if model._supports_sdpa and not capped else "eager"
+
+
+def _run_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
+    kind = inputs.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+    return project(layer, inputs, dtype)
 
 
 class Stock(Family):
@@ -27,6 +38,17 @@ class Stock(Family):
         kind = self.model.config.model_type
         reason = f"this {kind} model runs with its own {' or '.join(own)} attention"
         return {name: reason for name in BACKENDS if name not in own}
+
+    def fuse(self) -> None:
+        """Only layers that are frozen or not in fp32 need any of our code."""
+        module: Any
+        for module in self.model.modules():
+            if type(module) is nn.Embedding and module.weight.dtype != torch.float32:
+                module.register_forward_hook(lambda _, __, rows: rows.float())
+            elif type(module) in LINEARS and not (
+                module.weight.requires_grad and module.weight.dtype == torch.float32
+            ):
+                module.forward = partial(_run_linear, module)
 
     def tune(self, recipe: Recipe) -> str:
         self.model.set_attn_implementation(recipe.attention)

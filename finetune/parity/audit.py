@@ -9,17 +9,20 @@ import torch
 from finetune.batch import Example, Row, count_trained, first_rows
 from finetune.config import Config, with_values
 from finetune.device import DTYPES, half_precision
-from finetune.distributed import join_group
+from finetune.distributed import Placement, join_group
 from finetune.dropout import without_dropout
 from finetune.emulation import emulate_if_missing
 from finetune.errors import RunError, first_line
 from finetune.inputs import Inputs, load_inputs
+from finetune.memory.allocator import release
 from finetune.memory.fit import choose_placement
 from finetune.model.stock import Stock, usual_attention
+from finetune.model.storage import quantize
+from finetune.parity.check import tails
 from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.figures import Gradients, Parity, from_gradients
 from finetune.parity.reference import Reference
-from finetune.prepare import prepare
+from finetune.prepare import equip, plan_placed, prepare
 from finetune.summary import describe_path
 from finetune.text import table
 
@@ -43,18 +46,20 @@ def audit(config: Config, tokens: int) -> dict[str, Any]:
 def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
-    rows = first_rows(corpus.train, tokens, group.size)
+    longest = inputs.plan().checked_length
+    rows = tails(first_rows(corpus.train, tokens, group.size), longest)
     examples, tokens = [example for row in rows for example in row], count_trained(rows)
     half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
     stock_half = _stock_half(inputs, examples, DTYPES[half])
+    release()
 
     stock = inputs.load_model()
     prepared = prepare(config, corpus, stock, group)
     engine, limits = prepared.engine, config.parity
     assert prepared.checker
     log.info("parity: running the reference")
-    reference = prepared.checker.reference.differentiate(examples)
+    reference = _set_aside(prepared.checker.reference.differentiate(examples), engine.placement)
 
     def measure(laid_out: Sequence[Row]) -> Parity:
         engine.zero_grad()
@@ -63,7 +68,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         return from_gradients((loss, engine.gradients()), reference, tokens, engine.placement)
 
     def describe(parity: Parity) -> dict[str, Any]:
-        return parity._asdict() | {"passed": not parity.faults(limits)}
+        return parity.figures() | {"passed": not parity.faults(limits)}
 
     beside = describe(from_gradients(stock_half, reference, tokens, engine.placement))
     del stock_half
@@ -76,8 +81,15 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         "culprits": [],
         "trials": [],
     }
+    if config.model.quantization != "none":
+        log.info("parity: running the reference on the unquantized weights")
+        exact = prepared.checker.reference
+        report["quantization"] = group.on_main(
+            lambda: _quantization(exact, examples, reference, tokens)
+        )
     if report["faults"]:
-        finding = find_culprits(engine.model, rows, measure, limits)
+        offload = config.memory.offloads("activations")
+        finding = find_culprits(engine.model, rows, measure, limits, offload)
         report["culprits"] = finding.culprits
         report["trials"] = [{"swapped": parts} | describe(p) for parts, p in finding.trials]
     return report
@@ -87,16 +99,36 @@ def _stock_half(
     inputs: Inputs, examples: Sequence[Example], dtype: torch.dtype
 ) -> tuple[float, Gradients]:
     """What a usual trainer computes: the checkpoint as it is, uncentred, SDPA, and autocast."""
-    stock = inputs.load_model()
-    model, usual = Stock(stock), Reference(stock)
-    placement = choose_placement(inputs.config, inputs.corpus, model, inputs.group)
-    placement.place(model)
-    usual.follow(stock, placement)
+    config, stock = inputs.config, inputs.load_model()
+    planner = plan_placed(config, inputs.corpus, stock, inputs.group)
+    placement = choose_placement(planner, inputs.group)
+    if config.model.quantization != "none":
+        quantize(stock, placement.device, keep_originals=False)
+    usual = equip(Stock(stock), planner, placement, checked=True)
+    assert usual
     usual.model.set_attn_implementation(usual_attention(stock))
     gain = STOCK_FP16_GAIN if dtype == torch.float16 else 1.0
     with emulate_if_missing(dtype, placement.device):
         loss, grads = usual.differentiate(examples, gain, dtype=dtype)
-    return loss, {name: grad.div_(gain) for name, grad in grads.items()}
+    return _set_aside((loss, {name: grad.div_(gain) for name, grad in grads.items()}), placement)
+
+
+def _set_aside(side: tuple[float, Gradients], placement: Placement) -> tuple[float, Gradients]:
+    """The device has room for one set of gradients."""
+    loss, grads = side
+    return loss, grads if placement.sharded else {name: grad.cpu() for name, grad in grads.items()}
+
+
+def _quantization(
+    reference: Reference,
+    examples: Sequence[Example],
+    quantized: tuple[float, Gradients],
+    tokens: int,
+) -> dict[str, Any]:
+    """Both sides are the reference, so no kernel has a part in this."""
+    with reference.unquantized():
+        exact = reference.differentiate(examples)
+        return from_gradients(quantized, exact, tokens, reference.placement).figures()
 
 
 def render(report: dict[str, Any]) -> str:
@@ -108,7 +140,7 @@ def render(report: dict[str, Any]) -> str:
             f"{figures['grad_cosine']:.4f}",
             f"{figures['grad_norm_ratio']:.3f}",
             f"{figures['worst_layer_error']:.1%} in {figures['worst_layer']}",
-            "pass" if figures["passed"] else "FAIL",
+            {True: "pass", False: "FAIL", None: "no limit"}[figures.get("passed")],
         )
 
     lines = [
@@ -118,6 +150,12 @@ def render(report: dict[str, Any]) -> str:
         line("fast path", report),
         *(line("  " + ", ".join(SWAPS[p] for p in t["swapped"]), t) for t in report["trials"]),
     ]
+    if cost := report.get("quantization"):
+        lines[1:2] = [
+            ("reference, unquantized", f"{cost['reference_loss']:.4f}", *[""] * 5),
+            line("reference, 4-bit", cost),
+            ("against that:", *[""] * 6),
+        ]
     choices = report["choices"]
     title = (
         f"{report['tokens']:,} trained tokens on {choices['device']}; "

@@ -19,28 +19,33 @@ SHORTEST_CUT = 16
 
 
 class Checker:
-    def __init__(self, engine: Engine, reference: Reference) -> None:
+    def __init__(self, engine: Engine, reference: Reference, longest: int) -> None:
+        """`longest`: how many of an example's tokens the plan has room to compare."""
         self.engine = engine
         self.reference = reference
-        self.longest = engine.shape.longest_example  # tokens of an example that are compared
+        self.longest = engine.shape.longest_example
+        if longest < self.longest:
+            self._shorten(longest)
 
     def check(self, rows: Sequence[Row]) -> Parity:
         """Call between steps. It leaves the gradients zero, and changes nothing else."""
         while True:
             try:
                 with keep_random_state(self.engine.device), without_dropout(self.engine.model):
-                    return self._compare([[_tail(e, self.longest) for e in row] for row in rows])
+                    return self._compare(tails(rows, self.longest))
             except torch.OutOfMemoryError:
                 if self.longest <= SHORTEST_CUT or not self.engine.placement.can_retry:
                     raise
             finally:
                 self.engine.zero_grad()
             release()
-            self.longest //= 2
-            log.warning(
-                "parity: to fit in memory, checks use the last %d tokens of each example",
-                self.longest,
-            )
+            self._shorten(self.longest // 2)
+
+    def _shorten(self, longest: int) -> None:
+        self.longest = longest
+        log.warning(
+            "parity: to fit in memory, checks use the last %d tokens of each example", longest
+        )
 
     def _compare(self, rows: Sequence[Row]) -> Parity:
         """Every weight's gradient is compared, yet no second copy of them is ever held.
@@ -60,7 +65,19 @@ class Checker:
 
         engine.accumulate(rows, gain)
         errors = squares(buffers, placement, gain)
-        return from_squares(loss, reference_loss, ours, theirs, errors, tokens)
+        parity = from_squares(loss, reference_loss, ours, theirs, errors, tokens)
+        if not self.reference.is_quantized:
+            return parity
+        unquantized_loss = engine.group.on_main(lambda: self._score_unquantized(examples))
+        return parity._replace(quantization_loss_delta=reference_loss - unquantized_loss)
+
+    def _score_unquantized(self, examples: Sequence[Example]) -> float:
+        with self.reference.unquantized():
+            return self.reference.score(examples)
+
+
+def tails(rows: Sequence[Row], length: int) -> list[Row]:
+    return [[_tail(example, length) for example in row] for row in rows]
 
 
 def _tail(example: Example, length: int) -> Example:

@@ -15,6 +15,7 @@ from finetune.data.corpus import Corpus
 from finetune.data.examples import Rows
 from finetune.model import Family
 from finetune.model.family import Recipe
+from finetune.model.recompute import checkpointed_blocks, set_checkpointing
 from finetune.parity.figures import Parity
 
 log = logging.getLogger(__name__)
@@ -42,10 +43,11 @@ def find_culprits(
     rows: Sequence[Row],
     measure: Callable[[Sequence[Row]], Parity],
     limits: ParityConfig,
+    offload: bool,
 ) -> Finding:
     """`measure` compares `model`, as it is tuned then, with the reference. Spoils the tuning."""
     recipe = model.recipe
-    checkpointing = model.model.is_gradient_checkpointing
+    checkpointed = checkpointed_blocks(model)
     trials = []
 
     def passes(parts: list[str]) -> bool:
@@ -53,8 +55,8 @@ def find_culprits(
         changed, laid_out = _swap(recipe, rows, parts)
         model.tune(changed)
         # Plain attention would otherwise keep every layer's scores.
-        needed = changed.attention == "eager" and model.model.supports_gradient_checkpointing
-        model.set_checkpointing(checkpointing or needed)
+        blocks = model.layers if changed.attention == "eager" else checkpointed
+        set_checkpointing(model, blocks, offload)
         with torch.compiler.set_stance("force_eager") if recipe.compiled else nullcontext():
             trials.append((parts, measure(laid_out)))
         return not trials[-1][1].faults(limits)

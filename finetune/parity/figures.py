@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,9 +30,14 @@ class Parity(NamedTuple):
     worst_layer_error: float  # the norm of its gradient's error, over that of its gradient
     worst_layer: str
     tokens: int  # trained tokens compared
+    # The reference's loss, minus what it is on the unquantized weights. No limit applies.
+    quantization_loss_delta: float | None = None
+
+    def figures(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
     def metrics(self) -> dict[str, float]:
-        return {f"parity/{k}": v for k, v in self._asdict().items() if not isinstance(v, str)}
+        return {f"parity/{k}": v for k, v in self.figures().items() if not isinstance(v, str)}
 
     def faults(self, limits: ParityConfig) -> list[str]:
         """What is out of bounds. Each test is written so that a NaN fails it."""
@@ -60,12 +65,15 @@ def squares(grads: Gradients, placement: Placement, gain: float = 1.0) -> dict[s
 
 
 def _totals(own: Mapping[str, Tensor], placement: Placement) -> dict[str, float]:
-    return dict(zip(own, placement.whole(torch.stack(list(own.values()))).tolist(), strict=True))
+    sums = torch.stack([square.to(placement.device) for square in own.values()])
+    return dict(zip(own, placement.whole(sums).tolist(), strict=True))
 
 
 def _square(grad: Tensor) -> Tensor:
     # Row by row: on a CPU the norm of a whole large matrix loses digits.
-    return torch.linalg.vector_norm(local(grad), dim=-1).double().square().sum()
+    return (
+        torch.linalg.vector_norm(local(grad), dim=-1, dtype=torch.float32).double().square().sum()
+    )
 
 
 def from_gradients(
@@ -74,12 +82,16 @@ def from_gradients(
     tokens: int,
     placement: Placement,
 ) -> Parity:
-    """Each side is a loss and its gradients."""
+    """Each side is a loss and its gradients, which may be in host memory."""
     (loss, grads), (reference_loss, expected) = ours, reference
-    errors = {
-        name: _square(torch.as_tensor(grads.get(name, 0) - expected.get(name, 0)))
-        for name in {**expected, **grads}
-    }
+
+    def error(name: str) -> Tensor:
+        found = [
+            local(side[name]).to(placement.device) for side in (grads, expected) if name in side
+        ]
+        return found[0] - found[1] if len(found) == 2 else found[0]
+
+    errors = {name: _square(error(name)) for name in {**expected, **grads}}
     sides = squares(grads, placement), squares(expected, placement)
     return from_squares(loss, reference_loss, *sides, _totals(errors, placement), tokens)
 

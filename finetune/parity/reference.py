@@ -1,38 +1,60 @@
 """The reference for every number: the stock model, eager attention, fp32, one example at a time.
 
-It uses nothing of the fast path: no packing, no kernel, no loss and no module of ours.
+It uses nothing of the fast path: no packing, no kernel, no loss and no module of ours. Adapters
+run through peft's own forward, and weights that are stored in fewer bits are widened as they run.
 """
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from finetune.batch import IGNORED, Example
 from finetune.distributed import Group, Placement
+from finetune.distributed.placement import aliases
 from finetune.dropout import without_dropout
+from finetune.model.present import by_block
+from finetune.model.recompute import set_checkpointing
+from finetune.model.storage import blocks_of, in_fp32
 
 
 class Reference:
     def __init__(self, model: PreTrainedModel) -> None:
-        """Copy `model` as loaded, before it is fused.
+        """Copy `model` before it is fused.
 
         The copy's weights share memory with the original's, which are those that get exported.
         """
-        shared = {id(weight): nn.Parameter(weight.detach()) for weight in model.parameters()}
-        self.model = copy.deepcopy(model, shared)
+        self.model = copy.deepcopy(model, aliases(model))
         self.placement = Placement(Group(model.device))
-        if self.model.supports_gradient_checkpointing:
-            # Eager attention would otherwise keep every layer's scores.
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.is_quantized = any(hasattr(module, "quantized") for module in model.modules())
+        self._uses_originals = False
+        # Eager attention would otherwise keep every layer's scores.
+        set_checkpointing(self.model, len(blocks_of(model)))
 
     def follow(self, model: PreTrainedModel, placement: Placement) -> None:
         """The original has been placed. From now on the processes share the examples."""
         placement.lend(model, self.model)
         self.placement = placement
+        by_block(self.model, lambda weight: weight.dtype != torch.float32, self._widen)
+
+    @contextmanager
+    def unquantized(self) -> Iterator[None]:
+        """In the main process alone, which has them: the same adapters on the published weights."""
+        shared, self.placement = self.placement, Placement(Group(self.placement.device))
+        self._uses_originals = True
+        try:
+            yield
+        finally:
+            self.placement, self._uses_originals = shared, False
+
+    def _widen(self, module: Any, weight: Tensor) -> Tensor:
+        if self._uses_originals and hasattr(module, "quantized"):
+            return module.quantized.original.to(self.placement.device).float()
+        return in_fp32(module, weight, self.placement.device)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> float:

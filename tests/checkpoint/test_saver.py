@@ -41,7 +41,7 @@ def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
 
     monkeypatch.setattr(tensors, "write_part", late)
     monkeypatch.setattr(tensors, "PIECE_BYTES", 2**12)
-    monkeypatch.setattr(snapshot, "BLOCK_BYTES", 2**14)
+    monkeypatch.setattr("finetune.memory.host.BLOCK_BYTES", 2**14)
     during(4, lambda t: expected.update({n: w.cpu().clone() for n, w in t.engine.weights.items()}))
     during(5, lambda _: moved_on.set())
     assert cli("train", *KEYS, "checkpoint.every=3")[0] == 0
@@ -82,10 +82,10 @@ def test_the_space_needed_is_that_of_the_peak(monkeypatch, settings, held, steps
     for step in range(held):
         store.path(step + 1).mkdir(parents=True)
     with_free(monkeypatch, (gigabytes + 0.1) * 1e9)
-    space.require_space(store, config, 10**9, steps)
+    space.require_space(store, config, 12 * 10**9, 4 * 10**9, steps)
     with_free(monkeypatch, gigabytes * 1e9)
     with pytest.raises(RunError, match="Free some space"):
-        space.require_space(store, config, 10**9, steps)
+        space.require_space(store, config, 12 * 10**9, 4 * 10**9, steps)
 
 
 def test_a_disk_that_fills_in_a_save_keeps_the_checkpoint_before(cli, during, monkeypatch):
@@ -142,14 +142,14 @@ def test_what_a_kill_left_behind_counts_as_free(monkeypatch):
     for name in ("step-1", "step-2", "step-3.partial"):
         (store.folder / name).mkdir(parents=True)
     Path("checkpoints/step-3.partial/weights-0.safetensors").write_bytes(bytes(2**20))
-    with_free(monkeypatch, space.checkpoint_bytes(10**6) - 2**20)
-    space.require_space(store, config, 10**6, steps)
-    with_free(monkeypatch, space.checkpoint_bytes(10**6) - 2**20 - 1)
+    with_free(monkeypatch, 12 * 10**6 + space.EXTRA_BYTES - 2**20)
+    space.require_space(store, config, 12 * 10**6, 4 * 10**6, steps)
+    with_free(monkeypatch, 12 * 10**6 + space.EXTRA_BYTES - 2**20 - 1)
     with pytest.raises(RunError, match="Free some space"):
-        space.require_space(store, config, 10**6, steps)
+        space.require_space(store, config, 12 * 10**6, 4 * 10**6, steps)
     Path("checkpoints/step-3.partial").rename("checkpoints/step-3")
     with_free(monkeypatch, 0)
-    space.require_space(store, config, 10**6, steps)
+    space.require_space(store, config, 12 * 10**6, 4 * 10**6, steps)
 
 
 def test_the_disk_never_holds_more_checkpoints_than_were_planned(cli, stopped, monkeypatch):

@@ -8,42 +8,14 @@ import torch
 
 from finetune.batch import collate
 from finetune.config import load_config
-from finetune.distributed import Group
-from finetune.inputs import load_inputs
-from finetune.memory import fit
-from finetune.model import family_of
-from finetune.model.load import empty_model
 from tests.support import (
     COMPILED_FP16,
     PYTHIA,
     ROOT,
     assert_same_losses,
     curves,
-    make_config,
     make_trainer,
-    tiny_model,
 )
-
-GIB = 2**30
-
-
-def shaped(width, layers, heads):
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 50432}
-    architecture = tiny_model().config
-    architecture.update(sizes | {"num_hidden_layers": layers, "num_attention_heads": heads})
-    return family_of(empty_model(architecture))
-
-
-@pytest.mark.parametrize(
-    ("shape", "strategy"),
-    [((2048, 24, 16), "ddp"), ((4096, 32, 32), "fsdp"), ((6144, 44, 64), "fsdp")],
-)
-def test_auto_shards_what_one_gpu_cannot_hold(base, monkeypatch, shape, strategy):
-    monkeypatch.setattr(fit, "_room", lambda _: 78 * GIB)
-    inputs, eight = load_inputs(make_config(base)), Group(torch.device("cpu"), size=8)
-    placement = fit.choose_placement(inputs.config, inputs.corpus, model := shaped(*shape), eight)
-    assert placement.name == strategy
-    assert placement.weight_bytes(model) < 60 * GIB
 
 
 def test_the_launchers_fsdp_flag_is_obeyed(base, monkeypatch):

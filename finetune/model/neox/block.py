@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from finetune.kernels.rotary import RotarySplit
 from finetune.model.family import Recipe
+from finetune.model.linear import project
 
 
 class FusedBlock(GradientCheckpointingLayer):
@@ -29,7 +29,9 @@ class FusedBlock(GradientCheckpointingLayer):
         self.backend = recipe.backend
         self.mlp_dtype = recipe.mlp_dtype
         self.split = split
-        self.recast = recipe.sharded and recipe.compiled
+        # Kept for the backward pass, the rounded weights of all blocks would be a whole model.
+        is_narrow = self.attention.dense.weight.dtype != torch.float32
+        self.recast = recipe.compiled and (recipe.sharded or is_narrow)
         # Where a constant in the QKV output matters. In unturned keys, softmax ignores it.
         problem = self.backend.problem
         matters = torch.ones(problem.heads, 3, problem.head_size, device=problem.device)
@@ -49,43 +51,25 @@ class FusedBlock(GradientCheckpointingLayer):
         parts = self.split(qkv.unflatten(-1, (problem.heads, 3, -1)), *tables)
         dropout = problem.dropout if attention.training else 0.0
         mixed = self.backend.attend(*parts, layout, dropout).flatten(2)
-        mixed = self._linear(mixed, attention.dense.weight, attention.dense.bias, dtype)
+        mixed = project(attention.dense, mixed, dtype, self.recast)
         attended = hidden + self.post_attention_dropout(mixed)
 
         source = hidden if self.use_parallel_residual else attended
         norm, dtype = self.post_attention_layernorm, self.mlp_dtype
         wide = self._project(source, norm, mlp.dense_h_to_4h, dtype, sample)
-        down = mlp.dense_4h_to_h
-        narrow = self._linear(mlp.act(wide), down.weight, down.bias, dtype)
+        narrow = project(mlp.dense_4h_to_h, mlp.act(wide), dtype, self.recast)
         return attended + self.post_mlp_dropout(narrow)
 
     def _project(
         self,
         hidden: Tensor,
         norm: nn.Module,
-        linear: nn.Linear,
+        linear: nn.Module,
         dtype: torch.dtype,
         sample: Tensor | None,
         matters: Tensor | float = 1.0,
     ) -> Tensor:
-        if sample is None or dtype != torch.float16:
-            return self._linear(norm(hidden), linear.weight, linear.bias, dtype)
-        # W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
-        # is formed in fp32, and dropped where it does not matter, with its gradient's noise.
-        mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(0).detach()
-        constant = linear.weight.mv(mean) + (0 if linear.bias is None else linear.bias)
-        return self._linear(norm(hidden) - mean, linear.weight, constant * matters, dtype)
-
-    def _linear(
-        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        # Most CPUs have no fp16 matmul. Rounded operands, summed in fp32, are what a GPU computes.
-        compute = torch.float32 if dtype == torch.float16 and not inputs.is_cuda else dtype
-
-        def cast(operand: Tensor) -> Tensor:
-            return operand.to(dtype).to(compute)
-
-        # Kept for the backward pass, the rounded weights of all blocks would be a whole model.
-        rounded = checkpoint(cast, weight, use_reentrant=False) if self.recast else cast(weight)
-        shift = None if bias is None else cast(bias)
-        return nn.functional.linear(cast(inputs), rounded, shift).to(dtype)
+        mean = None
+        if sample is not None and dtype == torch.float16:
+            mean = norm(hidden.detach().flatten(0, 1)[sample]).mean(0).detach()
+        return project(linear, norm(hidden), dtype, self.recast, mean, matters)

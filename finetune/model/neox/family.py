@@ -42,7 +42,9 @@ class NeoX(Family):
     def forward(self, batch: Batch) -> Scores:
         body, backend = self.model.gpt_neox, self.recipe.backend
         targets = batch.targets.flatten()
-        hidden = body.emb_dropout(body.embed_in(batch.input_ids))
+        hidden = body.emb_dropout(body.embed_in(batch.input_ids).float())
+        if torch.is_grad_enabled():
+            hidden.requires_grad_()  # or, after a frozen embedding, block 0 has a graph of its own
         tables = self._tables(hidden, batch.positions)
         layout = backend.layout(batch.positions)
         # Training moves the offsets, so blocks in fp16 measure them on each batch.

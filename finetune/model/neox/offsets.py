@@ -39,6 +39,8 @@ def centre_head(model: PreTrainedModel) -> str:
     head = model.get_output_embeddings().weight
     if head is model.get_input_embeddings().weight:
         return "head left alone, as it is tied to the embedding"
+    if head.dtype != torch.float32:
+        return "head left alone, as it is frozen in half precision"
     mean_row = head.mean(0)
     head -= mean_row
     return f"head moved by a row of norm {mean_row.norm().item():.4g}"

@@ -1,0 +1,44 @@
+"""What bf16 weights and 8-bit moments cost in held-out loss, against fp32 AdamW.
+
+    python benchmarks/rounding_cost.py data.train=FILE [--seeds 0 1 2] [KEY=VALUE ...]
+
+It trains neox.yaml once for each seed and format, and scores each result with the reference.
+"""
+
+import argparse
+
+import torch
+
+from finetune.config import Config, load_config, with_values
+from finetune.inputs import load_inputs
+from finetune.prepare import prepare
+from finetune.trainer import Trainer
+
+BF16, EIGHT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
+FORMATS = {"bf16 weights": BF16, "8-bit moments": EIGHT, "both": BF16 | EIGHT}
+
+
+def train(config: Config) -> tuple[float, str]:
+    """The held-out loss, and how the parity checks went."""
+    torch.compiler.reset()
+    inputs = load_inputs(config)
+    prepared = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
+    trainer = Trainer(config, inputs.corpus, prepared)
+    trainer.train()
+    assert prepared.checker
+    loss = prepared.checker.reference.score(list(inputs.corpus.eval.examples))
+    return loss, f"{trainer.history.failed_checks} checks failed"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    args = parser.parse_intermixed_args()
+    for seed in args.seeds:
+        plain = load_config("neox", ["train.steps=150", f"train.seed={seed}", *args.overrides])
+        expected, checks = train(plain)
+        print(f"seed {seed}, fp32 AdamW: {expected:.4f}, {checks}", flush=True)
+        for name, keys in FORMATS.items():
+            loss, checks = train(with_values(plain, keys))
+            print(f"seed {seed}, {name}: {loss - expected:+.4f}, {checks}", flush=True)

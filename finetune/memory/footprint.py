@@ -1,0 +1,185 @@
+"""Estimate the memory that a run allocates on one device. docs/memory.md explains the terms."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from finetune.config import Config
+from finetune.device import DTYPE_NAMES
+from finetune.kernels.cross_entropy import COMPILED_CHUNK, GPU_CHUNK, count_chunks
+from finetune.kernels.frozen import NF4_BLOCK
+from finetune.memory.anatomy import Anatomy
+
+MOMENT_BYTES = {"fp32": 8, "bf16": 4, "8bit": 2 + 8 / 256}
+NF4_BYTES = 1 / 2 + 4 / NF4_BLOCK
+# cuBLAS keeps one for the forward pass's thread, and one for the backward pass's.
+WORKSPACE_BYTES = 2 * 2**25
+# Under FSDP, a block's backward pass overlaps gathering the next and reducing the one before.
+BLOCKS_IN_FLIGHT = 3
+
+
+class Plan(NamedTuple):
+    micro_batch_size: int
+    checkpointing: int  # how many blocks are recomputed
+
+
+class Estimate(NamedTuple):
+    """In bytes. The parity check runs between steps, in the room of the activations."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    parity: int
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + max(self.activations, self.parity)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    config: Config
+    anatomy: Anatomy
+    matrices: torch.dtype
+    row_length: int
+    half: bool  # the precision of the matmuls
+    compiled: bool
+    on_gpu: bool
+    strategy: str
+    processes: int
+
+    def estimate(self, plan: Plan, checked_length: int) -> Estimate:
+        """`checked_length`: the tokens of an example that a parity check compares."""
+        model, shards = self.anatomy, self.processes if self.strategy == "fsdp" else 1
+        weights, gradients = self._weight_bytes / shards, self.trained_bytes / shards
+        if self.strategy == "fsdp":
+            weights += 4 * model.outside_blocks  # gathered from the first block to the last
+        elif self.strategy == "ddp":
+            gradients *= 2  # until the first exchange, they exist beside DDP's buckets
+        moments = self._moment_bytes(on_device=True) / shards
+        fixed = WORKSPACE_BYTES * self.on_gpu
+        parity = fixed + self._parity(checked_length) if self.config.parity.every else 0
+        parts = weights, gradients, moments, fixed + self._training(plan), parity
+        return Estimate(*map(math.ceil, parts))
+
+    @property
+    def adapters(self) -> int:
+        """How many weights they have."""
+        return self.config.lora.rank * self.anatomy.adapted
+
+    @property
+    def trained_bytes(self) -> int:
+        """Of the weights that are trained, over all processes."""
+        return 4 * self.adapters or int(self._weight_bytes)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.trained_bytes + math.ceil(self._moment_bytes(on_device=False))
+
+    def offloaded_bytes(self, plan: Plan) -> int:
+        """For one process."""
+        moments = self._moment_bytes(on_device=False) - self._moment_bytes(on_device=True)
+        shards = self.processes if self.strategy == "fsdp" else 1
+        inputs = plan.checkpointing * self._input_bytes(plan.micro_batch_size * self.row_length)
+        return math.ceil(moments / shards + inputs * self.config.memory.offloads("activations"))
+
+    def describe_storage(self) -> str:
+        config, matrices = self.config, DTYPE_NAMES[self.matrices]
+        parts = [f"{matrices} weights"]
+        if self.adapters:
+            base = f"{config.model.quantization} blocks" if self._quantized else parts[0]
+            parts = [f"{self.adapters:,} LoRA weights of rank {config.lora.rank} on {base}"]
+        parts.append(f"{config.moments} moments")
+        if config.memory.offload != "none":
+            parts.append(f"offloading {config.memory.offload}")
+        return ", ".join(parts)
+
+    @property
+    def _quantized(self) -> bool:
+        return self.config.model.quantization != "none"
+
+    @property
+    def _weight_bytes(self) -> float:
+        model, each = self.anatomy, self.matrices.itemsize
+        stored = each * model.storable + 4 * (model.weights - model.storable + self.adapters)
+        return stored - (each - NF4_BYTES) * model.linears * self._quantized
+
+    def _moment_bytes(self, on_device: bool) -> float:
+        model = self.anatomy
+        vectors = 0 if self.adapters else model.vectors
+        matrices = self.adapters or model.weights - vectors
+        hosted = on_device and self.config.memory.offloads("optimizer")
+        return 8 * vectors + (0 if hosted else MOMENT_BYTES[self.config.moments] * matrices)
+
+    def _input_bytes(self, tokens: int) -> int:
+        return 4 * tokens * self.anatomy.width
+
+    def _training(self, plan: Plan) -> float:
+        """The peak is in the loss, or in the backward pass of the last block or the embedding."""
+        model, tokens = self.anatomy, plan.micro_batch_size * self.row_length
+        block, whole = self._kept_by_block(tokens), model.layers - plan.checkpointing
+        offloaded = self.config.memory.offloads("activations")
+        kept = whole * block + (0 if offloaded else plan.checkpointing * self._input_bytes(tokens))
+        backward = kept + (0 if whole else block) + self._backward_of_block(tokens)
+        embedding = 0 if self.adapters else self.matrices.itemsize * model.head
+        if self.strategy == "fsdp":
+            backward += 4 * (BLOCKS_IN_FLIGHT * model.largest_block + model.head)
+            embedding = 2 * 4 * model.outside_blocks  # their gradients, and the message
+        return max(kept + self._loss(tokens), backward, embedding + 2 * self._input_bytes(tokens))
+
+    def _kept_by_block(self, tokens: int) -> float:
+        model, each = self.anatomy, 2 if self.half else 4
+        if model.fused:
+            # In fp32, its input. Then the norms' outputs, Q, K, V, and attention's output.
+            narrow = (4 if model.parallel else 8) + 6 * each
+        else:
+            # Each norm keeps two tensors in fp32, and each matmul its own copy of its input.
+            narrow = (16 + 9 * each) if model.gated else (8 + 8 * each)
+        per_token = narrow * model.width + (4 if model.gated else 2) * each * model.mlp_width
+        if self.config.attention.backend == "eager":
+            per_token += 6 * model.heads * self.row_length
+        return tokens * per_token + self._rounded_weights
+
+    @property
+    def _rounded_weights(self) -> float:
+        """The half-precision copies that a block keeps of its trained matrices."""
+        model = self.anatomy
+        recast = self.strategy == "fsdp" and model.fused and self.compiled
+        keeps = self.half and self.matrices == torch.float32 and not self.adapters and not recast
+        return 2 * model.largest_block * keeps
+
+    def _backward_of_block(self, tokens: int) -> float:
+        model, each = self.anatomy, 2 if self.half else 4
+        flowing = tokens * (8 * model.width + each * model.mlp_width * (1 if self.compiled else 2))
+        if self.adapters:
+            return flowing + each * model.largest_matrix
+        return flowing + self.matrices.itemsize * model.largest_block
+
+    def _loss(self, tokens: int) -> float:
+        model, each = self.anatomy, 2 if self.half else 4
+        logits, head_copy = tokens * model.vocabulary, 2 * model.head * self.half
+        budget = COMPILED_CHUNK if self.compiled and model.fused else GPU_CHUNK
+        chunk = logits / count_chunks(logits, budget)
+        states = self._input_bytes(tokens)
+        if not model.fused:
+            copies = head_copy * (self.matrices == torch.float32 and not self.adapters)
+            return 2.5 * states + copies + max(2 * each * logits + 10 * chunk, 3 * each * logits)
+        working = chunk * (2 * each if self.compiled else 9 + each)
+        return 3.5 * states + head_copy + working + (0 if self.adapters else 4 * model.head)
+
+    def _parity(self, tokens: int) -> float:
+        """The reference: one example in fp32, with eager attention and every block recomputed."""
+        model, trained = self.anatomy, not self.adapters
+        is_copied = self.matrices != torch.float32 or self.strategy == "fsdp"
+        scores = 4 * model.heads * tokens**2
+        block = 4 * tokens * (9 * model.width + (4 if model.gated else 2) * model.mlp_width)
+        block += 4 * model.largest_block * (is_copied or self._quantized)
+        block = max(block + scores + 4 * model.largest_matrix * trained, block // 2 + 4 * scores)
+        logits, head = 4 * tokens * model.vocabulary, 4 * model.head
+        loss = max(3 * logits, logits + head * trained) + head * is_copied
+        inputs = (model.layers + 2) * self._input_bytes(tokens)
+        recomputed = 1 if model.blocks else model.layers
+        return inputs + 4 * tokens**2 + max(recomputed * block, loss)

@@ -1,0 +1,94 @@
+"""`finetune plan`: what a run would choose and need, from the model's config alone."""
+
+import math
+from typing import Any
+
+import torch
+
+from finetune.batch import BatchShape
+from finetune.config import Config
+from finetune.device import resolve_precision
+from finetune.memory.advice import list_suggestions, needed_gib, suggestions
+from finetune.memory.allocator import GIB, available_bytes
+from finetune.memory.anatomy import Anatomy
+from finetune.memory.fit import describe_room, require_supported, within_limit
+from finetune.memory.plan import Hardware, Planner
+from finetune.model.load import empty_model, load_architecture
+from finetune.text import printable, table
+
+ASSUMED_GIB = 80
+
+
+def plan_full_rows(config: Config, architecture: Any, hardware: Hardware) -> Planner:
+    """For the worst data: examples that each fill a row."""
+    length = config.data.max_length
+    longest = min(
+        length, getattr(architecture.get_text_config(), "max_position_embeddings", length)
+    )
+    shape = BatchShape(1, length, longest, math.ceil(length / longest))
+    anatomy = Anatomy.of(empty_model(architecture), config)
+    planner = Planner(config, anatomy, architecture.dtype, hardware, shape, config.train.batch_size)
+    require_supported(planner)
+    return planner
+
+
+def forecast(config: Config, processes: int) -> dict[str, Any]:
+    """With a limit, it plans for a GPU of that size, whatever this machine has."""
+    precision, room = config.train.precision, within_limit(None, config)
+    is_local = not room and torch.cuda.is_available()
+    if is_local:
+        device = torch.device("cuda", 0)
+        room, chosen = available_bytes(device), resolve_precision(precision, device)
+    else:
+        chosen = "bf16" if precision == "auto" else precision
+    hardware = Hardware(room or ASSUMED_GIB * GIB, True, chosen, processes)
+    planner = plan_full_rows(config, load_architecture(config.model.name), hardware)
+    plan, footprint = planner.plans()[0], planner.footprint
+    parts = planner.estimate(plan)
+    return {
+        "model": config.model.name,
+        "weights": planner.anatomy.weights,
+        "trained_weights": footprint.adapters or planner.anatomy.weights,
+        "memory_gib": (hardware.room or 0) / GIB,
+        "memory_reason": describe_room(planner)
+        if room
+        else f"{ASSUMED_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib",
+        "processes": processes,
+        "strategy": planner.strategy[0],
+        "precision": chosen,
+        "fits": planner.fits,
+        "batch_size": config.train.batch_size,
+        "row_length": planner.shape.length,
+        "blocks": planner.anatomy.blocks,
+        **plan._asdict(),
+        "checked_length": planner.checked_length if config.parity.every else 0,
+        "estimate_gib": {k: v / GIB for k, v in (parts._asdict() | {"peak": parts.peak}).items()},
+        "needed_gib": needed_gib(planner),
+        "offloaded_gib": footprint.offloaded_bytes(plan) / GIB,
+        "checkpoint_gib": footprint.checkpoint_bytes / GIB,
+        "suggestions": [] if planner.fits else [s._asdict() for s in suggestions(planner)],
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    spread = " on each of {processes} GPUs ({strategy})" if report["processes"] > 1 else ""
+    notes = {
+        "activations": "{micro_batch_size} of {batch_size} rows at once, {row_length} tokens each; "
+        "{checkpointing} of {blocks} blocks recomputed",
+        "parity": "{checked_length} tokens of an example, in the activations' room",
+        "peak": "{memory_reason}",
+    }
+    parts = [
+        (name, f"{gib:7.2f}", notes.get(name, "").format(**report))
+        for name, gib in report["estimate_gib"].items()
+    ]
+    title = "{model}: {weights:,} weights, {trained_weights:,} trained, in {precision}" + spread
+    lines = [printable(title.format(**report)), table([("", "    GiB", ""), *parts])]
+    lines.append("A checkpoint takes {checkpoint_gib:.2f} GiB of disk.".format(**report))
+    if report["offloaded_gib"]:
+        lines.append("Offloading takes {offloaded_gib:.2f} GiB of host memory.".format(**report))
+    if report["fits"]:
+        return "\n".join(
+            [*lines, "It fits, and needs at least {needed_gib:.2f} GiB.".format(**report)]
+        )
+    return "\n".join([*lines, f"It does NOT fit. {list_suggestions(report['suggestions'])}"])

@@ -1,0 +1,97 @@
+"""LoRA: peft's layers, in a stock model whose own weights are frozen."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from finetune.config.schema import LoraConfig
+from finetune.errors import InputError
+from finetune.model.storage import block_linears
+from finetune.text import listing
+
+if TYPE_CHECKING:
+    import peft
+
+ADAPTER = "default"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
+    """The layers that get an adapter, by their paths."""
+    layers = block_linears(model)
+    if config.rank and not layers:
+        raise InputError(
+            f"lora.rank: a {model.config.model_type} model has no linear layers in blocks to "
+            "adapt. Set lora.rank=0."
+        ).shared()
+    names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
+    for name in config.targets or ():
+        if not any(_matches(path, name) for path in layers):
+            raise InputError(
+                f"lora.targets: the blocks have no linear layer named {listing([name])}. "
+                f"Choose from {listing(names)}."
+            ).shared()
+    wanted = config.targets or names
+    return {path: m for path, m in layers.items() if any(_matches(path, n) for n in wanted)}
+
+
+def _matches(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
+
+
+def features(layer: Any) -> tuple[int, int]:
+    """A stock layer's inputs and outputs."""
+    if isinstance(layer, Conv1D):
+        return layer.nx, layer.nf
+    return layer.in_features, layer.out_features
+
+
+def peft_config(model: PreTrainedModel, config: LoraConfig) -> "peft.LoraConfig":
+    """For a model that has no adapters yet."""
+    import peft
+
+    layers = targets(model, config)
+    names = {path.rpartition(".")[2] for path in layers}
+    named = {path for path, _ in model.named_modules() if path.rpartition(".")[2] in names}
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        lora_dropout=config.dropout,
+        target_modules=sorted(names if named == layers.keys() else layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
+
+
+def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
+    """They are fp32, and start as peft's do, from `seed` alone: A uniform, and B zero."""
+    import peft
+
+    layers, random = targets(model, config), torch.Generator().manual_seed(seed)
+    with torch.random.fork_rng([]):
+        peft.inject_adapter_in_model(peft_config(model, config), model, low_cpu_mem_usage=True)
+    model.requires_grad_(False)
+    for path, base in layers.items():
+        (inputs, outputs), layer = features(base), model.get_submodule(path)
+        bound = 1 / math.sqrt(inputs)
+        down = torch.empty(config.rank, inputs).uniform_(-bound, bound, generator=random)
+        layer.lora_A[ADAPTER].weight = nn.Parameter(down)
+        layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(outputs, config.rank))
+        layer.cast_input_dtype_enabled = False  # under autocast, that is only another copy
+
+
+def saved_name(name: str) -> str:
+    """An adapter weight's name in a PEFT file."""
+    return "base_model.model." + name.replace(f".{ADAPTER}.weight", ".weight")
+
+
+def merge(base: PreTrainedModel, adapter: Path) -> PreTrainedModel:
+    """Add the saved adapter to the weights of `base`, which are fp32."""
+    import peft
+
+    return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()

@@ -1,0 +1,128 @@
+"""The plan as commands meet it: `finetune plan`, a limit, and a run that cannot fit."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from finetune import inputs
+from finetune.checkpoint.tensors import state_bytes
+from finetune.memory import fit
+from finetune.optim import ensure_state
+from tests.support import (
+    PYTHIA,
+    SAVERS,
+    curves,
+    make_config,
+    make_trainer,
+    read_metrics,
+    series,
+)
+
+GIB = 2**30
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    monkeypatch.setattr(inputs, "load_model", lambda *_: pytest.fail("the weights were loaded"))
+
+
+def test_plan_needs_only_the_models_config(cli, tiny):
+    Path("bare").mkdir()
+    shutil.copy(tiny / "config.json", "bare")
+    keys = ("model.name=bare", "data.train=absent.jsonl", "memory.limit_gib=2")
+    status, out, err = cli("plan", *keys, "--json")
+    report = json.loads(out)
+    assert (status, report["fits"], report["memory_gib"]) == (0, True, 2), err
+    assert report["estimate_gib"]["weights"] * GIB == 4 * report["weights"]
+    text = cli("plan", *keys)[1]
+    assert all(
+        f"  {part} " in text for part in ("weights", "gradients", "optimizer", "activations")
+    )
+    assert not Path("run").exists()
+
+
+def test_plan_says_what_would_fit_and_exits_1(cli):
+    keys = (f"model.name={PYTHIA}", "memory.limit_gib=0.3")
+    status, out, _ = cli("plan", *keys, "--json")
+    report = json.loads(out)
+    assert (status, report["fits"]) == (1, False)
+    assert report["needed_gib"] > 0.3
+    settings = [f"{key}={value}" for key, value in report["suggestions"][0]["settings"].items()]
+    assert " ".join(settings) in cli("plan", *keys)[1]
+    assert cli("plan", *keys, *settings)[0] == 0
+
+
+@pytest.mark.parametrize("saver", ["none", *SAVERS])
+def test_the_estimate_of_what_stays_is_what_a_run_holds(base, saver):
+    named = dict(key.split("=") for key in SAVERS.get(saver, ()))
+    planner = inputs.load_inputs(make_config(base | named)).plan()
+    engine = make_trainer(base | named).engine
+    ensure_state(engine.optimizer)
+    parts = planner.estimate(planner.smallest)
+    assert parts.weights == sum(weight.nbytes for weight in engine.model.parameters())
+    assert parts.gradients == sum(grad.nbytes for grad in engine.gradients().values())
+    # Rows this short have more scales a weight than those of a real model.
+    assert planner.footprint.checkpoint_bytes == pytest.approx(state_bytes(engine), rel=0.03)
+
+
+@pytest.mark.parametrize("command", ["train", "parity"])
+def test_a_run_that_cannot_fit_says_so_before_it_loads_weights(cli, no_weights, command):
+    status, out, err = cli(command, f"model.name={PYTHIA}", "memory.limit_gib=0.25")
+    assert (status, out, Path("run").exists()) == (1, "", False)
+    needed = re.search(r"needs at least ([\d.]+) GiB, and memory.limit_gib is 0.25\.", err)
+    assert float(needed[1]) > 0.25
+    assert re.search(r"These settings would fit:(\n  .*)*\n  lora.rank=16 ", err)
+
+
+def test_a_limit_changes_the_plan_and_not_the_result(cli, monkeypatch):
+    # A GPU's pools grow in blocks that are larger than this model.
+    monkeypatch.setattr("finetune.memory.allocator.enforce_limit", lambda *_: None)
+    keys = ("train.micro_batch_size=3", "parity.every=0")
+    free = json.loads(cli("train", *keys, "output=free", "--json")[1])["choices"]
+    status, out, err = cli("train", *keys, f"memory.limit_gib={free['estimated_gib']}", "--json")
+    assert status == 0, err
+    assert json.loads(out)["choices"]["checkpointing"] > free["checkpointing"] == 0
+    losses = [series(curves(folder), "train/loss") for folder in ("run", "free")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+def test_offloading_is_refused_where_the_host_has_no_room(cli, no_weights, monkeypatch):
+    monkeypatch.setattr(fit, "host_bytes", lambda: 1000)
+    status, _, err = cli("train", "memory.offload=optimizer")
+    assert (status, "memory.offload: it needs" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        (["model.quantization=nf4"], "model.quantization: .* Set lora.rank=16"),
+        ([*SAVERS["qlora"], "distributed.strategy=fsdp"], "model.quantization: fsdp needs .*ddp"),
+        ([*SAVERS["bf16"], "distributed.strategy=fsdp"], "train.weight_dtype: fsdp needs .*ddp"),
+        (["lora.rank=4", "lora.targets=q_proj"], "lora.targets: .*q_proj.* query_key_value, dense"),
+        (["lora.rank=4", "data.special_tokens=<new>"], "data.special_tokens: .*LoRA"),
+        (["memory.checkpointing=3"], "memory.checkpointing: the model has 2 blocks"),
+        (["memory.offload=activations", "memory.checkpointing=false"], "memory.offload: "),
+        (["memory.limit_gib=0"], "memory.limit_gib cannot be"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_with_the_reason(cli, no_weights, keys, complaint):
+    status, _, err = cli("train", *keys)
+    assert (status, bool(re.search(complaint, err))) == (2, True), err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [[], SAVERS["qlora"], SAVERS["together"]])
+def test_the_allocator_holds_a_run_to_its_limit(cli, keys):
+    Path("long.txt").write_text(" ".join(map(str, range(30000))))
+    real = (f"model.name={PYTHIA}", "data.train=long.txt", "data.max_length=2048", "train.lr=1e-5")
+    wide = ("train.precision=bf16", "train.batch_size=8", "attention.backend=xformers")
+    torch.cuda.empty_cache()
+    status, _, err = cli("train", *real, *wide, *keys, "memory.limit_gib=1.5")
+    assert status == 0, err
+    assert series(read_metrics(), "memory/reserved_gib")[-1] <= 1.5
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2 * GIB, dtype=torch.uint8, device="cuda")
