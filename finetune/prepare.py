@@ -66,8 +66,9 @@ def prepare(config: Config, corpus: Corpus, stock: PreTrainedModel, group: Group
             checker = Checker(engine, reference, planner.checked_length) if reference else None
             if device.type == "cuda" and config.memory.preallocate:
                 _preallocate(engine, checker, corpus)
-            elif group.size > 1:
-                # DDP orders its sums anew after a first pass, and a resumed run must sum alike.
+            elif placement.name != Placement.name:
+                # After a first pass, DDP moves the gradients and orders its sums anew. A check
+                # must find them in place, and a resumed run must sum alike.
                 rehearse(engine, None, corpus)
         except torch.OutOfMemoryError:
             log.warning("memory: that plan does not fit")

@@ -18,6 +18,11 @@ from tests.support import (
 )
 
 
+def test_a_group_of_one_passes_its_first_check(base):
+    trainer = make_trainer(base | {"distributed.strategy": "ddp", "memory.preallocate": False})
+    assert trainer.checker.check(trainer.sampler.rows(1)).worst_layer_error < 1e-3
+
+
 def test_the_launchers_fsdp_flag_is_obeyed(base, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     assert make_trainer(base).engine.placement.name == "fsdp"
