@@ -11,11 +11,11 @@ import torch
 
 from finetune.config import Config, load_config, with_values
 from finetune.inputs import load_inputs
+from finetune.memory.advice import BF16, EIGHT_BIT
 from finetune.prepare import prepare
 from finetune.trainer import Trainer
 
-BF16, EIGHT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
-FORMATS = {"bf16 weights": BF16, "8-bit moments": EIGHT, "both": BF16 | EIGHT}
+FORMATS = {"bf16 weights": BF16, "8-bit moments": EIGHT_BIT, "both": BF16 | EIGHT_BIT}
 
 
 def train(config: Config) -> tuple[float, str]:

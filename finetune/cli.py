@@ -12,6 +12,7 @@ from finetune.config import load_config
 from finetune.console import console_log, is_main_process
 from finetune.entrypoint import check_in
 from finetune.errors import InputError, ParityError, RunError
+from finetune.memory.settings import request_expandable_segments
 from finetune.metrics import to_json
 from finetune.process import train
 from finetune.redact import redact
@@ -96,9 +97,10 @@ def _export(args: argparse.Namespace) -> Report:
 
 def _parity(args: argparse.Namespace) -> Report:
     config = load_config(args.config, args.overrides)
+    requested = config.memory.preallocate and request_expandable_segments()
     from finetune.parity.audit import audit, render
 
-    return audit(config, args.tokens), render
+    return audit(config, args.tokens, requested), render
 
 
 def _compare(args: argparse.Namespace) -> Report:

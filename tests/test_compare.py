@@ -6,7 +6,16 @@ import pytest
 from finetune.compare import judge
 from finetune.config import load_config
 from finetune.inputs import load_inputs
-from tests.support import load_stock, read_metrics, read_page, read_wandb, series, stock_loss
+from tests.support import (
+    load_adapted,
+    load_stock,
+    make_trainer,
+    read_metrics,
+    read_page,
+    read_wandb,
+    series,
+    stock_loss,
+)
 
 NAMES = ["fast", "fp32", "stock-bf16"]
 
@@ -67,3 +76,13 @@ def test_the_verdict(loss, failed_checks, passed):
     outcome = judge(fast | {"parity": {"failed": failed_checks}}, baseline, 0.01)
     assert (outcome["passed"], "NOT" in outcome["verdict"]) == (passed, not passed)
     assert outcome["verdict"].endswith("2.50x the speed of stock fp32, in 6.00 GiB less memory.")
+
+
+def test_qlora_is_compared_with_plain_lora_and_scored_on_the_published_weights(cli, base):
+    keys = ("lora.rank=4", "model.quantization=nf4", "output=both")
+    runs = json.loads(cli("compare", *keys, "--json")[1])["runs"]
+    assert ["nf4" in run["choices"]["storage"] for run in runs.values()] == [True, False]
+    rows = make_trainer(base).corpus.eval
+    for run in runs.values():
+        expected = stock_loss(load_adapted(base["model.name"], run["model"]), rows).item()
+        assert run["held_out_loss"] == pytest.approx(expected, abs=1e-5)

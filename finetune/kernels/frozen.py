@@ -7,7 +7,7 @@ opaque to the compiler, which would otherwise keep every decoded matrix: a whole
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 NF4_BLOCK = 64  # weights that share a scale, as transformers has it when it loads in 4 bits
 
@@ -31,37 +31,46 @@ def frozen_linear(
     inputs: Tensor,
     stored: Tensor,
     scales: Tensor | None,
-    bias: Tensor | None,
+    addend: Tensor | None,
     shape: list[int],
     transposed: bool,
 ) -> Tensor:
-    """As `linear`, in the dtype of `inputs`. `shape` is the matrix's, before it is transposed."""
+    """As `linear`, in the dtype of `inputs`. `shape` is the matrix's, before it is transposed.
+
+    `addend` is a bias, or has the result's shape. It is added before the product is rounded.
+    """
     matrix = decode(stored, scales, shape, inputs.dtype)
-    matrix = matrix.T if transposed else matrix
-    if inputs.is_cuda:
-        return nn.functional.linear(inputs, matrix, bias)
-    # Rounded operands, summed in fp32, are what a GPU computes.
-    with torch.autocast("cpu", enabled=False):
-        shift = None if bias is None else bias.float()
-        return nn.functional.linear(inputs.float(), matrix.float(), shift).to(inputs.dtype)
+    # On a CPU, rounded operands that are summed in fp32 are what a GPU computes.
+    compute = inputs.dtype if inputs.is_cuda else torch.float32
+    left = inputs.reshape(-1, inputs.shape[-1]).to(compute)
+    right = (matrix if transposed else matrix.T).to(compute)
+    with torch.autocast(inputs.device.type, enabled=False):
+        if addend is None:
+            product = left @ right
+        else:
+            flat = addend.flatten(0, -2) if addend.ndim > 1 else addend
+            product = torch.addmm(flat.to(compute), left, right)
+    return product.to(inputs.dtype).view(*inputs.shape[:-1], right.shape[1])
 
 
 @frozen_linear.register_fake
-def _(inputs: Tensor, stored: Any, scales: Any, bias: Any, shape: Any, transposed: bool) -> Tensor:
+def _shaped(
+    inputs: Tensor, stored: Any, scales: Any, _: Any, shape: Any, transposed: bool
+) -> Tensor:
     return inputs.new_empty(*inputs.shape[:-1], shape[1] if transposed else shape[0])
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, stored, scales, bias, ctx.shape, ctx.transposed = inputs
-    ctx.trains_bias = bias is not None and bias.requires_grad
+    _, stored, scales, addend, ctx.shape, ctx.transposed = inputs
+    ctx.addend_shape = addend.shape if addend is not None and addend.requires_grad else None
     ctx.save_for_backward(stored, scales)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     stored, scales = ctx.saved_tensors
     inputs_grad = frozen_linear(grad, stored, scales, None, ctx.shape, not ctx.transposed)
-    bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.trains_bias else None
-    return inputs_grad, None, None, bias_grad, None, None
+    addend_grad = None if ctx.addend_shape is None else grad.sum_to_size(ctx.addend_shape)
+    return inputs_grad, None, None, addend_grad, None, None
 
 
 frozen_linear.register_autograd(_backward, setup_context=_keep)

@@ -11,23 +11,23 @@ from finetune.memory.plan import SHORTEST_CHECK, Planner
 from finetune.text import table
 
 SUGGESTED_RANK = 16
-_LORA = {"lora.rank": SUGGESTED_RANK}
-_QLORA = _LORA | {"model.quantization": "nf4"}
-_BF16, _8BIT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
-_OFFLOAD = {"memory.offload": "all"}
+LORA = {"lora.rank": SUGGESTED_RANK}
+QLORA = LORA | {"model.quantization": "nf4"}
+BF16, EIGHT_BIT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
+OFFLOAD = {"memory.offload": "all"}
 # Those that change the result least come first.
 SAVERS: tuple[tuple[dict[str, Any], str], ...] = (
     ({}, "the same result"),
     ({"distributed.strategy": "fsdp"}, "the same result"),
     ({"memory.offload": "optimizer"}, "the same result, slower"),
-    (_OFFLOAD, "the same result, slower"),
-    (_8BIT, "rounds the optimizer's state"),
-    (_BF16, "rounds the weights"),
-    (_BF16 | _8BIT, "rounds the weights and the optimizer's state"),
-    (_BF16 | _OFFLOAD, "rounds the weights, slower"),
-    (_LORA, "trains adapters only"),
-    (_QLORA, "trains adapters on 4-bit weights"),
-    (_QLORA | _OFFLOAD, "trains adapters on 4-bit weights, slower"),
+    (OFFLOAD, "the same result, slower"),
+    (EIGHT_BIT, "rounds the optimizer's state"),
+    (BF16, "rounds the weights"),
+    (BF16 | EIGHT_BIT, "rounds the weights and the optimizer's state"),
+    (BF16 | OFFLOAD, "rounds the weights, slower"),
+    (LORA, "trains adapters only"),
+    (QLORA, "trains adapters on 4-bit weights"),
+    (QLORA | OFFLOAD, "trains adapters on 4-bit weights, slower"),
 )
 
 

@@ -120,7 +120,7 @@ class Footprint:
     def _training(self, plan: Plan) -> float:
         """The peak is in the loss, or in the backward pass of the last block or the embedding."""
         model, tokens = self.anatomy, plan.micro_batch_size * self.row_length
-        block, whole = self._kept_by_block(tokens), model.layers - plan.checkpointing
+        block, whole = self._kept_by_block(tokens), max(model.layers - plan.checkpointing, 0)
         offloaded = self.config.memory.offloads("activations")
         kept = whole * block + (0 if offloaded else plan.checkpointing * self._input_bytes(tokens))
         backward = kept + (0 if whole else block) + self._backward_of_block(tokens)
@@ -136,8 +136,8 @@ class Footprint:
             # In fp32, its input. Then the norms' outputs, Q, K, V, and attention's output.
             narrow = (4 if model.parallel else 8) + 6 * each
         else:
-            # Each norm keeps two tensors in fp32, and each matmul its own copy of its input.
-            narrow = (16 + 9 * each) if model.gated else (8 + 8 * each)
+            # Each matmul keeps its own copy of its input, and a trained RMS norm two in fp32.
+            narrow = 8 + 8 * each + (8 if model.gated and not self.adapters else 0)
         per_token = narrow * model.width + (4 if model.gated else 2) * each * model.mlp_width
         if self.config.attention.backend == "eager":
             per_token += 6 * model.heads * self.row_length

@@ -33,10 +33,13 @@ def project(
     if mean is not None:
         constant = _exact_product(base, mean) + (up.mv(down.mv(mean)) if adapted else 0)
         bias = (constant + (0 if bias is None else bias)) * matters
-    outputs = _base(base, _rounded(inputs, mean, dtype), bias, recast)
+    rounded = _rounded(inputs, mean, dtype)
     if not adapted:
-        return outputs
-    return outputs + _matmul(_matmul(_rounded(seen, mean, dtype), down), up)
+        return _base(base, rounded, bias, recast)
+    # Added to a rounded output or to the bias, a young adapter's would be rounded away.
+    change = _matmul(_matmul(rounded if seen is inputs else _rounded(seen, mean, dtype), down), up)
+    outputs = _frozen(base, rounded, change)
+    return outputs if bias is None else outputs + bias.to(dtype)
 
 
 def _rounded(inputs: Tensor, mean: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -45,18 +48,24 @@ def _rounded(inputs: Tensor, mean: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 def _exact_product(layer: Any, vector: Tensor) -> Tensor:
     if hasattr(layer, "quantized"):
-        return _base(layer, vector[None], None, False)[0]
+        return _frozen(layer, vector[None], None)[0]
     return layer.weight.float().mv(vector)
 
 
 def _base(layer: Any, inputs: Tensor, bias: Tensor | None, recast: bool) -> Tensor:
-    weight, is_transposed = layer.weight, isinstance(layer, Conv1D)
+    weight = layer.weight
     if weight.requires_grad or weight.dtype == inputs.dtype:
-        return _matmul(inputs, weight.T if is_transposed else weight, bias, recast)
-    shift = None if bias is None else bias.to(inputs.dtype)
+        return _matmul(inputs, weight.T if isinstance(layer, Conv1D) else weight, bias, recast)
+    return _frozen(layer, inputs, None if bias is None else bias.to(inputs.dtype))
+
+
+def _frozen(layer: Any, inputs: Tensor, addend: Tensor | None) -> Tensor:
+    weight = layer.weight
     if hasattr(layer, "quantized"):
-        return frozen_linear(inputs, weight, layer.scales, shift, layer.quantized.shape, False)
-    return frozen_linear(inputs, weight, None, shift, list(weight.shape), is_transposed)
+        return frozen_linear(inputs, weight, layer.scales, addend, layer.quantized.shape, False)
+    return frozen_linear(
+        inputs, weight, None, addend, list(weight.shape), isinstance(layer, Conv1D)
+    )
 
 
 def _matmul(

@@ -82,7 +82,6 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
         down = torch.empty(config.rank, inputs).uniform_(-bound, bound, generator=random)
         layer.lora_A[ADAPTER].weight = nn.Parameter(down)
         layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(outputs, config.rank))
-        layer.cast_input_dtype_enabled = False  # under autocast, that is only another copy
 
 
 def saved_name(name: str) -> str:

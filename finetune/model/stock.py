@@ -40,12 +40,12 @@ class Stock(Family):
         return {name: reason for name in BACKENDS if name not in own}
 
     def fuse(self) -> None:
-        """Only layers that are frozen or not in fp32 need any of our code."""
+        """Only layers that are frozen, adapted or not in fp32 need any of our code."""
         module: Any
         for module in self.model.modules():
             if type(module) is nn.Embedding and module.weight.dtype != torch.float32:
                 module.register_forward_hook(lambda _, __, rows: rows.float())
-            elif type(module) in LINEARS and not (
+            elif type(getattr(module, "base_layer", module)) in LINEARS and not (
                 module.weight.requires_grad and module.weight.dtype == torch.float32
             ):
                 module.forward = partial(_run_linear, module)

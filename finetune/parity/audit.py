@@ -14,7 +14,7 @@ from finetune.dropout import without_dropout
 from finetune.emulation import emulate_if_missing
 from finetune.errors import RunError, first_line
 from finetune.inputs import Inputs, load_inputs
-from finetune.memory.allocator import release
+from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_placement
 from finetune.model.stock import Stock, usual_attention
 from finetune.model.storage import quantize
@@ -31,11 +31,13 @@ log = logging.getLogger(__name__)
 STOCK_FP16_GAIN = 1024.0
 
 
-def audit(config: Config, tokens: int) -> dict[str, Any]:
+def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, Any]:
     """Compare on the first training rows that hold at least `tokens` trained tokens."""
     config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
     try:
-        with join_group().working():
+        with (group := join_group()).working():
+            if group.device.type == "cuda":
+                probe_allocator(group.device, expandable_requested)
             return _audit(config, tokens)
     except torch.OutOfMemoryError as error:
         raise RunError(

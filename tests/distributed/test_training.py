@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from finetune.cli import main
 from tests.processes import ON_CPU, PATIENCE_S, PYTHON, free_port, run, several, training, under_way
 from tests.support import (
     COMPILED_FP16,
     PYTHIA,
+    SAVERS,
     assert_same_losses,
     checkpoints,
     curves,
@@ -87,6 +89,28 @@ def test_several_processes_resume_bit_for_bit(base, tokenizer, strategy):
     shutil.copytree("unbroken/checkpoints/step-2", "run/checkpoints/step-2")
     assert "after step 2" in succeed([*several(), *training(base, *keys)])
     assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "strategy"),
+    [
+        (SAVERS["qlora"], "ddp"),
+        (SAVERS["together"], "ddp"),
+        (("lora.rank=3", "train.optimizer_state=8bit", "memory.offload=all"), "fsdp"),
+    ],
+)
+def test_savers_resume_on_two_processes(cli, stopped, base, tokenizer, keys, strategy):
+    base["model.name"] = save_model(tiny_model().half(), tokenizer, Path("half"))
+    keys = (*keys, "memory.checkpointing=1", "train.steps=4")
+    stopped(1, *keys)
+    spread = f"distributed.strategy={strategy}"
+    summary = json.loads(succeed([*several(), *training(base, *keys, spread, "--json")]))
+    assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (3, 0)
+    assert cli("train", *keys, "output=one")[0] == 0
+    assert_same_losses("run", "one")
+    # Each process saved its own rows, and the result is the main one's: they have rounded alike.
+    assert main(["export", "run/checkpoints/step-4", "--to", "joined/model"]) == 0
+    assert weights("joined") == weights()
 
 
 def two_machines(base, *folders):

@@ -1,0 +1,46 @@
+"""The table in docs/memory.md: by estimate, the most exact way to train each model on each GPU.
+
+python benchmarks/what_fits.py
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from finetune.bench.options import DEFAULTS, SHAPES
+from finetune.bench.workload import architecture
+from finetune.config import apply_overrides, with_values
+from finetune.memory.advice import BF16, EIGHT_BIT, LORA, OFFLOAD, QLORA
+from finetune.memory.allocator import GIB
+from finetune.memory.forecast import plan_full_rows
+from finetune.memory.plan import Hardware
+
+SIZES_GIB = (16, 24, 48, 80)
+USABLE = 0.92  # a "48 GB" L40S has 44.4 GiB
+WAYS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "bf16": BF16,
+    "bf16, 8-bit": BF16 | EIGHT_BIT,
+    "bf16, offload": BF16 | OFFLOAD,
+    "LoRA": LORA,
+    "QLoRA": QLORA,
+}
+
+
+def row(shape: str) -> list[str]:
+    config = apply_overrides(DEFAULTS)
+    plain = plan_full_rows(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
+    cells = []
+    for size in SIZES_GIB:
+        sized = replace(plain, hardware=plain.hardware._replace(room=int(USABLE * size * GIB)))
+        ways = (
+            n for n, keys in WAYS.items() if replace(sized, config=with_values(config, keys)).fits
+        )
+        cells.append(next(ways, "none"))
+    return [shape, *cells]
+
+
+if __name__ == "__main__":
+    print("| model | " + " | ".join(f"{size} GiB" for size in SIZES_GIB) + " |")
+    print("|---" * (1 + len(SIZES_GIB)) + "|")
+    for name in list(SHAPES)[list(SHAPES).index("pythia-410m") :]:
+        print("| " + " | ".join(row(name)) + " |")

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from finetune.config.schema import LoraConfig
+from finetune.emulation import emulate_if_missing
+from finetune.model.linear import project
+from finetune.model.lora import ADAPTER, add_adapters
+from finetune.model.storage import store
+from tests.support import DEVICE, tiny_model
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_adapter_far_under_the_outputs_rounding_still_counts(has_bias, compiled):
+    model = tiny_model(attention_bias=has_bias)
+    store(model, torch.bfloat16)
+    add_adapters(model, LoraConfig(rank=4), seed=0)
+    layer = model.to(DEVICE).gpt_neox.layers[0].attention.query_key_value
+    inputs = torch.randn(2, 4096, 64, device=DEVICE)
+    run = torch.compile(project, fullgraph=True) if compiled else project
+    down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+    with torch.no_grad(), emulate_if_missing(torch.bfloat16, DEVICE):
+        before = run(layer, inputs, torch.bfloat16).float()
+        up.normal_(std=1e-4)
+        change = run(layer, inputs, torch.bfloat16).float() - before
+        exact = inputs @ down.T @ up.T * layer.scaling[ADAPTER]
+    assert ((change * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.03)
