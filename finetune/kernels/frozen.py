@@ -40,17 +40,19 @@ def frozen_linear(
     `addend` is a bias, or has the result's shape. It is added before the product is rounded.
     """
     matrix = decode(stored, scales, shape, inputs.dtype)
-    # On a CPU, rounded operands that are summed in fp32 are what a GPU computes.
-    compute = inputs.dtype if inputs.is_cuda else torch.float32
-    left = inputs.reshape(-1, inputs.shape[-1]).to(compute)
-    right = (matrix if transposed else matrix.T).to(compute)
+    left, right = inputs.reshape(-1, inputs.shape[-1]), matrix if transposed else matrix.T
     with torch.autocast(inputs.device.type, enabled=False):
-        if addend is None:
+        if not inputs.is_cuda or inputs.dtype == torch.float32:
+            product = left.float() @ right.float()  # as a GPU sums half-precision operands
+        elif addend is None:
             product = left @ right
         else:
-            flat = addend.flatten(0, -2) if addend.ndim > 1 else addend
-            product = torch.addmm(flat.to(compute), left, right)
-    return product.to(inputs.dtype).view(*inputs.shape[:-1], right.shape[1])
+            # Not addmm, for which cuBLAS rounds the product first.
+            product = torch.mm(left, right, out_dtype=torch.float32)
+    product = product.view(*inputs.shape[:-1], right.shape[1])
+    if addend is None:
+        return product.to(inputs.dtype)
+    return torch.add(product, addend, out=torch.empty_like(product, dtype=inputs.dtype))
 
 
 @frozen_linear.register_fake

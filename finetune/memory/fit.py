@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from finetune.config import Config
 from finetune.data.corpus import Corpus
-from finetune.device import has_bf16, resolve_precision
+from finetune.device import has_bf16, peak_flops, resolve_precision
 from finetune.distributed import Group, Placement
 from finetune.distributed.replicated import Replicated
 from finetune.distributed.sharded import Sharded
@@ -42,6 +42,7 @@ def plan_run(
         resolve_precision(config.train.precision, device),
         group.size,
         parse_flag_from_env("ACCELERATE_USE_FSDP"),
+        group.on_main(lambda: peak_flops(device)),
     )
     anatomy = Anatomy.of(stock, config)
     rows = min(config.train.batch_size, len(corpus.train))

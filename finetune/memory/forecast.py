@@ -7,7 +7,7 @@ import torch
 
 from finetune.batch import BatchShape
 from finetune.config import Config
-from finetune.device import resolve_precision
+from finetune.device import peak_flops, resolve_precision
 from finetune.memory.advice import list_suggestions, needed_gib, suggestions
 from finetune.memory.allocator import GIB, available_bytes
 from finetune.memory.anatomy import Anatomy
@@ -34,14 +34,14 @@ def plan_full_rows(config: Config, architecture: Any, hardware: Hardware) -> Pla
 
 def forecast(config: Config, processes: int) -> dict[str, Any]:
     """With a limit, it plans for a GPU of that size, whatever this machine has."""
-    precision, room = config.train.precision, within_limit(None, config)
-    is_local = not room and torch.cuda.is_available()
-    if is_local:
+    wanted, room = config.train.precision, within_limit(None, config)
+    precision: str = "bf16" if wanted == "auto" else wanted
+    flops = None
+    if torch.cuda.is_available():
         device = torch.device("cuda", 0)
-        room, chosen = available_bytes(device), resolve_precision(precision, device)
-    else:
-        chosen = "bf16" if precision == "auto" else precision
-    hardware = Hardware(room or ASSUMED_GIB * GIB, True, chosen, processes)
+        precision, flops = resolve_precision(wanted, device), peak_flops(device)
+        room = room or available_bytes(device)
+    hardware = Hardware(room or ASSUMED_GIB * GIB, True, precision, processes, flops=flops)
     planner = plan_full_rows(config, load_architecture(config.model.name), hardware)
     plan, footprint = planner.plans()[0], planner.footprint
     parts = planner.estimate(plan)
@@ -55,7 +55,7 @@ def forecast(config: Config, processes: int) -> dict[str, Any]:
         else f"{ASSUMED_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib",
         "processes": processes,
         "strategy": planner.strategy[0],
-        "precision": chosen,
+        "precision": precision,
         "fits": planner.fits,
         "batch_size": config.train.batch_size,
         "row_length": planner.shape.length,

@@ -23,12 +23,12 @@ SHORTEST_CHECK = 128
 # faster. The bounds are in tokens.
 BUSY_ELEMENTS = 2**25
 FEWEST_BUSY_TOKENS, MOST_TOKENS = 16384, 65536
-# What a micro-batch costs whatever its size, in tokens: a pass over the weights, by their bytes,
-# and launching its kernels, times the square of the width.
+# A micro-batch takes as long as the slower of two: the host, which launches each block's kernels,
+# and the GPU, which also passes over the weights once, at the price of some tokens.
+LAUNCH_S_PER_BLOCK, ADAPTED_LAUNCH_S_PER_BLOCK = 0.003, 0.006
 TOKENS_PER_WEIGHT_BYTE = 150
-LAUNCH_TOKENS = 2**31
-# A block's forward pass, as a share of its forward and backward pass.
-RECOMPUTED_SHARE, FROZEN_RECOMPUTED_SHARE = 0.3, 0.45
+USUAL_FLOPS = 150e12  # of a GPU that has no entry in the table of peak rates
+USUAL_MFU = 0.5
 
 
 class Hardware(NamedTuple):
@@ -37,6 +37,7 @@ class Hardware(NamedTuple):
     precision: str
     processes: int
     launcher_shards: bool = False
+    flops: float | None = None
 
 
 @dataclass(frozen=True)
@@ -116,13 +117,17 @@ class Planner:
         return list(dict.fromkeys([*chosen, self.smallest]))
 
     def cost(self, plan: Plan) -> float:
-        """A step's time, in that of one token. A short last micro-batch is padded."""
-        model = self.anatomy
-        share = FROZEN_RECOMPUTED_SHARE if self.config.lora.rank else RECOMPUTED_SHARE
-        fixed = TOKENS_PER_WEIGHT_BYTE * self.footprint.matrices.itemsize
-        tokens = plan.micro_batch_size * self.shape.length + fixed + LAUNCH_TOKENS / model.width**2
-        count = math.ceil(self._own_rows / plan.micro_batch_size)
-        return count * tokens * (1 + share * plan.checkpointing / model.layers)
+        """A step's seconds, roughly. A short last micro-batch is padded, and costs as much."""
+        model, frozen = self.anatomy, bool(self.config.lora.rank)
+        passes = model.layers + plan.checkpointing
+        host = passes * (ADAPTED_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK)
+        tokens = plan.micro_batch_size * self.shape.length
+        tokens += TOKENS_PER_WEIGHT_BYTE * self.footprint.matrices.itemsize
+        per_token = (4 if frozen else 6) * (model.layers * model.largest_block + model.head)
+        per_token += 2 * plan.checkpointing * model.largest_block
+        device = tokens * per_token / (USUAL_MFU * (self.hardware.flops or USUAL_FLOPS))
+        # The two never overlap fully.
+        return math.ceil(self._own_rows / plan.micro_batch_size) * math.hypot(host, device)
 
     @property
     def _own_rows(self) -> int:

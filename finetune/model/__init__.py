@@ -4,11 +4,11 @@ from transformers import PreTrainedModel
 
 from finetune.model.family import Family
 from finetune.model.neox import NeoX
-from finetune.model.stock import Stock
+from finetune.model.stock import Plain, Stock
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, type[Family]] = {"gpt_neox": NeoX}
 
 
 def family_of(model: PreTrainedModel, fast_path: bool = True) -> Family:
-    return (FAMILIES.get(model.config.model_type, Stock) if fast_path else Stock)(model)
+    return (FAMILIES.get(model.config.model_type, Stock) if fast_path else Plain)(model)

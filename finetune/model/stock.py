@@ -32,6 +32,7 @@ def _run_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
 
 class Stock(Family):
     fused = False
+    runs_adapters = True  # or else peft does, where it can
 
     def refusals(self) -> dict[str, str]:
         own = dict.fromkeys((usual_attention(self.model), "eager"))
@@ -45,8 +46,9 @@ class Stock(Family):
         for module in self.model.modules():
             if type(module) is nn.Embedding and module.weight.dtype != torch.float32:
                 module.register_forward_hook(lambda _, __, rows: rows.float())
-            elif type(getattr(module, "base_layer", module)) in LINEARS and not (
-                module.weight.requires_grad and module.weight.dtype == torch.float32
+            elif type(getattr(module, "base_layer", module)) in LINEARS and (
+                module.weight.dtype != torch.float32
+                or (self.runs_adapters and not module.weight.requires_grad)
             ):
                 module.forward = partial(_run_linear, module)
 
@@ -84,3 +86,9 @@ class Stock(Family):
                 f"data.packing: a {self.model.config.model_type} model lets packed examples see "
                 "each other. Set data.packing=false."
             ).shared()
+
+
+class Plain(Stock):
+    """Any model with `train.fast_path=false`."""
+
+    runs_adapters = False

@@ -71,6 +71,12 @@ def test_what_the_user_named_is_never_changed(named, blocks):
     assert planner(16, keys).plans() == [Plan(16, blocks)]
 
 
+def test_a_gpu_that_outruns_its_host_gets_more_rows_and_recomputes_for_them():
+    slow, fast = (planner(16, COMPACT, flops=flops).plans()[0] for flops in (30e12, 989e12))
+    assert slow.micro_batch_size < fast.micro_batch_size
+    assert slow.checkpointing < fast.checkpointing
+
+
 def test_a_cpu_takes_one_row_unless_told_otherwise():
     assert planner(None, on_gpu=False).plans()[0] == Plan(1, 0)
     assert planner(None, {"train.micro_batch_size": 3}, on_gpu=False).plans()[0] == Plan(3, 0)

@@ -9,7 +9,9 @@ from finetune.model.storage import store
 from tests.support import DEVICE, tiny_model
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "compiled", [False, *(pytest.param(value, marks=pytest.mark.gpu) for value in (False, True))]
+)
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_an_adapter_far_under_the_outputs_rounding_still_counts(has_bias, compiled):
     model = tiny_model(attention_bias=has_bias)
