@@ -10,6 +10,7 @@ data:
 train:
   epochs: 3
   batch_size: 64
+  micro_batch_size: 4
   lr: 1e-5
   warmup_steps: 10
   weight_decay: 0.01

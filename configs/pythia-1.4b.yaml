@@ -1,4 +1,5 @@
-# Pythia-1.4B in full on one GPU of 40 GiB or more. Pass your own file: data.train=my.jsonl
+# Pythia-1.4B in full on one GPU of 32 GiB or more. Pass your own file: data.train=my.jsonl
+# On a smaller one, add train.weight_dtype=bf16.
 model:
   name: EleutherAI/pythia-1.4b
 data:

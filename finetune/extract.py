@@ -16,8 +16,9 @@ from finetune.errors import InputError, first_line
 from finetune.export import copy_result, export_adapter, export_model
 from finetune.identity import Identity, digest_weights
 from finetune.inputs import load_inputs
-from finetune.model.load import load_model, load_tokenizer
+from finetune.model.load import load_architecture, load_model, load_tokenizer
 from finetune.model.lora import add_adapters, merge
+from finetune.model.storage import loading_dtype
 from finetune.run_folder import read_record, stored_config
 from finetune.text import printable
 
@@ -85,13 +86,14 @@ def _find_checkpoint(source: Path) -> Checkpoint:
 
 def _load_base(config: Config, identity: Identity) -> PreTrainedModel:
     """In fp32. Only the very model that was trained on will do."""
-    base = load_model(config.model.name)
+    name = config.model.name
+    base = load_model(name, loading_dtype(config, load_architecture(name).dtype))
     if digest_weights(base) != identity["weights"]:
         raise InputError(
-            f"export: the weights of {config.model.name} have changed since the run. Put the "
+            f"export: the weights of {name} have changed since the run. Put the "
             "model that it was trained on back there."
         )
-    return base
+    return base.float()
 
 
 def _from_checkpoint(checkpoint: Checkpoint, config: Config, target: Path) -> None:

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from finetune import compact_adamw
+from finetune.kernels.adamw import _decode
 from finetune.optim import make_adamw
 from tests.support import DEVICE, make_config, relative_error
 
@@ -84,6 +85,13 @@ def test_offloading_and_the_size_of_a_chunk_change_no_bit(keys, monkeypatch):
     assert all(map(torch.equal, moved, expected))
     moment = optimizer.state[optimizer.param_groups[0]["params"][0]]["exp_avg"]
     assert (moment.device.type, moment.is_pinned()) == ("cpu", DEVICE.type == "cuda")
+
+
+def test_the_codes_in_stored_checkpoints_keep_their_meaning():
+    codes = torch.tensor([[-127, 0, 64]], dtype=torch.int8), torch.tensor([[0, 8, 255]]).byte()
+    first, second = _decode([*codes, torch.tensor([[2.0]]), torch.tensor([[4.0]])])
+    assert first[0].tolist() == pytest.approx([-2, 0, 0.255953], rel=1e-5)
+    assert second[0].tolist() == pytest.approx([4, 2, 1.015615e-9], rel=1e-5)
 
 
 @pytest.mark.gpu

@@ -85,7 +85,8 @@ def _can_run(planner: Planner) -> bool:
         return False
     if config.lora.rank and (config.data.special_tokens or not planner.anatomy.linears):
         return False
-    return hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
+    can_round = hardware.precision != "fp16" and planner.anatomy.storable > 0
+    return can_round or config.train.weight_dtype != "bf16"
 
 
 def list_suggestions(found: Sequence[Mapping[str, Any]]) -> str:

@@ -72,6 +72,8 @@ def require_supported(planner: Planner) -> None:
     checkpointing = config.memory.checkpointing
     if config.model.quantization != "none" and not config.lora.rank:
         problem = "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
+    elif config.train.weight_dtype == "bf16" and not anatomy.storable:
+        problem = "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
     elif planner.strategy[0] == "fsdp" and planner.unshardable:
         problem = (
             f"{planner.unshardable}: fsdp needs all of a block's weights in one dtype, and biases "

@@ -92,7 +92,7 @@ def load_model(name: str, matrices: torch.dtype = torch.float32) -> PreTrainedMo
 
 def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
     """As `load_model` would give it, but its weights take no memory and have no values."""
-    with init_empty_weights(include_buffers=False):
+    with _loading("config", architecture.name_or_path), init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(architecture), dtype=torch.float32, attn_implementation="eager"
         )

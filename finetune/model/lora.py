@@ -26,7 +26,7 @@ def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
     layers = block_linears(model)
     if config.rank and not layers:
         raise InputError(
-            f"lora.rank: a {model.config.model_type} model has no linear layers in blocks to "
+            f"lora.rank: a {model.config.model_type} model has no plain linear layers to "
             "adapt. Set lora.rank=0."
         ).shared()
     names = dict.fromkeys(path.rpartition(".")[2] for path in layers)

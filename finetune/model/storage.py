@@ -51,6 +51,8 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 def block_linears(model: nn.Module) -> dict[str, Any]:
     """By their paths."""
+    if _reads_matrices_itself(model):
+        return {}
     inside = {module for block in blocks_of(model) for module in block.modules()}
     return {path: m for path, m in model.named_modules() if m in inside and type(m) in LINEARS}
 
@@ -61,7 +63,12 @@ def storable(model: nn.Module) -> set[Tensor]:
     others: set[Tensor] = set()
     for module, name, weight in owned_weights(model):
         (plain if type(module) in _STORABLE and name == "weight" else others).add(weight)
-    return plain - others
+    return set() if _reads_matrices_itself(model) else plain - others
+
+
+def _reads_matrices_itself(model: nn.Module) -> bool:
+    """State-space models multiply by a layer's matrix without calling the layer."""
+    return getattr(model, "_is_stateful", False)
 
 
 def owned_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:

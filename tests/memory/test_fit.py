@@ -19,7 +19,9 @@ from tests.support import (
     make_config,
     make_trainer,
     read_metrics,
+    save_model,
     series,
+    tiny_model,
 )
 
 GIB = 2**30
@@ -43,6 +45,15 @@ def test_plan_needs_only_the_models_config(cli, tiny):
         f"  {part} " in text for part in ("weights", "gradients", "optimizer", "activations")
     )
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("command", ["plan", "train"])
+def test_a_config_that_makes_no_model_is_bad_input(cli, tiny, command):
+    shutil.copytree(tiny, "odd")
+    settings = json.loads((tiny / "config.json").read_text()) | {"hidden_act": "none such"}
+    Path("odd/config.json").write_text(json.dumps(settings))
+    status, _, err = cli(command, "model.name=odd")
+    assert (status, "model.name: cannot load the config of 'odd'" in err) == (2, True)
 
 
 def test_plan_says_what_would_fit_and_exits_1(cli):
@@ -112,6 +123,13 @@ def test_offloading_is_refused_where_the_host_has_no_room(cli, no_weights, monke
 def test_settings_that_cannot_work_are_refused_with_the_reason(cli, no_weights, keys, complaint):
     status, _, err = cli("train", *keys)
     assert (status, bool(re.search(complaint, err))) == (2, True), err
+
+
+@pytest.mark.parametrize("key", ["lora.rank=4", "train.weight_dtype=bf16"])
+def test_a_model_that_reads_its_matrices_itself_keeps_them_in_fp32(cli, tokenizer, key):
+    save_model(tiny_model("mamba"), tokenizer, Path("mamba"))
+    status, _, err = cli("train", "model.name=mamba", key)
+    assert (status, "has no plain" in err) == (2, True)
 
 
 @pytest.mark.gpu

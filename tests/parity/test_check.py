@@ -60,6 +60,16 @@ def test_the_check_does_not_change_the_run(base, tokenizer, tmp_path, keys):
     assert losses[0] == pytest.approx(losses[1], rel=0, abs=slack)
 
 
+def test_dropout_that_a_block_applies_by_itself_is_off_for_the_check_alone(
+    base, tokenizer, tmp_path
+):
+    model = tiny_model("opt", ffn_dim=128, word_embed_proj_dim=64, dropout=0.2)
+    name = save_model(model, tokenizer, tmp_path / "m")
+    trainer = make_trainer(base | {"model.name": name, "data.packing": False})
+    assert check(trainer).worst_layer_error < 1e-3
+    assert trainer.engine.model.model.model.decoder.layers[0].dropout == 0.2
+
+
 def test_the_check_follows_the_weights(base, tokenizer, tmp_path):
     model = tiny_model(hidden_dropout=0.2, attention_dropout=0.2)
     keys = base | {"model.name": save_model(model, tokenizer, tmp_path / "m"), "train.lr": 0.01}
