@@ -41,12 +41,12 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
     with ExitStack() as stack, group.working():
         mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
         inputs = load_inputs(config)
-        # A run that may have finished needs no memory, and its model has been downloaded.
-        planner = None if group.on_main(folder.model.exists) else inputs.plan()
         with group.together():
             if group.is_main:
                 stack.enter_context(folder)
         folder.require_shared(group)
+        # Only now has an earlier start let go of the GPU. A finished run needs no memory.
+        planner = None if group.on_main(folder.model.exists) else inputs.plan()
         base, steps = inputs.load_base(), Sampler(inputs.corpus.train, config.train).steps
         start = group.on_main(lambda: find_start(folder, identify(inputs, base), steps))
         if start.summary:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from finetune.config import with_values
 from finetune.memory.allocator import GIB
-from finetune.memory.plan import SHORTEST_CHECK, Planner
+from finetune.memory.plan import RESERVED, SHORTEST_CHECK, Planner
 from finetune.text import table
 
 SUGGESTED_RANK = 16
@@ -41,7 +41,7 @@ def needed_gib(planner: Planner) -> float:
     """The least limit under which the planner would start, rounded up."""
     roomless = replace(planner, hardware=planner.hardware._replace(room=1))
     peak = planner.footprint.estimate(planner.smallest, roomless.checked_length).peak
-    return math.ceil(100 * peak / GIB) / 100
+    return math.ceil(100 * RESERVED * peak / GIB) / 100
 
 
 def suggestions(planner: Planner) -> list[Suggestion]:

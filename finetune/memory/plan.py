@@ -15,6 +15,8 @@ from finetune.model.storage import matrix_dtype
 
 # The share of the memory that a plan may fill by estimate. Several processes get no second try.
 FULL, FULL_WITHOUT_RETRY = 0.95, 0.9
+# What the allocator reserves for each byte that it hands out.
+RESERVED = 1.03
 # A plan that has run out of memory gives way to one with at most this share of its activations.
 STEP_DOWN = 0.85
 SHORTEST_CHECK = 128
@@ -103,7 +105,7 @@ class Planner:
 
     @property
     def fits(self) -> bool:
-        return self.estimate(self.smallest).peak <= (self.hardware.room or math.inf)
+        return RESERVED * self.estimate(self.smallest).peak <= (self.hardware.room or math.inf)
 
     def plans(self) -> list[Plan]:
         """Each is smaller than the one before, and the last is the smallest there is."""

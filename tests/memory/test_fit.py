@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from finetune import inputs
 from finetune.checkpoint.tensors import state_bytes
@@ -21,6 +22,7 @@ from tests.support import (
     read_metrics,
     save_model,
     series,
+    snapshot,
     tiny_model,
 )
 
@@ -83,10 +85,19 @@ def test_the_estimate_of_what_stays_is_what_a_run_holds(base, saver):
 @pytest.mark.parametrize("command", ["train", "parity"])
 def test_a_run_that_cannot_fit_says_so_before_it_loads_weights(cli, no_weights, command):
     status, out, err = cli(command, f"model.name={PYTHIA}", "memory.limit_gib=0.25")
-    assert (status, out, Path("run").exists()) == (1, "", False)
+    assert (status, out, snapshot()) == (1, "", {})
     needed = re.search(r"needs at least ([\d.]+) GiB, and memory.limit_gib is 0.25\.", err)
     assert float(needed[1]) > 0.25
     assert re.search(r"These settings would fit:(\n  .*)*\n  lora.rank=16 ", err)
+
+
+def test_memory_that_a_live_run_holds_is_not_taken_for_a_small_gpu(cli, monkeypatch):
+    monkeypatch.setattr(fit, "_room", lambda _: 1000)
+    Path("run").mkdir()
+    with FileLock("run/.lock"):
+        status, _, err = cli("train")
+    assert (status, "is in use by another run" in err) == (2, True)
+    assert "the GPU has 0.00 GiB free" in cli("train")[2]
 
 
 def test_a_limit_changes_the_plan_and_not_the_result(cli, monkeypatch):
@@ -94,7 +105,8 @@ def test_a_limit_changes_the_plan_and_not_the_result(cli, monkeypatch):
     monkeypatch.setattr("finetune.memory.allocator.enforce_limit", lambda *_: None)
     keys = ("train.micro_batch_size=3", "parity.every=0")
     free = json.loads(cli("train", *keys, "output=free", "--json")[1])["choices"]
-    status, out, err = cli("train", *keys, f"memory.limit_gib={free['estimated_gib']}", "--json")
+    limit = 1.04 * free["estimated_gib"]
+    status, out, err = cli("train", *keys, f"memory.limit_gib={limit}", "--json")
     assert status == 0, err
     assert json.loads(out)["choices"]["checkpointing"] > free["checkpointing"] == 0
     losses = [series(curves(folder), "train/loss") for folder in ("run", "free")]
