@@ -59,9 +59,8 @@ def synchronize(device: torch.device) -> None:
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
     """It needs no memory of a tensor's size."""
-    checked = (t.detach() for t in tensors if t.is_floating_point() and t.numel())
-    ends = [torch.stack(t.aminmax()).isfinite().all() for t in checked]
-    return all(end.item() for end in ends)
+    checked = [t for t in tensors if t.is_floating_point() and t.numel()]
+    return bool(torch.nn.utils.get_total_norm(checked, torch.inf).isfinite())
 
 
 def keep_random_state(device: torch.device) -> AbstractContextManager[None]:
