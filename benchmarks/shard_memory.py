@@ -12,20 +12,18 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import PreTrainedModel
 
 from finetune.batch import first_rows
 from finetune.bench.options import SHAPES
-from finetune.bench.workload import architecture, random_corpus
+from finetune.bench.workload import architecture, filled_model, random_corpus
 from finetune.config import Config, load_config
 from finetune.console import console_log
 from finetune.device import device_name
 from finetune.distributed import Group
 from finetune.memory.allocator import GIB
 from finetune.memory.settings import request_expandable_segments
-from finetune.model.load import empty_model
 from finetune.prepare import prepare
 from finetune.trainer import Trainer
 
@@ -43,15 +41,14 @@ class Unanimous(Group):
 
 def repeated_model(shape: str, config: Config) -> PreTrainedModel:
     """Matrices of one shape share their host memory, which makes a large model quick to build."""
-    model = empty_model(architecture(shape, config))
     made: dict[torch.Size, torch.Tensor] = {}
-    for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            values = torch.full(weight.shape, float(name.endswith("weight")))
-        elif (values := made.get(weight.shape, weight)).is_meta or "layers" not in name:
-            values = made[weight.shape] = torch.empty(weight.shape).normal_(std=0.005)
-        torch.utils.swap_tensors(weight, nn.Parameter(values))
-    return model
+
+    def shared(name: str, size: torch.Size) -> torch.Tensor:
+        if size not in made or "layers" not in name:
+            made[size] = torch.empty(size).normal_(std=0.005)
+        return made[size]
+
+    return filled_model(architecture(shape, config), shared)
 
 
 def measure(shape: str, processes: int, overrides: list[str]) -> str:

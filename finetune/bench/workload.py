@@ -1,10 +1,11 @@
 """The random model and data that every contender gets."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GPTNeoXConfig, PreTrainedModel
 
 from finetune.batch import IGNORED, Example
@@ -31,19 +32,32 @@ def architecture(shape: str, config: Config) -> GPTNeoXConfig:
     )
 
 
-def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
-    """In host memory, as if loaded. Its matrices are drawn on `device`, which is much faster."""
-    published = architecture(shape, config)
-    model, dtype = empty_model(published), loading_dtype(config, published.dtype)
-    model.config.dtype = dtype
-    random = torch.Generator(device).manual_seed(config.train.seed)
+def filled_model(
+    published: GPTNeoXConfig, matrix: Callable[[str, torch.Size], Tensor]
+) -> PreTrainedModel:
+    """`matrix` gives the values for a name and a shape. Norms are one, and biases zero."""
+    model = empty_model(published)
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
             values = torch.full(weight.shape, float(name.endswith("weight")))
         else:
-            values = torch.empty(weight.shape, device=device)
-            values = values.normal_(std=published.initializer_range, generator=random).to(dtype)
-        torch.utils.swap_tensors(weight, nn.Parameter(values.cpu()))
+            values = matrix(name, weight.shape)
+        torch.utils.swap_tensors(weight, nn.Parameter(values))
+    return model
+
+
+def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
+    """In host memory, as if loaded. Its matrices are drawn on `device`, which is much faster."""
+    published = architecture(shape, config)
+    dtype = loading_dtype(config, published.dtype)
+    random = torch.Generator(device).manual_seed(config.train.seed)
+
+    def drawn(_: str, size: torch.Size) -> Tensor:
+        values = torch.empty(size, device=device)
+        return values.normal_(std=published.initializer_range, generator=random).to(dtype).cpu()
+
+    model = filled_model(published, drawn)
+    model.config.dtype = dtype
     return model
 
 

@@ -81,12 +81,11 @@ def _variants(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Planner]]
 
 def _can_run(planner: Planner) -> bool:
     config, hardware = planner.config, planner.hardware
-    if planner.strategy[0] == "fsdp" and (planner.unshardable or not planner.anatomy.blocks):
+    if planner.refusal or (planner.strategy[0] == "fsdp" and not planner.anatomy.blocks):
         return False
     if config.lora.rank and (config.data.special_tokens or not planner.anatomy.linears):
         return False
-    can_round = hardware.precision != "fp16" and planner.anatomy.storable > 0
-    return can_round or config.train.weight_dtype != "bf16"
+    return hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
 
 
 def list_suggestions(found: Sequence[Mapping[str, Any]]) -> str:

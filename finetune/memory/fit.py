@@ -68,28 +68,7 @@ def describe_room(planner: Planner) -> str:
 
 
 def require_supported(planner: Planner) -> None:
-    config, anatomy, problem = planner.config, planner.anatomy, ""
-    checkpointing = config.memory.checkpointing
-    if config.model.quantization != "none" and not config.lora.rank:
-        problem = "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
-    elif config.train.weight_dtype == "bf16" and not anatomy.storable:
-        problem = "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
-    elif planner.strategy[0] == "fsdp" and planner.unshardable:
-        problem = (
-            f"{planner.unshardable}: fsdp needs all of a block's weights in one dtype, and biases "
-            "and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
-        )
-    elif checkpointing != "auto" and checkpointing > anatomy.blocks:
-        problem = (
-            f"memory.checkpointing: the model has {anatomy.blocks} blocks to recompute. "
-            "Use auto, or at most that number."
-        )
-    elif config.memory.offload == "activations" and not (checkpointing and anatomy.blocks):
-        problem = (
-            "memory.offload: the activations that it moves are the inputs of recomputed blocks, "
-            "and there are none. Set memory.checkpointing=auto, or memory.offload=none."
-        )
-    if problem:
+    if problem := planner.refusal:
         raise InputError(problem).shared()
 
 

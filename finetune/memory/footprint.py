@@ -53,7 +53,7 @@ class Footprint:
 
     def estimate(self, plan: Plan, checked_length: int) -> Estimate:
         """`checked_length`: the tokens of an example that a parity check compares."""
-        model, shards = self.anatomy, self.processes if self.strategy == "fsdp" else 1
+        model, shards = self.anatomy, self._shards
         weights, gradients = self._weight_bytes / shards, self.trained_bytes / shards
         if self.strategy == "fsdp":
             weights += 4 * model.outside_blocks  # gathered from the first block to the last
@@ -82,9 +82,10 @@ class Footprint:
     def offloaded_bytes(self, plan: Plan) -> int:
         """For one process."""
         moments = self._moment_bytes(on_device=False) - self._moment_bytes(on_device=True)
-        shards = self.processes if self.strategy == "fsdp" else 1
         inputs = plan.checkpointing * self._input_bytes(plan.micro_batch_size * self.row_length)
-        return math.ceil(moments / shards + inputs * self.config.memory.offloads("activations"))
+        return math.ceil(
+            moments / self._shards + inputs * self.config.memory.offloads("activations")
+        )
 
     def describe_storage(self) -> str:
         config, matrices = self.config, DTYPE_NAMES[self.matrices]
@@ -96,6 +97,10 @@ class Footprint:
         if config.memory.offload != "none":
             parts.append(f"offloading {config.memory.offload}")
         return ", ".join(parts)
+
+    @property
+    def _shards(self) -> int:
+        return self.processes if self.strategy == "fsdp" else 1
 
     @property
     def _quantized(self) -> bool:
@@ -141,10 +146,10 @@ class Footprint:
         per_token = narrow * model.width + (4 if model.gated else 2) * each * model.mlp_width
         if self.config.attention.backend == "eager":
             per_token += 6 * model.heads * self.row_length
-        return tokens * per_token + self._rounded_weights
+        return tokens * per_token + self.rounded_weights
 
     @property
-    def _rounded_weights(self) -> float:
+    def rounded_weights(self) -> float:
         """The half-precision copies that a block keeps of its trained matrices."""
         model = self.anatomy
         recast = self.strategy == "fsdp" and model.fused and self.compiled

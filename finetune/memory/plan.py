@@ -81,6 +81,32 @@ class Planner:
             return "ddp", "the model fits on one device"
         return "fsdp", "the model does not fit on one device"
 
+    @property
+    def refusal(self) -> str | None:
+        """Why the settings cannot work on this model, in any amount of memory."""
+        config, anatomy = self.config, self.anatomy
+        checkpointing = config.memory.checkpointing
+        if config.model.quantization != "none" and not config.lora.rank:
+            return "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
+        if config.train.weight_dtype == "bf16" and not anatomy.storable:
+            return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
+        if self.strategy[0] == "fsdp" and self.unshardable:
+            return (
+                f"{self.unshardable}: fsdp needs all of a block's weights in one dtype, and biases "
+                "and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
+            )
+        if checkpointing != "auto" and checkpointing > anatomy.blocks:
+            return (
+                f"memory.checkpointing: the model has {anatomy.blocks} blocks to recompute. "
+                "Use auto, or at most that number."
+            )
+        if config.memory.offload == "activations" and not (checkpointing and anatomy.blocks):
+            return (
+                "memory.offload: the activations that it moves are the inputs of recomputed "
+                "blocks, and there are none. Set memory.checkpointing=auto, or memory.offload=none."
+            )
+        return None
+
     @cached_property
     def footprint(self) -> Footprint:
         return self._footprint(self.strategy[0])
@@ -167,14 +193,9 @@ class Planner:
     def _recomputed(self) -> range:
         wanted, blocks = self.config.memory.checkpointing, self.anatomy.blocks
         if wanted == "auto":
-            if not self._keeps_whole_copy:
+            # Sharded blocks that kept their rounded weights would add up to a whole model.
+            if not (self.strategy[0] == "fsdp" and self.footprint.rounded_weights):
                 return range(blocks + 1)
             wanted = True
         count = blocks if wanted is True else min(wanted, blocks)
         return range(count, count + 1)
-
-    @property
-    def _keeps_whole_copy(self) -> bool:
-        """Sharded blocks that kept their rounded weights would add up to a whole model."""
-        recasts = self.config.lora.rank or (self.anatomy.fused and self.compiled)
-        return self.strategy[0] == "fsdp" and self.hardware.precision != "fp32" and not recasts

@@ -51,11 +51,11 @@ def features(layer: Any) -> tuple[int, int]:
     return layer.in_features, layer.out_features
 
 
-def peft_config(model: PreTrainedModel, config: LoraConfig) -> "peft.LoraConfig":
-    """For a model that has no adapters yet."""
+def _peft_config(
+    model: PreTrainedModel, layers: dict[str, Any], config: LoraConfig
+) -> "peft.LoraConfig":
     import peft
 
-    layers = targets(model, config)
     names = {path.rpartition(".")[2] for path in layers}
     named = {path for path, _ in model.named_modules() if path.rpartition(".")[2] in names}
     return peft.LoraConfig(
@@ -74,7 +74,9 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
 
     layers, random = targets(model, config), torch.Generator().manual_seed(seed)
     with torch.random.fork_rng([]):
-        peft.inject_adapter_in_model(peft_config(model, config), model, low_cpu_mem_usage=True)
+        peft.inject_adapter_in_model(
+            _peft_config(model, layers, config), model, low_cpu_mem_usage=True
+        )
     model.requires_grad_(False)
     for path, base in layers.items():
         (inputs, outputs), layer = features(base), model.get_submodule(path)

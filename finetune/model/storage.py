@@ -1,6 +1,5 @@
 """The formats that a model's matrices are stored in. Biases and norms are always fp32."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from finetune.config import Config
-from finetune.kernels.frozen import NF4_BLOCK, decode, encode_nf4
+from finetune.kernels.frozen import decode, encode_nf4
 
 # By exact type, since a subclass may compute something else with its matrix.
 LINEARS = (nn.Linear, Conv1D)
@@ -91,12 +90,7 @@ def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool)
     for layer in block_linears(model).values():
         original = layer.weight.detach()
         matrix = original.T if isinstance(layer, Conv1D) else original
-        if matrix.is_meta:
-            encode_nf4(torch.zeros(NF4_BLOCK))  # to register the operations
-            codes = matrix.new_empty(math.ceil(matrix.numel() / 2), 1, dtype=torch.uint8)
-            scales = matrix.new_empty(math.ceil(matrix.numel() / NF4_BLOCK), dtype=torch.float32)
-        else:
-            codes, scales = encode_nf4(matrix.to(device))
+        codes, scales = encode_nf4(matrix if matrix.is_meta else matrix.to(device))
         layer.weight = nn.Parameter(codes, requires_grad=False)
         layer.scales = nn.Parameter(scales, requires_grad=False)
         layer.quantized = Quantized(list(matrix.shape), original if keep_originals else None)
