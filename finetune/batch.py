@@ -12,6 +12,7 @@ from torch import Tensor
 
 IGNORED = -100
 SAMPLED_TOKENS = 256
+TILE = 128  # the block of tokens that attention and matmul kernels work on
 
 
 class Example(NamedTuple):
@@ -67,12 +68,13 @@ class Batch(NamedTuple):
     targets: Tensor  # [rows, length]: the next token of the same example, or IGNORED
     positions: Tensor  # [rows, length]: restarts from 0 with each segment
     sample: Tensor  # [SAMPLED_TOKENS]: flat indices of tokens with a target, so never of padding
+    scored: Tensor  # flat indices of all tokens with a target, and of others to fill a tile
 
 
 def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Batch:
     """Lay up to `shape.rows` rows out in the fixed shape. The rest is padding."""
-    block = np.zeros(SAMPLED_TOKENS + 3 * shape.rows * shape.length, np.int64)
-    input_ids, targets, positions = block[SAMPLED_TOKENS:].reshape(3, shape.rows, -1)
+    block = np.zeros(SAMPLED_TOKENS + 4 * shape.rows * shape.length, np.int64)
+    input_ids, targets, positions, order = block[SAMPLED_TOKENS:].reshape(4, shape.rows, -1)
     targets.fill(IGNORED)
     padding = np.arange(shape.length) % shape.longest_example
     positions[:] = padding
@@ -86,12 +88,14 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
         positions[index, end:] = padding[: shape.length - end]
     if len(trained := np.flatnonzero(targets != IGNORED)):
         block[:SAMPLED_TOKENS] = trained[np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS]
+    order.flat = np.concatenate([trained, np.flatnonzero(targets == IGNORED)])
     whole = torch.from_numpy(block)
     if device.type == "cuda":
         whole = whole.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
     whole = whole.to(device, non_blocking=True)
-    parts = whole[SAMPLED_TOKENS:].view(3, shape.rows, -1)
-    return Batch(parts[0], parts[1], parts[2], sample=whole[:SAMPLED_TOKENS])
+    parts = whole[SAMPLED_TOKENS:].view(4, shape.rows, -1)
+    scored = parts[3].flatten()[: math.ceil(len(trained) / TILE) * TILE]
+    return Batch(parts[0], parts[1], parts[2], whole[:SAMPLED_TOKENS], scored)
 
 
 def micro_batches(

@@ -113,7 +113,8 @@ def _compare(args: argparse.Namespace) -> Report:
 
 def _bench(args: argparse.Namespace) -> Report:
     _require_one_process("bench")
-    from finetune.bench.race import race, render
+    from finetune.bench.race import race
+    from finetune.bench.tables import render
 
     return race(args), render
 
@@ -163,7 +164,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     export.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint's")
     export.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new folder")
     export.add_argument("--merge", action="store_true", help="merge a LoRA adapter, in fp32")
-    add_bench_arguments(add("bench", _bench, "measure speed and memory beside transformers"))
+    add_bench_arguments(add("bench", _bench, "measure speed and memory beside the peers"))
 
     # argparse takes only the first run of positionals, and overrides may follow any option.
     args, rest = parser.parse_known_args(arguments)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -26,6 +27,29 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def has_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def dtype_of(precision: str) -> torch.dtype:
+    """Around its fp8 matmuls, a model runs in bf16."""
+    return DTYPES["bf16" if precision == "fp8" else precision]
+
+
+def require_fp8(device: torch.device) -> None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
+        raise InputError(
+            f"train.precision: fp8 needs an Ada or Hopper GPU, or a later one, and this run has "
+            f"{'a CPU' if device.type != 'cuda' else device_name(device)}. Use auto."
+        )
+    if not find_spec("torchao"):
+        raise InputError("train.precision: fp8 needs torchao. Install it: pip install '.[fp8]'")
+
+
 def resolve_precision(wanted: str, device: torch.device) -> str:
     on_gpu = device.type == "cuda"
     if wanted == "auto":
@@ -34,6 +58,8 @@ def resolve_precision(wanted: str, device: torch.device) -> str:
         raise InputError("train.precision: fp16 needs a GPU. On a CPU use fp32 or bf16.")
     if wanted == "bf16" and not has_bf16(device):
         raise InputError(f"train.precision: {device_name(device)} has no bf16. Use fp16.")
+    if wanted == "fp8":
+        require_fp8(device)
     return wanted
 
 
@@ -47,8 +73,8 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def peak_flops(device: torch.device) -> float | None:
-    name = device_name(device)
+def peak_flops(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> float | None:
+    name = device_name(device) if dtype != torch.float32 else ""
     return next((rate * 1e12 for model, rate in PEAK_TFLOPS.items() if model in name), None)
 
 

@@ -1,7 +1,7 @@
 """What a run does with its model: differentiate, update and evaluate."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from finetune.batch import Batch, BatchShape, Row, count_trained, micro_batches
 from finetune.config import Config
-from finetune.distributed import Placement, local
+from finetune.device import peak_flops
+from finetune.distributed import Placement
 from finetune.emulation import emulate_if_missing
 from finetune.loss_scale import LossScale
 from finetune.model import Family
-from finetune.optim import make_adamw, set_learning_rate
+from finetune.optim import by_dtype, make_adamw, set_learning_rate, step_unless
 
 CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
@@ -49,28 +50,40 @@ class Engine:
     def shape(self) -> BatchShape:
         return self.model.recipe.backend.problem.shape
 
+    @property
+    def peak_flops(self) -> float | None:
+        """Of all devices in half precision, if the run uses that and the rate is known."""
+        each = peak_flops(self.device, self.model.recipe.dtype)
+        return each and each * self.group.size
+
     def gradients(self) -> dict[str, Tensor]:
         """By the stock model's names."""
         return {name: w.grad for name, w in self.weights.items() if w.grad is not None}
 
     def step(self, rows: Sequence[Row], rate: float) -> Step:
-        """Differentiate, clip and update, unless the loss or a gradient is not finite."""
-        loss, norm, gain = self._scaled_backward(rows)
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite:
-            # One pass over the gradients both unscales and clips them.
-            self._multiply_gradients(min(1.0, self.max_grad_norm / (norm + CLIP_EPS)) / gain)
-            set_learning_rate(self.optimizer, rate)
-            self.optimizer.step()
-            if self.last_scale:
-                self.loss_scale.accept(self.last_scale)
-        self.zero_grad()
-        return Step(loss, norm, taken=finite)
+        """Differentiate, clip and update, unless the loss or a gradient is not finite.
+
+        The device decides that, so the host waits for it only once, when all is queued.
+        """
+        set_learning_rate(self.optimizer, rate)
+
+        def update(loss: Tensor, norm: Tensor, gain: float) -> None:
+            clipping = ((norm + CLIP_EPS) / self.max_grad_norm).clamp(min=1)
+            step_unless(~(loss + norm).isfinite(), self.optimizer, (gain * clipping).float())
+            self.zero_grad()
+
+        loss, norm = self._scaled_backward(rows, update)
+        taken = math.isfinite(loss + norm)
+        if taken and self.last_scale:
+            self.loss_scale.accept(self.last_scale)
+        return Step(loss, norm, taken)
 
     def backward(self, rows: Sequence[Row]) -> float:
         """The mean loss of `rows`. The gradients must be zero, and become this loss's."""
-        loss, _, gain = self._scaled_backward(rows)
-        self._multiply_gradients(1 / gain)
+        loss, _ = self._scaled_backward(rows)
+        if (gain := self.gain(rows)) != 1:
+            for grads in by_dtype(self.gradients().values()):
+                torch._foreach_div_(grads, gain)
         return loss
 
     def accumulate(self, rows: Sequence[Row], gain: float) -> Tensor:
@@ -81,11 +94,12 @@ class Engine:
         """
         trained_tokens = count_trained(rows)
         total = torch.zeros((), device=self.device)
-        for batch, last in self._micro_batches(rows):
-            with self._matmuls(), self.placement.accumulating(self._wrapped, last):
-                loss = self._wrapped(batch).loss / trained_tokens
-                (loss * (gain * self.group.size)).backward()  # the processes' are averaged
-            total += loss.detach()
+        with self.model.weights_fixed():
+            for batch, last in self._micro_batches(rows):
+                with self._matmuls(), self.placement.accumulating(self._wrapped, last):
+                    loss = self._wrapped(batch).loss / trained_tokens
+                    (loss * (gain * self.group.size)).backward()  # the processes' are averaged
+                total += loss.detach()
         return self.placement.sum(total)
 
     def gain(self, rows: Sequence[Row]) -> float:
@@ -99,8 +113,12 @@ class Engine:
         recipe = self.model.recipe
         return nullcontext() if recipe.compiled else emulate_if_missing(recipe.dtype, self.device)
 
-    def _scaled_backward(self, rows: Sequence[Row]) -> tuple[float, float, float]:
-        """The loss, its gradient's norm, and the gain that the weights' gradients carry."""
+    def _scaled_backward(
+        self, rows: Sequence[Row], then: Callable[[Tensor, Tensor, float], None] = lambda *_: None
+    ) -> tuple[float, float]:
+        """The loss and its gradient's norm. After each attempt, `then` gets both, still on the
+        device, and the gain that the weights' gradients carry.
+        """
         recipe = self.model.recipe
         has_fp16 = torch.float16 in (recipe.dtype, recipe.backend.problem.dtype)
         for attempt, scale in enumerate(self.loss_scale.attempts() if has_fp16 else [0.0]):
@@ -108,30 +126,19 @@ class Engine:
                 self.zero_grad()
             self.last_scale = scale
             gain = self.gain(rows)
-            loss = self.accumulate(rows, gain)
-            norm = self._gradient_norm() / gain
-            if math.isfinite(norm) or not loss.isfinite():  # no scale mends the forward pass
+            figures = self.accumulate(rows, gain).double(), self._gradient_norm() / gain
+            then(*figures, gain)
+            loss, norm = torch.stack(figures).tolist()
+            if math.isfinite(norm) or not math.isfinite(loss):  # no scale mends the forward pass
                 break
-        return loss.item(), norm, gain
+        return loss, norm
 
-    def _gradient_norm(self) -> float:
+    def _gradient_norm(self) -> Tensor:
         norms: list[Tensor] = []
-        for grads in self._gradients_by_dtype():
+        for grads in by_dtype(self.gradients().values()):
             norms += torch._foreach_norm(grads, dtype=torch.float32)
         own = torch.linalg.vector_norm(torch.stack(norms))
-        return math.sqrt(self.placement.whole(own.double().square()).item())
-
-    def _multiply_gradients(self, factor: float) -> None:
-        if factor != 1:
-            for grads in self._gradients_by_dtype():
-                torch._foreach_mul_(grads, factor)
-
-    def _gradients_by_dtype(self) -> Iterable[list[Tensor]]:
-        """One kernel serves a list only if it has one dtype."""
-        lists: dict[torch.dtype, list[Tensor]] = {}
-        for grad in self.gradients().values():
-            lists.setdefault(grad.dtype, []).append(local(grad))
-        return lists.values()
+        return self.placement.whole(own.double().square()).sqrt()
 
     def zero_grad(self) -> None:
         # The gradients stay allocated, so that every micro-batch uses memory alike.
@@ -145,13 +152,14 @@ class Engine:
         self.model.eval()
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         try:
-            for batch, _ in self._micro_batches(rows):
-                if must_stop():
-                    return {}
-                with self._matmuls():
-                    loss, correct = self.model(batch)
-                assert correct is not None
-                totals += torch.stack([loss.double(), correct.double()])
+            with self.model.weights_fixed():
+                for batch, _ in self._micro_batches(rows):
+                    if must_stop():
+                        return {}
+                    with self._matmuls():
+                        loss, correct = self.model(batch)
+                    assert correct is not None
+                    totals += torch.stack([loss.double(), correct.double()])
         finally:
             self.model.train()
         loss, accuracy = self.placement.sum(totals) / count_trained(rows)

@@ -78,7 +78,7 @@ def load_inputs(config: Config) -> Inputs:
     return Inputs(config, group, tokenizer, data, corpus, architecture)
 
 
-def _require_fit(data: Loaded, corpus: Corpus, architecture: PreTrainedConfig) -> None:
+def require_positions(corpus: Corpus, architecture: PreTrainedConfig) -> None:
     config = architecture.get_text_config()
     longest = corpus.shape(1).longest_example
     if longest > (positions := getattr(config, "max_position_embeddings", longest)):
@@ -86,6 +86,11 @@ def _require_fit(data: Loaded, corpus: Corpus, architecture: PreTrainedConfig) -
             f"data.max_length: an example has {longest} tokens, but the model has {positions} "
             f"positions. Set data.max_length={positions}."
         )
+
+
+def _require_fit(data: Loaded, corpus: Corpus, architecture: PreTrainedConfig) -> None:
+    require_positions(corpus, architecture)
+    config = architecture.get_text_config()
     if data.highest_token >= config.vocab_size and not data.new_tokens:
         raise InputError(
             f"model.name: the tokenizer gives token {data.highest_token}, but the model has only "

@@ -1,14 +1,16 @@
 """The optimizer that a config asks for, and the learning-rate schedule."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from finetune.compact_adamw import CompactAdamW
 from finetune.config.schema import Config, TrainConfig
 from finetune.device import synchronize
+from finetune.distributed import local
 
 
 def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
@@ -28,6 +30,31 @@ def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate
+
+
+def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+    """Update with the gradients over `divisor`. Both tensors are scalars on the device."""
+    if isinstance(optimizer, CompactAdamW):
+        if not skip.item():
+            weights = (w for group in optimizer.param_groups for w in group["params"])
+            for grads in by_dtype(w.grad for w in weights if w.grad is not None):
+                torch._foreach_div_(grads, divisor)
+            optimizer.step()
+        return
+    # The fused kernel reads these itself, as it does for GradScaler.
+    vars(optimizer).update(grad_scale=divisor, found_inf=skip.float())
+    try:
+        optimizer.step()
+    finally:
+        vars(optimizer).update(grad_scale=None, found_inf=None)
+
+
+def by_dtype(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    """What this process holds of them. One kernel serves a list only if it has one dtype."""
+    lists: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        lists.setdefault(tensor.dtype, []).append(local(tensor))
+    return lists.values()
 
 
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:

@@ -13,7 +13,7 @@ from finetune.attention.select import Selection, select_backend
 from finetune.batch import Row
 from finetune.config import Config
 from finetune.data.corpus import Corpus
-from finetune.device import DTYPES, device_name, keep_random_state
+from finetune.device import device_name, dtype_of, keep_random_state
 from finetune.distributed import Group, Placement
 from finetune.engine import Engine
 from finetune.errors import RunError
@@ -126,6 +126,9 @@ def _choose_numerics(
     sample = torch.tensor(_longest(corpus)[0].input_ids[None, :SAMPLE_TOKENS], device=device).long()
     storage = planner.footprint.describe_storage()
     log.info("storage: %s", storage)
+    stays = model.model.get_input_embeddings().weight.dtype == planner.footprint.matrices
+    if stays and not placement.sharded:
+        model.to(device)  # where it goes anyway, so that no pass below has to fetch it
     with streamed(model, device):
         centring = centre(model, sample)
         log.info("centring: %s", centring)
@@ -159,7 +162,13 @@ def _tune(
     )
     dtype, mlp_dtype = block_dtypes(choices["block_precision"])
     problem = Problem(
-        shape, model.heads, model.head_size, dtype, engine.device, model.attention_dropout
+        shape,
+        model.heads,
+        model.head_size,
+        dtype,
+        engine.device,
+        model.attention_dropout,
+        model.heads // model.key_heads,
     )
     # The row with the most examples is the hardest test of a mask.
     rows = [corpus.train[int(corpus.train.sizes.argmax())], *corpus.train[: shape.rows - 1]]
@@ -168,9 +177,11 @@ def _tune(
         chosen.name,
         chosen.backend,
         mlp_dtype,
-        DTYPES[choices["precision"]],
+        dtype_of(choices["precision"]),
         choices["compiled"],
         engine.placement.sharded,
+        in_place=engine.placement.name == Placement.name,  # the others exchange through hooks
+        fp8=choices["precision"] == "fp8",
     )
     kernels = model.tune(recipe)
     log.info("kernels: %s", kernels)
@@ -194,11 +205,12 @@ def _select_backend(
     wanted: str | Sequence[str] = config.attention.backend
     if wanted == "auto" and group.device.type == "cpu":
         wanted = list(BACKENDS)  # a choice by the clock would keep runs from repeating exactly
+    trial = problem, rows, model.refusals(), model.windows(problem.shape)
     with group.together():
-        first = select_backend(wanted, problem, rows, model.refusals()) if group.is_main else None
+        first = select_backend(wanted, *trial) if group.is_main else None
     name = group.gather(first.name if first else "")[0]
     with group.together():
-        return first or select_backend(name, problem, rows, model.refusals())
+        return first or select_backend(name, *trial)
 
 
 def rehearse(engine: Engine, checker: Checker | None, corpus: Corpus) -> None:

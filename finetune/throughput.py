@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from finetune.batch import Row, count_tokens
-from finetune.device import peak_flops
-from finetune.engine import Engine
+from finetune.model import Family
 
 
 class Throughput:
@@ -14,8 +11,8 @@ class Throughput:
     causal attention.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        model = engine.model
+    def __init__(self, model: Family, peak_flops: float | None) -> None:
+        """`peak_flops`: of all devices together, in half precision."""
         matrices = {weight for weight in model.parameters() if weight.ndim > 1}
         embedding = model.model.get_input_embeddings().weight
         if embedding is not model.model.get_output_embeddings().weight:
@@ -25,8 +22,7 @@ class Throughput:
             for w in matrices  # a byte of codes holds two weights
         )
         self._per_pair = 6 * model.layers * model.heads * model.head_size
-        self._peak = None if model.recipe.dtype == torch.float32 else peak_flops(engine.device)
-        self._devices = engine.group.size
+        self._peak = peak_flops
 
     def metrics(self, rows: Sequence[Row], seconds: float) -> dict[str, float]:
         tokens = count_tokens(rows)
@@ -34,5 +30,5 @@ class Throughput:
         if self._peak:
             pairs = sum(len(example.input_ids) ** 2 for row in rows for example in row)
             flops = tokens * self._per_token + pairs * self._per_pair
-            metrics["perf/mfu"] = flops / seconds / (self._peak * self._devices)
+            metrics["perf/mfu"] = flops / seconds / self._peak
         return metrics

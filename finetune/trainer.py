@@ -57,7 +57,7 @@ class Trainer:
         self.guard = guard
         self.sampler = Sampler(corpus.train, config.train)
         self.schedule = Schedule(config.parity.every, self.sampler.steps, self.history.step + 1)
-        self.throughput = Throughput(self.engine)
+        self.throughput = Throughput(self.engine.model, self.engine.peak_flops)
         self.memory = MemoryMeter(self.engine.device)
 
     def train(self) -> bool:

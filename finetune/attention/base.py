@@ -22,10 +22,21 @@ class Problem:
     dtype: torch.dtype
     device: torch.device
     dropout: float = 0.0
+    group: int = 1  # query heads that share one head of keys and values
+    window: int | None = None  # how many tokens a token sees at most, itself included
 
     @property
     def scale(self) -> float:
         return self.head_size**-0.5
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether being causal is not enough."""
+        return self.shape.packed or self.window is not None
+
+    def spread(self, part: Tensor) -> Tensor:
+        """Keys or values with a head for each query head, for a kernel that takes no fewer."""
+        return part if self.group == 1 else part.repeat_interleave(self.group, 2)
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class Support:
 
 
 class Backend(ABC):
-    """Each token attends to itself and to the earlier tokens of its own example."""
+    """Each token attends to itself and to the earlier tokens of its own example, in its window."""
 
     support: ClassVar[Support]
 
@@ -74,4 +85,6 @@ class Backend(ABC):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Any, dropout: float
     ) -> Tensor:
-        """All tensors are [rows, length, heads, head_size]. Must compile as part of one graph."""
+        """All tensors are [rows, length, heads, head_size], with fewer heads of keys and values
+        in groups. Only a head is sure to be contiguous. Must compile as part of one graph.
+        """

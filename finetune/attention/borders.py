@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 
-def segment_starts(positions: Tensor) -> Tensor:
-    """[rows, length]: for each token, the index in its row at which its example starts."""
-    return torch.arange(positions.shape[1], device=positions.device) - positions
+def first_visible(positions: Tensor, window: int | None) -> Tensor:
+    """[rows, length]: for each token, the index in its row of the first token that it sees."""
+    back = positions if window is None else positions.clamp(max=window - 1)
+    return torch.arange(positions.shape[1], device=positions.device) - back
 
 
 def segment_offsets(positions: Tensor, segments: int) -> Tensor:
@@ -19,7 +20,8 @@ def segment_offsets(positions: Tensor, segments: int) -> Tensor:
     return torch.searchsorted(numbers, wanted, out_int32=True)
 
 
-def visible(positions: Tensor) -> Tensor:
+def visible(positions: Tensor, window: int | None) -> Tensor:
     """bool [rows, 1, queries, keys]: whether a query may attend to a key."""
     index = torch.arange(positions.shape[1], device=positions.device)
-    return (index <= index.unsqueeze(1)) & (index >= segment_starts(positions)[:, None, :, None])
+    first = first_visible(positions, window)
+    return (index <= index.unsqueeze(1)) & (index >= first[:, None, :, None])

@@ -1,4 +1,8 @@
-"""cuDNN's fused attention: causal on rows of one example, with an additive mask on packed ones."""
+"""cuDNN's fused attention: causal, and with an additive mask for packed rows or a window.
+
+Its own form for packed rows is not used: PyTorch 2.11 takes the head size for the longest example
+when it sizes the backward pass's workspace, which the kernel then overruns.
+"""
 
 import torch
 from torch import Tensor
@@ -11,12 +15,12 @@ class Cudnn(Backend):
     support = Support((8, 0), HALF, head_sizes=range(8, 257, 8), dropout=False)
 
     def layout(self, positions: Tensor) -> Tensor | None:
-        if not self.problem.shape.packed:
+        if not self.problem.needs_mask:
             return None
         # Finite, so that a tile with nothing visible gives no NaN, and far enough from the
         # fp32 limit for the kernel to scale it.
         hidden = max(-1e30, torch.finfo(self.problem.dtype).min)
-        mask = visible(positions)
+        mask = visible(positions, self.problem.window)
         return torch.full_like(mask, hidden, dtype=self.problem.dtype).masked_fill_(mask, 0)
 
     def attend(

@@ -1,12 +1,18 @@
 """PyTorch's build of FlashAttention, on sequences of varying length."""
 
+import inspect
+from typing import Any
+
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from finetune.attention.base import HALF, Backend, Support
 from finetune.attention.borders import segment_offsets
 
-CAUSAL = (-1, 0)  # as a window: everything to the left, nothing to the right
+# Later versions of PyTorch must be told that heads may be shared, and 2.11 must not.
+GROUPED: dict[str, Any] = dict.fromkeys(
+    {"enable_gqa"} & inspect.signature(varlen_attn).parameters.keys(), True
+)
 
 
 class Flash(Backend):
@@ -18,7 +24,7 @@ class Flash(Backend):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
     ) -> Tensor:
-        longest = self.problem.shape.longest_example
+        longest, window = self.problem.shape.longest_example, self.problem.window
         output = varlen_attn(
             query.flatten(0, 1),
             key.flatten(0, 1),
@@ -28,7 +34,8 @@ class Flash(Backend):
             longest,
             longest,
             scale=self.problem.scale,
-            window_size=CAUSAL,
+            window_size=(window - 1 if window else -1, 0),  # to the left, and to the right
+            **GROUPED,
         )
         assert isinstance(output, Tensor)
         return output.view(query.shape)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from finetune.attention.base import Backend, Problem, Support
-from finetune.attention.borders import segment_starts
+from finetune.attention.borders import first_visible
 
 
 class Flex(Backend):
@@ -18,7 +18,7 @@ class Flex(Backend):
         self._kernel = torch.compile(flex_attention, fullgraph=True, dynamic=False)
 
     def layout(self, positions: Tensor) -> BlockMask:
-        starts = segment_starts(positions)
+        starts = first_visible(positions, self.problem.window)
 
         def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (key >= starts[row, query])
@@ -30,6 +30,7 @@ class Flex(Backend):
         self, query: Tensor, key: Tensor, value: Tensor, layout: BlockMask, dropout: float
     ) -> Tensor:
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-        output = self._kernel(query, key, value, block_mask=layout, scale=self.problem.scale)
+        scale, grouped = self.problem.scale, self.problem.group > 1
+        output = self._kernel(query, key, value, None, layout, scale, enable_gqa=grouped)
         assert isinstance(output, Tensor)
         return output.transpose(1, 2)

@@ -11,11 +11,13 @@ class Sdpa(Backend):
     support = Support()
 
     def layout(self, positions: Tensor) -> Tensor | None:
-        return visible(positions) if self.problem.shape.packed else None
+        return visible(positions, self.problem.window) if self.problem.needs_mask else None
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor | None, dropout: float
     ) -> Tensor:
+        # With a mask or in fp32, shared heads would send PyTorch to its slowest kernel.
+        key, value = self.problem.spread(key), self.problem.spread(value)
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
         output = scaled_dot_product_attention(
             query, key, value, layout, dropout, is_causal=layout is None, scale=self.problem.scale

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from finetune.attention import BACKENDS, Backend, Problem
@@ -25,18 +26,20 @@ def select_backend(
     problem: Problem,
     rows: Sequence[Row],
     refusals: Mapping[str, str],
+    windows: Sequence[int | None] = (None,),
 ) -> Selection:
     """For `auto`, the fastest backend that is right on `rows`; otherwise the first right one.
 
-    `refusals` holds the backends that the model rules out, with the reason.
+    `refusals` holds the backends that the model rules out, with the reason. `windows` holds those of
+    its layers.
     """
     fastest = wanted == "auto"
     names = list(BACKENDS) if fastest else [wanted] if isinstance(wanted, str) else wanted
-    trial = Trial(problem, rows)
+    trials = [Trial(replace(problem, window=window), rows) for window in windows]
     outcomes: dict[str, Outcome] = {}
     for name in names:
         refusal = refusals.get(name)
-        outcomes[name] = Outcome(failure=refusal) if refusal else trial.run(BACKENDS[name], fastest)
+        outcomes[name] = Outcome(failure=refusal) if refusal else _try(name, trials, fastest)
         if outcomes[name].backend and not fastest:
             break
     working = {name: outcome.backend for name, outcome in outcomes.items() if outcome.backend}
@@ -59,13 +62,20 @@ def select_backend(
         ),
     )
     reason = "the fastest" if fastest else f"the first of {', '.join(names)}"
-    trials = [
-        {"backend": name, "milliseconds": o.milliseconds, "error": o.error, "failure": o.failure}
-        for name, o in outcomes.items()
-    ]
+    results = [outcome.figures(name) for name, outcome in outcomes.items()]
     return Selection(
-        chosen, working[chosen], f"{reason} whose values and gradients are right", trials
+        chosen, working[chosen], f"{reason} whose values and gradients are right", results
     )
+
+
+def _try(name: str, trials: Sequence[Trial], timed: bool) -> Outcome:
+    """The first failure, or else the worst error and the mean time."""
+    outcomes = [trial.run(BACKENDS[name], timed) for trial in trials]
+    if failed := [outcome for outcome in outcomes if outcome.failure]:
+        return failed[0]
+    milliseconds = sum(outcome.milliseconds or 0 for outcome in outcomes) / len(outcomes)
+    error = max(outcome.error or 0 for outcome in outcomes)
+    return Outcome(outcomes[0].backend, error=error, milliseconds=milliseconds if timed else None)
 
 
 def _line(name: str, outcome: Outcome, chosen: str) -> tuple[str, ...]:

@@ -1,9 +1,11 @@
 """Check one backend's values and gradients on the run's real shape, and time it."""
 
+import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from finetune.errors import first_line
 # what a wrong mask gives.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 RESULTS = ("output", "query gradient", "key gradient", "value gradient")
+ROUNDS, ROUND_S, MOST_CALLS = 5, 0.02, 8  # of a timing
+MOST_SCORES = 2**24  # that the exact result holds at once, unless one head has more
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Outcome:
     failure: str | None = None
     error: float | None = None
     milliseconds: float | None = None
+
+    def figures(self, name: str) -> dict[str, Any]:
+        return {"backend": name} | {k: v for k, v in vars(self).items() if k != "backend"}
 
 
 class Trial:
@@ -36,14 +43,16 @@ class Trial:
         self.positions = collate(rows, shape, device).positions
         random = torch.Generator(device).manual_seed(0)
         size = (shape.rows, shape.length, problem.heads, problem.head_size)
-        *self.inputs, self.grad = (
-            torch.randn(size, generator=random, device=device).to(problem.dtype) for _ in range(4)
+        shared = (*size[:2], problem.heads // problem.group, problem.head_size)
+        self.grad, *self.inputs = (
+            torch.randn(shape, generator=random, device=device).to(problem.dtype)
+            for shape in (size, size, shared, shared)
         )
         self.is_real = torch.zeros((*size[:2], 1, 1), dtype=torch.bool, device=device)
-        self.expected = [torch.zeros(size, device=device) for _ in RESULTS]
+        self.expected = [torch.zeros_like(p).float() for p in (self.grad, *self.inputs)]
         for place in _places(rows):
             self.is_real[place] = True
-            alone = _exact([part[place] for part in self.inputs], self.grad[place], problem.scale)
+            alone = _exact([part[place] for part in self.inputs], self.grad[place], problem)
             for whole, part in zip(self.expected, alone, strict=True):
                 whole[place] = part
         self.grad *= self.is_real
@@ -76,17 +85,19 @@ class Trial:
         ]
 
     def _time(self, backend: Backend, layout: object) -> float:
-        # On a GPU calls are queued back to back, as a model's layers are.
-        rounds, calls = (5, 8) if self.problem.device.type == "cuda" else (1, 1)
-        seconds = []
-        for _ in range(rounds):
+        def seconds(calls: int) -> float:
             synchronize(self.problem.device)
             start = time.perf_counter()
-            for _ in range(calls):
+            for _ in range(calls):  # queued back to back, as a model's layers are
                 self._differentiate(backend, layout)
             synchronize(self.problem.device)
-            seconds.append((time.perf_counter() - start) / calls)
-        return 1000 * statistics.median(seconds)
+            return (time.perf_counter() - start) / calls
+
+        first = seconds(1)
+        if self.problem.device.type != "cuda":
+            return 1000 * first
+        calls = min(math.ceil(ROUND_S / first), MOST_CALLS)
+        return 1000 * statistics.median(seconds(calls) for _ in range(ROUNDS))
 
 
 def _places(rows: Sequence[Row]) -> Iterator[tuple[int, slice]]:
@@ -97,15 +108,20 @@ def _places(rows: Sequence[Row]) -> Iterator[tuple[int, slice]]:
             yield index, slice(start, end)
 
 
-def _exact(inputs: Sequence[Tensor], grad: Tensor, scale: float) -> tuple[Tensor, ...]:
+def _exact(inputs: Sequence[Tensor], grad: Tensor, problem: Problem) -> tuple[Tensor, ...]:
     """Causal attention on one example, [length, heads, head_size], and its gradients."""
     query, key, value = (part.float().detach().requires_grad_() for part in inputs)
-    future = torch.ones(len(query), len(query), dtype=torch.bool, device=query.device).triu(1)
+    length, heads, _ = query.shape
+    index = torch.arange(length, device=query.device, dtype=torch.int32)
+    hidden = (index > index[:, None]) | (index <= index[:, None] - (problem.window or length))
     outputs = []
-    for head in range(query.shape[1]):  # one at a time: the scores are quadratic in the length
-        scores = query[:, head] @ key[:, head].T * scale
-        outputs.append(scores.masked_fill(future, -torch.inf).softmax(-1) @ value[:, head])
+    for own in torch.arange(heads, device=query.device).split(MOST_SCORES // length**2 or 1):
+        shared = own // problem.group
+        scores = torch.einsum("qhd,khd->hqk", query[:, own], key[:, shared]) * problem.scale
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        output = torch.einsum("hqk,khd->qhd", weights, value[:, shared])
         # Through a product, since cuBLAS warns if it is the first to run in autograd's thread.
-        (outputs[-1] * grad[:, head]).sum().backward()
+        (output * grad[:, own]).sum().backward()
+        outputs.append(output.detach())
     grads = [part.grad for part in (query, key, value) if part.grad is not None]
-    return torch.stack(outputs, 1).detach(), *grads
+    return torch.cat(outputs, 1), *grads

@@ -33,9 +33,11 @@ class Xformers(Backend):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
     ) -> Tensor:
-        parts = (part.flatten(0, 1).unsqueeze(0) for part in (query, key, value))
-        longest = self.problem.shape.longest_example
-        output, _ = _forward(*parts, layout, longest, self.problem.scale, self._flash)
+        problem = self.problem
+        key, value = problem.spread(key), problem.spread(value)  # its backward pass has no groups
+        parts = (part.flatten(0, 1).unsqueeze(0).contiguous() for part in (query, key, value))
+        longest, window = problem.shape.longest_example, problem.window or 0
+        output, _ = _forward(*parts, layout, longest, window, problem.scale, self._flash)
         return output.view(query.shape)
 
 
@@ -56,11 +58,12 @@ def _library() -> Any:
     return fmha
 
 
-def _mask(offsets: Tensor, longest: int) -> Any:
+def _mask(offsets: Tensor, longest: int, window: int) -> Any:
     masks = _library().attn_bias
     # The host's copy of the offsets only serves to check that queries and keys agree.
     info = masks._SeqLenInfo(seqstart=offsets, max_seqlen=longest, min_seqlen=0, seqstart_py=[])
-    return masks.BlockDiagonalCausalMask(q_seqinfo=info, k_seqinfo=info)
+    mask = masks.BlockDiagonalCausalMask(q_seqinfo=info, k_seqinfo=info)
+    return mask.make_local_attention(window) if window else mask
 
 
 def _kernels(flash: bool) -> Any:
@@ -74,11 +77,12 @@ def _forward(
     value: Tensor,
     offsets: Tensor,
     longest: int,
+    window: int,
     scale: float,
     flash: bool,
 ) -> tuple[Tensor, Tensor]:
     output, logsumexp = _library().memory_efficient_attention_forward_requires_grad(
-        query, key, value, _mask(offsets, longest), scale=scale, op=_kernels(flash).FwOp
+        query, key, value, _mask(offsets, longest, window), scale=scale, op=_kernels(flash).FwOp
     )
     return output.contiguous(), logsumexp.contiguous()
 
@@ -90,6 +94,7 @@ def _forward_shapes(
     value: Tensor,
     offsets: Tensor,
     longest: int,
+    window: int,
     scale: float,
     flash: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -101,11 +106,11 @@ def _forward_shapes(
 
 @torch.library.custom_op("finetune::xformers_backward", mutates_args=())
 def _backward(
-    tensors: list[Tensor], offsets: Tensor, longest: int, scale: float, flash: bool
+    tensors: list[Tensor], offsets: Tensor, longest: int, window: int, scale: float, flash: bool
 ) -> list[Tensor]:
     """tensors: the output's gradient, the output, its logsumexp, query, key and value."""
     grads = _library().memory_efficient_attention_backward(
-        *tensors, _mask(offsets, longest), scale=scale, op=_kernels(flash).BwOp
+        *tensors, _mask(offsets, longest, window), scale=scale, op=_kernels(flash).BwOp
     )
     return [grad.contiguous() for grad in grads]
 
@@ -122,7 +127,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *tensors, offsets = ctx.saved_tensors
-    return *_backward([grad, *tensors], offsets, *ctx.options), None, None, None, None
+    return *_backward([grad, *tensors], offsets, *ctx.options), *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

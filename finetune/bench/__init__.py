@@ -1,1 +1,1 @@
-"""`finetune bench`: the real trainer beside a plain transformers loop, on random weights."""
+"""`finetune bench`: the real trainer beside other ways to train the same model."""

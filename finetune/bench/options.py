@@ -1,34 +1,120 @@
 """What a benchmark can be asked for."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-# The published architectures, as hidden size, layers and heads.
+
+def _neox(width: int, layers: int, heads: int) -> dict[str, Any]:
+    return {
+        "model_type": "gpt_neox",
+        "vocab_size": 50304,
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "dtype": "float16",
+    }
+
+
+def _llama(width: int, mlp_width: int, layers: int, tied: bool) -> dict[str, Any]:
+    return _neox(width, layers, heads=32) | {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "intermediate_size": mlp_width,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": tied,
+        "dtype": "bfloat16",
+    }
+
+
+# The published architectures, as in their config.json.
 SHAPES = {
-    "pythia-14m": (128, 6, 4),
-    "pythia-70m": (512, 6, 8),
-    "pythia-160m": (768, 12, 12),
-    "pythia-410m": (1024, 24, 16),
-    "pythia-1.4b": (2048, 24, 16),
-    "pythia-2.8b": (2560, 32, 32),
-    "pythia-6.9b": (4096, 32, 32),
-    "pythia-12b": (5120, 36, 40),
-    "neox-20b": (6144, 44, 64),
+    "pythia-14m": _neox(128, 6, 4),
+    "pythia-70m": _neox(512, 6, 8),
+    "pythia-160m": _neox(768, 12, 12),
+    "pythia-410m": _neox(1024, 24, 16),
+    "pythia-1.4b": _neox(2048, 24, 16),
+    "pythia-2.8b": _neox(2560, 32, 32),
+    "pythia-6.9b": _neox(4096, 32, 32),
+    "pythia-12b": _neox(5120, 36, 40),
+    "neox-20b": _neox(6144, 44, 64),
+    "llama-3.2-1b": _llama(2048, 8192, 16, tied=True),
+    "llama-3.1-8b": _llama(4096, 14336, 32, tied=False),
 }
+USUAL_SHAPE = "pythia-1.4b"
+
+
+class Peer(NamedTuple):
+    """A way to train the stock model. Unless its weights are bf16, they are fp32, under autocast."""
+
+    title: str
+    attention: str = "sdpa"
+    bf16_weights: bool = False
+    compiled: bool = False
+    liger: bool = False
+
+
+PEERS = {
+    "eager": Peer("transformers eager", attention="eager"),
+    "sdpa": Peer("transformers SDPA"),
+    "sdpa-bf16": Peer("SDPA, bf16 weights", bf16_weights=True),
+    "sdpa-compiled": Peer("SDPA, compiled", compiled=True),
+    "liger": Peer("Liger, bf16 weights", bf16_weights=True, liger=True),
+}
+ATTENTION_LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
 WARM_UP_STEPS = 2
+RANDOM = "random"
 DEFAULTS = {
-    "model.name": "random",
-    "data.train": "random",
+    "model.name": RANDOM,
+    "data.train": RANDOM,
     "train.batch_size": 32,
     "train.steps": 8,
+    "output": "runs/bench",
 }
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shape", choices=SHAPES, default="pythia-1.4b", help="the model")
+    parser.add_argument(
+        "--shape",
+        choices=SHAPES,
+        help=f"random weights of this shape ({USUAL_SHAPE}, unless model.name is given)",
+    )
     parser.add_argument(
         "--lengths",
         choices=("full", "mixed"),
-        default="full",
-        help="examples that each fill a row, or of all lengths up to that",
+        help="random examples that each fill a row (the default), or of all lengths up to that",
     )
-    parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
+    parser.add_argument(
+        "--peers",
+        type=_list_of(_peer),
+        metavar="LIST",
+        help=f"some of {','.join(PEERS)}, or none (all that can run the model)",
+    )
+    parser.add_argument(
+        "--attention",
+        type=_list_of(_length),
+        metavar="LIST",
+        help="the row lengths at which to time each attention backend alone, or none "
+        f"({ATTENTION_LENGTHS[0]} to {ATTENTION_LENGTHS[-1]}; on a CPU, the first)",
+    )
+
+
+def _list_of(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def split(text: str) -> list[Any]:
+        items = () if text == "none" else text.split(",")
+        return list(dict.fromkeys(read(item.strip()) for item in items))
+
+    return split
+
+
+def _peer(name: str) -> str:
+    if name not in PEERS:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)}")
+    return name
+
+
+def _length(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and 16 <= int(text) <= 2**17):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a length from 16 to {2**17}")
+    return int(text)

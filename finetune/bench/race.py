@@ -1,101 +1,119 @@
 """Run each contender in a process of its own, and compare them."""
 
 import argparse
-import statistics
+import logging
+import time
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from finetune.bench.options import DEFAULTS, WARM_UP_STEPS
+from finetune.bench.options import DEFAULTS, PEERS, RANDOM, USUAL_SHAPE, WARM_UP_STEPS
 from finetune.config import Config, apply_overrides
+from finetune.durable import replace_text, writing
 from finetune.errors import InputError, RunError
 from finetune.memory.settings import request_expandable_segments
+from finetune.metrics import to_json
 from finetune.process import in_new_process
-from finetune.text import table
 
-OURS, PEER = "finetune", "transformers"
-COLUMNS = {
-    "micro_batch_size": ("rows at once", "d"),
-    "checkpointing": ("recomputed", "d"),
-    "attention": ("attention", ""),
-    "block_precision": ("blocks", ""),
-    "tokens_per_s": ("tokens/s", ",.0f"),
-    "mfu": ("MFU", ".1%"),
-    "estimated_gib": ("estimated GiB", ".2f"),
-    "allocated_gib": ("allocated GiB", ".2f"),
-    "reserved_gib": ("reserved GiB", ".2f"),
-    "driver_allocations": ("driver allocations", "d"),
-    "last_loss": ("last loss", ".4f"),
-}
+log = logging.getLogger(__name__)
+
+OURS = "finetune"
+FORMAT_VERSION = 1
+Work = tuple[str | None, str | None]  # the fields of a `Workload`, whose module imports torch
 
 
 def race(args: argparse.Namespace) -> dict[str, Any]:
     config = apply_overrides(DEFAULTS, args.overrides)
-    if config.model.name != "random" or [s.path for s in config.data.train] != ["random"]:
-        raise InputError("bench: the model and data are random. Use --shape and --lengths.")
-    if (config.train.steps or 0) <= WARM_UP_STEPS:
-        raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
-    ours = in_new_process(_measure, config, args.shape, args.lengths, None)
+    work, folder = _work(config, args), Path(config.output).expanduser()
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    if "liger" in (args.peers or ()) and (refusal := in_new_process(_liger_refusal, config, work)):
+        raise InputError(f"--peers: {refusal}. Leave liger out.")
+
+    results = {}
+    for name in (OURS, *(PEERS if args.peers is None else args.peers)):
+        log.info("bench: %s", name)
+        results[name] = in_new_process(_contend, name, config, work, time.time())
+    ours = results[OURS]
+    for name, peer in results.items():
+        if name != OURS and "failure" not in peer:
+            peer["speed_ratio"] = ours["tokens_per_s"] / peer["tokens_per_s"]
+            if "allocated_gib" in ours:
+                peer["memory_ratio"] = ours["allocated_gib"] / peer["allocated_gib"]
+    packages = ["torch", "transformers"]
+    packages += ["liger-kernel"] * ("speed_ratio" in results.get("liger", {}))
+    packages += ["torchao"] * (ours["precision"] == "fp8")
     report: dict[str, Any] = {
-        "shape": args.shape,
-        "lengths": args.lengths,
+        "version": FORMAT_VERSION,
+        "model": work[0] or config.model.name,
+        "lora_rank": config.lora.rank,
+        "data": f"{work[1]} lengths" if work[1] else ", ".join(s.path for s in config.data.train),
         "rows": config.train.batch_size,
         "row_length": config.data.max_length,
         "device": ours["device"],
-        "versions": {name: version(name) for name in ("torch", "transformers")},
-        "results": {OURS: ours},
+        "versions": {name: version(name) for name in packages},
+        "results": results,
+        "passed": not ours["parity_failures"],
+        "output": str(folder),
     }
-    if not args.no_peer:
-        peer = in_new_process(_measure, config, args.shape, args.lengths, ours["micro_batch_size"])
-        report["results"][PEER] = peer
-        report["speed_ratio"] = ours["tokens_per_s"] / peer["tokens_per_s"]
-        if "allocated_gib" in ours:
-            report["memory_ratio"] = ours["allocated_gib"] / peer["allocated_gib"]
+    _save(report, folder)  # so that nothing is lost if the rest is interrupted
+    if args.attention != []:
+        report["attention"] = in_new_process(_time_attention, config, work, args.attention)
+        _save(report, folder)
     return report
 
 
-def _measure(config: Config, shape: str, lengths: str, peer_rows: int | None) -> dict[str, Any]:
-    """Ours, or the peer at `peer_rows` rows at once. Both get the same allocator settings."""
-    requested = config.memory.preallocate and request_expandable_segments()
+def _work(config: Config, args: argparse.Namespace) -> Work:
+    has_model = config.model.name != RANDOM
+    has_data = [source.path for source in config.data.train] != [RANDOM]
+    if has_data and not has_model:
+        raise InputError("data.train: text needs a tokenizer. Give model.name too.")
+    if has_data and args.lengths:
+        raise InputError("--lengths is for random examples. Leave it out, or data.train.")
+    if args.shape and has_model and not has_data:
+        raise InputError("model.name: beside --shape it only tokenizes data.train. Give one.")
+    if (config.train.steps or 0) <= WARM_UP_STEPS:
+        raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
+    shape = args.shape or (None if has_model else USUAL_SHAPE)
+    return shape, None if has_data else args.lengths or "full"
+
+
+def _save(report: dict[str, Any], folder: Path) -> None:
+    from finetune.bench.plot import plot
+
+    with writing(folder):
+        replace_text(folder / "bench.json", to_json(report, indent=2) + "\n")
+        replace_text(folder / "bench.svg", plot(report))
+
+
+def _contend(name: str, config: Config, work: Work, started: float) -> dict[str, Any]:
+    """All get the same allocator settings."""
+    expandable = config.memory.preallocate and request_expandable_segments()
     import torch
 
-    from finetune.bench.contenders import run_ours, run_transformers
+    from finetune.bench.ours import run_ours
+    from finetune.bench.peers import run_peer
+    from finetune.bench.workload import Workload
 
     try:
-        if peer_rows:
-            records, choices = run_transformers(config, shape, lengths, peer_rows)
-        else:
-            records, choices = run_ours(config, shape, lengths, requested)
+        if name == OURS:
+            return run_ours(config, Workload(*work), started, expandable)
+        return run_peer(config, Workload(*work), started, PEERS[name])
     except torch.OutOfMemoryError:
-        name = PEER if peer_rows else OURS
-        raise RunError(f"bench: {name} ran out of memory. Lower train.micro_batch_size.") from None
-    timed = [record for record in records if record["step"] > WARM_UP_STEPS]
-    result = choices | {"last_loss": timed[-1]["train/loss"]}
-    for key in timed[-1]:
-        group, _, name = key.partition("/")
-        if group == "perf":
-            result[name] = statistics.median(record[key] for record in timed)
-        elif group == "memory":
-            result[name] = timed[-1][key]
-    return result
+        if name == OURS:
+            raise RunError("bench: out of memory. Lower train.micro_batch_size.") from None
+        return {"failure": "out of memory"}
 
 
-def render(report: dict[str, Any]) -> str:
-    rows = [("", *(title for title, _ in COLUMNS.values()))]
-    for name, result in report["results"].items():
-        cells = (
-            format(result[k], style) if k in result else "-" for k, (_, style) in COLUMNS.items()
-        )
-        rows.append((name, *cells))
-    title = "{shape}, {rows} x {row_length} tokens a step, {lengths} lengths, on {device}"
-    versions = ", ".join(" ".join(pair) for pair in report["versions"].items())
-    lines = [f"{title.format(**report)} ({versions})", table(rows)]
-    ours = report["results"][OURS]
-    if checks := ours["parity_seconds"]:
-        lines.append(
-            f"{len(checks)} parity checks of {statistics.median(checks):.2f} s took "
-            f"{ours['parity_share']:.1%} of the run, and are not in the tokens/s"
-        )
-    for key, what in (("speed_ratio", "tokens/s"), ("memory_ratio", "peak memory")):
-        if key in report:
-            lines.append(f"{report[key]:.2f}x the {what} of {PEER}")
-    return "\n".join(lines)
+def _liger_refusal(config: Config, work: Work) -> str | None:
+    from finetune.bench.peers import liger_refusal
+    from finetune.bench.workload import Workload
+
+    return liger_refusal(Workload(*work).architecture(config).model_type)
+
+
+def _time_attention(config: Config, work: Work, lengths: list[int] | None) -> dict[str, Any]:
+    from finetune.bench.attention import time_attention
+    from finetune.bench.workload import Workload
+
+    return time_attention(config, Workload(*work), lengths)

@@ -1,39 +1,60 @@
-"""The random model and data that every contender gets."""
+"""The model and data that every contender gets."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GPTNeoXConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from finetune.batch import IGNORED, Example
 from finetune.bench.options import SHAPES
 from finetune.config import Config
 from finetune.data.corpus import Corpus, build_corpus
 from finetune.data.examples import Examples
-from finetune.model.load import empty_model
+from finetune.errors import InputError
+from finetune.inputs import load_inputs, require_positions
+from finetune.model.load import empty_model, load_architecture, load_model
 from finetune.model.storage import loading_dtype
 
-VOCABULARY = 50304
+
+class Workload(NamedTuple):
+    shape: str | None  # of random weights; else those of `model.name`
+    lengths: str | None  # of random examples; else those of `data.train`
+
+    def architecture(self, config: Config) -> PreTrainedConfig:
+        if self.shape:
+            return architecture(self.shape, config)
+        return load_architecture(config.model.name)
+
+    def model(self, config: Config, device: torch.device) -> PreTrainedModel:
+        if self.shape:
+            return random_model(self.shape, config, device)
+        return load_model(config.model.name, loading_dtype(config, self.architecture(config).dtype))
+
+    def corpus(self, config: Config) -> Corpus:
+        published = self.architecture(config)
+        if self.lengths:
+            corpus = random_corpus(self.lengths, config, published.get_text_config().vocab_size)
+            require_positions(corpus, published)
+            return corpus
+        inputs = load_inputs(config)
+        if inputs.data.highest_token >= published.get_text_config().vocab_size:
+            raise InputError(
+                f"data.train: it has token {inputs.data.highest_token}, which the benchmark's model "
+                "lacks. Use another tokenizer, and no data.special_tokens."
+            )
+        return inputs.corpus
 
 
-def architecture(shape: str, config: Config) -> GPTNeoXConfig:
-    width, layers, heads = SHAPES[shape]
-    return GPTNeoXConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        max_position_embeddings=config.data.max_length,
-        dtype=torch.float16,
-    )
+def architecture(shape: str, config: Config) -> PreTrainedConfig:
+    return AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=config.data.max_length)
 
 
 def filled_model(
-    published: GPTNeoXConfig, matrix: Callable[[str, torch.Size], Tensor]
+    published: PreTrainedConfig, matrix: Callable[[str, torch.Size], Tensor]
 ) -> PreTrainedModel:
     """`matrix` gives the values for a name and a shape. Norms are one, and biases zero."""
     model = empty_model(published)
@@ -61,7 +82,7 @@ def random_model(shape: str, config: Config, device: torch.device) -> PreTrained
     return model
 
 
-def random_corpus(lengths: str, config: Config) -> Corpus:
+def random_corpus(lengths: str, config: Config, vocabulary: int = 50304) -> Corpus:
     """Enough examples that no step is short. Mixed lengths are uniform in their logarithm."""
     random = np.random.default_rng(config.train.seed)
     longest = config.data.max_length
@@ -74,7 +95,7 @@ def random_corpus(lengths: str, config: Config) -> Corpus:
                 length = round(
                     math.exp(random.uniform(math.log(max(longest / 64, 2)), math.log(longest)))
                 )
-            input_ids = random.integers(VOCABULARY, size=length, dtype=np.int32)
+            input_ids = random.integers(vocabulary, size=length, dtype=np.int32)
             labels = input_ids.copy()
             labels[0] = IGNORED
             made.append(Example(input_ids, labels))

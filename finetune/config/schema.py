@@ -118,8 +118,8 @@ class TrainConfig(Section):
     max_grad_norm: Annotated[float, Field(ge=0)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     shuffle: bool = True
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    block_precision: Literal["auto", "bf16", "fp16-attention", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    block_precision: Literal["auto", "bf16", "fp16-attention", "fp16", "fp8"] = "auto"
     weight_dtype: Literal["auto", "fp32", "bf16"] = "auto"
     optimizer_state: Literal["auto", "fp32", "bf16", "8bit"] = "auto"
     compile: Auto | bool = "auto"

@@ -9,15 +9,13 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from finetune.batch import BatchShape
+from finetune.batch import TILE, BatchShape
 from finetune.config.schema import Config, DataConfig
 from finetune.data.examples import Examples, Rows
 from finetune.data.mix import count_overlap, hold_out, weigh
 from finetune.data.pack import pack
 
 log = logging.getLogger(__name__)
-
-TILE = 128  # the attention kernels' block of tokens
 
 
 @dataclass(frozen=True)

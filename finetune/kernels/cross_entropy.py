@@ -1,21 +1,25 @@
 """Cross entropy over a large vocabulary, a chunk of tokens at a time.
 
-Only one chunk's logits exist at once. When training, each chunk's gradients are formed as soon
-as its logits are, so nothing is kept or computed twice.
+Only one chunk's logits exist at once, and only for tokens that are trained. When training, each
+chunk's gradients are formed as soon as its logits are, so nothing is kept or computed twice.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from finetune.batch import IGNORED
+from finetune.batch import IGNORED, TILE
+from finetune.device import has_triton
+from finetune.kernels.matmul import add_product
 
-# Logits a chunk. A GPU needs large matmuls to be busy; a CPU is faster within its caches.
-COMPILED_CHUNK = 2**28
+# Logits a chunk. A GPU needs large matmuls to be busy; a CPU is faster within its caches. The plain
+# code has several fp32 copies of a chunk, and the kernel none.
+KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
 
@@ -25,28 +29,31 @@ class Scores(NamedTuple):
     correct: Tensor | None = None  # trained tokens that were the top guess; without gradients only
 
 
-def _loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return torch.nn.functional.cross_entropy(
-        logits.float(), targets, ignore_index=IGNORED, reduction="sum"
-    )
-
-
-def _loss_and_correct(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return _loss(logits, targets), (logits.argmax(-1) == targets).sum()
-
-
-def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """logits: [tokens, vocabulary]. The gradient has their shape and dtype."""
+def score_chunk(logits: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
+    """The summed loss of [tokens, vocabulary]. To differentiate puts its gradient in their place."""
     targets = targets.unsqueeze(1)
     trained = targets != IGNORED
     log_probs = logits.float().log_softmax(-1)
     loss = -(log_probs.gather(1, targets.clamp(min=0)) * trained).sum()
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    return loss, log_probs.exp_().add_(is_target, alpha=-1).mul_(trained).to(logits.dtype)
+    if differentiate:
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+        logits.copy_(log_probs.exp_().add_(is_target, alpha=-1).mul_(trained))
+    return loss
 
 
-def count_chunks(elements: int, budget: int) -> int:
-    return max(2, math.ceil(elements / budget))
+def chunk_tokens(tokens: int, vocabulary: int, budget: int) -> int:
+    """Never all of them, and where that leaves a choice, whole tiles."""
+    most = max(min(budget // vocabulary, math.ceil(tokens / 2)), 1)
+    return most // TILE * TILE or most
+
+
+def _scorer(device: torch.device) -> tuple[Callable[[Tensor, Tensor, bool], Tensor], int]:
+    """With the logits that it takes at once."""
+    if has_triton(device):
+        from finetune.kernels import cross_entropy_triton
+
+        return cross_entropy_triton.score_chunk, KERNEL_CHUNK
+    return score_chunk, GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
 
 
 def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,14 +63,22 @@ def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, where `total` is fp32 and the factors may be half precision."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif left.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total += left @ right
+def _chunks(
+    hidden: Tensor, head: Tensor, bias: Tensor | None, scored: Tensor, budget: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each chunk's indices, states and logits. The logits take the same room in every batch."""
+    size = chunk_tokens(len(hidden), len(head), budget)
+    room = head.new_empty(size, len(head))
+    for start in range(0, len(scored), size):
+        index = scored[start : start + size]
+        states, logits = hidden.index_select(0, index).to(head.dtype), room[: len(index)]
+        if bias is not None:
+            torch.addmm(bias.to(head.dtype), states, head.T, out=logits)
+        elif head.is_cuda:
+            torch.mm(states, head.T, out=logits)
+        else:
+            logits.copy_(states @ head.T)  # the form that a CPU's bf16 is emulated in
+        yield index, states, logits
 
 
 class _HeadFunction(torch.autograd.Function):
@@ -72,71 +87,76 @@ class _HeadFunction(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
-        dtype: torch.dtype,
-        chunks: int,
-        loss_and_gradient: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        scored: Tensor,
+        settings: "HeadLoss",
     ) -> Tensor:
-        head = _centred(weight, dtype)
+        head, (score, budget) = _centred(weight, settings.dtype), _scorer(hidden.device)
         loss = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        trains_head = ctx.needs_input_grad[1]
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains_head else None
-        parts = (whole.chunk(chunks) for whole in (hidden.to(dtype), targets, hidden_grad))
-        for states, wanted, states_grad in zip(*parts, strict=True):
-            chunk_loss, logits_grad = loss_and_gradient(states @ head.T, wanted)
-            loss += chunk_loss
-            _add_product(states_grad, logits_grad, head)
+        hidden_grad, weight_grad, bias_grad = (
+            torch.zeros_like(part, dtype=torch.float32) if part is not None and needed else None
+            for part, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        for index, states, logits in _chunks(hidden, head, bias, scored, budget):
+            loss += score(logits, targets[index], True)
+            if hidden_grad is not None:
+                states_grad = torch.zeros_like(states, dtype=torch.float32)
+                add_product(states_grad, logits, head)
+                hidden_grad.index_copy_(0, index, states_grad)
             if weight_grad is not None:
-                _add_product(weight_grad, logits_grad.T, states)
-            del logits_grad  # or it would outlive the making of the next chunk's
-        ctx.save_for_backward(hidden_grad, weight_grad)
+                add_product(weight_grad, logits.T, states)
+            if bias_grad is not None:
+                bias_grad += logits.sum(0, dtype=torch.float32)
+        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
+        ctx.total = weight.grad if settings.in_place and weight.requires_grad else None
         return loss
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        parts = list(ctx.saved_tensors)
+        if ctx.total is not None:
+            ctx.total.addcmul_(parts[1], grads[0])
+            parts[1] = None
         # In place, to spare a copy of the head. A second backward fails autograd's own check.
-        scaled = (None if grad is None else grad.mul_(grads[0]) for grad in ctx.saved_tensors)
-        return *scaled, None, None, None, None
+        return *(None if part is None else part.mul_(grads[0]) for part in parts), None, None, None
 
 
+@dataclass(frozen=True)
 class HeadLoss:
-    """The output head and the loss as one operation, with its matmuls in `dtype`."""
+    """The output head and the loss as one operation."""
 
-    def __init__(self, dtype: torch.dtype, compiled: bool) -> None:
-        self.dtype = dtype
-        self.compiled = compiled
-        self._train: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = _loss_and_gradient
-        self._score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = _loss_and_correct
-        if compiled:
-            self._train = torch.compile(self._train, fullgraph=True, dynamic=False)
-            self._score = torch.compile(self._score, fullgraph=True, dynamic=False)
+    dtype: torch.dtype  # of its matmuls
+    in_place: bool = False  # add to the gradient that the head has, past any hooks
 
-    def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Scores:
-        """hidden: [tokens, width]. weight: [vocabulary, width]. targets: [tokens]."""
-        budget = COMPILED_CHUNK if self.compiled else GPU_CHUNK if hidden.is_cuda else CPU_CHUNK
-        if not hidden.is_cuda and not self.compiled:  # where shapes are free to vary
-            trained = targets != IGNORED
-            hidden, targets = hidden[trained], targets[trained]
-        chunks = count_chunks(len(hidden) * len(weight), budget)
+    def __call__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scored: Tensor
+    ) -> Scores:
+        """hidden: [tokens, width]. weight: [vocabulary, width]. targets: [tokens].
+        scored: distinct indices of tokens, with all that have a target among them.
+        """
         if torch.is_grad_enabled():
-            return Scores(
-                _HeadFunction.apply(hidden, weight, targets, self.dtype, chunks, self._train)
-            )
-        head = _centred(weight, self.dtype)
-        parts = zip(hidden.to(self.dtype).chunk(chunks), targets.chunk(chunks), strict=True)
-        return _total([self._score(states @ head.T, wanted) for states, wanted in parts])
+            return Scores(_HeadFunction.apply(hidden, weight, bias, targets, scored, self))
+        head, (score, budget) = _centred(weight, self.dtype), _scorer(hidden.device)
+        loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
+        for index, _, logits in _chunks(hidden, head, bias, scored, budget):
+            loss += score(logits, targets[index], False)
+            correct += (logits.argmax(-1) == targets[index]).sum()
+        return Scores(loss, correct)
+
+
+def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(
+        logits.float(), targets, ignore_index=IGNORED, reduction="sum"
+    )
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> Scores:
     """For a model that makes its own logits, [tokens, vocabulary]: upcast a chunk at a time."""
-    chunks = count_chunks(logits.numel(), GPU_CHUNK if logits.is_cuda else CPU_CHUNK)
-    parts = zip(logits.chunk(chunks), targets.chunk(chunks), strict=True)
+    size = chunk_tokens(len(logits), logits.shape[1], GPU_CHUNK if logits.is_cuda else CPU_CHUNK)
+    parts = zip(logits.split(size), targets.split(size), strict=True)
     if torch.is_grad_enabled():
         losses = [checkpoint(_loss, *part, use_reentrant=False) for part in parts]
         return Scores(torch.stack(losses).sum())
-    return _total([_loss_and_correct(*part) for part in parts])
-
-
-def _total(chunks: list[tuple[Tensor, Tensor]]) -> Scores:
-    return Scores(*(torch.stack(column).sum() for column in zip(*chunks, strict=True)))
+    loss = torch.stack([_loss(*part) for part in parts]).sum()
+    return Scores(loss, (logits.argmax(-1) == targets).sum())

@@ -1,7 +1,7 @@
 """`rotary.rotary_split` as one Triton kernel.
 
-Forward, it reads the fused projection where it lies and writes the three tensors that
-attention takes. Backward, the same kernel turns the other way and writes one fused gradient.
+Forward, it turns the queries and keys where they lie, and touches nothing else. Backward, the same
+kernel turns the other way and gathers the three gradients into one.
 
 Both are custom operators, so a compiled block calls them without a graph break. Being opaque
 to the compiler also keeps the projection's bias inside its matmul, where it cancels the keys'
@@ -16,103 +16,115 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finetune.kernels.rotary import Heads, Triple
+
 ELEMENTS_PER_PROGRAM = 2048
 
 
 @triton.jit
 def _turn(  # type: ignore[no-untyped-def]
     source, target, cos, sin, head_exists,
-    HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COPIES: tl.constexpr,
     SIZE_BLOCK: tl.constexpr, PAIR_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Rotate one token's heads. `source` and `target` are columns of pointers, one a head."""
     if PAIRS > 0:
         pair = tl.arange(0, PAIR_BLOCK)[None, :]
         turned = head_exists & (pair < PAIRS)
-        low = tl.load(source + pair, turned).to(tl.float32)
-        high = tl.load(source + PAIRS + pair, turned).to(tl.float32)
-        tl.store(target + pair, low * cos - high * sin, turned)
-        tl.store(target + PAIRS + pair, high * cos + low * sin, turned)
-    if 2 * PAIRS < HEAD_SIZE:
+        first = 2 * pair if INTERLEAVED else pair
+        second = first + (1 if INTERLEAVED else PAIRS)
+        low = tl.load(source + first, turned).to(tl.float32)
+        high = tl.load(source + second, turned).to(tl.float32)
+        if not COPIES:
+            tl.debug_barrier()  # in a small block, several threads read each value
+        tl.store(target + first, low * cos - high * sin, turned)
+        tl.store(target + second, high * cos + low * sin, turned)
+    if COPIES and 2 * PAIRS < SIZE:
         dim = 2 * PAIRS + tl.arange(0, SIZE_BLOCK)[None, :]
-        kept = head_exists & (dim < HEAD_SIZE)
+        kept = head_exists & (dim < SIZE)
         tl.store(target + dim, tl.load(source + dim, kept), kept)
 
 
 @triton.jit
 def rotary_kernel(  # type: ignore[no-untyped-def]
-    q_in, k_in, v_in, q_out, k_out, v_out, cos_table, sin_table,
-    in_token_stride, in_head_stride, out_token_stride, out_head_stride, table_stride,
-    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, DIRECTION: tl.constexpr,
+    q_in, k_in, v_in, q_out, k_out, v_out, cos_table, sin_table, token_stride, head_stride,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, JOINS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr, PAIR_BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """The strides are the outputs'. When it joins the inputs are contiguous, and else the same."""
     token = tl.program_id(0).to(tl.int64)  # offsets pass 2**31 in large batches
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    exists = head < HEADS
     pair = tl.arange(0, PAIR_BLOCK)[None, :]
-    cos = tl.load(cos_table + token * table_stride + pair, pair < PAIRS)
-    sin = tl.load(sin_table + token * table_stride + pair, pair < PAIRS) * DIRECTION
-    read = token * in_token_stride + head * in_head_stride
-    write = token * out_token_stride + head * out_head_stride
-    _turn(q_in + read, q_out + write, cos, sin, exists, HEAD_SIZE, PAIRS, SIZE_BLOCK, PAIR_BLOCK)
-    _turn(k_in + read, k_out + write, cos, sin, exists, HEAD_SIZE, PAIRS, SIZE_BLOCK, PAIR_BLOCK)
-    _turn(v_in + read, v_out + write, cos, sin, exists, HEAD_SIZE, 0, SIZE_BLOCK, PAIR_BLOCK)
+    cos = tl.load(cos_table + token * PAIRS + pair, pair < PAIRS)
+    sin = tl.load(sin_table + token * PAIRS + pair, pair < PAIRS) * (-1 if JOINS else 1)
+    write = token * token_stride + head * head_stride
+    query = (token * QUERIES + head) * SIZE if JOINS else write
+    key = (token * KEYS + head) * SIZE if JOINS else write
+    _turn(q_in + query, q_out + write, cos, sin, head < QUERIES,
+          SIZE, PAIRS, INTERLEAVED, JOINS, SIZE_BLOCK, PAIR_BLOCK)  # fmt: skip
+    _turn(k_in + key, k_out + write, cos, sin, head < KEYS,
+          SIZE, PAIRS, INTERLEAVED, JOINS, SIZE_BLOCK, PAIR_BLOCK)  # fmt: skip
+    _turn(v_in + key, v_out + write, cos, sin, head < KEYS,
+          SIZE, 0, INTERLEAVED, JOINS, SIZE_BLOCK, PAIR_BLOCK)  # fmt: skip
 
 
-def _launch(
-    sources: Sequence[Tensor], targets: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: int
-) -> None:
-    """Three [rows, length, heads, head_size] tensors on each side, of one layout a side."""
+def _launch(qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads, joined: Sequence[Tensor]) -> None:
+    """Fill `qkv` from the tensors that are `joined`, or with none, turn it in place."""
     if cos.dtype != torch.float32 or sin.dtype != torch.float32:
         raise TypeError("rotary tables must be fp32: half precision blurs far positions")
-    rows, length, heads, head_size = sources[0].shape
-    pairs = cos.shape[-1]
-    cos, sin = (table.contiguous().view(rows * length, pairs) for table in (cos, sin))
-    sources, targets = (
-        [part.view(rows * length, heads, head_size) for part in side] for side in (sources, targets)
-    )
-    size_block = triton.next_power_of_2(head_size)
-    head_block = min(triton.next_power_of_2(heads), max(ELEMENTS_PER_PROGRAM // size_block, 1))
-    rotary_kernel[rows * length, triton.cdiv(heads, head_block)](
-        *sources, *targets, cos, sin,
-        *sources[0].stride()[:2], *targets[0].stride()[:2], pairs,
-        heads, head_size, pairs, direction,
+    targets = heads.views(qkv.view(-1, qkv.shape[-1]))
+    size_block = triton.next_power_of_2(heads.size)
+    head_block = max(ELEMENTS_PER_PROGRAM // size_block, 1)
+    head_block = min(triton.next_power_of_2(heads.queries), head_block)
+    pairs = heads.turned // 2
+    rotary_kernel[len(targets[0]), triton.cdiv(heads.queries, head_block)](
+        *(joined or targets), *targets, cos.contiguous(), sin.contiguous(),
+        qkv.shape[-1], heads.size * (3 if heads.by_head else 1),
+        heads.queries, heads.keys, heads.size, pairs, heads.interleaved, bool(joined),
         head_block, size_block, triton.next_power_of_2(max(pairs, 1)),
     )  # fmt: skip
 
 
-def _empty_parts(qkv: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    shape = (*qkv.shape[:3], qkv.shape[4])
-    return qkv.new_empty(shape), qkv.new_empty(shape), qkv.new_empty(shape)
+def _heads(numbers: list[int]) -> Heads:
+    queries, keys, size, turned, by_head, interleaved = numbers
+    return Heads(queries, keys, size, turned, bool(by_head), bool(interleaved))
 
 
-def _empty_fused(query: Tensor, *_: Tensor) -> Tensor:
-    return query.new_empty(*query.shape[:3], 3, query.shape[3])
+@torch.library.custom_op("finetune::rotate_", mutates_args=["qkv"])
+def _rotate(qkv: Tensor, cos: Tensor, sin: Tensor, heads: list[int]) -> None:
+    _launch(qkv, cos, sin, _heads(heads), joined=())
 
 
-@torch.library.custom_op("finetune::rotary_split", mutates_args=())
-def rotary_split(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    parts = _empty_parts(qkv)
-    _launch(qkv.contiguous().unbind(3), parts, cos, sin, direction=1)
-    return parts
+def _empty_fused(grads: list[Tensor], *_: Any) -> Tensor:
+    width = sum(grad.shape[2] * grad.shape[3] for grad in grads)
+    return grads[0].new_empty(*grads[0].shape[:2], width)
 
 
 @torch.library.custom_op("finetune::rotary_join", mutates_args=())
-def _rotary_join(query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    qkv = _empty_fused(query)
-    parts = [part.contiguous() for part in (query, key, value)]
-    _launch(parts, qkv.unbind(3), cos, sin, direction=-1)
+def _join(grads: list[Tensor], cos: Tensor, sin: Tensor, heads: list[int]) -> Tensor:
+    qkv = _empty_fused(grads)
+    _launch(qkv, cos, sin, _heads(heads), [grad.contiguous() for grad in grads])
     return qkv
 
 
-def _save_tables(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[1:])
+_join.register_fake(_empty_fused)
 
 
-def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-    return _rotary_join(*grads, *ctx.saved_tensors), None, None
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> Triple:
+        ctx.save_for_backward(cos, sin)
+        ctx.heads = [int(number) for number in heads]
+        # The compiler drops this copy, as nothing else reads the projection.
+        turned = qkv.clone(memory_format=torch.contiguous_format)
+        _rotate(turned, cos, sin, ctx.heads)
+        return heads.views(turned)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _join(list(grads), *ctx.saved_tensors, ctx.heads), None, None, None
 
 
-rotary_split.register_fake(_empty_parts)
-_rotary_join.register_fake(_empty_fused)
-rotary_split.register_autograd(_backward, setup_context=_save_tables)
+def rotary_split(qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> Triple:
+    return _Split.apply(qkv, cos, sin, heads)

@@ -8,7 +8,7 @@ import torch
 
 from finetune.config import Config
 from finetune.device import DTYPE_NAMES
-from finetune.kernels.cross_entropy import COMPILED_CHUNK, GPU_CHUNK, count_chunks
+from finetune.kernels.cross_entropy import GPU_CHUNK, KERNEL_CHUNK, chunk_tokens
 from finetune.kernels.frozen import NF4_BLOCK
 from finetune.memory.anatomy import Anatomy
 
@@ -166,14 +166,14 @@ class Footprint:
     def _loss(self, tokens: int) -> float:
         model, each = self.anatomy, 2 if self.half else 4
         logits, head_copy = tokens * model.vocabulary, 2 * model.head * self.half
-        budget = COMPILED_CHUNK if self.compiled and model.fused else GPU_CHUNK
-        chunk = logits / count_chunks(logits, budget)
+        budget = KERNEL_CHUNK if model.fused else GPU_CHUNK
+        chunk = model.vocabulary * chunk_tokens(tokens, model.vocabulary, budget)
         states = self._input_bytes(tokens)
         if not model.fused:
             copies = head_copy * (self.matrices == torch.float32 and not self.adapters)
             return 2.5 * states + copies + max(2 * each * logits + 10 * chunk, 3 * each * logits)
-        working = chunk * (2 * each if self.compiled else 9 + each)
-        return 3.5 * states + head_copy + working + (0 if self.adapters else 4 * model.head)
+        working = chunk * (each + (4 + each) * model.width / model.vocabulary)
+        return 3 * states + head_copy + working + (0 if self.adapters else 4 * model.head)
 
     def _parity(self, tokens: int) -> float:
         """The reference: one example in fp32, with eager attention and every block recomputed."""

@@ -3,11 +3,17 @@
 from transformers import PreTrainedModel
 
 from finetune.model.family import Family
+from finetune.model.gptj import GptJ
+from finetune.model.llama import Llama
 from finetune.model.neox import NeoX
 from finetune.model.stock import Plain, Stock
 
 # By the `model_type` of config.json.
-FAMILIES: dict[str, type[Family]] = {"gpt_neox": NeoX}
+FAMILIES: dict[str, type[Family]] = {
+    "gpt_neox": NeoX,
+    "gptj": GptJ,
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
+}
 
 
 def family_of(model: PreTrainedModel, fast_path: bool = True) -> Family:

@@ -1,6 +1,7 @@
 """The interface of a model family."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.attention import Backend
-from finetune.batch import Batch
+from finetune.batch import Batch, BatchShape
 from finetune.kernels.cross_entropy import Scores
 
 Part = Literal["attention", "mlp"]  # of a block
@@ -25,6 +26,8 @@ class Recipe:
     dtype: torch.dtype  # of all other matmuls
     compiled: bool
     sharded: bool = False  # then a weight must not outlive its block's forward pass
+    in_place: bool = False  # matmuls add to the weights' gradients, which no hook then sees
+    fp8: bool = False  # for those of the blocks' matmuls that would be in bf16
     stock_rotary: bool = False
     stock_loss: bool = False
 
@@ -42,6 +45,7 @@ class Family(nn.Module, ABC):
 
     # Whether it has kernels of ours. If so, `train.compile: auto` compiles it on a GPU.
     fused: ClassVar[bool]
+    centres: ClassVar[bool] = False  # whether `centre` changes weights
     recipe: Recipe
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -51,12 +55,17 @@ class Family(nn.Module, ABC):
         self.layers: int = config.num_hidden_layers
         self.width: int = config.hidden_size
         self.heads: int = getattr(config, "num_attention_heads", 1)
+        self.key_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
         self.head_size: int = getattr(config, "head_dim", None) or self.width // self.heads
         self.attention_dropout: float = getattr(config, "attention_dropout", 0.0)
 
     @abstractmethod
     def refusals(self) -> dict[str, str]:
         """The attention backends that this model cannot use, each with the reason."""
+
+    def windows(self, shape: BatchShape) -> list[int | None]:
+        """The distinct sliding windows that a backend must honour. None stands for no window."""
+        return [None]
 
     def centre(self, input_ids: Tensor) -> str:
         """Remove offsets that softmax ignores, as measured on [1, length]; say what was done."""
@@ -74,6 +83,10 @@ class Family(nn.Module, ABC):
     @abstractmethod
     def tune(self, recipe: Recipe) -> str:
         """Put the model on the fast path, and say what was done. May be called again."""
+
+    def weights_fixed(self) -> AbstractContextManager[None]:
+        """A context for calls between which no weight changes. Gradients must be formed in one."""
+        return nullcontext()
 
     @abstractmethod
     def forward(self, batch: Batch) -> Scores:

@@ -1,84 +1,152 @@
-"""Run a linear layer in a chosen precision, however it is stored, and with its adapter."""
+"""Run linear layers in a chosen precision, however they are stored, and with their adapters."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from finetune.kernels.frozen import frozen_linear
-from finetune.model.lora import ADAPTER
+from finetune.kernels.frozen import Adapter, Frozen, frozen_linear
+from finetune.kernels.matmul import linear, with_weight_gradients
+from finetune.model.lora import ADAPTER, features
+
+RANK_MULTIPLE = 64  # adapters widen a matmul's operands, whose rows should stay aligned
 
 
-def project(
-    layer: Any,
-    inputs: Tensor,
-    dtype: torch.dtype,
-    recast: bool = False,
-    mean: Tensor | None = None,
-    matters: Tensor | float = 1.0,
-) -> Tensor:
-    """`layer(inputs)`, with its matmuls and its result in `dtype`.
+@dataclass(frozen=True)
+class Matmul:
+    """How a projection runs."""
 
-    recast: round a trained matrix again in the backward pass, in place of keeping the rounded one.
-    mean: W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
-        is formed in fp32, and dropped, with its gradient's noise, where `matters` is 0.
-    """
-    base = getattr(layer, "base_layer", layer)
-    bias, adapted = base.bias, base is not layer
-    if adapted:
-        down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
-        up, seen = up * layer.scaling[ADAPTER], layer.lora_dropout[ADAPTER](inputs)
-    if mean is not None:
-        constant = _exact_product(base, mean) + (up.mv(down.mv(mean)) if adapted else 0)
-        bias = (constant + (0 if bias is None else bias)) * matters
-    rounded = _rounded(inputs, mean, dtype)
-    if not adapted:
-        return _base(base, rounded, bias, recast)
-    # Added to a rounded output or to the bias, a young adapter's would be rounded away.
-    change = _matmul(_matmul(rounded if seen is inputs else _rounded(seen, mean, dtype), down), up)
-    outputs = _frozen(base, rounded, change)
-    return outputs if bias is None else outputs + bias.to(dtype)
+    dtype: torch.dtype  # of its operands and its result
+    recast: bool = False  # round trained matrices again in the backward pass, and keep no copy
+    in_place: bool = False  # add to the weights' gradients inside the matmul
+    fp8: bool = False  # trained matrices only
 
 
-def _rounded(inputs: Tensor, mean: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return (inputs if mean is None else inputs - mean).to(dtype)
+class Projection:
+    """Linear layers that read one input, as one matmul. Their outputs lie side by side."""
+
+    def __init__(self, layers: Sequence[Any], matmul: Matmul) -> None:
+        self.layers = list(layers)
+        self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self.matmul = matmul
+        self.is_trained: bool = self.bases[0].weight.requires_grad
+        self._held: Any = None
+
+    def hold(self) -> None:
+        """Round the matrices once, for all calls until `release`. They must not change by then."""
+        self._held = self.matrix() if self.is_trained else None
+
+    def release(self) -> None:
+        self._held = None
+
+    def __call__(
+        self, inputs: Tensor, mean: Tensor | None = None, matters: Tensor | float = 1.0
+    ) -> Tensor:
+        """See `bias` for `mean` and `matters`."""
+        rounded, bias = self.rounded(inputs, mean), self.bias(mean, matters)
+        if not self.is_trained:
+            return frozen_linear(rounded, self._frozen(), bias, self._adapter(inputs, mean))
+        if self.matmul.fp8:
+            from finetune.kernels.fp8 import fp8_linear
+
+            return fp8_linear(rounded, _stacked(self._weights()), bias, self.matrix())
+        return self.with_gradients(linear(rounded, self.matrix(), bias), rounded)
+
+    def rounded(self, inputs: Tensor, mean: Tensor | None) -> Tensor:
+        return (inputs if mean is None else inputs - mean).to(self.matmul.dtype)
+
+    def bias(self, mean: Tensor | None = None, matters: Tensor | float = 1.0) -> Tensor | None:
+        """W h + b = W (h - m) + (W m + b) for any m. With m near the mean of h, the large constant
+        is formed here in fp32, and dropped, with its gradient's noise, where `matters` is 0.
+        """
+        bias = None if self.bases[0].bias is None else _stacked([b.bias for b in self.bases])
+        if mean is None:
+            return bias
+        constant = _stacked([self._exact_product(layer, mean) for layer in self.layers])
+        return (constant if bias is None else constant + bias) * matters
+
+    def matrix(self) -> Any:
+        """The trained matrices as the matmul takes them. No gradient flows through it."""
+        if self._held is not None:
+            return self._held
+        weights = [weight.detach() for weight in self._weights()]
+        if self.matmul.fp8:
+            from finetune.kernels.fp8 import cast
+
+            return cast(_stacked(weights))
+        if self.matmul.recast:
+            return checkpoint(self._rounded_matrix, *weights, use_reentrant=False)
+        return self._rounded_matrix(*weights)
+
+    def with_gradients(self, outputs: Tensor, inputs: Tensor) -> Tensor:
+        """`outputs` were formed from `inputs` and `matrix`. The weights are to learn from that."""
+        return with_weight_gradients(outputs, inputs, self._weights(), self.matmul.in_place)
+
+    def _rounded_matrix(self, *weights: Tensor) -> Tensor:
+        return _stacked([weight.to(self.matmul.dtype) for weight in weights])
+
+    def _weights(self) -> list[Tensor]:
+        return [_matrix(base) for base in self.bases]
+
+    def _frozen(self) -> Frozen:
+        return _frozen(self.bases)
+
+    def _exact_product(self, layer: Any, vector: Tensor) -> Tensor:
+        base = getattr(layer, "base_layer", layer)
+        if self.is_trained:
+            product = base.weight.detach().float().mv(vector)[None]
+            in_place = self.matmul.in_place
+            return with_weight_gradients(product, vector[None], [base.weight], in_place)[0]
+        product = frozen_linear(vector[None], _frozen([base]))[0]
+        return product if base is layer else product + _up(layer).mv(_down(layer).mv(vector))
+
+    def _adapter(self, inputs: Tensor, mean: Tensor | None) -> Adapter | None:
+        """All of them as one, of their summed rank."""
+        adapted = [layer for layer in self.layers if hasattr(layer, "base_layer")]
+        if not adapted:
+            return None
+        rank, dtype = len(_down(adapted[0])), self.matmul.dtype
+        spare = -rank * len(adapted) % RANK_MULTIPLE
+        total, before, ups = rank * len(adapted) + spare, 0, []
+        for layer, base in zip(self.layers, self.bases, strict=True):
+            if layer is base:
+                ups.append(inputs.new_zeros(features(base)[1], total, dtype=dtype))
+            else:
+                ups.append(pad(_up(layer).to(dtype), (before, total - before - rank)))
+                before += rank
+        dropout = adapted[0].lora_dropout[ADAPTER]
+        if dropout.training and getattr(dropout, "p", 0):
+            seen = [self.rounded(layer.lora_dropout[ADAPTER](inputs), mean) for layer in adapted]
+            lows = [linear(x, _down(layer)) for x, layer in zip(seen, adapted, strict=True)]
+            return Adapter(pad(torch.cat(lows, -1), (0, spare)), _stacked(ups), None)
+        down = pad(_stacked([_down(layer) for layer in adapted]), (0, 0, 0, spare)).to(dtype)
+        low = linear(self.rounded(inputs, mean).detach(), down)
+        return Adapter(low, _stacked(ups), down.detach())
 
 
-def _exact_product(layer: Any, vector: Tensor) -> Tensor:
-    if hasattr(layer, "quantized"):
-        return _frozen(layer, vector[None], None)[0]
-    return layer.weight.float().mv(vector)
+def _stacked(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _base(layer: Any, inputs: Tensor, bias: Tensor | None, recast: bool) -> Tensor:
-    weight = layer.weight
-    if weight.requires_grad or weight.dtype == inputs.dtype:
-        return _matmul(inputs, weight.T if isinstance(layer, Conv1D) else weight, bias, recast)
-    return _frozen(layer, inputs, None if bias is None else bias.to(inputs.dtype))
+def _matrix(base: Any) -> Tensor:
+    """[outputs, inputs], or its codes."""
+    transposed = isinstance(base, Conv1D) and not hasattr(base, "quantized")
+    return base.weight.T if transposed else base.weight
 
 
-def _frozen(layer: Any, inputs: Tensor, addend: Tensor | None) -> Tensor:
-    weight = layer.weight
-    if hasattr(layer, "quantized"):
-        return frozen_linear(inputs, weight, layer.scales, addend, layer.quantized.shape, False)
-    return frozen_linear(
-        inputs, weight, None, addend, list(weight.shape), isinstance(layer, Conv1D)
-    )
+def _frozen(bases: list[Any]) -> Frozen:
+    scales = [base.scales for base in bases if hasattr(base, "quantized")]
+    return Frozen([_matrix(b) for b in bases], scales, [features(b)[1] for b in bases])
 
 
-def _matmul(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None = None, recast: bool = False
-) -> Tensor:
-    dtype = inputs.dtype
-    # Most CPUs have no fp16 matmul. Rounded operands, summed in fp32, are what a GPU computes.
-    compute = torch.float32 if dtype == torch.float16 and not inputs.is_cuda else dtype
+def _down(layer: Any) -> Tensor:
+    return layer.lora_A[ADAPTER].weight
 
-    def cast(operand: Tensor) -> Tensor:
-        return operand.to(dtype).to(compute)
 
-    recast = recast and weight.dtype != dtype
-    rounded = checkpoint(cast, weight, use_reentrant=False) if recast else cast(weight)
-    shift = None if bias is None else cast(bias)
-    return nn.functional.linear(cast(inputs), rounded, shift).to(dtype)
+def _up(layer: Any) -> Tensor:
+    return layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]

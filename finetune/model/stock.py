@@ -14,7 +14,7 @@ from finetune.batch import IGNORED, Batch
 from finetune.errors import InputError
 from finetune.kernels.cross_entropy import Scores, logits_loss
 from finetune.model.family import Family, Recipe
-from finetune.model.linear import project
+from finetune.model.linear import Matmul, Projection
 from finetune.model.storage import LINEARS, blocks_of
 
 
@@ -27,7 +27,7 @@ def usual_attention(model: PreTrainedModel) -> str:
 def _run_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
     kind = inputs.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-    return project(layer, inputs, dtype)
+    return Projection([layer], Matmul(dtype))(inputs)
 
 
 class Stock(Family):
@@ -61,7 +61,9 @@ class Stock(Family):
         if recipe.compiled:
             for block in blocks_of(self.model):
                 block.compile(dynamic=False)
-        return f"the model's own forward with its {recipe.attention} attention"
+        packed = recipe.backend.problem.shape.packed
+        apart = ", which keeps packed examples apart" if packed else ""
+        return f"the model's own forward with its {recipe.attention} attention{apart}"
 
     def forward(self, batch: Batch) -> Scores:
         dtype = self.recipe.dtype
@@ -77,8 +79,9 @@ class Stock(Family):
         """The second example of a row must not notice a change in the first."""
 
         def loss(first: tuple[int, int], target: int) -> float:
-            parts = ([*first, 5, 6], [IGNORED, IGNORED, target, target], [0, 1, 0, 1], [2])
-            return self(Batch(*(torch.tensor([part], device=device) for part in parts))).loss.item()
+            rows = [[*first, 5, 6]], [[IGNORED, IGNORED, target, target]], [[0, 1, 0, 1]]
+            batch = Batch(*(torch.tensor(part, device=device) for part in (*rows, [2], [2, 3])))
+            return self(batch).loss.item()
 
         self.model.eval()
         if not all(isclose(loss((1, 2), t), loss((3, 4), t), rel_tol=2e-6) for t in range(4)):

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from finetune.config import Config
-from finetune.kernels.frozen import decode, encode_nf4
+from finetune.kernels.frozen import decode_nf4, encode_nf4
 
 # By exact type, since a subclass may compute something else with its matrix.
 LINEARS = (nn.Linear, Conv1D)
@@ -100,5 +100,5 @@ def in_fp32(module: Any, weight: Tensor, device: torch.device) -> Tensor:
     """The values of one of `module`'s matrices, laid out as its stock forward expects."""
     if not (quantized := getattr(module, "quantized", None)):
         return weight.to(device).float()
-    matrix = decode(weight, module.scales, quantized.shape, torch.float32)
+    matrix = decode_nf4(weight, module.scales, quantized.shape, torch.float32)
     return matrix.T if isinstance(module, Conv1D) else matrix

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 SWAPS = {
     "compile": "not compiled",
     "packing": "one example a row",
-    "rotary": "transformers' rotary",
+    "rotary": "plain rotary",
     "loss": "whole logits",
     "attention": "plain attention",
     "precision": "fp32",
@@ -110,6 +110,8 @@ def _swap(
         torch.float32 if "precision" in parts else recipe.dtype,
         compiled=False,
         sharded=recipe.sharded,
+        in_place=recipe.in_place,
+        fp8=recipe.fp8,
         stock_rotary="rotary" in parts,
         stock_loss="loss" in parts,
     )

@@ -16,7 +16,7 @@ Records = Sequence[Mapping[str, Any]]
 # Told apart with the common kinds of colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73")
 MOST_MARKERS = 40
-_STYLE: Any = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 10,
     "axes.spines.top": False,
@@ -51,7 +51,7 @@ def draw_charts(runs: Mapping[str, Records], limits: ParityConfig) -> list[tuple
         ),
     )
     logged = {key for records in runs.values() for record in records for key in record}
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         return [(chart.title, _draw(chart, runs)) for chart in charts if logged & chart.keys.keys()]
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.attention import BACKENDS, Problem
-from finetune.attention.borders import segment_offsets
+from finetune.attention.borders import segment_offsets, visible
 from finetune.attention.trial import Trial
 from finetune.batch import BatchShape, collate
 from tests.support import DEVICE, rows_of
@@ -27,6 +27,29 @@ def cases():
 def test_a_backend_matches_the_examples_run_alone(name, dtype, shape, rows):
     outcome = Trial(Problem(shape, 3, 64, dtype, DEVICE), rows).run(BACKENDS[name], timed=False)
     assert outcome.failure is None
+
+
+@pytest.mark.parametrize(("group", "window"), [(2, None), (1, 70), (4, 3)])
+@pytest.mark.parametrize(("shape", "rows"), [PACKED, SINGLE], ids=["packed", "single"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.gpu] if kind.support.min_capability else [])
+        for name, kind in BACKENDS.items()
+    ],
+)
+def test_a_backend_honours_shared_heads_and_a_window(name, shape, rows, group, window):
+    problem = Problem(shape, 4, 64, torch.bfloat16, DEVICE, group=group, window=window)
+    assert Trial(problem, rows).run(BACKENDS[name], timed=False).failure is None
+
+
+def test_a_window_that_is_one_token_off_fails_the_trial():
+    class Wider(BACKENDS["eager"]):
+        def layout(self, positions):
+            return ~visible(positions, self.problem.window + 1)
+
+    problem = Problem(SINGLE[0], 2, 64, torch.float32, DEVICE, window=70)
+    assert "wrong output" in Trial(problem, SINGLE[1]).run(Wider, timed=False).failure
 
 
 @given(st.lists(st.lists(st.integers(2, 9), min_size=1, max_size=4), min_size=1, max_size=3))

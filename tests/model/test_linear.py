@@ -3,7 +3,7 @@ import torch
 
 from finetune.config.schema import LoraConfig
 from finetune.emulation import emulate_if_missing
-from finetune.model.linear import project
+from finetune.model.linear import Matmul, Projection
 from finetune.model.lora import ADAPTER, add_adapters
 from finetune.model.storage import store
 from tests.support import DEVICE, tiny_model
@@ -19,11 +19,12 @@ def test_an_adapter_far_under_the_outputs_rounding_still_counts(has_bias, compil
     add_adapters(model, LoraConfig(rank=4), seed=0)
     layer = model.to(DEVICE).gpt_neox.layers[0].attention.query_key_value
     inputs = torch.randn(2, 4096, 64, device=DEVICE)
+    project = Projection([layer], Matmul(torch.bfloat16)).__call__
     run = torch.compile(project, fullgraph=True) if compiled else project
     down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
     with torch.no_grad(), emulate_if_missing(torch.bfloat16, DEVICE):
-        before = run(layer, inputs, torch.bfloat16).float()
+        before = run(inputs).float()
         up.normal_(std=1e-4)
-        change = run(layer, inputs, torch.bfloat16).float() - before
+        change = run(inputs).float() - before
         exact = inputs @ down.T @ up.T * layer.scaling[ADAPTER]
     assert ((change * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.03)

@@ -1,0 +1,34 @@
+"""Our side of a benchmark: the real trainer, with all that comes before its first step."""
+
+import time
+
+from finetune.bench.result import Result, summarize
+from finetune.bench.workload import Workload
+from finetune.config import Config
+from finetune.distributed import join_group
+from finetune.history import Metrics
+from finetune.memory.allocator import probe_allocator
+from finetune.prepare import prepare
+from finetune.trainer import Trainer
+
+
+def run_ours(config: Config, workload: Workload, started: float, expandable: bool) -> Result:
+    """`started`: the time at which this process was asked for."""
+    group, ends = join_group(), {}
+    if group.device.type == "cuda":
+        probe_allocator(group.device, expandable)
+    corpus = workload.corpus(config)
+    prepared = prepare(config, corpus, workload.model(config, group.device), group)
+
+    def note(record: Metrics, _: bool) -> None:
+        ends[record["step"]] = time.time()
+
+    trainer = Trainer(config, corpus, prepared, note)
+    trainer.train()
+    history = trainer.history
+    checks = [record for record in history.records if "parity/seconds" in record]
+    parity = {
+        "parity_checks": [{k: v for k, v in r.items() if k.startswith("parity/")} for r in checks],
+        "parity_failures": history.failed_checks,
+    }
+    return prepared.choices | summarize(history.records, ends[1] - started) | parity

@@ -1,0 +1,89 @@
+"""A benchmark's report as text."""
+
+from typing import Any
+
+from finetune.bench.options import PEERS
+from finetune.text import printable, table
+
+COLUMNS = {
+    "micro_batch_size": ("rows at once", "d"),
+    "tokens_per_s": ("tokens/s", ",.0f"),
+    "mfu": ("MFU", ".1%"),
+    "allocated_gib": ("peak GiB", ".2f"),
+    "first_step_s": ("first step, s", ".1f"),
+    "last_loss": ("last loss", ".4f"),
+    "speed_ratio": ("our speed", ".2f"),
+    "memory_ratio": ("our memory", ".2f"),
+}
+
+
+def title_of(contender: str) -> str:
+    return PEERS[contender].title if contender in PEERS else contender
+
+
+def describe_work(report: dict[str, Any]) -> str:
+    lora = f" with LoRA {report['lora_rank']}" if report["lora_rank"] else ""
+    work = "{model}{lora}, {rows} x {row_length} tokens a step, {data}, on {device}"
+    return printable(work.format(lora=lora, **report))
+
+
+def describe_attention(attention: dict[str, Any]) -> str:
+    return (
+        "attention alone, forward and backward: ms for {tokens:,} tokens in {precision}, "
+        "{heads} heads of {head_size} on {key_heads} of keys"
+    ).format(**attention)
+
+
+def render(report: dict[str, Any]) -> str:
+    results = report["results"]
+    rows = [("", *(title for title, _ in COLUMNS.values()))]
+    rows += [
+        (title_of(name), *(_cell(result, key) for key in COLUMNS))
+        for name, result in results.items()
+        if "failure" not in result
+    ]
+    versions = ", ".join(" ".join(pair) for pair in report["versions"].items())
+    lines = [f"{describe_work(report)} ({versions})", table(rows)]
+    lines += [f"{title_of(n)}: not run: {r['failure']}" for n, r in results.items() if "failure" in r]
+    lines += _our_notes(next(iter(results.values())))
+    if attention := report.get("attention"):
+        lines += ["", describe_attention(attention), *_attention_table(attention["times"])]
+    return "\n".join([*lines, f"bench.json and bench.svg are in {printable(report['output'])}"])
+
+
+def _cell(result: dict[str, Any], key: str) -> str:
+    if key not in result:
+        return "-"
+    return format(result[key], COLUMNS[key][1]) + "x" * key.endswith("ratio")
+
+
+def _our_notes(ours: dict[str, Any]) -> list[str]:
+    notes = ["ours: {precision}, blocks in {block_precision}; {kernels}".format(**ours)]
+    if "reserved_gib" in ours:
+        notes.append(
+            "memory: {estimated_gib:.2f} GiB by estimate, {reserved_gib:.2f} reserved, "
+            "{driver_allocations} driver allocations, {checkpointing} blocks recomputed".format(
+                **ours
+            )
+        )
+    if checks := ours["parity_checks"]:
+        delta = max(abs(check["parity/loss_delta"]) for check in checks)
+        cosine = min(check["parity/grad_cosine"] for check in checks)
+        notes.append(
+            f"parity {'FAILED' if ours['parity_failures'] else 'holds'}: loss within {delta:.5f}, "
+            f"gradient cosine at least {cosine:.5f}, in {len(checks)} checks that are not timed "
+            f"(the last took {checks[-1]['parity/seconds']:.1f} s)"
+        )
+    return notes
+
+
+def _attention_table(times: list[dict[str, Any]]) -> list[str]:
+    backends = list(dict.fromkeys(entry["backend"] for entry in times))
+    rows: dict[tuple[str, str], list[str]] = {("rows", "length"): backends}
+    failures = {}
+    for entry in times:
+        cell = "-" if entry["failure"] else f"{entry['milliseconds']:.2f}"
+        rows.setdefault((entry["rows"], f"{entry['length']:,}"), []).append(cell)
+        if entry["failure"]:
+            failures[entry["backend"]] = f"- {entry['backend']}: {entry['failure'][:120]}"
+    return [table([(*place, *cells) for place, cells in rows.items()]), *failures.values()]

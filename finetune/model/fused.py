@@ -1,0 +1,132 @@
+"""A family on the fast path: its blocks swapped for fused ones, and a chunked loss."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finetune.attention import Backend
+from finetune.batch import Batch, BatchShape
+from finetune.device import has_triton
+from finetune.kernels import rotary
+from finetune.kernels.cross_entropy import HeadLoss, Scores, logits_loss
+from finetune.kernels.matmul import linear
+from finetune.model import rounding
+from finetune.model.block import FusedBlock
+from finetune.model.family import Family, Part, Recipe, Rounding
+from finetune.model.parts import Parts, normalize
+
+
+class Fused(Family):
+    """A subclass says where its stock model keeps things. The defaults are the usual places."""
+
+    fused = True
+
+    @abstractmethod
+    def parts(self, block: Any) -> Parts:
+        """Of a stock block, or of the fused one that has its modules."""
+
+    @abstractmethod
+    def head_layout(self) -> rotary.Heads:
+        """Of each block's QKV output."""
+
+    @abstractmethod
+    def final_norm(self) -> nn.Module:
+        """What comes between the last block and the head."""
+
+    def blocks(self) -> Any:
+        return self.model.base_model.layers
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(input_ids).float()
+
+    def tables(self, positions: Tensor, afresh: bool) -> tuple[Tensor, ...]:
+        """The fp32 cosines and sines for `rotary_split`; if `afresh`, from the config alone."""
+        stock = self.model.base_model.rotary_emb  # which honours any rotary scaling
+        if afresh:
+            stock = type(stock)(self.model.config).to(positions.device)
+        tables = stock(positions.new_empty(0, dtype=torch.float32), positions)
+        return tuple(table.chunk(2, -1)[0].contiguous() for table in tables)  # each angle once
+
+    def refusals(self) -> dict[str, str]:
+        return {}
+
+    def windows(self, shape: BatchShape) -> list[int | None]:
+        return list(dict.fromkeys(self._window(block, shape) for block in self.blocks()))
+
+    def centre(self, input_ids: Tensor) -> str:
+        return "none, as the keys have no bias that rotary leaves alone"
+
+    def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding:
+        layers = [self.parts(block) for block in self.blocks()]
+        return rounding.measure_rounding(self.model.base_model, layers, input_ids, part)
+
+    def fuse(self) -> None:
+        heads, blocks = self.head_layout(), self.blocks()
+        for index, block in enumerate(blocks):
+            blocks[index] = FusedBlock(block, self.parts(block), heads)
+
+    def tune(self, recipe: Recipe) -> str:
+        self.recipe = recipe
+        self.loss = HeadLoss(recipe.dtype, recipe.in_place)
+        problem = recipe.backend.problem
+        self.backends: dict[int | None, Backend] = {
+            window: type(recipe.backend)(replace(problem, window=window))
+            for window in self.windows(problem.shape)
+        }
+        kind, split = "PyTorch", rotary.rotary_split
+        first = self.blocks()[0]
+        if has_triton(problem.device) and not (recipe.stock_rotary or first.parts.head_norms):
+            from finetune.kernels.rotary_triton import rotary_split
+
+            kind, split = "Triton", rotary_split
+        for block in self.blocks():
+            block.tune(recipe, self.backends[self._window(block, problem.shape)], split)
+        done = [f"{kind} rotary", f"{recipe.attention} attention"]
+        done += [f"a window of {window} tokens" for window in self.backends if window]
+        done += ["GELU inside its matmuls"] if first.gelu_fit else []
+        return ", ".join([*done, "chunked loss"])
+
+    @contextmanager
+    def weights_fixed(self) -> Iterator[None]:
+        """Blocks that keep their rounded matrices for the backward pass round them only once."""
+        blocks = self.blocks()
+        projections = [projection for block in blocks for projection in block.projections()]
+        if self.recipe.in_place and torch.is_grad_enabled():
+            for weight in self.parameters():
+                if weight.requires_grad and weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+        try:
+            if all(block.keeps_rounded and not block.gradient_checkpointing for block in blocks):
+                for projection in projections:
+                    projection.hold()
+            yield
+        finally:
+            for projection in projections:
+                projection.release()
+
+    def forward(self, batch: Batch) -> Scores:
+        recipe, targets = self.recipe, batch.targets.flatten()
+        hidden = self.embed(batch.input_ids)
+        if torch.is_grad_enabled():
+            hidden.requires_grad_()  # or, after a frozen embedding, block 0 has a graph of its own
+        tables = self.tables(batch.positions, recipe.stock_rotary)
+        layouts = {backend: backend.layout(batch.positions) for backend in self.backends.values()}
+        # Training moves the offsets, so blocks in fp16 measure them on each batch.
+        sample = batch.sample if recipe.backend.problem.dtype == torch.float16 else None
+        for block in self.blocks():
+            hidden = block(hidden, tables, layouts[block.backend], sample)
+        hidden = normalize(self.final_norm(), hidden).flatten(0, 1)
+        head = self.model.get_output_embeddings()
+        if recipe.stock_loss:
+            return logits_loss(linear(hidden.to(recipe.dtype), head.weight, head.bias), targets)
+        return self.loss(hidden, head.weight, head.bias, targets, batch.scored)
+
+    def _window(self, block: nn.Module, shape: BatchShape) -> int | None:
+        """One that holds the longest example hides nothing."""
+        window = self.parts(block).window
+        return window if window and window < shape.longest_example else None

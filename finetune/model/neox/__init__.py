@@ -1,5 +1,0 @@
-"""GPT-NeoX and Pythia."""
-
-from finetune.model.neox.family import NeoX
-
-__all__ = ["NeoX"]
