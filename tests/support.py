@@ -22,6 +22,7 @@ from finetune.trainer import Trainer
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "data" / "orders.jsonl"
 PYTHIA = "EleutherAI/pythia-14m"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 VOCABULARY = 512
 # The path that Pythia takes on a GPU. Curves on it are compared on the random model: real Pythia's
 # move by 0.015 within four steps from rounding alone, which the compiler's tuning varies.

@@ -44,7 +44,9 @@ def render(report: dict[str, Any]) -> str:
     ]
     versions = ", ".join(" ".join(pair) for pair in report["versions"].items())
     lines = [f"{describe_work(report)} ({versions})", table(rows)]
-    lines += [f"{title_of(n)}: not run: {r['failure']}" for n, r in results.items() if "failure" in r]
+    lines += [
+        f"{title_of(n)}: not run: {r['failure']}" for n, r in results.items() if "failure" in r
+    ]
     lines += _our_notes(next(iter(results.values())))
     if attention := report.get("attention"):
         lines += ["", describe_attention(attention), *_attention_table(attention["times"])]

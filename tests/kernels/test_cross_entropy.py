@@ -56,7 +56,10 @@ def test_loss_and_gradients_are_those_of_whole_logits(loss, tolerance):
     hidden, weight, bias, targets = inputs()
     actual, expected = (
         (value, *torch.autograd.grad(value * 0.3, (hidden, weight, bias)))
-        for value in (loss(hidden, weight, bias, targets).loss, plain(hidden, weight, bias, targets))
+        for value in (
+            loss(hidden, weight, bias, targets).loss,
+            plain(hidden, weight, bias, targets),
+        )
     )
     assert max(map(relative_error, actual, expected)) < tolerance
 
@@ -66,7 +69,9 @@ def test_scoring_counts_the_right_guesses(loss):
     hidden, weight, bias, targets = inputs()
     with torch.no_grad():
         scores = loss(hidden, weight, bias, targets)
-    assert scores.loss.item() == pytest.approx(plain(hidden, weight, bias, targets).item(), rel=1e-5)
+    assert scores.loss.item() == pytest.approx(
+        plain(hidden, weight, bias, targets).item(), rel=1e-5
+    )
     assert scores.correct == ((hidden @ weight.T + bias).argmax(-1) == targets).sum() > 100
 
 

@@ -10,7 +10,9 @@ kernel = pytest.importorskip("finetune.kernels.gelu_triton")
 FITS = {"none": kernel.EXACT, "tanh": kernel.TANH}
 
 
-@pytest.mark.parametrize(("approximate", "value", "slope"), [("none", 3e-5, 1e-4), ("tanh", 1e-7, 1e-7)])
+@pytest.mark.parametrize(
+    ("approximate", "value", "slope"), [("none", 3e-5, 1e-4), ("tanh", 1e-7, 1e-7)]
+)
 def test_the_fit_is_as_near_as_it_claims(approximate, value, slope):
     x = torch.linspace(-30, 30, 60001, dtype=torch.float64, requires_grad=True)
     (a, b, c), square = FITS[approximate], x.square().clamp(max=49)

@@ -7,6 +7,7 @@ from torch.nn.utils import parameters_to_vector as to_vector
 from finetune.errors import InputError, RunError
 from finetune.model import family_of
 from finetune.model.load import load_tokenizer
+from finetune.model.neox import NeoX
 from tests.support import (
     DEVICE,
     PYTHIA,
@@ -42,7 +43,8 @@ def test_centring_changes_the_weights_and_not_the_function():
 
 
 def test_centring_that_changes_the_function_stops_the_run(base, monkeypatch):
-    monkeypatch.setattr("finetune.model.neox.offsets.turned_dimensions", lambda model: 0)
+    layout = NeoX.head_layout
+    monkeypatch.setattr(NeoX, "head_layout", lambda self: layout(self)._replace(turned=0))
     with pytest.raises(RunError, match="centring changed the loss"):
         make_trainer(base | {"model.name": PYTHIA})
 

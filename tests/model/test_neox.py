@@ -61,7 +61,7 @@ def test_all_blocks_share_one_graph_and_nothing_compiles_after_step_1(base):
     counters.clear()
     keys = {"train.compile": True, "train.micro_batch_size": 2, "data.eval_fraction": 0}
     trainer = assert_matches_stock(base | keys | {"train.steps": 6})
-    assert counters["stats"]["unique_graphs"] == 2  # a block, and the loss
+    assert counters["stats"]["unique_graphs"] == 1
     assert not counters["graph_break"]
     with torch.compiler.set_stance("fail_on_recompile"):
         trainer.train()

@@ -4,8 +4,6 @@ from finetune.errors import InputError
 from tests.support import assert_matches_stock, make_trainer, save_model, tiny_model
 
 FAMILIES = {
-    "llama": {"num_key_value_heads": 1, "tie_word_embeddings": True},
-    "mistral": {"num_key_value_heads": 1, "sliding_window": 8},
     "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
     "gemma2": {
         "num_key_value_heads": 1,
@@ -32,9 +30,9 @@ def test_another_family_trains_through_its_own_forward(keys_for, model_type):
 
 
 def test_a_backend_that_the_model_cannot_use_stops_the_run(keys_for):
-    message = "xformers: this llama model runs with its own sdpa or eager"
+    message = "xformers: this gpt2 model runs with its own sdpa or eager"
     with pytest.raises(InputError, match=message):
-        make_trainer(keys_for("llama") | {"attention.backend": "xformers"})
+        make_trainer(keys_for("gpt2") | {"attention.backend": "xformers"})
 
 
 def test_a_model_that_cannot_keep_examples_apart_is_not_packed(keys_for):

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from finetune.attention.sdpa import Sdpa
+from finetune.engine import Engine
 from finetune.kernels import cross_entropy
+from finetune.model.block import FusedBlock
 from finetune.model.neox import NeoX
-from finetune.model.neox.block import FusedBlock
 from tests.support import PYTHIA, SAMPLE
 
 
@@ -58,13 +59,19 @@ def wrong_attention_backward(patch):
 
 
 def wrong_loss_backward(patch):
-    right = cross_entropy._loss_and_gradient
+    scorer = cross_entropy._scorer
 
-    def halved(logits, targets):
-        loss, grad = right(logits, targets)
-        return loss, grad / 2
+    def spoiled(device):
+        right, budget = scorer(device)
 
-    patch.setattr(cross_entropy, "_loss_and_gradient", halved)
+        def halved(logits, targets, differentiate):
+            loss = right(logits, targets, differentiate)
+            logits /= 1 + differentiate
+            return loss
+
+        return halved, budget
+
+    patch.setattr(cross_entropy, "_scorer", spoiled)
 
 
 def no_centring(patch):
@@ -132,9 +139,15 @@ def test_two_faults_at_once_are_both_named(audit, monkeypatch):
 
 def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkeypatch):
     def spoil(body, _):
-        for weight in body.layers[1].parameters():
-            weight.register_hook(torch.zeros_like)
+        spoiled.extend(body.layers[1].parameters())
 
+    def losing(self, rows, gain):
+        loss = accumulate(self, rows, gain)
+        torch._foreach_zero_([weight.grad for weight in spoiled])
+        return loss
+
+    spoiled, accumulate = [], Engine.accumulate
+    monkeypatch.setattr(Engine, "accumulate", losing)
     on_tuning(monkeypatch, spoil)
     status, out, _ = cli("parity", "--tokens=100")
     assert status == 3

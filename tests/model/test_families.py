@@ -1,0 +1,99 @@
+"""The fused families beside NeoX, each against its stock model."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.support import (
+    SMOL,
+    assert_matches_stock,
+    load_stock,
+    make_trainer,
+    relative_error,
+    save_model,
+    series,
+    stock_loss,
+    tiny_model,
+)
+
+GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
+SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA_3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+MODELS = {
+    "llama": ("llama", GROUPED | {"tie_word_embeddings": True, "rope_parameters": LLAMA_3}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-yarn": ("llama", GROUPED | {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
+    "mistral": ("mistral", {"num_key_value_heads": 1, "sliding_window": 8}),
+    "qwen2": ("qwen2", GROUPED | SOME_WINDOWS),
+    "qwen3": ("qwen3", GROUPED | {"head_dim": 32}),
+    "gptj": ("gptj", {"rotary_dim": 16, "n_inner": 128}),
+}
+DISTINCT = ("llama", "mistral", "qwen2", "qwen3", "gptj")
+
+
+@pytest.fixture
+def keys_for(base, tokenizer, tmp_path):
+    def keys(name):
+        kind, changes = MODELS[name]
+        return base | {"model.name": save_model(tiny_model(kind, **changes), tokenizer, tmp_path)}
+
+    return keys
+
+
+def assert_every_gradient_is_near(keys, tolerance):
+    trainer = make_trainer(keys)
+    rows, stock = trainer.sampler.rows(1), load_stock(keys["model.name"])
+    expected = stock_loss(stock, rows)
+    expected.backward()
+    assert trainer.engine.model.fused
+    assert trainer.engine.backward(rows) == pytest.approx(expected.item(), abs=tolerance / 10)
+    ours = trainer.engine.gradients()
+    for name, weight in stock.named_parameters():
+        assert relative_error(ours[name], weight.grad) < tolerance, name
+    return trainer
+
+
+@pytest.mark.parametrize("packing", [True, False], ids=["packed", "single"])
+@pytest.mark.parametrize("name", MODELS)
+def test_every_weight_has_the_stock_model_s_gradient(keys_for, name, packing):
+    trainer = assert_every_gradient_is_near(keys_for(name) | {"data.packing": packing}, 1e-4)
+    assert trainer.engine.shape.packed == packing
+
+
+@pytest.mark.parametrize("blocks", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", DISTINCT)
+def test_half_precision_only_rounds(keys_for, name, blocks):
+    half = {"train.precision": "bf16", "train.block_precision": blocks}
+    assert_every_gradient_is_near(keys_for(name) | half, 0.05)
+
+
+@pytest.mark.parametrize(("name", "windows"), [("mistral", [8]), ("qwen2", [None, 8])])
+def test_each_layer_has_its_own_window(keys_for, name, windows):
+    assert list(make_trainer(keys_for(name)).engine.model.backends) == windows
+
+
+@pytest.mark.parametrize(("name", "graphs"), [("llama", 1), ("qwen2", 2), ("gptj", 1)])
+def test_blocks_that_are_alike_share_a_graph(keys_for, name, graphs):
+    counters.clear()
+    trainer = assert_matches_stock(keys_for(name) | {"train.compile": True})
+    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (graphs, 0)
+    assert trainer.engine.shape.packed
+
+
+def test_real_smollm2_matches_the_stock_model(base):
+    short = {"model.name": SMOL, "data.max_length": 192, "train.batch_size": 1}
+    trainer = assert_every_gradient_is_near(base | short | {"parity.every": 0}, 1e-3)
+    assert len(trainer.sampler.rows(1)[0]) > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "flex", "xformers"])
+@pytest.mark.parametrize("name", DISTINCT)
+def test_the_compiled_gpu_path_keeps_parity(keys_for, name, backend):
+    tuned = {"attention.backend": backend, "train.precision": "bf16", "train.compile": True}
+    trainer = assert_every_gradient_is_near(keys_for(name) | tuned, 0.05)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        trainer.train()
+    assert min(series(trainer.history.records, "parity/grad_cosine")) > 0.999
+    assert trainer.history.failed_checks == 0
