@@ -88,7 +88,7 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
         positions[index, end:] = padding[: shape.length - end]
     if len(trained := np.flatnonzero(targets != IGNORED)):
         block[:SAMPLED_TOKENS] = trained[np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS]
-    order.flat = np.concatenate([trained, np.flatnonzero(targets == IGNORED)])
+    order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORED)])
     whole = torch.from_numpy(block)
     if device.type == "cuda":
         whole = whole.pin_memory()  # a pageable copy would wait for the GPU's queue to drain

@@ -11,6 +11,9 @@ from typing import Any, TextIO, cast
 from finetune.redact import redact
 from finetune.text import printable
 
+# transformers imports torchao if it is installed, which warns of parts that we never use.
+NOISY = ("torchao", "torch.utils._pytree")
+
 
 def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
@@ -57,6 +60,8 @@ def console_log() -> Iterator[None]:
     logger = logging.getLogger("finetune")
     logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logger.addHandler(handler)
+    for name in NOISY:
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with redirect_stderr(stream), redirect_stdout(stream):
             yield

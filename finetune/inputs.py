@@ -1,10 +1,11 @@
 """All that a command needs and that is cheap to check, before any weights are loaded."""
 
+import logging
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from finetune.config import Config
+from finetune.config import Config, with_values
 from finetune.data.corpus import Corpus, build_corpus
 from finetune.data.load import Loaded, load_data
 from finetune.device import resolve_precision
@@ -12,9 +13,13 @@ from finetune.distributed import Group, join_group
 from finetune.errors import InputError
 from finetune.memory.fit import plan_run, require_host_room
 from finetune.memory.plan import Planner
+from finetune.model import FAMILIES
+from finetune.model.isolation import is_known_to_leak
 from finetune.model.load import empty_model, load_architecture, load_model, load_tokenizer
 from finetune.model.storage import loading_dtype
 from finetune.model.vocabulary import add_end_tokens, add_tokens
+
+log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
@@ -64,7 +69,7 @@ def load_inputs(config: Config) -> Inputs:
         architecture = load_architecture(config.model.name)
         tokenizer = load_tokenizer(config.model.name)
         data = load_data(config.data, tokenizer)
-        corpus = build_corpus(data.train, data.eval, config)
+        corpus = build_corpus(data.train, data.eval, _packable(config, architecture))
         _require_fit(data, corpus, architecture)
         if data.new_tokens and config.lora.rank:
             raise InputError(
@@ -76,6 +81,18 @@ def load_inputs(config: Config) -> Inputs:
             "data.train: the processes have read different data. Give every machine the same files."
         ).shared()
     return Inputs(config, group, tokenizer, data, corpus, architecture)
+
+
+def _packable(config: Config, architecture: PreTrainedConfig) -> Config:
+    kind = architecture.model_type
+    if kind in FAMILIES or not config.data.packing or not is_known_to_leak(architecture):
+        return config
+    log.warning(
+        "data.packing: turned off, as a %s model lets packed examples see each other. "
+        "Each row holds one example",
+        kind,
+    )
+    return with_values(config, {"data.packing": False})
 
 
 def require_positions(corpus: Corpus, architecture: PreTrainedConfig) -> None:

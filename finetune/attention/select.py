@@ -30,8 +30,8 @@ def select_backend(
 ) -> Selection:
     """For `auto`, the fastest backend that is right on `rows`; otherwise the first right one.
 
-    `refusals` holds the backends that the model rules out, with the reason. `windows` holds those of
-    its layers.
+    `refusals` holds the backends that the model rules out, with the reason. `windows` holds those
+    of its layers.
     """
     fastest = wanted == "auto"
     names = list(BACKENDS) if fastest else [wanted] if isinstance(wanted, str) else wanted

@@ -46,7 +46,7 @@ USUAL_SHAPE = "pythia-1.4b"
 
 
 class Peer(NamedTuple):
-    """A way to train the stock model. Unless its weights are bf16, they are fp32, under autocast."""
+    """A way to train the stock model. Weights that are not bf16 are fp32, under autocast."""
 
     title: str
     attention: str = "sdpa"

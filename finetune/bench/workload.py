@@ -1,12 +1,11 @@
 """The model and data that every contender gets."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from finetune.batch import IGNORED, Example
@@ -16,7 +15,7 @@ from finetune.data.corpus import Corpus, build_corpus
 from finetune.data.examples import Examples
 from finetune.errors import InputError
 from finetune.inputs import load_inputs, require_positions
-from finetune.model.load import empty_model, load_architecture, load_model
+from finetune.model.load import filled_model, load_architecture, load_model
 from finetune.model.storage import loading_dtype
 
 
@@ -43,28 +42,14 @@ class Workload(NamedTuple):
         inputs = load_inputs(config)
         if inputs.data.highest_token >= published.get_text_config().vocab_size:
             raise InputError(
-                f"data.train: it has token {inputs.data.highest_token}, which the benchmark's model "
-                "lacks. Use another tokenizer, and no data.special_tokens."
+                f"data.train: it has token {inputs.data.highest_token}, which the benchmark's "
+                "model lacks. Use another tokenizer, and no data.special_tokens."
             )
         return inputs.corpus
 
 
 def architecture(shape: str, config: Config) -> PreTrainedConfig:
     return AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=config.data.max_length)
-
-
-def filled_model(
-    published: PreTrainedConfig, matrix: Callable[[str, torch.Size], Tensor]
-) -> PreTrainedModel:
-    """`matrix` gives the values for a name and a shape. Norms are one, and biases zero."""
-    model = empty_model(published)
-    for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            values = torch.full(weight.shape, float(name.endswith("weight")))
-        else:
-            values = matrix(name, weight.shape)
-        torch.utils.swap_tensors(weight, nn.Parameter(values))
-    return model
 
 
 def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:

@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 
 
 def score_chunk(logits: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
-    """The summed loss of [tokens, vocabulary]. To differentiate puts its gradient in their place."""
+    """The summed loss of [tokens, vocabulary]. If asked, its gradient takes their place."""
     targets = targets.unsqueeze(1)
     trained = targets != IGNORED
     log_probs = logits.float().log_softmax(-1)

@@ -1,4 +1,4 @@
-"""`cross_entropy.score_chunk` as a Triton kernel: one program a token, two passes over its logits."""
+"""`cross_entropy.score_chunk` in Triton: one program a token, two passes over its logits."""
 
 import torch
 import triton

@@ -32,8 +32,10 @@ def cast(matrix: Tensor, dtype: torch.dtype = VALUES) -> Cast:
     if matrix.is_cuda:
         from finetune.kernels import fp8_triton
 
-        return Cast(*fp8_triton.cast_both_ways(matrix, scale, dtype), scale)
-    return Cast(*cast_both_ways(matrix, scale, dtype), scale)
+        data, transposed = fp8_triton.cast_both_ways(matrix, scale, dtype)
+    else:
+        data, transposed = cast_both_ways(matrix, scale, dtype)
+    return Cast(data, transposed, scale)
 
 
 def _product(

@@ -1,12 +1,13 @@
 """Load a stock model and its tokenizer, or say why `model.name` is no use."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
+from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -97,4 +98,18 @@ def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
             copy.deepcopy(architecture), dtype=torch.float32, attn_implementation="eager"
         )
     model.tie_weights()
+    return model
+
+
+def filled_model(
+    published: PreTrainedConfig, matrix: Callable[[str, torch.Size], Tensor]
+) -> PreTrainedModel:
+    """`matrix` gives the values for a name and a shape. Norms are one, and biases zero."""
+    model = empty_model(published)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            values = torch.full(weight.shape, float(name.endswith("weight")))
+        else:
+            values = matrix(name, weight.shape)
+        torch.utils.swap_tensors(weight, nn.Parameter(values))
     return model

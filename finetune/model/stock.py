@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from math import isclose
 from typing import Any
 
 import torch
@@ -10,11 +9,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.attention import BACKENDS
-from finetune.batch import IGNORED, Batch
+from finetune.batch import Batch
 from finetune.errors import InputError
 from finetune.kernels.cross_entropy import Scores, logits_loss
 from finetune.model.family import Family, Recipe
+from finetune.model.isolation import leaks
 from finetune.model.linear import Matmul, Projection
+from finetune.model.parts import hooked
 from finetune.model.storage import LINEARS, blocks_of
 
 
@@ -54,14 +55,17 @@ class Stock(Family):
 
     def tune(self, recipe: Recipe) -> str:
         self.model.set_attn_implementation(recipe.attention)
-        if recipe.backend.problem.shape.packed:
-            self.recipe = replace(recipe, dtype=torch.float32)
-            self._require_isolation(recipe.backend.problem.device)
+        packed = recipe.backend.problem.shape.packed
+        self.recipe = replace(recipe, dtype=torch.float32)
+        if packed and leaks(self.eval()._logits, recipe.backend.problem.device):
+            raise InputError(
+                f"data.packing: a {self.model.config.model_type} model lets packed examples see "
+                "each other. Set data.packing=false."
+            ).shared()
         self.recipe = recipe
         if recipe.compiled:
             for block in blocks_of(self.model):
                 block.compile(dynamic=False)
-        packed = recipe.backend.problem.shape.packed
         apart = ", which keeps packed examples apart" if packed else ""
         return f"the model's own forward with its {recipe.attention} attention{apart}"
 
@@ -74,21 +78,12 @@ class Stock(Family):
             )
         return logits_loss(output.logits.flatten(0, 1), batch.targets.flatten())
 
-    @torch.no_grad()
-    def _require_isolation(self, device: torch.device) -> None:
-        """The second example of a row must not notice a change in the first."""
-
-        def loss(first: tuple[int, int], target: int) -> float:
-            rows = [[*first, 5, 6]], [[IGNORED, IGNORED, target, target]], [[0, 1, 0, 1]]
-            batch = Batch(*(torch.tensor(part, device=device) for part in (*rows, [2], [2, 3])))
-            return self(batch).loss.item()
-
-        self.model.eval()
-        if not all(isclose(loss((1, 2), t), loss((3, 4), t), rel_tol=2e-6) for t in range(4)):
-            raise InputError(
-                f"data.packing: a {self.model.config.model_type} model lets packed examples see "
-                "each other. Set data.packing=false."
-            ).shared()
+    def _logits(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        """Through this module's own call, which gathers sharded weights."""
+        outputs = []
+        with hooked([self.model], lambda _, __, output: outputs.append(output)):
+            self(Batch(input_ids, input_ids, positions, positions[0], positions[0]))
+        return outputs[0].logits
 
 
 class Plain(Stock):

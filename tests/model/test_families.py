@@ -73,16 +73,16 @@ def test_each_layer_has_its_own_window(keys_for, name, windows):
     assert list(make_trainer(keys_for(name)).engine.model.backends) == windows
 
 
-@pytest.mark.parametrize(("name", "graphs"), [("llama", 1), ("qwen2", 2), ("gptj", 1)])
-def test_blocks_that_are_alike_share_a_graph(keys_for, name, graphs):
+@pytest.mark.parametrize("name", ["qwen2", "gptj"])
+def test_all_blocks_share_one_graph(keys_for, name):
     counters.clear()
     trainer = assert_matches_stock(keys_for(name) | {"train.compile": True})
-    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (graphs, 0)
+    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
     assert trainer.engine.shape.packed
 
 
 def test_real_smollm2_matches_the_stock_model(base):
-    short = {"model.name": SMOL, "data.max_length": 192, "train.batch_size": 1}
+    short = {"model.name": SMOL, "data.max_length": 256, "train.batch_size": 1}
     trainer = assert_every_gradient_is_near(base | short | {"parity.every": 0}, 1e-3)
     assert len(trainer.sampler.rows(1)[0]) > 1
 

@@ -93,31 +93,43 @@ def test_loss_and_gradients_are_those_of_peft(base, tokenizer, tmp_path, kind, d
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("keys", [{}, NF4])
-def test_half_precision_blocks_agree_with_peft_in_fp32(base, keys, compiled):
-    trainer = adapted(base | LORA | FP16_BLOCKS | keys | {"train.compile": compiled})
-    name = base["model.name"]
-    loss_error, grad_error = errors(trainer, dequantized(name) if keys else name)
+@pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
+def test_half_precision_blocks_agree_with_peft_in_fp32(base, tokenizer, kind, keys, compiled):
+    name = save_model(tiny_model(kind), tokenizer, "base")
+    keys = keys | {"train.compile": compiled, "model.name": name}
+    trainer = adapted(base | LORA | FP16_BLOCKS | keys)
+    stock = dequantized(name) if "model.quantization" in keys else name
+    loss_error, grad_error = errors(trainer, stock)
     assert loss_error < 0.002
     assert grad_error < 0.01
 
 
-def test_only_the_named_layers_get_adapters(base):
-    trainer = adapted(base | LORA | {"lora.targets": ["query_key_value", "1.mlp.dense_4h_to_h"]})
-    assert len(trainer.engine.weights) == 2 * 3
-    assert max(errors(trainer, base["model.name"])) < 1e-5
+@pytest.mark.parametrize(
+    ("kind", "targets", "count"),
+    [
+        ("gpt_neox", ["query_key_value", "1.mlp.dense_4h_to_h"], 3),
+        ("llama", ["q_proj", "v_proj", "1.mlp.up_proj"], 5),  # parts of fused matmuls
+    ],
+)
+def test_only_the_named_layers_get_adapters(base, tokenizer, tmp_path, kind, targets, count):
+    name = save_model(tiny_model(kind), tokenizer, tmp_path / "base")
+    trainer = adapted(base | LORA | {"lora.targets": targets, "model.name": name})
+    assert len(trainer.engine.weights) == 2 * count
+    assert max(errors(trainer, name)) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
 @pytest.mark.parametrize("keys", [{}, NF4])
 def test_no_decoded_matrix_is_kept_for_the_backward_pass(base, tokenizer, tmp_path, kind, keys):
-    name = save_model(tiny_model(kind).half(), tokenizer, tmp_path / "base")
+    model = tiny_model(kind, hidden_size=96, intermediate_size=160)  # unlike any adapter's sizes
+    name = save_model(model.half(), tokenizer, tmp_path / "base")
     trainer = make_trainer(base | LORA | keys | {"model.name": name, "train.precision": "bf16"})
     engine, kept = trainer.engine, []
     batch = collate(trainer.sampler.rows(1)[:1], engine.shape, engine.device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         engine.model(batch)
     stored = {weight.data_ptr() for weight in engine.model.parameters()}
-    matrices = [t for t in kept if sorted(t.shape) in ([64, 64], [64, 128], [64, 192])]
+    matrices = [t for t in kept if t.ndim == 2 and min(t.shape) > 64 and 256 not in t.shape]
     assert len(kept) > 20
     assert all(matrix.data_ptr() in stored for matrix in matrices)
 

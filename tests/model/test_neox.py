@@ -95,8 +95,10 @@ def test_compiled_blocks_keep_their_dtypes_in_the_backward_pass(base, blocks, bf
     trainer.engine.backward(rows)  # the compiler's tracing stays out of the profile
     with torch.profiler.profile(record_shapes=True) as profile:
         trainer.engine.backward(rows)
-    matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    in_blocks = [e for e in matmuls if not any(VOCABULARY in shape for shape in e.input_shapes)]
+    names = "aten::mm", "aten::addmm", "aten::addmm_"
+    matmuls = [event for event in profile.events() if event.name in names]
+    others = {VOCABULARY, 1}  # the head's, and those of a mean
+    in_blocks = [e for e in matmuls if not any(others & set(shape) for shape in e.input_shapes)]
     assert len(in_blocks) == 2 * 4 * 3  # layers, projections, and passes
     in_bf16 = [event for event in in_blocks if "BFloat16" in str(event.input_dtypes)]
     assert len(in_bf16) == 2 * bf16_projections * 3

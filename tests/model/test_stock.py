@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from finetune.errors import InputError
@@ -25,8 +27,10 @@ def keys_for(base, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_another_family_trains_through_its_own_forward(keys_for, model_type):
-    assert assert_matches_stock(keys_for(model_type)).engine.shape.packed
+def test_another_family_trains_through_its_own_forward(keys_for, model_type, caplog):
+    with caplog.at_level("INFO"):
+        assert assert_matches_stock(keys_for(model_type)).engine.shape.packed
+    assert re.search("own forward .* keeps packed examples apart", caplog.text)
 
 
 def test_a_backend_that_the_model_cannot_use_stops_the_run(keys_for):
@@ -35,8 +39,13 @@ def test_a_backend_that_the_model_cannot_use_stops_the_run(keys_for):
         make_trainer(keys_for("gpt2") | {"attention.backend": "xformers"})
 
 
-def test_a_model_that_cannot_keep_examples_apart_is_not_packed(keys_for):
-    keys = keys_for("bloom")
+@pytest.mark.parametrize("model_type", ["bloom", "falcon"])
+def test_a_model_that_cannot_keep_examples_apart_is_not_packed(keys_for, model_type, caplog):
+    assert not assert_matches_stock(keys_for(model_type)).engine.shape.packed
+    assert f"data.packing: turned off, as a {model_type} model" in caplog.text
+
+
+def test_a_leak_that_only_the_real_weights_show_stops_the_run(keys_for, monkeypatch):
+    monkeypatch.setattr("finetune.inputs.is_known_to_leak", lambda _: False)
     with pytest.raises(InputError, match=r"Set data\.packing=false"):
-        make_trainer(keys)
-    assert_matches_stock(keys | {"data.packing": False})
+        make_trainer(keys_for("bloom"))
