@@ -21,10 +21,11 @@ def _runnable(operand: Tensor) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where `total` may have more bits than the factors."""
-    left, right = _runnable(left), _runnable(right)
-    if left.dtype == total.dtype and (left.is_cuda or left.dtype == torch.float32):
+    if not left.is_cuda:
+        left, right = left.float(), right.float()  # as a GPU sums half-precision operands
+    if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif left.is_cuda and total.dtype == torch.float32:
+    elif total.dtype == torch.float32:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total += left @ right

@@ -95,7 +95,7 @@ def test_compiled_blocks_keep_their_dtypes_in_the_backward_pass(base, blocks, bf
     trainer.engine.backward(rows)  # the compiler's tracing stays out of the profile
     with torch.profiler.profile(record_shapes=True) as profile:
         trainer.engine.backward(rows)
-    names = "aten::mm", "aten::addmm", "aten::addmm_"
+    names = "aten::mm", "aten::addmm", "finetune::add_product_"
     matmuls = [event for event in profile.events() if event.name in names]
     others = {VOCABULARY, 1}  # the head's, and those of a mean
     in_blocks = [e for e in matmuls if not any(others & set(shape) for shape in e.input_shapes)]

@@ -1,0 +1,47 @@
+"""How far fp8 takes a model from fp32: the figures behind its parity limits.
+
+    python benchmarks/fp8_cost.py model.name=NAME data.train=FILE [KEY=VALUE ...]
+
+It trains neox.yaml in bf16 and in fp8, and scores both results with the reference. Without an fp8
+GPU the casts are the same, and their products are summed in fp32.
+"""
+
+import argparse
+from dataclasses import replace
+
+from finetune.config import Config, load_config
+from finetune.inputs import load_inputs
+from finetune.prepare import prepare
+from finetune.trainer import Trainer
+
+DEFAULTS = ["train.precision=bf16", "train.steps=30", "parity.every=10", "eval.every=0"]
+
+
+def train(config: Config, fp8: bool) -> str:
+    inputs = load_inputs(config)
+    prepared = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
+    model = prepared.engine.model
+    model.tune(replace(model.recipe, fp8=fp8))
+    trainer = Trainer(config, replace(inputs.corpus, eval=inputs.corpus.eval.of([])), prepared)
+    trainer.train()
+    checks = [record for record in trainer.history.records if "parity/tokens" in record]
+
+    def worst(name: str, ideal: float = 0) -> float:
+        return max((check[f"parity/{name}"] for check in checks), key=lambda x: abs(x - ideal))
+
+    assert prepared.checker
+    held_out = prepared.checker.reference.score(list(inputs.corpus.eval.examples))
+    return (
+        f"blocks in {prepared.choices['block_precision']}; the worst of {len(checks)} checks: "
+        f"loss {worst('loss_delta'):+.4f}, cosine {worst('grad_cosine', 1):.4f}, "
+        f"norm ratio {worst('grad_norm_ratio', 1):.3f}, layer {worst('worst_layer_error'):.0%}; "
+        f"held-out loss {held_out:.4f}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    config = load_config("neox", [*DEFAULTS, *parser.parse_args().overrides])
+    for name in ("fp8", "bf16"):
+        print(f"{name}: {train(config, name == 'fp8')}", flush=True)
