@@ -72,7 +72,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
         run["held_out_loss"] = Reference(model.to(device)).score(examples)
 
     report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
-    report |= judge(runs[FAST], runs[BASELINE], config.parity.max_loss_delta)
+    report |= judge(runs[FAST], runs[BASELINE], config.limits.max_loss_delta)
     report["report"] = str(folder / "report.html")
     replace_text(folder / "compare.json", to_json(report, indent=2) + "\n")
     curves = {name: read_metrics(folder / name) for name in runs}

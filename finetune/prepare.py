@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from finetune.attention import BACKENDS, Problem
+from finetune.attention.remembered import select_fastest
 from finetune.attention.select import Selection, select_backend
 from finetune.batch import Row
 from finetune.config import Config
@@ -207,7 +208,9 @@ def _select_backend(
         wanted = list(BACKENDS)  # a choice by the clock would keep runs from repeating exactly
     trial = problem, rows, model.refusals(), model.windows(problem.shape)
     with group.together():
-        first = select_backend(wanted, *trial) if group.is_main else None
+        first = None
+        if group.is_main:
+            first = select_fastest(*trial) if wanted == "auto" else select_backend(wanted, *trial)
     name = group.gather(first.name if first else "")[0]
     with group.together():
         return first or select_backend(name, *trial)
@@ -231,12 +234,16 @@ def rehearse(engine: Engine, checker: Checker | None, corpus: Corpus) -> None:
 
 
 def _preallocate(engine: Engine, checker: Checker | None, corpus: Corpus) -> None:
-    # The first rehearsal compiles, and finds how many tokens a check has room for. Neither the
-    # compiler's scratch memory nor that of a failed attempt should stay reserved.
-    rehearse(engine, checker, corpus)
-    engine.model.zero_grad()
-    allocator.release()
-    rehearse(engine, checker, corpus)
+    # Neither the compiler's scratch memory should stay reserved, nor that of a check which found
+    # that it had no room for its tokens.
+    rehearse(engine, None, corpus)
+    while True:
+        longest = checker and checker.longest
+        engine.model.zero_grad()
+        allocator.release()
+        rehearse(engine, checker, corpus)
+        if not checker or checker.longest == longest:
+            break
     allocator.reserve_spare(engine.device, engine.model.layers + SPARE_SMALL_MIB if checker else 2)
     log.info(
         "memory: %.2f GiB reserved for the whole run",

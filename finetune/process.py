@@ -1,10 +1,13 @@
 """Start work in a process whose allocator is still unset. This module does not import torch."""
 
+import gc
 import multiprocessing
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from finetune.config import Config
@@ -16,11 +19,27 @@ from finetune.signals import Signals
 Result = TypeVar("Result")
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """torch and transformers make a million objects that last. The collector need not scan them,
+    now or in any later collection.
+    """
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
+
+
 def train(config: Config) -> dict[str, Any]:
     """Set the allocator up, run the job, and return its summary."""
     requested = config.memory.preallocate and request_expandable_segments()
     with Signals() as signals:
-        from finetune.job import run_job
+        with importing():
+            from finetune.job import run_job
 
         return run_job(config, signals, requested)
 

@@ -143,16 +143,16 @@ class Trainer:
 
     def _check_parity(self, step: int) -> Metrics:
         """On the step's first rows, and the weights that it is about to update."""
-        limits, training_s = self.config.parity, self.history.training_seconds
+        tokens, training_s = self.config.parity.tokens, self.history.training_seconds
         group = self.engine.group  # whose clocks differ
         if not self.checker or not group.most(self.schedule.is_due(step, training_s)):
             return {}
         start = time.perf_counter()
-        parity = self.checker.check(first_rows(self.sampler.rows(step), limits.tokens, group.size))
+        parity = self.checker.check(first_rows(self.sampler.rows(step), tokens, group.size))
         seconds = time.perf_counter() - start
         self.schedule.checked(step, training_s, seconds)
         self.history.parity_seconds += seconds
-        if faults := parity.faults(limits):
+        if faults := parity.faults(self.config.limits):
             self._fail_parity(step, parity, " and ".join(faults))
         else:
             log.info(

@@ -130,3 +130,15 @@ def test_a_step_that_is_not_finite_is_skipped_and_many_end_the_run(base, caplog)
     hook.remove()
     assert math.isfinite(trainer.train_step(13)["train/grad_norm"])
     assert not torch.equal(weight, before)
+
+
+@pytest.mark.gpu
+def test_the_host_waits_for_the_gpu_once_a_step(base):
+    trainer = make_trainer(base | {"train.precision": "bf16", "train.micro_batch_size": 1})
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="called a synchronizing") as caught:
+            trainer.engine.step(trainer.sampler.rows(1), 1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) == 1

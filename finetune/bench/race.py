@@ -13,7 +13,7 @@ from finetune.durable import replace_text, writing
 from finetune.errors import InputError, RunError
 from finetune.memory.settings import request_expandable_segments
 from finetune.metrics import to_json
-from finetune.process import in_new_process
+from finetune.process import importing, in_new_process
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +89,12 @@ def _save(report: dict[str, Any], folder: Path) -> None:
 def _contend(name: str, config: Config, work: Work, started: float) -> dict[str, Any]:
     """All get the same allocator settings."""
     expandable = config.memory.preallocate and request_expandable_segments()
-    import torch
+    with importing():
+        import torch
 
-    from finetune.bench.ours import run_ours
-    from finetune.bench.peers import run_peer
-    from finetune.bench.workload import Workload
+        from finetune.bench.ours import run_ours
+        from finetune.bench.peers import run_peer
+        from finetune.bench.workload import Workload
 
     try:
         if name == OURS:

@@ -18,6 +18,8 @@ from finetune.inputs import load_inputs, require_positions
 from finetune.model.load import filled_model, load_architecture, load_model
 from finetune.model.storage import loading_dtype
 
+ALIGNMENT = 8  # weights
+
 
 class Workload(NamedTuple):
     shape: str | None  # of random weights; else those of `model.name`
@@ -53,16 +55,27 @@ def architecture(shape: str, config: Config) -> PreTrainedConfig:
 
 
 def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
-    """In host memory, as if loaded. Its matrices are drawn on `device`, which is much faster."""
+    """In host memory, as if loaded. Drawing every weight would take as long as reading it, so for
+    a GPU, which gets copies, the blocks' matrices are windows at random places on one draw.
+    """
     published = architecture(shape, config)
     dtype = loading_dtype(config, published.dtype)
     random = torch.Generator(device).manual_seed(config.train.seed)
+    places = np.random.default_rng(config.train.seed)
 
-    def drawn(_: str, size: torch.Size) -> Tensor:
-        values = torch.empty(size, device=device)
+    def drawn(count: int) -> Tensor:
+        values = torch.empty(count, device=device)
         return values.normal_(std=published.initializer_range, generator=random).to(dtype).cpu()
 
-    model = filled_model(published, drawn)
+    pool = drawn(2 * published.hidden_size * published.intermediate_size)
+
+    def matrix(name: str, size: torch.Size) -> Tensor:
+        if device.type == "cpu" or "layers" not in name:
+            return drawn(size.numel()).view(size)
+        start = ALIGNMENT * int(places.integers((len(pool) - size.numel()) // ALIGNMENT))
+        return pool[start : start + size.numel()].view(size)
+
+    model = filled_model(published, matrix)
     model.config.dtype = dtype
     return model
 

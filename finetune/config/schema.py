@@ -1,7 +1,7 @@
 """Every config key, with its type and default. docs/config.md says what each means."""
 
 import io
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -155,13 +155,25 @@ class MemoryConfig(Section):
         return self.offload in (part, "all")
 
 
+class Limits(NamedTuple):
+    """Of a parity check."""
+
+    max_loss_delta: float = 0.01
+    min_grad_cosine: float = 0.99
+    max_grad_norm_error: float = 0.1
+    max_layer_error: float = 0.5
+
+
+FP8_LIMITS = Limits(0.03, 0.9, 0.15, 0.7)  # docs/fp8.md has the measurements
+
+
 class ParityConfig(Section):
     every: Auto | Count = "auto"
     tokens: Positive = 2048
-    max_loss_delta: Annotated[float, Field(ge=0)] = 0.01
-    min_grad_cosine: Annotated[float, Field(ge=0, le=1)] = 0.99
-    max_grad_norm_error: Annotated[float, Field(ge=0)] = 0.1
-    max_layer_error: Annotated[float, Field(ge=0)] = 0.5
+    max_loss_delta: Auto | Annotated[float, Field(ge=0)] = "auto"
+    min_grad_cosine: Auto | Annotated[float, Field(ge=0, le=1)] = "auto"
+    max_grad_norm_error: Auto | Annotated[float, Field(ge=0)] = "auto"
+    max_layer_error: Auto | Annotated[float, Field(ge=0)] = "auto"
     on_fail: Literal["warn", "stop"] = "warn"
 
 
@@ -204,6 +216,13 @@ class Config(Section):
     def trains_in_bf16(self) -> bool:
         """Adapters are fp32, whatever their base is."""
         return self.train.weight_dtype == "bf16" and not self.lora.rank
+
+    @property
+    def limits(self) -> Limits:
+        """Those under `parity`, with `auto` settled."""
+        usual = FP8_LIMITS if self.train.precision == "fp8" else Limits()
+        given = {name: getattr(self.parity, name) for name in usual._fields}
+        return usual._replace(**{name: limit for name, limit in given.items() if limit != "auto"})
 
     @property
     def moments(self) -> str:

@@ -11,6 +11,8 @@ from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+STEEPEST = 1.13  # GELU's slope
+Pair = tuple[Tensor, Tensor]  # fp8 values, and their scale
 
 
 class Cast(NamedTuple):
@@ -19,28 +21,36 @@ class Cast(NamedTuple):
     data: Tensor
     transposed: Tensor
     scale: Tensor
+    sums: Tensor  # of a gradient's columns before the cast, in parts
 
 
-def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
     data = to_fp8_saturated(matrix.float() * scale, dtype)
-    return data, data.T.contiguous()
+    return data, data.T.contiguous(), matrix.sum(0, keepdim=True, dtype=torch.float32)
 
 
-def cast(matrix: Tensor, dtype: torch.dtype = VALUES) -> Cast:
+def cast(
+    matrix: Tensor,
+    dtype: torch.dtype = VALUES,
+    fit: list[float] | None = None,
+    before: Tensor | None = None,
+) -> Cast:
+    """For `fit` and `before`, which need a GPU, see `fp8_triton.cast_both_ways`."""
     # Row by row first, which the compiler can do in the kernel that makes the matrix.
-    scale = amax_to_scale(torch.linalg.vector_norm(matrix, torch.inf, dim=1).amax(), dtype)
-    if matrix.is_cuda:
+    largest = matrix.abs().amax(1).amax().float()
+    scale = amax_to_scale(largest if before is None else STEEPEST * largest, dtype)
+    if matrix.is_cuda or fit:
         from finetune.kernels import fp8_triton
 
-        data, transposed = fp8_triton.cast_both_ways(matrix, scale, dtype)
+        parts = fp8_triton.cast_both_ways(matrix, scale, dtype, dtype == GRADIENTS, fit, before)
     else:
-        data, transposed = cast_both_ways(matrix, scale, dtype)
-    return Cast(data, transposed, scale)
+        parts = cast_both_ways(matrix, scale, dtype)
+    return Cast(parts[0], parts[1], scale, parts[2])
 
 
 def _product(
-    left: tuple[Tensor, Tensor],
-    right: tuple[Tensor, Tensor],
+    left: Pair,
+    right: Pair,
     dtype: torch.dtype,
     bias: Tensor | None = None,
     fast: bool = False,
@@ -53,30 +63,77 @@ def _product(
     return (product if bias is None else product + bias).to(dtype)
 
 
+def _forward(inputs: Cast, matrix: Cast, bias: Tensor | None) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The outputs, and what `_backward` needs."""
+    shift = None if bias is None else bias.bfloat16()
+    pairs = (inputs.data, inputs.scale), (matrix.data, matrix.scale)
+    kept = inputs.transposed, inputs.scale, matrix.transposed, matrix.scale
+    return _product(*pairs, torch.bfloat16, shift, fast=True), kept
+
+
+def _backward(grad: Cast, kept: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the inputs, of the weight in its `dtype`, and of the bias."""
+    return (
+        _product((grad.data, grad.scale), kept[2:], torch.bfloat16),
+        _product((grad.transposed, grad.scale), kept[:2], dtype),
+        grad.sums.sum(0),
+    )
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, matrix: Cast
     ) -> Tensor:
-        data, transposed, scale = cast(inputs)
-        ctx.save_for_backward(transposed, scale, matrix.transposed, matrix.scale)
-        ctx.weight_dtype, ctx.has_bias = weight.dtype, bias is not None
-        shift = None if bias is None else bias.to(inputs.dtype)
-        return _product((data, scale), (matrix.data, matrix.scale), inputs.dtype, shift, fast=True)
+        outputs, kept = _forward(cast(inputs), matrix, bias)
+        ctx.save_for_backward(*kept)
+        ctx.dtype, ctx.has_bias = weight.dtype, bias is not None
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        [grad], saved = grads, ctx.saved_tensors
-        data, transposed, scale = cast(grad, GRADIENTS)
-        return (
-            _product((data, scale), saved[2:], grad.dtype),
-            _product((transposed, scale), saved[:2], ctx.weight_dtype),
-            grad.sum(0, dtype=torch.float32) if ctx.has_bias else None,
-            None,
-        )
+        inputs, weight, bias = _backward(cast(grads[0], GRADIENTS), ctx.saved_tensors, ctx.dtype)
+        return inputs, weight, bias if ctx.has_bias else None, None
 
 
-def fp8_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, matrix: Cast) -> Tensor:
-    """As `linear`, in the dtype of `inputs`. `matrix` is the cast of `weight`."""
-    outputs = _Linear.apply(inputs.flatten(0, -2), weight, bias, matrix)
-    return outputs.unflatten(0, inputs.shape[:-1])
+class _GeluMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        up_weight: Tensor,
+        up_bias: Tensor,
+        down_weight: Tensor,
+        down_bias: Tensor,
+        up: Cast,
+        down: Cast,
+        fit: list[float],
+    ) -> Tensor:
+        before, kept_up = _forward(cast(inputs), up, up_bias)
+        outputs, kept_down = _forward(cast(before, VALUES, fit), down, down_bias)
+        ctx.save_for_backward(before, *kept_up, *kept_down)
+        ctx.dtype, ctx.fit = up_weight.dtype, fit
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        before, *kept = ctx.saved_tensors
+        after, *down = _backward(cast(grads[0], GRADIENTS), kept[4:], ctx.dtype)
+        inputs_and_up = _backward(cast(after, GRADIENTS, ctx.fit, before), kept[:4], ctx.dtype)
+        return *inputs_and_up, *down, None, None, None
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    matrix: Cast  # of the weight
+
+
+def fp8_linear(inputs: Tensor, layer: Layer) -> Tensor:
+    """As `linear` on bf16 inputs."""
+    return _Linear.apply(inputs.flatten(0, -2), *layer).unflatten(0, inputs.shape[:-1])
+
+
+def fp8_gelu_mlp(inputs: Tensor, up: Layer, down: Layer, fit: list[float]) -> Tensor:
+    """Two of those with biases, on [tokens, width]. The GELU between them is part of the casts."""
+    return _GeluMlp.apply(inputs, *up[:2], *down[:2], up.matrix, down.matrix, fit)

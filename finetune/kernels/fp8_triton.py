@@ -1,4 +1,4 @@
-"""`fp8.cast_both_ways` as one Triton kernel, which reads the matrix once."""
+"""`fp8.cast_both_ways` as one Triton kernel, which can apply GELU or its slope on the way."""
 
 from typing import Any
 
@@ -7,36 +7,62 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SIDE = 128  # of a tile
+from finetune.kernels.gelu_triton import gelu_and_slope
+
+ROWS, COLUMNS, WARPS = 64, 64, 4  # of a tile
+Casts = tuple[Tensor, Tensor, Tensor]
 
 
 @triton.jit
 def fp8_cast_kernel(  # type: ignore[no-untyped-def]
-    matrix, scale, data, transposed, rows, columns, SIDE: tl.constexpr
-):
-    row = tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
-    column = tl.program_id(0).to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
-    inside = (row < rows) & (column < columns)
-    values = tl.load(matrix + row * columns + column, inside).to(tl.float32) * tl.load(scale)
-    values = values.to(data.dtype.element_ty)  # which saturates
-    tl.store(data + row * columns + column, values, inside)
+    matrix, before, scale, data, transposed, sums, rows, columns,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, SUMS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    own = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    column = own[None, :]
+    place, inside = row * columns + column, (row < rows) & (column < columns)
+    values = tl.load(matrix + place, inside, 0.0).to(tl.float32)
+    if before is not None:
+        values *= gelu_and_slope(tl.load(before + place, inside, 0.0).to(tl.float32), A, B, C)[1]
+    elif A != 0:
+        values = gelu_and_slope(values, A, B, C)[0]
+    if SUMS:
+        tl.store(sums + tl.program_id(1) * columns + own, tl.sum(values, 0), own < columns)
+    values = (values * tl.load(scale)).to(data.dtype.element_ty)  # which saturates
+    tl.store(data + place, values, inside)
     tl.store(transposed + column * rows + row, values, inside)
 
 
-def _empty(matrix: Tensor, _: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _empty(matrix: Tensor, _: Any, dtype: torch.dtype, summed: bool, *__: Any) -> Casts:
     rows, columns = matrix.shape
     return (
         matrix.new_empty(rows, columns, dtype=dtype),
         matrix.new_empty(columns, rows, dtype=dtype),
+        matrix.new_empty(-(-rows // ROWS) if summed else 0, columns, dtype=torch.float32),
     )
 
 
 @torch.library.custom_op("finetune::fp8_cast", mutates_args=())
-def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    casts, (rows, columns) = _empty(matrix, scale, dtype), matrix.shape
-    grid = triton.cdiv(columns, SIDE), triton.cdiv(rows, SIDE)
-    fp8_cast_kernel[grid](matrix.contiguous(), scale, *casts, rows, columns, SIDE, num_warps=8)
-    return casts
+def cast_both_ways(
+    matrix: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype,
+    summed: bool,
+    fit: list[float] | None,
+    before: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With a `fit`, GELU of the matrix, or the matrix times GELU's slope at `before`.
+
+    The last result has partial sums of the columns before the cast, if they are to be `summed`.
+    """
+    results, (rows, columns) = _empty(matrix, scale, dtype, summed), matrix.shape
+    fp8_cast_kernel[triton.cdiv(columns, COLUMNS), triton.cdiv(rows, ROWS)](
+        matrix.contiguous(), None if before is None else before.contiguous(), scale, *results,
+        rows, columns, *(fit or (0, 0, 0)), summed, ROWS, COLUMNS, num_warps=WARPS,
+    )  # fmt: skip
+    return results
 
 
 cast_both_ways.register_fake(_empty)

@@ -25,6 +25,15 @@ ALIGNMENT = 8  # of every width: the copy engine takes rows of 16 bytes
 
 
 @triton.jit
+def gelu_and_slope(x, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr):  # type: ignore[no-untyped-def]
+    square = tl.minimum(x * x, 49.0)  # further out, the fit would turn back
+    k: tl.constexpr = -1.4426950408889634  # exp(-y) is exp2(k y)
+    share = tl.fdiv(1.0, 1 + tl.exp2(x * (k * A + square * (k * B + square * (k * C)))))
+    rise = A + square * (3 * B + square * (5 * C))
+    return x * share, share + x * share * (1 - share) * rise
+
+
+@triton.jit
 def _finish(  # type: ignore[no-untyped-def]
     product, before, results, bias, sums, row, column, width,
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, BACKWARD: tl.constexpr,
@@ -35,16 +44,13 @@ def _finish(  # type: ignore[no-untyped-def]
     else:
         x = product + tl.load(bias + columns, columns < width)[None, :]
         before.store([row, column], x.to(before.dtype))
-    square = tl.minimum(x * x, 49.0)  # further out, the fit would turn back
-    k: tl.constexpr = -1.4426950408889634  # exp(-y) is exp2(k y)
-    share = tl.fdiv(1.0, 1 + tl.exp2(x * (k * A + square * (k * B + square * (k * C)))))
+    value, slope = gelu_and_slope(x, A, B, C)
     if BACKWARD:
-        slope = share + x * share * (1 - share) * (A + square * (3 * B + square * (5 * C)))
         grad = product * slope
         results.store([row, column], grad.to(results.dtype))
         tl.store(sums + row // product.shape[0] * width + columns, tl.sum(grad, 0), columns < width)
     else:
-        results.store([row, column], (x * share).to(results.dtype))
+        results.store([row, column], value.to(results.dtype))
 
 
 @triton.jit

@@ -11,7 +11,9 @@ def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
     dtype = inputs.dtype
     shift = None if bias is None else _runnable(bias.to(dtype))
     operands = _runnable(inputs), _runnable(matrix.to(dtype))
-    return torch.nn.functional.linear(*operands, shift).to(dtype)
+    outputs = torch.nn.functional.linear(*operands, shift)
+    # PyTorch 2.11 compiles a zero gradient for a Function that ends in a cast that does nothing.
+    return outputs if outputs.dtype == dtype else outputs.to(dtype)
 
 
 def _runnable(operand: Tensor) -> Tensor:

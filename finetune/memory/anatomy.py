@@ -18,6 +18,8 @@ class Anatomy(NamedTuple):
     blocks: int  # the layers that can be recomputed or sharded
     width: int
     heads: int
+    query_width: int  # of all heads
+    key_width: int
     mlp_width: int
     gated: bool
     parallel: bool  # attention and the MLP read the same input
@@ -38,7 +40,7 @@ class Anatomy(NamedTuple):
         sizes, weights = stock.config.get_text_config(), stock.num_parameters()
         blocks = [_count(block) for block in blocks_of(stock)]
         linears = {path: layer.weight.numel() for path, layer in block_linears(stock).items()}
-        mlp_width = getattr(sizes, "intermediate_size", None)
+        mlp_width = getattr(sizes, "intermediate_size", None) or getattr(sizes, "n_inner", None)
         adapted = lora.targets(stock, config.lora).values()
         return cls(
             fused=model.fused,
@@ -46,9 +48,11 @@ class Anatomy(NamedTuple):
             blocks=len(blocks),
             width=model.width,
             heads=model.heads,
+            query_width=model.heads * model.head_size,
+            key_width=model.key_heads * model.head_size,
             mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * model.width,
             gated=any("gate" in path for path in linears),
-            parallel=getattr(sizes, "use_parallel_residual", False),
+            parallel=getattr(sizes, "use_parallel_residual", sizes.model_type == "gptj"),
             vocabulary=sizes.vocab_size,
             weights=weights,
             vectors=sum(weight.numel() for weight in stock.parameters() if weight.ndim <= 1),

@@ -45,7 +45,7 @@ class Footprint:
     anatomy: Anatomy
     matrices: torch.dtype
     row_length: int
-    half: bool  # the precision of the matmuls
+    precision: str  # of the matmuls
     compiled: bool
     on_gpu: bool
     strategy: str
@@ -64,6 +64,10 @@ class Footprint:
         parity = fixed + self._parity(checked_length) if self.config.parity.every else 0
         parts = weights, gradients, moments, fixed + self._training(plan), parity
         return Estimate(*map(math.ceil, parts))
+
+    @property
+    def half(self) -> bool:
+        return self.precision != "fp32"
 
     @property
     def adapters(self) -> int:
@@ -137,13 +141,24 @@ class Footprint:
 
     def _kept_by_block(self, tokens: int) -> float:
         model, each = self.anatomy, 2 if self.half else 4
-        if model.fused:
-            # In fp32, its input. Then the norms' outputs, Q, K, V, and attention's output.
-            narrow = (4 if model.parallel else 8) + 6 * each
+        # Queries, keys, values, and attention's output.
+        keys = model.key_width if model.fused else model.query_width
+        per_token = 2 * each * (model.query_width + keys)
+        if model.fused and self.compiled:
+            operand = 1 if self.precision == "fp8" else each  # as a weight's gradient takes it
+            # Its fp32 input, attention's share if the MLP reads that, and the norms' outputs.
+            per_token += (4 + each * (not model.parallel) + 2 * operand) * model.width
+            per_token += model.query_width * (self.precision == "fp8")
+            # What enters the activation, and for a trained matrix what leaves it.
+            wide = each * (1 + model.gated) + operand * (not self.adapters)
         else:
-            # Each matmul keeps its own copy of its input, and a trained RMS norm two in fp32.
-            narrow = 8 + 8 * each + (8 if model.gated and not self.adapters else 0)
-        per_token = narrow * model.width + (4 if model.gated else 2) * each * model.mlp_width
+            narrow = (4 if model.parallel else 8) + 2 * each
+            if not model.fused:
+                # Each matmul keeps its own copy of its input, and a trained RMS norm two in fp32.
+                narrow = 8 + 4 * each + (8 if model.gated and not self.adapters else 0)
+            per_token += narrow * model.width
+            wide = (4 if model.gated else 2) * each
+        per_token += wide * model.mlp_width
         if self.config.attention.backend == "eager":
             per_token += 6 * model.heads * self.row_length
         return tokens * per_token + self.rounded_weights
@@ -158,7 +173,8 @@ class Footprint:
 
     def _backward_of_block(self, tokens: int) -> float:
         model, each = self.anatomy, 2 if self.half else 4
-        flowing = tokens * (8 * model.width + each * model.mlp_width * (1 if self.compiled else 2))
+        wide = (1 if self.compiled else 2) + 2 * model.gated
+        flowing = tokens * (8 * model.width + each * model.mlp_width * wide)
         if self.adapters:
             return flowing + each * model.largest_matrix
         return flowing + self.matrices.itemsize * model.largest_block

@@ -20,10 +20,11 @@ RESERVED = 1.03
 # A plan that has run out of memory gives way to one with at most this share of its activations.
 STEP_DOWN = 0.85
 SHORTEST_CHECK = 128
+FP8_MULTIPLE = 16  # of every side of a matmul
 
 # Tokens times width that keep a GPU busy while the host launches the next kernels. More are no
 # faster. The bounds are in tokens.
-BUSY_ELEMENTS = 2**25
+BUSY_ELEMENTS = 2**26
 FEWEST_BUSY_TOKENS, MOST_TOKENS = 16384, 65536
 # A micro-batch takes as long as the slower of two: the host, which launches each block's kernels,
 # and the GPU, which also passes over the weights once, at the price of some tokens.
@@ -90,6 +91,8 @@ class Planner:
             return "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
         if config.train.weight_dtype == "bf16" and not anatomy.storable:
             return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
+        if self.hardware.precision == "fp8" and (need := self._fp8_lacks):
+            return f"train.precision: fp8 needs {need}. Use auto."
         if self.strategy[0] == "fsdp" and self.unshardable:
             return (
                 f"{self.unshardable}: fsdp needs all of a block's weights in one dtype, and biases "
@@ -105,6 +108,18 @@ class Planner:
                 "memory.offload: the activations that it moves are the inputs of recomputed "
                 "blocks, and there are none. Set memory.checkpointing=auto, or memory.offload=none."
             )
+        return None
+
+    @property
+    def _fp8_lacks(self) -> str | None:
+        model = self.anatomy
+        if self.config.lora.rank:
+            return "matrices that are trained, which LoRA's base is not"
+        if not model.fused:
+            return "a model on the fast path, and this one runs its own forward"
+        sizes = model.width, model.mlp_width, model.query_width, model.key_width, self.shape.length
+        if any(size % FP8_MULTIPLE for size in sizes):
+            return f"data.max_length and the model's widths to be multiples of {FP8_MULTIPLE}"
         return None
 
     @cached_property
@@ -173,7 +188,7 @@ class Planner:
             self.anatomy,
             torch.float32 if strategy == "fsdp" else matrices,
             self.shape.length,
-            self.hardware.precision != "fp32",
+            self.hardware.precision,
             self.compiled,
             self.hardware.on_gpu,
             strategy,

@@ -6,17 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation
+from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from finetune.attention import Backend
-from finetune.device import is_hopper
+from finetune.device import has_triton, is_hopper
 from finetune.kernels.rotary import Heads, RotarySplit, rotate
 from finetune.model.family import Recipe
 from finetune.model.linear import Matmul, Projection
 from finetune.model.parts import Parts, normalize
-
-SHARE_NORM = True
 
 
 class FusedBlock(GradientCheckpointingLayer):
@@ -48,7 +46,13 @@ class FusedBlock(GradientCheckpointingLayer):
         )
         self.qkv, self.out = Projection(parts.qkv, attention), Projection([parts.out], attention)
         self.up, self.down = Projection(parts.up, mlp), Projection([parts.down], mlp)
-        self.gelu_fit = self._fit_for_gelu_kernel() if is_hopper(problem.device) else None
+        self.gelu_fit = self._fit_for_gelu_kernel(problem.device)
+        is_swiglu = len(parts.up) == 2 and isinstance(parts.activation, SiLUActivation)
+        self.swiglu = None
+        if is_swiglu and recipe.compiled and has_triton(problem.device):
+            from finetune.kernels.swiglu_triton import swiglu
+
+            self.swiglu = swiglu
         # Where a constant in the QKV output matters. In unturned keys, softmax ignores it.
         heads = self.heads
         matters = torch.ones((heads.queries + 2 * heads.keys) * heads.size, device=problem.device)
@@ -77,7 +81,7 @@ class FusedBlock(GradientCheckpointingLayer):
         """For attention, and in a parallel block for the MLP too."""
         parts = self.parts
         norms: list[Any] = [parts.attention_norm, parts.mlp_norm][: 1 + parts.parallel]
-        if not (self.compiled and parts.parallel and SHARE_NORM):
+        if not (self.compiled and parts.parallel):
             return [normalize(norm, hidden) for norm in norms]
         # They differ only in their gains and shifts, so one backward pass serves both.
         unit = torch.layer_norm(hidden, hidden.shape[-1:], eps=norms[0].eps)
@@ -110,6 +114,8 @@ class FusedBlock(GradientCheckpointingLayer):
         return self._narrowed(wide)
 
     def _narrowed(self, wide: Tensor) -> Tensor:
+        if self.swiglu:
+            return self.down(self.swiglu(wide))
         if len(self.parts.up) == 1:
             return self.down(self.parts.activation(wide))
         gate, gated = wide.chunk(2, -1)
@@ -121,17 +127,22 @@ class FusedBlock(GradientCheckpointingLayer):
         up, down = self.up, self.down
         inputs, up_bias, down_bias = up.rounded(normed, mean), up.bias(mean), down.bias()
         assert up_bias is not None and down_bias is not None
+        if up.matmul.fp8:
+            from finetune.kernels.fp8 import fp8_gelu_mlp
+
+            return fp8_gelu_mlp(inputs, up.in_fp8(up_bias), down.in_fp8(down_bias), fit)
         before, after = gelu_up(inputs, up.matrix(), up_bias, fit)
         before = up.with_gradients(before, inputs)
         outputs = gelu_down(before, after, up_bias, down.matrix(), down_bias, fit)
         return down.with_gradients(outputs, after)
 
-    def _fit_for_gelu_kernel(self) -> list[float] | None:
+    def _fit_for_gelu_kernel(self, device: torch.device) -> list[float] | None:
+        up, matmul = self.up, self.up.matmul
+        has_kernel = has_triton(device) if matmul.fp8 else is_hopper(device)
+        if not (has_kernel and self.compiled and up.is_trained and len(up.bases) == 1):
+            return None
         from finetune.kernels.gelu_triton import ALIGNMENT, EXACT, TANH
 
-        up, matmul = self.up, self.up.matmul
-        if not (self.compiled and up.is_trained and len(up.bases) == 1) or matmul.fp8:
-            return None
         if matmul.dtype == torch.float32 or up.bases[0].bias is None:
             return None
         if any(side % ALIGNMENT for side in up.bases[0].weight.shape):

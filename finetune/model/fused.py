@@ -14,6 +14,7 @@ from finetune.batch import Batch, BatchShape
 from finetune.device import has_triton
 from finetune.kernels import rotary
 from finetune.kernels.cross_entropy import HeadLoss, Scores, logits_loss
+from finetune.kernels.embedding import embed
 from finetune.kernels.matmul import linear
 from finetune.model import rounding
 from finetune.model.block import FusedBlock
@@ -42,7 +43,7 @@ class Fused(Family):
         return self.model.base_model.layers
 
     def embed(self, input_ids: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(input_ids).float()
+        return embed(self.model.get_input_embeddings(), input_ids, self.recipe.in_place)
 
     def tables(self, positions: Tensor, afresh: bool) -> tuple[Tensor, ...]:
         """The fp32 cosines and sines for `rotary_split`; if `afresh`, from the config alone."""
@@ -88,7 +89,7 @@ class Fused(Family):
             block.tune(recipe, self.backends[self._window(block, problem.shape)], split)
         done = [f"{kind} rotary", f"{recipe.attention} attention"]
         done += [f"a window of {window} tokens" for window in self.backends if window]
-        done += ["GELU inside its matmuls"] if first.gelu_fit else []
+        done += ["fused GELU"] if first.gelu_fit else ["fused SwiGLU"] if first.swiglu else []
         return ", ".join([*done, "chunked loss"])
 
     @contextmanager

@@ -54,7 +54,7 @@ class Projection:
         if self.matmul.fp8:
             from finetune.kernels.fp8 import fp8_linear
 
-            return fp8_linear(rounded, _stacked(self._weights()), bias, self.matrix())
+            return fp8_linear(rounded, self.in_fp8(bias))
         return self.with_gradients(linear(rounded, self.matrix(), bias), rounded)
 
     def rounded(self, inputs: Tensor, mean: Tensor | None) -> Tensor:
@@ -82,6 +82,11 @@ class Projection:
         if self.matmul.recast:
             return checkpoint(self._rounded_matrix, *weights, use_reentrant=False)
         return self._rounded_matrix(*weights)
+
+    def in_fp8(self, bias: Tensor | None) -> Any:
+        from finetune.kernels.fp8 import Layer
+
+        return Layer(_stacked(self._weights()), bias, self.matrix())
 
     def with_gradients(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         """`outputs` were formed from `inputs` and `matrix`. The weights are to learn from that."""

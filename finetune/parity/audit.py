@@ -58,7 +58,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
 
     stock = inputs.load_model()
     prepared = prepare(config, corpus, stock, group)
-    engine, limits = prepared.engine, config.parity
+    engine, limits = prepared.engine, config.limits
     assert prepared.checker
     log.info("parity: running the reference")
     reference = _set_aside(prepared.checker.reference.differentiate(examples), engine.placement)

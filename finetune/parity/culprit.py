@@ -10,7 +10,7 @@ import torch
 
 from finetune.attention import BACKENDS
 from finetune.batch import Row
-from finetune.config.schema import ParityConfig
+from finetune.config.schema import Limits
 from finetune.data.corpus import Corpus
 from finetune.data.examples import Rows
 from finetune.model import Family
@@ -42,7 +42,7 @@ def find_culprits(
     model: Family,
     rows: Sequence[Row],
     measure: Callable[[Sequence[Row]], Parity],
-    limits: ParityConfig,
+    limits: Limits,
     offload: bool,
 ) -> Finding:
     """`measure` compares `model`, as it is tuned then, with the reference. Spoils the tuning."""

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from finetune.config.schema import ParityConfig
+from finetune.config.schema import Limits
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -35,7 +35,7 @@ class Chart(NamedTuple):
     from_zero: bool = False
 
 
-def draw_charts(runs: Mapping[str, Records], limits: ParityConfig) -> list[tuple[str, str]]:
+def draw_charts(runs: Mapping[str, Records], limits: Limits) -> list[tuple[str, str]]:
     """The title and SVG of each chart that has data. `runs` is keyed by names for the legend."""
     delta = limits.max_loss_delta
     charts = (

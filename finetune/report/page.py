@@ -38,7 +38,7 @@ def write_page(
         verdict=verdict,
         tone=tone,
         figures=figures,
-        charts=draw_charts(runs, config.parity),
+        charts=draw_charts(runs, config.limits),
         choices=choices,
         settings=yaml.safe_dump(
             config.model_dump(mode="json"), sort_keys=False, allow_unicode=True

@@ -1,10 +1,12 @@
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
 
 from finetune.attention import BACKENDS, Problem
 from finetune.attention.base import HALF, Support
+from finetune.attention.remembered import select_fastest
 from finetune.attention.sdpa import Sdpa
 from finetune.attention.select import select_backend
 from finetune.attention.trial import Trial
@@ -39,9 +41,12 @@ class HalfOnly(Sdpa):
     support = Support(dtypes=HALF)
 
 
+PROBLEM = Problem(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
+ROWS = rows_of([20, 12], [9, 9])
+
+
 def select(wanted, refusals=None):
-    problem = Problem(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
-    return select_backend(wanted, problem, rows_of([20, 12], [9, 9]), refusals or {})[0]
+    return select_backend(wanted, PROBLEM, ROWS, refusals or {})[0]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +79,21 @@ def test_auto_takes_the_fastest_that_is_right_and_logs_the_table(fastest, monkey
     with caplog.at_level(logging.INFO, "finetune"):
         assert select("auto") == fastest
     assert all(f"\n  {name} " in caplog.text for name in BACKENDS)
+
+
+def test_the_fastest_is_remembered_for_its_shape_while_it_is_right(monkeypatch, tmp_path):
+    def choose(fastest, problem=PROBLEM):
+        kind = BACKENDS[fastest]
+        monkeypatch.setattr(Trial, "_time", lambda _, backend, __: 2 - (type(backend) is kind))
+        return select_fastest(problem, ROWS, {}, [None]).name
+
+    assert choose("sdpa") == choose("eager") == "sdpa"
+    for file in (tmp_path / "cache" / "attention").iterdir():
+        file.write_bytes(b"\xff\0")
+    assert choose("eager") == choose("sdpa") == "eager"
+    assert choose("sdpa", replace(PROBLEM, heads=4)) == "sdpa"
+    monkeypatch.setitem(BACKENDS, "eager", Leaky)
+    assert choose("eager") == "sdpa"
 
 
 def test_the_model_can_rule_a_backend_out():

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
 
 from tests.support import DEVICE, relative_error
 
@@ -9,14 +9,18 @@ fp8 = pytest.importorskip("finetune.kernels.fp8")
 ON_BOTH = pytest.mark.parametrize("_", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
-def results(layer, inputs, weight, bias, grad):
-    leaves = [part.clone().requires_grad_() for part in (inputs, weight, bias)]
+def results(layer, *operands_and_grad):
+    *leaves, grad = (part.clone().requires_grad_() for part in operands_and_grad)
     outputs = layer(*leaves)
     return outputs, *torch.autograd.grad(outputs, leaves, grad.to(outputs))
 
 
+def layer_of(weight, bias):
+    return fp8.Layer(weight, bias, fp8.cast(weight.detach()))
+
+
 def ours(inputs, weight, bias):
-    return fp8.fp8_linear(inputs.bfloat16(), weight, bias, fp8.cast(weight.detach()))
+    return fp8.fp8_linear(inputs.bfloat16(), layer_of(weight, bias))
 
 
 def operands(magnitude):
@@ -61,6 +65,28 @@ def test_the_kernel_casts_as_the_plain_code_does(dtype):
     torch.manual_seed(0)
     matrix = torch.randn(272, 144, device=DEVICE).bfloat16()
     scale = torch.tensor(torch.finfo(dtype).max / 2, device=DEVICE)  # so that some saturate
-    sides = (module.cast_both_ways(matrix, scale, dtype) for module in (fp8_triton, fp8))
-    for found, expected in zip(*sides, strict=True):
-        assert found.is_contiguous() and torch.equal(found.float(), expected.float())
+    *found, sums = fp8_triton.cast_both_ways(matrix, scale, dtype, True, None, None)
+    *expected, total = fp8.cast_both_ways(matrix, scale, dtype)
+    for ours, plain in zip(found, expected, strict=True):
+        assert ours.is_contiguous() and torch.equal(ours.float(), plain.float())
+    assert relative_error(sums.sum(0), total[0]) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_mlp_with_gelu_in_its_casts_is_within_fp8_s_rounding(compiled):
+    from finetune.kernels.gelu_triton import EXACT
+
+    def fused(inputs, *weights):
+        layers = layer_of(*weights[:2]), layer_of(*weights[2:])
+        return fp8.fp8_gelu_mlp(inputs.bfloat16(), *layers, EXACT)
+
+    def plain(inputs, *weights):
+        return linear(gelu(linear(inputs, *weights[:2])), *weights[2:])
+
+    torch.manual_seed(0)
+    sizes = (272, 96), (160, 96), (160,), (96, 160), (96,), (272, 96)
+    inputs, up, *rest = (torch.randn(size, device=DEVICE) for size in sizes)
+    fused = torch.compile(fused, fullgraph=True) if compiled else fused
+    sides = (results(mlp, inputs, up / 10, *rest) for mlp in (fused, plain))
+    assert all(error < 0.1 for error in map(relative_error, *sides))  # five roundings

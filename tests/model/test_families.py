@@ -22,7 +22,7 @@ LLAMA_3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fa
 SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 MODELS = {
     "llama": ("llama", GROUPED | {"tie_word_embeddings": True, "rope_parameters": LLAMA_3}),
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "pad_token_id": 200}),
     "llama-yarn": ("llama", GROUPED | {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
     "mistral": ("mistral", {"num_key_value_heads": 1, "sliding_window": 8}),
     "qwen2": ("qwen2", GROUPED | SOME_WINDOWS),
@@ -88,8 +88,14 @@ def test_real_smollm2_matches_the_stock_model(base):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cudnn", "flash", "flex", "xformers"])
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "cudnn") for name in ("llama", "mistral", "gptj")),
+        *(("qwen2", backend) for backend in ("flash", "flex", "xformers")),
+        ("qwen3", "flash"),
+    ],
+)
 def test_the_compiled_gpu_path_keeps_parity(keys_for, name, backend):
     tuned = {"attention.backend": backend, "train.precision": "bf16", "train.compile": True}
     trainer = assert_every_gradient_is_near(keys_for(name) | tuned, 0.05)

@@ -3,7 +3,7 @@ import weakref
 import pytest
 import torch
 
-from finetune.config.schema import ParityConfig
+from finetune.config.schema import Limits
 from finetune.export import export_model
 from finetune.memory.allocator import release
 from finetune.model.load import load_tokenizer
@@ -114,7 +114,7 @@ def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base,
     trainer.checker.reference.model.gpt_neox.embed_in.register_forward_pre_hook(cramped)
     cut = check(trainer)
     assert 0 < cut.tokens < whole.tokens
-    assert cut.faults(ParityConfig(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
+    assert cut.faults(Limits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
     assert f"the last {trainer.checker.longest} tokens of each example" in caplog.text
     assert not flat_gradient(trainer.engine.model.model).any()
 
