@@ -1,7 +1,4 @@
-"""`auto` times the backends once for each GPU and shape. Later starts only check the winner.
-
-That spares seconds, and keeps two backends that tie from taking turns to miss the compile cache.
-"""
+"""`auto` times the backends once for each GPU and shape. Later starts only check the winner."""
 
 import hashlib
 import logging

@@ -13,6 +13,8 @@ from finetune.text import table
 
 log = logging.getLogger(__name__)
 
+TIE = 1.03  # a time this near to the best is as good, and the earlier backend wins
+
 
 class Selection(NamedTuple):
     name: str
@@ -47,7 +49,8 @@ def select_backend(
         reasons = "; ".join(f"{name}: {outcome.failure}" for name, outcome in outcomes.items())
         cure = "Lower data.max_length." if fastest else "Name another, or use auto."
         raise InputError(f"attention.backend: cannot run {reasons}. {cure}")
-    chosen = min(working, key=lambda name: outcomes[name].milliseconds or 0)
+    times = {name: outcomes[name].milliseconds or 0 for name in working}
+    chosen = next(name for name in times if times[name] <= TIE * min(times.values()))
     shape = problem.shape
     log.info(
         "attention: %s, checked on %d x %d tokens%s, %d heads of %d\n%s",

@@ -34,6 +34,8 @@ def race(args: argparse.Namespace) -> dict[str, Any]:
     for name in (OURS, *(PEERS if args.peers is None else args.peers)):
         log.info("bench: %s", name)
         results[name] = in_new_process(_contend, name, config, work, time.time())
+        if "failure" not in results[name]:
+            log.info("bench: %s, %s tokens/s", name, f"{results[name]['tokens_per_s']:,.0f}")
     ours = results[OURS]
     for name, peer in results.items():
         if name != OURS and "failure" not in peer:

@@ -55,8 +55,8 @@ def architecture(shape: str, config: Config) -> PreTrainedConfig:
 
 
 def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
-    """In host memory, as if loaded. Drawing every weight would take as long as reading it, so for
-    a GPU, which gets copies, the blocks' matrices are windows at random places on one draw.
+    """In host memory, as if loaded. For a GPU, which gets copies of them, the blocks' matrices
+    are windows at random places on one draw. That spares seconds.
     """
     published = architecture(shape, config)
     dtype = loading_dtype(config, published.dtype)

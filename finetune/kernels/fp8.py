@@ -55,19 +55,20 @@ def _product(
     bias: Tensor | None = None,
     fast: bool = False,
 ) -> Tensor:
-    """left @ right.T, each with its scale. A `fast` sum has fewer bits than fp32."""
+    """left @ right, each with its scale. A `fast` sum has fewer bits than fp32."""
     (a, a_scale), (b, b_scale) = left, right
     if a.is_cuda:
-        return addmm_float8_unwrapped(a, a_scale, b.T, b_scale, dtype, None, bias, fast)
-    product = (a.float() / a_scale) @ (b.float() / b_scale).T
+        return addmm_float8_unwrapped(a, a_scale, b, b_scale, dtype, None, bias, fast)
+    product = (a.float() / a_scale) @ (b.float() / b_scale)
     return (product if bias is None else product + bias).to(dtype)
 
 
 def _forward(inputs: Cast, matrix: Cast, bias: Tensor | None) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The outputs, and what `_backward` needs."""
     shift = None if bias is None else bias.bfloat16()
-    pairs = (inputs.data, inputs.scale), (matrix.data, matrix.scale)
-    kept = inputs.transposed, inputs.scale, matrix.transposed, matrix.scale
+    pairs = (inputs.data, inputs.scale), (matrix.data.T, matrix.scale)
+    # Turned only in the backward pass, they would outlive it when PyTorch 2.11 compiles them.
+    kept = inputs.transposed.T, inputs.scale, matrix.transposed.T, matrix.scale
     return _product(*pairs, torch.bfloat16, shift, fast=True), kept
 
 

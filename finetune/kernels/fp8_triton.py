@@ -9,30 +9,36 @@ from torch import Tensor
 
 from finetune.kernels.gelu_triton import gelu_and_slope
 
-ROWS, COLUMNS, WARPS = 64, 64, 4  # of a tile
+ROWS, COLUMNS, WARPS = 128, 64, 8  # of a tile
 Casts = tuple[Tensor, Tensor, Tensor]
 
 
 @triton.jit
 def fp8_cast_kernel(  # type: ignore[no-untyped-def]
-    matrix, before, scale, data, transposed, sums, rows, columns,
+    matrix, before, scale, data, transposed, sums, words_a_column, columns,
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, SUMS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    own = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    column = own[None, :]
-    place, inside = row * columns + column, (row < rows) & (column < columns)
-    values = tl.load(matrix + place, inside, 0.0).to(tl.float32)
-    if before is not None:
-        values *= gelu_and_slope(tl.load(before + place, inside, 0.0).to(tl.float32), A, B, C)[1]
-    elif A != 0:
-        values = gelu_and_slope(values, A, B, C)[0]
+    """`transposed` is seen as words of four rows. Triton 3.6 loses bytes that it transposes."""
+    word = tl.program_id(1).to(tl.int64) * (ROWS // 4) + tl.arange(0, ROWS // 4)[:, None]
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (word < words_a_column) & (column[None, :] < columns)
+    words, total = tl.zeros(inside.shape, tl.int32), tl.zeros(inside.shape, tl.float32)
+    for byte in tl.static_range(4):
+        place = (4 * word + byte) * columns + column[None, :]
+        values = tl.load(matrix + place, inside, 0.0).to(tl.float32)
+        if before is not None:
+            x = tl.load(before + place, inside, 0.0).to(tl.float32)
+            values *= gelu_and_slope(x, A, B, C)[1]
+        elif A != 0:
+            values = gelu_and_slope(values, A, B, C)[0]
+        total += values
+        rounded = (values * tl.load(scale)).to(data.dtype.element_ty)  # which saturates
+        tl.store(data + place, rounded, inside)
+        words |= rounded.to(tl.uint8, bitcast=True).to(tl.int32) << 8 * byte
+    tl.store(transposed + column[None, :] * words_a_column + word, words, inside)
     if SUMS:
-        tl.store(sums + tl.program_id(1) * columns + own, tl.sum(values, 0), own < columns)
-    values = (values * tl.load(scale)).to(data.dtype.element_ty)  # which saturates
-    tl.store(data + place, values, inside)
-    tl.store(transposed + column * rows + row, values, inside)
+        tl.store(sums + tl.program_id(1) * columns + column, tl.sum(total, 0), column < columns)
 
 
 def _empty(matrix: Tensor, _: Any, dtype: torch.dtype, summed: bool, *__: Any) -> Casts:
@@ -57,12 +63,13 @@ def cast_both_ways(
 
     The last result has partial sums of the columns before the cast, if they are to be `summed`.
     """
-    results, (rows, columns) = _empty(matrix, scale, dtype, summed), matrix.shape
+    (data, transposed, sums), (rows, columns) = _empty(matrix, scale, dtype, summed), matrix.shape
     fp8_cast_kernel[triton.cdiv(columns, COLUMNS), triton.cdiv(rows, ROWS)](
-        matrix.contiguous(), None if before is None else before.contiguous(), scale, *results,
-        rows, columns, *(fit or (0, 0, 0)), summed, ROWS, COLUMNS, num_warps=WARPS,
+        matrix.contiguous(), None if before is None else before.contiguous(), scale,
+        data, transposed.view(torch.int32), sums, rows // 4, columns,
+        *(fit or (0, 0, 0)), summed, ROWS, COLUMNS, num_warps=WARPS,
     )  # fmt: skip
-    return results
+    return data, transposed, sums
 
 
 cast_both_ways.register_fake(_empty)

@@ -108,14 +108,16 @@ class FusedBlock(GradientCheckpointingLayer):
         if self.gelu_fit:
             return self._gelu_mlp(normed.flatten(0, 1), mean, self.gelu_fit).view(normed.shape)
         wide = self.up(normed, mean)
+        if self.swiglu:
+            down = self.down.first_of_adapters()
+            after, *low = self.swiglu(wide, down)
+            return self.down(after) if down is None else self.down.adapted(after, down, *low)
         if self.compiled and not self.down.is_trained:
             # Only an adapter's small matrix needs the activations again.
             return checkpoint(self._narrowed, wide, use_reentrant=False)
         return self._narrowed(wide)
 
     def _narrowed(self, wide: Tensor) -> Tensor:
-        if self.swiglu:
-            return self.down(self.swiglu(wide))
         if len(self.parts.up) == 1:
             return self.down(self.parts.activation(wide))
         gate, gated = wide.chunk(2, -1)

@@ -26,6 +26,7 @@ class Fused(Family):
     """A subclass says where its stock model keeps things. The defaults are the usual places."""
 
     fused = True
+    _holds = False
 
     @abstractmethod
     def parts(self, block: Any) -> Parts:
@@ -74,6 +75,7 @@ class Fused(Family):
     def tune(self, recipe: Recipe) -> str:
         self.recipe = recipe
         self.loss = HeadLoss(recipe.dtype, recipe.in_place)
+        self._trained = [weight for weight in self.parameters() if weight.requires_grad]
         problem = recipe.backend.problem
         self.backends: dict[int | None, Backend] = {
             window: type(recipe.backend)(replace(problem, window=window))
@@ -96,19 +98,18 @@ class Fused(Family):
     def weights_fixed(self) -> Iterator[None]:
         """Blocks that keep their rounded matrices for the backward pass round them only once."""
         blocks = self.blocks()
-        projections = [projection for block in blocks for projection in block.projections()]
         if self.recipe.in_place and torch.is_grad_enabled():
-            for weight in self.parameters():
-                if weight.requires_grad and weight.grad is None:
+            for weight in self._trained:
+                if weight.grad is None:
                     weight.grad = torch.zeros_like(weight)
+        self._holds = all(b.keeps_rounded and not b.gradient_checkpointing for b in blocks)
         try:
-            if all(block.keeps_rounded and not block.gradient_checkpointing for block in blocks):
-                for projection in projections:
-                    projection.hold()
             yield
         finally:
-            for projection in projections:
-                projection.release()
+            self._holds = False
+            for block in blocks:
+                for projection in block.projections():
+                    projection.release()
 
     def forward(self, batch: Batch) -> Scores:
         recipe, targets = self.recipe, batch.targets.flatten()
@@ -120,6 +121,9 @@ class Fused(Family):
         # Training moves the offsets, so blocks in fp16 measure them on each batch.
         sample = batch.sample if recipe.backend.problem.dtype == torch.float16 else None
         for block in self.blocks():
+            # Block by block, so that the GPU has work while the host rounds the next.
+            for projection in block.projections() if self._holds else ():
+                projection.hold()
             hidden = block(hidden, tables, layouts[block.backend], sample)
         hidden = normalize(self.final_norm(), hidden).flatten(0, 1)
         head = self.model.get_output_embeddings()

@@ -33,6 +33,7 @@ class Projection:
     def __init__(self, layers: Sequence[Any], matmul: Matmul) -> None:
         self.layers = list(layers)
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self.adapters = [layer for layer in layers if hasattr(layer, "base_layer")]
         self.matmul = matmul
         self.is_trained: bool = self.bases[0].weight.requires_grad
         self._held: Any = None
@@ -56,6 +57,19 @@ class Projection:
 
             return fp8_linear(rounded, self.in_fp8(bias))
         return self.with_gradients(linear(rounded, self.matrix(), bias), rounded)
+
+    def adapted(self, inputs: Tensor, down: Tensor, low: Tensor) -> Tensor:
+        """As a call, where `low` has been formed already from `down`, the `first_of_adapters`."""
+        adapter = Adapter(low, self._ups(), down.detach())
+        return frozen_linear(inputs, self._frozen(), self.bias(), adapter)
+
+    def first_of_adapters(self) -> Tensor | None:
+        """The adapters' first matrices as one. None if there are none, or dropout parts them."""
+        dropout = self.adapters[0].lora_dropout[ADAPTER] if self.adapters else None
+        if dropout is None or (dropout.training and getattr(dropout, "p", 0)):
+            return None
+        stacked = _stacked([_down(layer) for layer in self.adapters])
+        return pad(stacked, (0, 0, 0, -len(stacked) % RANK_MULTIPLE)).to(self.matmul.dtype)
 
     def rounded(self, inputs: Tensor, mean: Tensor | None) -> Tensor:
         return (inputs if mean is None else inputs - mean).to(self.matmul.dtype)
@@ -112,26 +126,30 @@ class Projection:
 
     def _adapter(self, inputs: Tensor, mean: Tensor | None) -> Adapter | None:
         """All of them as one, of their summed rank."""
-        adapted = [layer for layer in self.layers if hasattr(layer, "base_layer")]
-        if not adapted:
+        if not self.adapters:
             return None
-        rank, dtype = len(_down(adapted[0])), self.matmul.dtype
-        spare = -rank * len(adapted) % RANK_MULTIPLE
-        total, before, ups = rank * len(adapted) + spare, 0, []
+        if (down := self.first_of_adapters()) is not None:
+            low = linear(self.rounded(inputs, mean).detach(), down)
+            return Adapter(low, self._ups(), down.detach())
+        lows = [
+            linear(self.rounded(layer.lora_dropout[ADAPTER](inputs), mean), _down(layer))
+            for layer in self.adapters
+        ]
+        low = torch.cat(lows, -1)
+        return Adapter(pad(low, (0, -low.shape[-1] % RANK_MULTIPLE)), self._ups(), None)
+
+    def _ups(self) -> Tensor:
+        """[all outputs, summed rank]. Each layer's outputs take only its own adapter's part."""
+        first, dtype = _down(self.adapters[0]), self.matmul.dtype
+        rank, total = len(first), len(first) * len(self.adapters)
+        total, before, ups = total + -total % RANK_MULTIPLE, 0, []
         for layer, base in zip(self.layers, self.bases, strict=True):
             if layer is base:
-                ups.append(inputs.new_zeros(features(base)[1], total, dtype=dtype))
+                ups.append(first.new_zeros(features(base)[1], total, dtype=dtype))
             else:
                 ups.append(pad(_up(layer).to(dtype), (before, total - before - rank)))
                 before += rank
-        dropout = adapted[0].lora_dropout[ADAPTER]
-        if dropout.training and getattr(dropout, "p", 0):
-            seen = [self.rounded(layer.lora_dropout[ADAPTER](inputs), mean) for layer in adapted]
-            lows = [linear(x, _down(layer)) for x, layer in zip(seen, adapted, strict=True)]
-            return Adapter(pad(torch.cat(lows, -1), (0, spare)), _stacked(ups), None)
-        down = pad(_stacked([_down(layer) for layer in adapted]), (0, 0, 0, spare)).to(dtype)
-        low = linear(self.rounded(inputs, mean).detach(), down)
-        return Adapter(low, _stacked(ups), down.detach())
+        return _stacked(ups)
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:

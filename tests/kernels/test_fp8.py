@@ -59,11 +59,12 @@ def test_it_computes_what_torchao_s_own_layer_does():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [fp8.VALUES, fp8.GRADIENTS])
-def test_the_kernel_casts_as_the_plain_code_does(dtype):
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32])
+def test_the_kernel_casts_as_the_plain_code_does(source, dtype):
     from finetune.kernels import fp8_triton
 
     torch.manual_seed(0)
-    matrix = torch.randn(272, 144, device=DEVICE).bfloat16()
+    matrix = torch.randn(272, 144, device=DEVICE).to(source)
     scale = torch.tensor(torch.finfo(dtype).max / 2, device=DEVICE)  # so that some saturate
     *found, sums = fp8_triton.cast_both_ways(matrix, scale, dtype, True, None, None)
     *expected, total = fp8.cast_both_ways(matrix, scale, dtype)

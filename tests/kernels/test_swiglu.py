@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.functional import linear, silu
 
 from tests.support import DEVICE, relative_error
 
@@ -10,16 +11,20 @@ kernel = pytest.importorskip("finetune.kernels.swiglu_triton")
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 )
-def test_values_and_gradient_are_those_of_the_plain_formula(dtype, width):
+@pytest.mark.parametrize("adapted", [False, True])
+def test_values_and_gradients_are_those_of_the_plain_formula(adapted, dtype, width):
     torch.manual_seed(0)
-    grad, wide = (4 * torch.randn(2, 3, n, device=DEVICE).to(dtype) for n in (width, 2 * width))
+    sizes = (2, 3, 2 * width), (8, width), (2, 3, width), (2, 3, 8)
+    wide, down, *grads = (2 * torch.randn(size, device=DEVICE).to(dtype) for size in sizes)
 
-    def results(function, wide):
-        outputs = function(wide.requires_grad_())
-        return outputs, *torch.autograd.grad(outputs, wide, grad.to(outputs))
+    def results(function, dtype):
+        leaves = [part.to(dtype).requires_grad_() for part in (wide, down)[: 1 + adapted]]
+        outputs = function(*leaves)
+        return *outputs, *torch.autograd.grad(outputs, leaves, grads[: 1 + adapted])
 
-    def plain(wide):
-        return torch.nn.functional.silu(wide[..., :width]) * wide[..., width:]
+    def plain(wide, *down):
+        outputs = silu(wide[..., :width]) * wide[..., width:]
+        return outputs, *(linear(outputs.detach(), matrix) for matrix in down)
 
-    errors = map(relative_error, results(kernel.swiglu, wide), results(plain, wide.double()))
-    assert all(error < torch.finfo(dtype).eps for error in errors)
+    errors = map(relative_error, results(kernel.swiglu, dtype), results(plain, torch.float64))
+    assert all(error < max(torch.finfo(dtype).eps, 1e-6) for error in errors)

@@ -35,19 +35,19 @@ def planner(gib, keys=(), shape="pythia-1.4b", rows=32, **hardware):
 
 def test_less_memory_means_fewer_rows_and_then_some_recomputed_blocks():
     roomy, middling, tight = (planner(gib).plans()[0] for gib in (78, 40, 24.5))
-    assert roomy == Plan(8, 0)
+    assert roomy == Plan(16, 0)
     assert middling == Plan(4, 0)
     assert 0 < tight.checkpointing < 24
 
 
 @pytest.mark.parametrize(
-    ("shape", "rows"), [("pythia-14m", 32), ("pythia-410m", 16), ("pythia-1.4b", 8)]
+    ("shape", "rows"), [("pythia-14m", 32), ("pythia-410m", 32), ("pythia-1.4b", 16)]
 )
 def test_a_narrow_model_takes_more_rows_at_once(shape, rows):
     assert planner(78, shape=shape, rows=64).plans()[0] == Plan(rows, 0)
 
 
-@pytest.mark.parametrize(("rows", "at_once"), [(10, 5), (14, 7), (3, 3)])
+@pytest.mark.parametrize(("rows", "at_once"), [(20, 10), (28, 14), (3, 3)])
 def test_a_step_is_split_evenly(rows, at_once):
     assert planner(78, rows=rows).plans()[0] == Plan(at_once, 0)
 
