@@ -87,6 +87,12 @@ def make_trainer(keys):
     return Trainer(config, corpus, prepared)
 
 
+def spoil_gradients(trainer):
+    """Until the returned hook is removed. It is on a vector, as matmuls add past any hook."""
+    vector = next(weight for weight in trainer.engine.model.parameters() if weight.ndim == 1)
+    return vector.register_hook(lambda grad: grad * torch.nan)
+
+
 def series(records, key):
     return [record[key] for record in records if key in record]
 

@@ -1,8 +1,7 @@
 import pytest
-import torch
 
 from finetune.loss_scale import STEPS_TO_GROW, LossScale
-from tests.support import make_trainer, series
+from tests.support import make_trainer, series, spoil_gradients
 
 CURED = {"train.precision": "bf16", "train.block_precision": "fp16", "parity.every": 1}
 
@@ -23,7 +22,7 @@ def test_an_overflow_repeats_the_step_and_loses_none(base, caplog):
 
 def test_a_step_that_no_scale_mends_is_skipped_and_keeps_the_scale(base):
     trainer = make_trainer(base | CURED)
-    next(trainer.engine.model.parameters()).register_hook(lambda grad: grad * torch.nan)
+    spoil_gradients(trainer)
     trainer.train_step(1)
     assert (trainer.history.skipped_steps, trainer.engine.loss_scale) == (1, LossScale())
 

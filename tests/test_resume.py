@@ -26,6 +26,7 @@ from tests.support import (
     save_model,
     series,
     snapshot,
+    spoil_gradients,
     tiny_model,
     wandb_history,
     weights,
@@ -36,10 +37,6 @@ from tests.support import (
 def base(base):
     """Over three epochs, each with a short last step."""
     return base | {"train.steps": 10, "train.warmup_steps": 2, "train.weight_decay": 0.1}
-
-
-def spoil_gradients(trainer):
-    return next(trainer.engine.model.parameters()).register_hook(lambda grad: grad * math.nan)
 
 
 @pytest.mark.parametrize(

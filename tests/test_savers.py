@@ -50,7 +50,7 @@ def test_recomputed_blocks_give_the_stock_gradient(
     keys = {"model.name": name, "memory.checkpointing": blocks, "memory.offload": offload}
     engine, runs = assert_matches_stock(base | keys).engine, []
     for index, block in enumerate(recompute.blocks_of(engine.model)):
-        block.input_layernorm.register_forward_hook(lambda *_, index=index: runs.append(index))
+        block.parts.activation.register_forward_hook(lambda *_, index=index: runs.append(index))
     engine.backward(make_trainer(base).sampler.rows(1)[:1])
     assert runs == [0, 1, 2, *reversed(range(blocks))]
 

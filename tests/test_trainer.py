@@ -6,7 +6,15 @@ import torch
 from finetune.config.schema import TrainConfig
 from finetune.errors import RunError
 from finetune.optim import learning_rate
-from tests.support import PYTHIA, load_stock, make_trainer, relative_error, series, stock_loss
+from tests.support import (
+    PYTHIA,
+    load_stock,
+    make_trainer,
+    relative_error,
+    series,
+    spoil_gradients,
+    stock_loss,
+)
 
 
 def plain_loop(name, steps, rates, weight_decay=0.0):
@@ -122,7 +130,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_many_end_the_run(base, caplog)
     trainer = make_trainer(base | {"train.steps": 40, "parity.every": 0})
     weight = next(trainer.engine.model.parameters())
     before = weight.detach().clone()
-    hook = weight.register_hook(lambda grad: grad * torch.nan)
+    hook = spoil_gradients(trainer)
     with pytest.raises(RunError, match="step 12: the run has diverged"):
         trainer.train()
     assert "step 1 skipped" in caplog.text

@@ -78,7 +78,9 @@ class Fused(Family):
         self._trained = [weight for weight in self.parameters() if weight.requires_grad]
         problem = recipe.backend.problem
         self.backends: dict[int | None, Backend] = {
-            window: type(recipe.backend)(replace(problem, window=window))
+            window: recipe.backend
+            if window == problem.window
+            else type(recipe.backend)(replace(problem, window=window))
             for window in self.windows(problem.shape)
         }
         kind, split = "PyTorch", rotary.rotary_split
