@@ -10,35 +10,51 @@ from torch import Tensor
 from finetune.kernels.gelu_triton import gelu_and_slope
 
 ROWS, COLUMNS, WARPS = 128, 64, 8  # of a tile
+FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+# Four numbers to one word. With Triton 3.6, bytes that are taken singly from a cast come out wrong.
+PACK = """{ .reg .b16 low, high;
+cvt.rn.satfinite.FORMATx2.f32 low, $2, $1;
+cvt.rn.satfinite.FORMATx2.f32 high, $4, $3;
+mov.b32 $0, {low, high}; }"""
 Casts = tuple[Tensor, Tensor, Tensor]
 
 
 @triton.jit
+def _row(  # type: ignore[no-untyped-def]
+    matrix, before, scale, data, place, inside, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr
+):
+    """Store the values at `place` in fp8, and give them as they were before the scale."""
+    values = tl.load(matrix + place, inside, 0.0).to(tl.float32)
+    if before is not None:
+        values *= gelu_and_slope(tl.load(before + place, inside, 0.0).to(tl.float32), A, B, C)[1]
+    elif A != 0:
+        values = gelu_and_slope(values, A, B, C)[0]
+    tl.store(data + place, (values * scale).to(data.dtype.element_ty), inside)  # which saturates
+    return values
+
+
+@triton.jit
 def fp8_cast_kernel(  # type: ignore[no-untyped-def]
-    matrix, before, scale, data, transposed, sums, words_a_column, columns,
-    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, SUMS: tl.constexpr,
+    matrix, before, scales, data, transposed, sums, words_a_column, columns,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, SUMS: tl.constexpr, PACK: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """`transposed` is seen as words of four rows. Triton 3.6 loses bytes that it transposes."""
+    """`transposed` is seen as words of four rows."""
     word = tl.program_id(1).to(tl.int64) * (ROWS // 4) + tl.arange(0, ROWS // 4)[:, None]
     column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     inside = (word < words_a_column) & (column[None, :] < columns)
-    words, total = tl.zeros(inside.shape, tl.int32), tl.zeros(inside.shape, tl.float32)
-    for byte in tl.static_range(4):
-        place = (4 * word + byte) * columns + column[None, :]
-        values = tl.load(matrix + place, inside, 0.0).to(tl.float32)
-        if before is not None:
-            x = tl.load(before + place, inside, 0.0).to(tl.float32)
-            values *= gelu_and_slope(x, A, B, C)[1]
-        elif A != 0:
-            values = gelu_and_slope(values, A, B, C)[0]
-        total += values
-        rounded = (values * tl.load(scale)).to(data.dtype.element_ty)  # which saturates
-        tl.store(data + place, rounded, inside)
-        words |= rounded.to(tl.uint8, bitcast=True).to(tl.int32) << 8 * byte
+    place, scale = 4 * word * columns + column[None, :], tl.load(scales)
+    a = _row(matrix, before, scale, data, place, inside, A, B, C)
+    b = _row(matrix, before, scale, data, place + columns, inside, A, B, C)
+    c = _row(matrix, before, scale, data, place + 2 * columns, inside, A, B, C)
+    d = _row(matrix, before, scale, data, place + 3 * columns, inside, A, B, C)
+    words = tl.inline_asm_elementwise(
+        PACK, "=r,r,r,r,r", [a * scale, b * scale, c * scale, d * scale], tl.int32, True, 1
+    )
     tl.store(transposed + column[None, :] * words_a_column + word, words, inside)
     if SUMS:
-        tl.store(sums + tl.program_id(1) * columns + column, tl.sum(total, 0), column < columns)
+        total = tl.sum(a + b + c + d, 0)
+        tl.store(sums + tl.program_id(1) * columns + column, total, column < columns)
 
 
 def _empty(matrix: Tensor, _: Any, dtype: torch.dtype, summed: bool, *__: Any) -> Casts:
@@ -67,7 +83,7 @@ def cast_both_ways(
     fp8_cast_kernel[triton.cdiv(columns, COLUMNS), triton.cdiv(rows, ROWS)](
         matrix.contiguous(), None if before is None else before.contiguous(), scale,
         data, transposed.view(torch.int32), sums, rows // 4, columns,
-        *(fit or (0, 0, 0)), summed, ROWS, COLUMNS, num_warps=WARPS,
+        *(fit or (0, 0, 0)), summed, PACK.replace("FORMAT", FORMATS[dtype]), ROWS, COLUMNS, num_warps=WARPS,
     )  # fmt: skip
     return data, transposed, sums
 
