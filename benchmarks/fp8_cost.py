@@ -10,11 +10,15 @@ import argparse
 from dataclasses import replace
 
 from finetune.config import Config, load_config
+from finetune.data.examples import Rows
 from finetune.inputs import load_inputs
 from finetune.prepare import prepare
 from finetune.trainer import Trainer
 
-DEFAULTS = ["train.precision=bf16", "train.steps=30", "parity.every=10", "eval.every=0"]
+DEFAULTS = [
+    *("train.precision=bf16", "train.steps=12", "train.lr=5e-5", "parity.every=6"),
+    *("data.max_length=512", "data.eval_fraction=0.015", "attention.backend=eager"),
+]
 
 
 def train(config: Config, fp8: bool) -> str:
@@ -22,7 +26,7 @@ def train(config: Config, fp8: bool) -> str:
     prepared = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
     model = prepared.engine.model
     model.tune(replace(model.recipe, fp8=fp8))
-    trainer = Trainer(config, replace(inputs.corpus, eval=inputs.corpus.eval.of([])), prepared)
+    trainer = Trainer(config, replace(inputs.corpus, eval=Rows.of([])), prepared)
     trainer.train()
     checks = [record for record in trainer.history.records if "parity/tokens" in record]
 

@@ -24,13 +24,14 @@ def importing() -> Iterator[None]:
     """torch and transformers make a million objects that last. The collector need not scan them,
     now or in any later collection.
     """
-    is_first = "torch" not in sys.modules
+    if "torch" in sys.modules:
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if is_first:
-            gc.freeze()
+        gc.freeze()
         gc.enable()
 
 

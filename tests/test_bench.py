@@ -40,9 +40,9 @@ def test_all_train_the_same_model_on_the_same_batches(capfd):
 def test_a_user_s_model_and_data_are_raced_with_adapters(capfd, tokenizer, orders):
     folder = save_model(tiny_model("llama"), tokenizer, "a $x^$ model")
     own = f"model.name={folder}", f"data.train={orders}", "data.max_length=256", "lora.rank=4"
-    report = bench(capfd, *own, *QUICK, "--peers=sdpa", "--attention=none")
-    ours, peer = report["results"].values()
-    assert ours["last_loss"] == pytest.approx(peer["last_loss"], abs=0.005)
+    report = bench(capfd, *own, *QUICK, "--peers=sdpa,sdpa-bf16", "--attention=none")
+    ours, *peers = (result["last_loss"] for result in report["results"].values())
+    assert peers == pytest.approx([ours, ours], abs=0.005)
     assert "attention" not in report
     assert "a $x^$ model with LoRA 4" in Path("runs/bench/bench.svg").read_text()
 

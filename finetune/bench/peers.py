@@ -53,6 +53,9 @@ class Loop:
         self.config, self.compiled = config, peer.compiled
         self.device = device = join_group().device
         model = workload.model(config, device)
+        if config.lora.rank:
+            add_adapters(model, config.lora, config.train.seed)
+        # Adapters too: in fp32 beside bf16 weights, peft would widen each layer's inputs for them.
         dtype = torch.bfloat16 if peer.bf16_weights else torch.float32
         for weight in model.parameters():  # not the buffers, among which are the rotary angles
             weight.data = weight.data.to(device, dtype)
@@ -61,12 +64,10 @@ class Loop:
             from transformers.integrations import apply_liger_kernel
 
             apply_liger_kernel(model, None)
-        if config.lora.rank:
-            add_adapters(model, config.lora, config.train.seed)
         self.model = model.to(device).train()
         usual = dtype_of(resolve_precision(config.train.precision, device))
         self.dtype = torch.bfloat16 if peer.bf16_weights else usual
-        self.autocasts = any(weight.dtype != self.dtype for weight in model.parameters())
+        self.autocasts = dtype != self.dtype
         self._forward: Any = torch.compile(model) if peer.compiled else model
         self.optimizer = make_adamw(model, config)
         allocate_state(self.optimizer)

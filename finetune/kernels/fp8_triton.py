@@ -83,7 +83,8 @@ def cast_both_ways(
     fp8_cast_kernel[triton.cdiv(columns, COLUMNS), triton.cdiv(rows, ROWS)](
         matrix.contiguous(), None if before is None else before.contiguous(), scale,
         data, transposed.view(torch.int32), sums, rows // 4, columns,
-        *(fit or (0, 0, 0)), summed, PACK.replace("FORMAT", FORMATS[dtype]), ROWS, COLUMNS, num_warps=WARPS,
+        *(fit or (0, 0, 0)), summed, PACK.replace("FORMAT", FORMATS[dtype]),
+        ROWS, COLUMNS, num_warps=WARPS,
     )  # fmt: skip
     return data, transposed, sums
 

@@ -165,11 +165,11 @@ class Footprint:
 
     @property
     def rounded_weights(self) -> float:
-        """The half-precision copies that a block keeps of its trained matrices."""
+        """The rounded copies that a block keeps of its trained matrices."""
         model = self.anatomy
         recast = self.strategy == "fsdp" and model.fused and self.compiled
         keeps = self.half and self.matrices == torch.float32 and not self.adapters and not recast
-        return 2 * model.largest_block * keeps
+        return 2 * model.largest_block * (keeps or self.precision == "fp8")
 
     def _backward_of_block(self, tokens: int) -> float:
         model, each = self.anatomy, 2 if self.half else 4

@@ -6,9 +6,11 @@ from torch._dynamo.utils import counters
 
 from tests.support import (
     SMOL,
+    assert_as_unbroken,
     assert_matches_stock,
     load_stock,
     make_trainer,
+    read_metrics,
     relative_error,
     save_model,
     series,
@@ -36,7 +38,8 @@ DISTINCT = ("llama", "mistral", "qwen2", "qwen3", "gptj")
 def keys_for(base, tokenizer, tmp_path):
     def keys(name):
         kind, changes = MODELS[name]
-        return base | {"model.name": save_model(tiny_model(kind, **changes), tokenizer, tmp_path)}
+        folder = save_model(tiny_model(kind, **changes), tokenizer, tmp_path / "model")
+        return base | {"model.name": folder}
 
     return keys
 
@@ -79,6 +82,25 @@ def test_all_blocks_share_one_graph(keys_for, name):
     trainer = assert_matches_stock(keys_for(name) | {"train.compile": True})
     assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
     assert trainer.engine.shape.packed
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_a_resumed_run_saves_a_stock_model_that_scores_the_logged_loss(
+    keys_for, name, cli, stopped
+):
+    keys = keys_for(name)
+    stopped(1, f"model.name={keys['model.name']}")
+    assert_as_unbroken(cli, f"model.name={keys['model.name']}")
+    first, last = series(read_metrics(), "eval/loss")
+    saved = stock_loss(load_stock("run/model"), make_trainer(keys).corpus.eval).item()
+    assert first - 0.05 > last == pytest.approx(saved, abs=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_tied_model_keeps_parity_where_hooks_exchange_the_gradients(keys_for, strategy):
+    trainer = make_trainer(keys_for("llama") | {"distributed.strategy": strategy})
+    trainer.train()
+    assert max(series(trainer.history.records, "parity/worst_layer_error")) < 1e-3
 
 
 def test_real_smollm2_matches_the_stock_model(base):

@@ -31,6 +31,12 @@ def test_it_trains_within_its_own_limits(base, tokenizer, anywhere, kind, compil
     assert last < first - 0.1
 
 
+def test_a_limit_that_it_cannot_meet_is_put_down_to_precision(cli, anywhere):
+    keys = "train.precision=fp8", "train.block_precision=fp8", "parity.min_grad_cosine=0.9999"
+    status, out, _ = cli("parity", *keys, "--tokens=100")
+    assert (status, "Culprit: precision" in out) == (3, True)
+
+
 def test_its_limits_are_its_own_unless_the_config_names_one(base):
     assert make_config(base).limits == Limits(0.01, 0.99, 0.1, 0.5)
     named = make_config(base | FP8 | {"parity.min_grad_cosine": 0.99})
