@@ -125,7 +125,7 @@ class Fused(Family):
         for block in self.blocks():
             # Block by block, so that the GPU has work while the host rounds the next.
             for projection in block.projections() if self._holds else ():
-                projection.hold()
+                projection.hold(recipe.compiled and recipe.dtype != torch.float32)
             hidden = block(hidden, tables, layouts[block.backend], sample)
         hidden = normalize(self.final_norm(), hidden).flatten(0, 1)
         head = self.model.get_output_embeddings()

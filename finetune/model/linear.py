@@ -1,6 +1,6 @@
 """Run linear layers in a chosen precision, however they are stored, and with their adapters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from finetune.kernels.dither import compiled_dithered, dithered
 from finetune.kernels.frozen import Adapter, Frozen, frozen_linear
 from finetune.kernels.matmul import linear, with_weight_gradients
 from finetune.model.lora import ADAPTER, features
@@ -38,9 +39,11 @@ class Projection:
         self.is_trained: bool = self.bases[0].weight.requires_grad
         self._held: Any = None
 
-    def hold(self) -> None:
+    @torch.no_grad()
+    def hold(self, compiled: bool) -> None:
         """Round the matrices once, for all calls until `release`. They must not change by then."""
-        self._held = self.matrix() if self.is_trained else None
+        if self.is_trained:
+            self._held = self.matrix(compiled_dithered() if compiled else dithered)
 
     def release(self) -> None:
         self._held = None
@@ -84,7 +87,7 @@ class Projection:
         constant = _stacked([self._exact_product(layer, mean) for layer in self.layers])
         return (constant if bias is None else constant + bias) * matters
 
-    def matrix(self) -> Any:
+    def matrix(self, rounding: Callable[[Tensor, torch.dtype], Tensor] = dithered) -> Any:
         """The trained matrices as the matmul takes them. No gradient flows through it."""
         if self._held is not None:
             return self._held
@@ -93,9 +96,13 @@ class Projection:
             from finetune.kernels.fp8 import cast
 
             return cast(_stacked(weights))
+
+        def rounded(*parts: Tensor) -> Tensor:
+            return _stacked([rounding(part, self.matmul.dtype) for part in parts])
+
         if self.matmul.recast:
-            return checkpoint(self._rounded_matrix, *weights, use_reentrant=False)
-        return self._rounded_matrix(*weights)
+            return checkpoint(rounded, *weights, use_reentrant=False)
+        return rounded(*weights)
 
     def in_fp8(self, bias: Tensor | None) -> Any:
         from finetune.kernels.fp8 import Layer
@@ -105,9 +112,6 @@ class Projection:
     def with_gradients(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         """`outputs` were formed from `inputs` and `matrix`. The weights are to learn from that."""
         return with_weight_gradients(outputs, inputs, self._weights(), self.matmul.in_place)
-
-    def _rounded_matrix(self, *weights: Tensor) -> Tensor:
-        return _stacked([weight.to(self.matmul.dtype) for weight in weights])
 
     def _weights(self) -> list[Tensor]:
         return [_matrix(base) for base in self.bases]

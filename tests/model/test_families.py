@@ -71,6 +71,20 @@ def test_half_precision_only_rounds(keys_for, name, blocks):
     assert_every_gradient_is_near(keys_for(name) | half, 0.05)
 
 
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_the_first_small_updates_of_a_bf16_checkpoint_reach_the_loss(base, tokenizer, recomputed):
+    folder = save_model(tiny_model("llama").bfloat16(), tokenizer, "model")
+    half = {"train.precision": "bf16", "train.block_precision": "bf16"}
+    trainer = make_trainer(base | half | {"model.name": folder, "memory.checkpointing": recomputed})
+    rows = trainer.sampler.rows(1)
+    before = trainer.checker.check(rows)
+    for _ in range(2):
+        trainer.engine.step(rows, 5e-5)
+    after = trainer.checker.check(rows)
+    gained = before.reference_loss - after.reference_loss
+    assert before.loss - after.loss == pytest.approx(gained, rel=0.15)
+
+
 @pytest.mark.parametrize(("name", "windows"), [("mistral", [8]), ("qwen2", [None, 8])])
 def test_each_layer_has_its_own_window(keys_for, name, windows):
     assert list(make_trainer(keys_for(name)).engine.model.backends) == windows
