@@ -72,7 +72,9 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
         run["held_out_loss"] = Reference(model.to(device)).score(examples)
 
     report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
-    report |= judge(runs[FAST], runs[BASELINE], config.limits.max_loss_delta)
+    # fp8's wider limits are for one step's noise, and excuse no worse a model.
+    limits = with_values(config, {"train.precision": "auto"}).limits
+    report |= judge(runs[FAST], runs[BASELINE], limits.max_loss_delta)
     report["report"] = str(folder / "report.html")
     replace_text(folder / "compare.json", to_json(report, indent=2) + "\n")
     curves = {name: read_metrics(folder / name) for name in runs}

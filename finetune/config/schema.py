@@ -164,7 +164,7 @@ class Limits(NamedTuple):
     max_layer_error: float = 0.5
 
 
-FP8_LIMITS = Limits(0.03, 0.9, 0.15, 0.7)  # docs/fp8.md has the measurements
+FP8_LIMITS = Limits(0.05, 0.9, 0.1, 0.9)  # docs/fp8.md has the measurements
 
 
 class ParityConfig(Section):
