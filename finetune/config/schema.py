@@ -133,6 +133,7 @@ class LoraConfig(Section):
     alpha: Annotated[int, Field(ge=1, le=2**20)] | None = None
     dropout: Share = 0
     targets: Annotated[list[Text], Field(min_length=1), ONE_OR_MORE] | None = None
+    also_train: Annotated[list[Text], ONE_OR_MORE] = []
 
 
 class AttentionConfig(Section):

@@ -45,6 +45,7 @@ class Loaded:
     highest_token: int
     new_tokens: list[int]  # that the model has never seen
     end_tokens: list[int]  # with which the chat template closes an answer
+    template_tokens: list[int]  # the added tokens that the chat template writes, those included
     prompt_format: PromptFormat  # `chat` if any source is one
 
 
@@ -72,11 +73,14 @@ def load_data(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Loaded:
             stores = [cached.tokens for cached in caches]
             examples[key] = Examples(stores, np.concatenate(places), config.train_on == "all")
 
-    end_tokens = []
+    end_tokens, template_tokens = [], []
     has_chat = any((cached.sequences["kind"] == Kind.CHAT).any() for cached in caches)
     if has_chat:
         tokenizer.chat_template = template
         end_tokens = builder.template.end_tokens
+        exchange = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        written = tokenizer.encode(builder.template.render(exchange), add_special_tokens=False)
+        template_tokens = sorted(set(written) & tokenizer.added_tokens_decoder.keys())
         ending = listing(end_tokens) or "no special token, so the last one gets an EOS"
         log.info("chat: %s; an answer ends with %s", template_name, ending)
     elif config.chat_template != "auto":
@@ -92,6 +96,7 @@ def load_data(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Loaded:
         max(cached.facts["highest_token"] for cached in caches),
         new_tokens,
         tokenizer.convert_tokens_to_ids(end_tokens),
+        template_tokens,
         "chat" if has_chat else "raw",
     )
 

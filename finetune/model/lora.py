@@ -1,11 +1,14 @@
 """LoRA: peft's layers, in a stock model whose own weights are frozen."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from safetensors.torch import save_file
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -86,7 +89,32 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
         layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(outputs, config.rank))
 
 
-def saved_name(name: str) -> str:
+def rebuild_adapters(
+    model: PreTrainedModel, config: LoraConfig, choices: Mapping[str, Any]
+) -> None:
+    """Give `model` the trainable weights of a run that made these `choices`, to be filled in."""
+    add_adapters(model, config, seed=0)
+
+
+def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The adapters, or else everything. Centring moves only an adapter's frozen weights, and
+    changes no output, so the adapter fits its base as that was published.
+    """
+    state = model.state_dict(keep_vars=True)
+    return {name: w for name, w in state.items() if f".{ADAPTER}." in name} or state
+
+
+def save_adapter(
+    model: PreTrainedModel, state: Mapping[str, Tensor], base_name: str, folder: Path
+) -> None:
+    """Write PEFT's config and weights. `state` holds the whole tensors of `saved_weights`."""
+    config = model.peft_config[ADAPTER]
+    replace(config, base_model_name_or_path=base_name, inference_mode=True).save_pretrained(folder)
+    tensors = {_saved_name(name): weight.cpu() for name, weight in state.items()}
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def _saved_name(name: str) -> str:
     """An adapter weight's name in a PEFT file."""
     return "base_model.model." + name.replace(f".{ADAPTER}.weight", ".weight")
 

@@ -5,18 +5,16 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.device import DTYPES, all_finite
 from finetune.errors import RunError
-from finetune.model.lora import ADAPTER, ADAPTER_WEIGHTS, saved_name
+from finetune.model.lora import save_adapter, saved_weights
 from finetune.result import card, origin
 from finetune.result.origin import Origin
 from finetune.result.portable import make_portable
@@ -30,14 +28,6 @@ class Result(NamedTuple):
     origin: Origin | None  # None if finetune did not train it
 
 
-def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The adapters, or else everything. Centring moves only an adapter's frozen weights, and
-    changes no output, so the adapter fits its base as that was published.
-    """
-    state = model.state_dict(keep_vars=True)
-    return {name: w for name, w in state.items() if f".{ADAPTER}." in name} or state
-
-
 def save_result(result: Result, folder: Path, state: Mapping[str, Tensor] | None = None) -> None:
     """`folder` appears whole or not at all. A sharded model needs its gathered `saved_weights`."""
     model, tokenizer, made = result
@@ -46,12 +36,7 @@ def save_result(result: Result, folder: Path, state: Mapping[str, Tensor] | None
     weights = [state[name] for name, _ in model.named_parameters() if name in state]
     with _writing(folder, weights) as aside:
         if made.kind == "adapter":
-            config = model.peft_config[ADAPTER]
-            replace(
-                config, base_model_name_or_path=made.base.name, inference_mode=True
-            ).save_pretrained(aside)
-            tensors = {saved_name(name): weight.cpu() for name, weight in state.items()}
-            save_file(tensors, aside / ADAPTER_WEIGHTS, {"format": "pt"})
+            save_adapter(model, state, made.base.name, aside)
             model.generation_config.to_json_file(aside / "generation_config.json")
         else:
             model.save_pretrained(aside, state_dict=state)

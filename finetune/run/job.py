@@ -19,11 +19,12 @@ from finetune.guard import Guard
 from finetune.history import Metrics
 from finetune.inputs import Inputs, load_inputs
 from finetune.memory.allocator import probe_allocator
+from finetune.model.lora import saved_weights
 from finetune.prepare import prepare
 from finetune.report.run import write_run_report
 from finetune.report.summary import summarize
 from finetune.result.origin import describe_origin
-from finetune.result.save import Result, save_result, saved_weights
+from finetune.result.save import Result, save_result
 from finetune.run.folder import RunFolder
 from finetune.run.identity import base_of, identify
 from finetune.run.resume import Start, as_before, find_start

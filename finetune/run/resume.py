@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 # These decide what each step sees, or what the saved tensors mean. The data is compared by content.
 FIXED = (
     *("train.batch_size", "train.seed", "train.shuffle", "data.special_tokens"),
-    *("lora.rank", "lora.alpha", "lora.targets"),
+    *("lora.rank", "lora.alpha", "lora.targets", "lora.also_train"),
     *("model.quantization", "train.weight_dtype", "train.optimizer_state"),
 )
 # These change the result, and need `checkpoint.allow_changes`.

@@ -9,7 +9,7 @@ from finetune.config import with_values
 from finetune.errors import InputError
 from finetune.history import best_step
 from finetune.inputs import load_inputs
-from finetune.model.lora import add_adapters
+from finetune.model.lora import rebuild_adapters
 from finetune.result.load import holds_result, load_base, load_result
 from finetune.result.origin import describe_origin, read_origin
 from finetune.result.save import Result
@@ -85,7 +85,7 @@ def open_stored(stored: Stored) -> Result:
     model = inputs.load_model(load_base(base))
     trained = read_weights(stored.path, stored.parts)
     if config.lora.rank:
-        add_adapters(model, config.lora, config.train.seed)
+        rebuild_adapters(model, config.lora, state.choices)
     weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
     if odd := sorted(weights.keys() ^ trained.keys()):
         raise InputError(
