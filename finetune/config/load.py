@@ -5,6 +5,7 @@ make `1e-5` a string, and a column named `no` a boolean.
 """
 
 import difflib
+import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from finetune.config import mappings
 from finetune.config.document import MOST_BYTES, NULL, compose, entries
 from finetune.config.schema import Columns, Config, Source, dotted_keys
 from finetune.errors import InputError
@@ -57,16 +59,36 @@ def load_config(
     if path.resolve().parent == shipped_folder() / "configs":
         _anchor_sample_data(settings)
     settings.setdefault("output", Setting(default_output.format(path.stem), str(path)))
-    return _validate(settings | _given(values or {}) | _parse_overrides(overrides), str(path))
+    return _validate(_merge(settings, _given(values or {}), _parse_overrides(overrides)), str(path))
 
 
 def apply_overrides(values: Values, overrides: Sequence[str] = ()) -> Config:
     """A config from values under dotted keys, with KEY=VALUE overrides on top."""
-    return _validate(_given(values) | _parse_overrides(overrides), "config")
+    return _validate(_merge(_given(values), _parse_overrides(overrides)), "config")
 
 
 def _given(values: Values) -> Settings:
-    return {_known(key, "config"): Setting(value, "config") for key, value in values.items()}
+    origin, settings = "config", {}
+    for key, value in values.items():
+        if mappings.mapping_of(key):
+            value = mappings.from_python(value, key, origin)
+        settings[_known(key, origin)] = Setting(value, origin)
+    return settings
+
+
+def _merge(*layers: Settings) -> Settings:
+    """Later layers win. A whole mapping replaces an earlier one, and an entry is set inside it."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, (value, origin) in sorted(layer.items(), key=lambda item: item[0].count(".")):
+            mapping = mappings.mapping_of(key)
+            if mapping == key and value is None:
+                value = {}
+            elif mapping and mapping != key:
+                earlier = merged[mapping].value if mapping in merged else None
+                key, value = mapping, mappings.with_entry(earlier, key, value, origin)
+            merged[key] = Setting(value, origin)
+    return merged
 
 
 def with_values(config: Config, values: dict[str, Any]) -> Config:
@@ -75,9 +97,10 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
 
 
 def _find(name: str) -> Path:
+    expanded = os.path.expanduser(name)  # noqa: PTH111  (Path's own raises for an unknown user)
     for folder in (Path(), Path("configs"), shipped_folder() / "configs"):
-        for path in (folder / Path(name).expanduser(), folder / f"{name}.yaml"):
-            if path.exists() and not path.is_dir():
+        for path in (folder / expanded, folder / f"{expanded}.yaml"):
+            if os.path.exists(path) and not path.is_dir():  # noqa: PTH110  (False if too long)
                 return path
     shipped = ", ".join(sorted(path.name for path in (shipped_folder() / "configs").glob("*.yaml")))
     raise InputError(f"--config {name}: no such file. Give a path, or one of: {shipped}.")
@@ -98,7 +121,9 @@ def _walk(node: yaml.Node, section: str, source: str) -> Iterator[tuple[str, Set
         )
     for name, child, origin in entries(node, source):
         key = f"{section}.{name}" if section else name
-        if key not in _SECTIONS:
+        if mappings.mapping_of(key):
+            yield _known(key, origin), Setting(mappings.from_node(child, key, source), origin)
+        elif key not in _SECTIONS:
             yield _known(key, origin), Setting(_value(child, key, origin), origin)
         elif child.tag != NULL:
             yield from _walk(child, key, source)
@@ -139,7 +164,7 @@ def _fields(node: yaml.MappingNode, kind: type[BaseModel], key: str, source: str
 
 
 def _known(key: str, origin: str) -> str:
-    if key in _KEYS:
+    if (mappings.mapping_of(key) or key) in _KEYS:
         return key
     if key in _SECTIONS:
         raise InputError(f"{origin}: {key} is a section. Set a key in it: {_first_key(key)}.")
@@ -155,9 +180,11 @@ def _parse_overrides(overrides: Sequence[str]) -> Settings:
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"{origin}: {override!r} is not KEY=VALUE, as in train.lr=2e-5.")
-        value = None if text in ("", "null") else text
+        value: Any = None if text in ("", "null") else text
         nested = text.startswith("[") or (text.startswith("{") and key in _SOURCE_LISTS)
-        if nested and (node := compose(text, f"{origin}, {key}")):
+        if mappings.mapping_of(key):
+            value = mappings.from_text(text, key, origin)
+        elif nested and (node := compose(text, f"{origin}, {key}")):
             value = _value(node, key, origin)
         settings[_known(key, origin)] = Setting(value, origin)
     return settings
@@ -190,6 +217,8 @@ def _explain(error: ValidationError, settings: Settings, source: str) -> str:
         key = next(key for key in _KEYS if place.startswith(key + "."))
         wanted = detail["msg"].removeprefix("Input should be ").partition(", unable")[0]
         wanted = wanted.removeprefix("Value error, ")
+        if detail["type"] == "dict_type":
+            wanted = "a mapping, such as {enable_thinking: false}"
         if key in _SOURCE_LISTS and len(detail["loc"]) > 3:
             wanted = "a path" if detail["type"] == "missing" else f"{detail['loc'][3]}: {wanted}"
         complaints.setdefault(key, []).append(wanted)
