@@ -15,6 +15,7 @@ from finetune.errors import InputError
 from finetune.memory.fit import plan_run, require_host_room
 from finetune.memory.plan import Planner
 from finetune.model import FAMILIES
+from finetune.model.finite import require_finite_weights
 from finetune.model.isolation import is_known_to_leak
 from finetune.model.load import (
     empty_model,
@@ -23,7 +24,10 @@ from finetune.model.load import (
     load_tokenizer,
     positions_of,
 )
+from finetune.model.lora import frozen_token_layers, set_trained_tokens
 from finetune.model.storage import loading_dtype
+from finetune.model.token_rows import require_plain
+from finetune.model.untrained import TrainedToken, tokens_to_train
 from finetune.model.vocabulary import add_end_tokens, add_tokens
 
 log = logging.getLogger(__name__)
@@ -63,19 +67,49 @@ class Inputs(NamedTuple):
     def load_model(self, base: PreTrainedModel | None = None) -> PreTrainedModel:
         """The stock model, with the tokens that the data needs. It has its weights only in the
         main process. `base` is the result of `load_base`, if that has been called.
+
+        Under LoRA, the model also carries the tokens whose rows `prepare` makes trainable.
         """
+        tokens = []
         with self.group.together():
             if self.group.is_main:
                 base = base or self._load()
-                add_tokens(base, self.data.new_tokens, self.config.train.seed)
+                if self.config.lora.rank:
+                    tokens = self._add_tokens_for_adapter(base)
+                else:
+                    add_tokens(base, self.data.new_tokens, self.config.train.seed)
                 add_end_tokens(base, [self.tokenizer.eos_token_id, *self.data.end_tokens])
         architecture = self.group.on_main(lambda: base and base.config)
-        return base or empty_model(architecture)
+        model = base or empty_model(architecture)
+        set_trained_tokens(model, self.group.on_main(lambda: tokens))
+        return model
+
+    def _add_tokens_for_adapter(self, model: PreTrainedModel) -> list[TrainedToken]:
+        """Add the new tokens, and return those whose rows the adapter has to train."""
+        new, rows = self.data.new_tokens, len(model.get_input_embeddings().weight)
+        if new and new[-1] >= rows:
+            # The tokenizer may have had more tokens than the model already. They gain rows too.
+            new = list(range(min(new[0], rows), new[-1] + 1))
+            log.warning(
+                "lora: the new tokens need a larger embedding. AutoPeftModelForCausalLM resizes "
+                "the base by itself; before PeftModel.from_pretrained, call "
+                "resize_token_embeddings(%d)",
+                new[-1] + 1,
+            )
+        # PEFT grows an adapter's base to the tokenizer's length, and no further.
+        add_tokens(model, new, self.config.train.seed, multiple=1)
+        if not (layers := frozen_token_layers(model, self.config.lora)):
+            return []
+        tokens = tokens_to_train(model, self.tokenizer, self.corpus.train.examples, new)
+        if tokens:
+            require_plain(layers)
+        return tokens
 
     def _load(self) -> PreTrainedModel:
-        return load_model(
-            self.config.model.name, loading_dtype(self.config, self.architecture.dtype)
-        )
+        name = self.config.model.name
+        model = load_model(name, loading_dtype(self.config, self.architecture.dtype))
+        require_finite_weights(model, name)
+        return model
 
 
 def load_inputs(config: Config) -> Inputs:
@@ -92,11 +126,6 @@ def load_inputs(config: Config) -> Inputs:
         )
         _require_fit(data, corpus, architecture)
         prompts = _prompts(config, tokenizer, data, architecture)
-        if data.new_tokens and config.lora.rank:
-            raise InputError(
-                "data.special_tokens: new tokens need their embeddings trained, which LoRA leaves "
-                "frozen. Set lora.rank=0, or use tokens that the model has."
-            )
     if group.size > 1 and len(set(group.gather(corpus.digest))) > 1:
         raise InputError(
             "data.train: the processes have read different data. Give every machine the same files."

@@ -24,9 +24,10 @@ from finetune.memory.fit import choose_placement, plan_run
 from finetune.memory.footprint import Plan
 from finetune.memory.plan import Planner
 from finetune.model import Family, family_of
+from finetune.model.also_train import also_trained, keep_in_fp32
 from finetune.model.cure import block_dtypes, centre, choose_block_precision
 from finetune.model.family import Recipe
-from finetune.model.lora import add_adapters
+from finetune.model.lora import adapter_choices, add_adapters, trained_tokens
 from finetune.model.present import streamed
 from finetune.model.recompute import set_checkpointing
 from finetune.model.storage import quantize, store
@@ -34,6 +35,7 @@ from finetune.optim.adamw import allocate_state
 from finetune.parity.check import Checker
 from finetune.parity.reference import Reference
 from finetune.samples import Prompter
+from finetune.text import listing
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +66,11 @@ def prepare(
     device, planner = group.device, plan_placed(config, corpus, stock, group)
     placement = choose_placement(planner, group)
     model = family_of(stock, config.train.fast_path).eval()
-    if config.model.quantization != "none":
-        quantize(stock, device, keep_originals=bool(config.parity.every))
+    set_formats(stock, config, device, keep_originals=bool(config.parity.every))
     choices = group.on_main(lambda: _choose_numerics(planner, corpus, model, placement))
+    if config.lora.rank:
+        choices |= adapter_choices(stock)
+        _log_beside_adapters(stock, config)
     reference = equip(model, planner, placement, bool(config.parity.every or prompts))
     prompter = Prompter(reference, prompts) if reference and prompts else None
 
@@ -106,6 +110,28 @@ def plan_placed(config: Config, corpus: Corpus, stock: PreTrainedModel, group: G
     elif limit:
         log.info("memory.limit_gib: on a CPU it steers the plan, and nothing enforces it")
     return planner
+
+
+def set_formats(
+    stock: PreTrainedModel, config: Config, device: torch.device, keep_originals: bool
+) -> None:
+    """Widen the modules of `lora.also_train` to fp32, and quantize the others if that is asked."""
+    keep_in_fp32(also_trained(stock, config.lora).values())
+    if config.model.quantization != "none":
+        quantize(stock, device, keep_originals)
+
+
+def _log_beside_adapters(stock: PreTrainedModel, config: Config) -> None:
+    if in_full := also_trained(stock, config.lora):
+        log.info("lora.also_train: training %s in full", listing(in_full))
+    reasons = {"untrained": "the base model never learned", "new": "are new"}
+    for reason, which in reasons.items():
+        if tokens := [t["token"] for t in trained_tokens(stock) if t["reason"] == reason]:
+            log.info(
+                "lora: training the embedding and LM-head rows of tokens that %s: %s",
+                which,
+                listing(tokens),
+            )
 
 
 def equip(model: Family, planner: Planner, placement: Placement, checked: bool) -> Reference | None:

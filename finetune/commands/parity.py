@@ -17,12 +17,11 @@ from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_placement
 from finetune.model.dropout import without_dropout
 from finetune.model.stock import Stock, usual_attention
-from finetune.model.storage import quantize
 from finetune.parity.check import tails
 from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.figures import Gradients, Parity, from_gradients
 from finetune.parity.reference import Reference
-from finetune.prepare import equip, plan_placed, prepare
+from finetune.prepare import equip, plan_placed, prepare, set_formats
 from finetune.report.summary import describe_path
 from finetune.text import table
 
@@ -104,8 +103,7 @@ def _stock_half(
     config, stock = inputs.config, inputs.load_model()
     planner = plan_placed(config, inputs.corpus, stock, inputs.group)
     placement = choose_placement(planner, inputs.group)
-    if config.model.quantization != "none":
-        quantize(stock, placement.device, keep_originals=False)
+    set_formats(stock, config, placement.device, keep_originals=False)
     usual = equip(Stock(stock), planner, placement, checked=True)
     assert usual
     usual.model.set_attn_implementation(usual_attention(stock))

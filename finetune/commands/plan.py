@@ -46,7 +46,7 @@ def forecast(config: Config, processes: int) -> dict[str, Any]:
     return {
         "model": config.model.name,
         "weights": planner.anatomy.weights,
-        "trained_weights": footprint.adapters or planner.anatomy.weights,
+        "trained_weights": footprint.trained_weights,
         "memory_gib": (hardware.room or 0) / GIB,
         "memory_reason": describe_room(planner)
         if room

@@ -22,6 +22,14 @@ from finetune.kernels.matmul import add_product
 KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
+ALIGNED_ROWS = 64  # a GPU multiplies by a head of another size more slowly
+
+
+class TokenRows(NamedTuple):
+    """Trained rows that replace some rows of a frozen matrix."""
+
+    ids: Tensor  # [tokens]
+    values: Tensor  # [tokens, width]
 
 
 class Scores(NamedTuple):
@@ -63,6 +71,31 @@ def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
 
 
+def _operands(
+    weight: Tensor, bias: Tensor | None, rows: TokenRows | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """Return the head's matrix in `dtype`, with `rows` in their places, and its bias.
+
+    New tokens leave an adapter's vocabulary at an odd size. The copy is padded to an aligned one,
+    with rows whose bias gives them no probability.
+    """
+    if rows is None:
+        return _centred(weight, dtype), bias
+    vocabulary, padding = len(weight), -len(weight) % ALIGNED_ROWS
+    head = weight.new_empty((vocabulary + padding, weight.shape[1]), dtype=dtype)
+    head[vocabulary:] = 0
+    if dtype == torch.float32:
+        head[:vocabulary], head[rows.ids] = weight, rows.values
+    else:
+        mean = weight.mean(0)  # see `_centred`
+        torch.sub(weight, mean, out=head[:vocabulary])
+        head[rows.ids] = (rows.values - mean).to(dtype)
+    if padding:
+        bias = head.new_zeros(vocabulary) if bias is None else bias
+        bias = torch.nn.functional.pad(bias, (0, padding), value=-math.inf)
+    return head, bias
+
+
 def _chunks(
     hidden: Tensor, head: Tensor, bias: Tensor | None, scored: Tensor, budget: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -88,17 +121,22 @@ class _HeadFunction(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        row_values: Tensor | None,
+        rows: TokenRows | None,
         targets: Tensor,
         scored: Tensor,
         settings: "HeadLoss",
     ) -> Tensor:
-        head, (score, budget) = _centred(weight, settings.dtype), _scorer(hidden.device)
+        """`row_values` is `rows.values` again, as autograd does not look inside a tuple."""
+        head, shift = _operands(weight, bias, rows, settings.dtype)
+        score, budget = _scorer(hidden.device)
         loss = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grad, weight_grad, bias_grad = (
+        parts = hidden, weight, bias, row_values
+        hidden_grad, weight_grad, bias_grad, rows_grad = (
             torch.zeros_like(part, dtype=torch.float32) if part is not None and needed else None
-            for part, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+            for part, needed in zip(parts, ctx.needs_input_grad, strict=False)
         )
-        for index, states, logits in _chunks(hidden, head, bias, scored, budget):
+        for index, states, logits in _chunks(hidden, head, shift, scored, budget):
             loss += score(logits, targets[index], True)
             if hidden_grad is not None:
                 states_grad = torch.zeros_like(states, dtype=torch.float32)
@@ -108,7 +146,9 @@ class _HeadFunction(torch.autograd.Function):
                 add_product(weight_grad, logits.T, states)
             if bias_grad is not None:
                 bias_grad += logits.sum(0, dtype=torch.float32)
-        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
+            if rows is not None and rows_grad is not None:
+                add_product(rows_grad, logits[:, rows.ids].T, states)
+        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad, rows_grad)
         ctx.total = weight.grad if settings.in_place and weight.requires_grad else None
         return loss
 
@@ -119,7 +159,8 @@ class _HeadFunction(torch.autograd.Function):
             ctx.total.addcmul_(parts[1], grads[0])
             parts[1] = None
         # In place, to spare a copy of the head. A second backward fails autograd's own check.
-        return *(None if part is None else part.mul_(grads[0]) for part in parts), None, None, None
+        scaled = [None if part is None else part.mul_(grads[0]) for part in parts]
+        return *scaled, None, None, None, None
 
 
 @dataclass(frozen=True)
@@ -130,14 +171,23 @@ class HeadLoss:
     in_place: bool = False  # add to the gradient that the head has, past any hooks
 
     def __call__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scored: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        scored: Tensor,
+        rows: TokenRows | None = None,
     ) -> Scores:
         """hidden: [tokens, width]. weight: [vocabulary, width]. targets: [tokens].
         scored: distinct indices of tokens, with all that have a target among them.
+        rows: only for a frozen weight and bias.
         """
         if torch.is_grad_enabled():
-            return Scores(_HeadFunction.apply(hidden, weight, bias, targets, scored, self))
-        head, (score, budget) = _centred(weight, self.dtype), _scorer(hidden.device)
+            parts = hidden, weight, bias, rows.values if rows else None
+            return Scores(_HeadFunction.apply(*parts, rows, targets, scored, self))
+        head, bias = _operands(weight, bias, rows, self.dtype)
+        score, budget = _scorer(hidden.device)
         loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
         for index, _, logits in _chunks(hidden, head, bias, scored, budget):
             loss += score(logits, targets[index], False)

@@ -83,7 +83,7 @@ def _can_run(planner: Planner) -> bool:
     config, hardware = planner.config, planner.hardware
     if planner.refusal or (planner.strategy[0] == "fsdp" and not planner.anatomy.blocks):
         return False
-    if config.lora.rank and (config.data.special_tokens or not planner.anatomy.linears):
+    if config.lora.rank and not planner.anatomy.linears:
         return False
     return hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
 

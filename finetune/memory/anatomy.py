@@ -7,7 +7,35 @@ from transformers import PreTrainedModel
 
 from finetune.config import Config
 from finetune.model import family_of, lora
+from finetune.model.also_train import also_trained, weights_of
 from finetune.model.storage import block_linears, blocks_of, storable
+
+
+class Beside(NamedTuple):
+    """What a LoRA run trains beside its adapters. Sizes count weights."""
+
+    matrices: int = 0  # of `lora.also_train`
+    vectors: int = 0
+    linears: int = 0  # of those matrices, in the blocks' linear layers
+    embedding: bool = False  # whether it is among them
+    head: bool = False
+    norms: bool = False  # whether a block has a trained vector
+    token_rows: int = 0  # known only once the model's weights are loaded
+
+    @classmethod
+    def of(cls, stock: PreTrainedModel, config: Config) -> Self:
+        weights = weights_of(also_trained(stock, config.lora).values())
+        linears = {layer.weight for layer in block_linears(stock).values()}
+        frozen = {layer.weight for layer in lora.frozen_token_layers(stock, config.lora).values()}
+        return cls(
+            matrices=sum(weight.numel() for weight in weights if weight.ndim > 1),
+            vectors=sum(weight.numel() for weight in weights if weight.ndim <= 1),
+            linears=sum(weight.numel() for weight in weights & linears),
+            embedding=stock.get_input_embeddings().weight in weights,
+            head=stock.get_output_embeddings().weight in weights,
+            norms=any(weight.ndim <= 1 for weight in weights & weights_of(blocks_of(stock))),
+            token_rows=len(lora.trained_tokens(stock)) * sum(w.shape[1] for w in frozen),
+        )
 
 
 class Anatomy(NamedTuple):
@@ -33,6 +61,7 @@ class Anatomy(NamedTuple):
     outside_blocks: int
     adapted: int  # the inputs and outputs of the layers that LoRA would adapt
     adapted_inputs: int
+    beside: Beside
 
     @classmethod
     def of(cls, stock: PreTrainedModel, config: Config) -> Self:
@@ -43,6 +72,7 @@ class Anatomy(NamedTuple):
         linears = {path: layer.weight.numel() for path, layer in block_linears(stock).items()}
         mlp_width = getattr(sizes, "intermediate_size", None) or getattr(sizes, "n_inner", None)
         adapted = lora.targets(stock, config.lora).values()
+        in_full = weights_of(also_trained(stock, config.lora).values())
         return cls(
             fused=model.fused,
             layers=model.layers,
@@ -57,13 +87,14 @@ class Anatomy(NamedTuple):
             vocabulary=sizes.vocab_size,
             weights=weights,
             vectors=sum(weight.numel() for weight in stock.parameters() if weight.ndim <= 1),
-            storable=sum(weight.numel() for weight in storable(stock)),
+            storable=sum(weight.numel() for weight in storable(stock) - in_full),
             linears=sum(linears.values()),
             largest_block=max(blocks, default=0),
             largest_matrix=max(linears.values(), default=0),
             outside_blocks=weights - sum(blocks),
             adapted=sum(sum(lora.features(layer)) for layer in adapted),
             adapted_inputs=sum(lora.features(layer)[0] for layer in adapted),
+            beside=Beside.of(stock, config),
         )
 
     @property

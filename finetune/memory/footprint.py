@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -75,9 +75,16 @@ class Footprint:
         return self.config.lora.rank * self.anatomy.adapted
 
     @property
+    def trained_weights(self) -> int:
+        if not self.adapters:
+            return self.anatomy.weights
+        beside = self.anatomy.beside
+        return self.adapters + beside.matrices + beside.vectors + beside.token_rows
+
+    @property
     def trained_bytes(self) -> int:
         """Of the weights that are trained, over all processes."""
-        return 4 * self.adapters or int(self._weight_bytes)
+        return 4 * self.trained_weights if self.adapters else int(self._weight_bytes)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -97,6 +104,8 @@ class Footprint:
         if self.adapters:
             base = f"{config.model.quantization} blocks" if self._quantized else parts[0]
             parts = [f"{self.adapters:,} LoRA weights of rank {config.lora.rank} on {base}"]
+            if others := self.trained_weights - self.adapters:
+                parts.append(f"{others:,} other trained weights in fp32")
         parts.append(f"{config.moments} moments")
         if config.memory.offload != "none":
             parts.append(f"offloading {config.memory.offload}")
@@ -110,16 +119,22 @@ class Footprint:
     def _quantized(self) -> bool:
         return self.config.model.quantization != "none"
 
+    def _trains(self, part: Literal["embedding", "head", "linears", "norms"]) -> bool:
+        """One trained layer of a kind counts as all of them, so the estimate errs upwards."""
+        return not self.adapters or bool(getattr(self.anatomy.beside, part))
+
     @property
     def _weight_bytes(self) -> float:
         model, each = self.anatomy, self.matrices.itemsize
-        stored = each * model.storable + 4 * (model.weights - model.storable + self.adapters)
-        return stored - (each - NF4_BYTES) * model.linears * self._quantized
+        added = self.adapters + model.beside.token_rows
+        stored = each * model.storable + 4 * (model.weights - model.storable + added)
+        frozen_linears = model.linears - model.beside.linears
+        return stored - (each - NF4_BYTES) * frozen_linears * self._quantized
 
     def _moment_bytes(self, on_device: bool) -> float:
         model = self.anatomy
-        vectors = 0 if self.adapters else model.vectors
-        matrices = self.adapters or model.weights - vectors
+        vectors = model.beside.vectors if self.adapters else model.vectors
+        matrices = self.trained_weights - vectors
         hosted = on_device and self.config.memory.offloads("optimizer")
         return 8 * vectors + (0 if hosted else MOMENT_BYTES[self.config.moments] * matrices)
 
@@ -133,7 +148,8 @@ class Footprint:
         offloaded = self.config.memory.offloads("activations")
         kept = whole * block + (0 if offloaded else plan.checkpointing * self._input_bytes(tokens))
         backward = kept + (0 if whole else block) + self._backward_of_block(tokens)
-        embedding = 0 if self.adapters else self.matrices.itemsize * model.head
+        embedding = (4 if self.adapters else self.matrices.itemsize) * model.head
+        embedding *= self._trains("embedding")
         if self.strategy == "fsdp":
             backward += 4 * (BLOCKS_IN_FLIGHT * model.largest_block + model.head)
             embedding = 2 * 4 * model.outside_blocks  # their gradients, and the message
@@ -150,12 +166,12 @@ class Footprint:
             per_token += (4 + each * (not model.parallel) + 2 * operand) * model.width
             per_token += model.query_width * (self.precision == "fp8")
             # What enters the activation, and for a trained matrix what leaves it.
-            wide = each * (1 + model.gated) + operand * (not self.adapters)
+            wide = each * (1 + model.gated) + operand * self._trains("linears")
         else:
             narrow = (4 if model.parallel else 8) + 2 * each
             if not model.fused:
                 # Each matmul keeps its own copy of its input, and a trained RMS norm two in fp32.
-                narrow = 8 + 4 * each + (8 if model.gated and not self.adapters else 0)
+                narrow = 8 + 4 * each + (8 if model.gated and self._trains("norms") else 0)
             per_token += narrow * model.width
             wide = (4 if model.gated else 2) * each
         per_token += wide * model.mlp_width
@@ -163,7 +179,8 @@ class Footprint:
             per_token += (each + 1) * model.adapted_inputs // model.layers
         if self.config.attention.backend == "eager":
             per_token += 6 * model.heads * self.row_length
-        return tokens * per_token + self.rounded_weights
+        rounded_beside = 2 * self.half * model.beside.linears / model.layers
+        return tokens * per_token + self.rounded_weights + rounded_beside
 
     @property
     def rounded_weights(self) -> float:
@@ -178,7 +195,7 @@ class Footprint:
         wide = (1 if self.compiled else 2) + 2 * model.gated
         flowing = tokens * (8 * model.width + each * model.mlp_width * wide)
         if self.adapters:
-            return flowing + each * model.largest_matrix
+            return flowing + (each + 4 * self._trains("linears")) * model.largest_matrix
         return flowing + self.matrices.itemsize * model.largest_block
 
     def _loss(self, tokens: int) -> float:
@@ -188,21 +205,27 @@ class Footprint:
         chunk = model.vocabulary * chunk_tokens(tokens, model.vocabulary, budget)
         states = self._input_bytes(tokens)
         if not model.fused:
-            copies = head_copy * (self.matrices == torch.float32 and not self.adapters)
+            is_fp32 = model.beside.head if self.adapters else self.matrices == torch.float32
+            copies = head_copy * is_fp32 + 4 * model.head * model.beside.head
             return 2.5 * states + copies + max(2 * each * logits + 10 * chunk, 3 * each * logits)
         working = chunk * (each + (4 + each) * model.width / model.vocabulary)
-        return 3 * states + head_copy + working + (0 if self.adapters else 4 * model.head)
+        if model.beside.token_rows:  # they go into a copy of the head, in fp32 too
+            head_copy = each * model.head
+        return 3 * states + head_copy + working + 4 * model.head * self._trains("head")
 
     def _parity(self, tokens: int) -> float:
         """The reference: one example in fp32, with eager attention and every block recomputed."""
-        model, trained = self.anatomy, not self.adapters
+        model, trained = self.anatomy, self._trains("linears")
         is_copied = self.matrices != torch.float32 or self.strategy == "fsdp"
         scores = 4 * model.heads * tokens**2
         block = 4 * tokens * (9 * model.width + (4 if model.gated else 2) * model.mlp_width)
         block += 4 * model.largest_block * (is_copied or self._quantized)
         block = max(block + scores + 4 * model.largest_matrix * trained, block // 2 + 4 * scores)
         logits, head = 4 * tokens * model.vocabulary, 4 * model.head
-        loss = max(3 * logits, logits + head * trained) + head * is_copied
+        loss = (
+            max(3 * logits, logits + head * (self._trains("head") or self._trains("embedding")))
+            + head * is_copied
+        )
         inputs = (model.layers + 2) * self._input_bytes(tokens)
         recomputed = 1 if model.blocks else model.layers
         return inputs + 4 * tokens**2 + max(recomputed * block, loss)

@@ -141,7 +141,8 @@ class FusedBlock(GradientCheckpointingLayer):
     def _fit_for_gelu_kernel(self, device: torch.device) -> list[float] | None:
         up, matmul = self.up, self.up.matmul
         has_kernel = has_triton(device) if matmul.fp8 else is_hopper(device)
-        if not (has_kernel and self.compiled and up.is_trained and len(up.bases) == 1):
+        is_trained = up.is_trained and self.down.is_trained
+        if not (has_kernel and self.compiled and is_trained and len(up.bases) == 1):
             return None
         from finetune.kernels.gelu_triton import ALIGNMENT, EXACT, TANH
 

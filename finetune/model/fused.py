@@ -20,6 +20,7 @@ from finetune.model import rounding
 from finetune.model.block import FusedBlock
 from finetune.model.family import Family, Part, Recipe, Rounding
 from finetune.model.parts import Parts, normalize
+from finetune.model.token_rows import rows_of
 
 
 class Fused(Family):
@@ -129,9 +130,11 @@ class Fused(Family):
             hidden = block(hidden, tables, layouts[block.backend], sample)
         hidden = normalize(self.final_norm(), hidden).flatten(0, 1)
         head = self.model.get_output_embeddings()
+        rows = rows_of(head)
         if recipe.stock_loss:
-            return logits_loss(linear(hidden.to(recipe.dtype), head.weight, head.bias), targets)
-        return self.loss(hidden, head.weight, head.bias, targets, batch.scored)
+            matrix = head.weight.float().index_copy(0, *rows) if rows else head.weight
+            return logits_loss(linear(hidden.to(recipe.dtype), matrix, head.bias), targets)
+        return self.loss(hidden, head.weight, head.bias, targets, batch.scored, rows)
 
     def _window(self, block: nn.Module, shape: BatchShape) -> int | None:
         """One that holds the longest example hides nothing."""

@@ -36,7 +36,11 @@ class Projection:
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.adapters = [layer for layer in layers if hasattr(layer, "base_layer")]
         self.matmul = matmul
-        self.is_trained: bool = self.bases[0].weight.requires_grad
+        trained = [base.weight.requires_grad for base in self.bases]
+        self.is_trained = all(trained)
+        # `lora.also_train` may name only some of the layers. Each then has a matmul of its own.
+        is_mixed = any(trained) and not self.is_trained
+        self._separate = [Projection([layer], matmul) for layer in layers] if is_mixed else []
         self._held: Any = None
 
     @torch.no_grad()
@@ -52,6 +56,8 @@ class Projection:
         self, inputs: Tensor, mean: Tensor | None = None, matters: Tensor | float = 1.0
     ) -> Tensor:
         """See `bias` for `mean` and `matters`."""
+        if self._separate:
+            return self._one_by_one(inputs, mean, matters)
         rounded, bias = self.rounded(inputs, mean), self.bias(mean, matters)
         if not self.is_trained:
             return frozen_linear(rounded, self._frozen(), bias, self._adapter(inputs, mean))
@@ -112,6 +118,15 @@ class Projection:
     def with_gradients(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         """`outputs` were formed from `inputs` and `matrix`. The weights are to learn from that."""
         return with_weight_gradients(outputs, inputs, self._weights(), self.matmul.in_place)
+
+    def _one_by_one(self, inputs: Tensor, mean: Tensor | None, matters: Tensor | float) -> Tensor:
+        outputs, start = [], 0
+        for part in self._separate:
+            end = start + features(part.bases[0])[1]
+            own = matters[start:end] if isinstance(matters, Tensor) else matters
+            outputs.append(part(inputs, mean, own))
+            start = end
+        return torch.cat(outputs, -1)
 
     def _weights(self) -> list[Tensor]:
         return [_matrix(base) for base in self.bases]

@@ -1,4 +1,4 @@
-"""LoRA: peft's layers, in a stock model whose own weights are frozen."""
+"""LoRA: peft's layers in a frozen stock model, and what is trained beside them."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -14,7 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune.config.schema import LoraConfig
 from finetune.errors import InputError
-from finetune.model.storage import block_linears
+from finetune.model import token_rows
+from finetune.model.also_train import also_trained, keep_in_fp32, matches, weights_of
+from finetune.model.storage import TRAINED_IN_FULL, block_linears, is_trained_in_full
+from finetune.model.untrained import TrainedToken
+from finetune.model.vocabulary import add_tokens, resize_vocabulary
 from finetune.text import listing
 
 if TYPE_CHECKING:
@@ -34,17 +39,26 @@ def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
         ).shared()
     names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
     for name in config.targets or ():
-        if not any(_matches(path, name) for path in layers):
+        if not any(matches(path, name) for path in layers):
             raise InputError(
                 f"lora.targets: the blocks have no linear layer named {listing([name])}. "
                 f"Choose from {listing(names)}."
             ).shared()
+    in_full = weights_of(also_trained(model, config).values())
+    frozen = {path: layer for path, layer in layers.items() if layer.weight not in in_full}
+    for name in config.targets or ():
+        if not any(matches(path, name) for path in frozen):
+            raise InputError(
+                f"lora.also_train: it trains {listing([name])} in full, which lora.targets gives "
+                "an adapter. Name it in only one of them."
+            ).shared()
+    if layers and not frozen:
+        raise InputError(
+            "lora.also_train: it leaves no layer for an adapter. Name fewer modules, or leave it "
+            "out and set lora.rank=0 to train the whole model."
+        ).shared()
     wanted = config.targets or names
-    return {path: m for path, m in layers.items() if any(_matches(path, n) for n in wanted)}
-
-
-def _matches(path: str, name: str) -> bool:
-    return f".{path}".endswith(f".{name}")
+    return {path: m for path, m in frozen.items() if any(matches(path, n) for n in wanted)}
 
 
 def features(layer: Any) -> tuple[int, int]:
@@ -71,11 +85,47 @@ def _peft_config(
     )
 
 
+def set_trained_tokens(model: PreTrainedModel, tokens: list[TrainedToken]) -> None:
+    """Note on the model the tokens whose rows `add_adapters` is to make trainable."""
+    model.trained_tokens = tokens
+
+
+def trained_tokens(model: PreTrainedModel) -> list[TrainedToken]:
+    return getattr(model, "trained_tokens", [])
+
+
+def frozen_token_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
+    """Return the embedding and then the LM head, by path, but for those of `lora.also_train`."""
+    in_full = weights_of(also_trained(model, config).values())
+    layers = _token_layers(model)
+    return {path: layer for path, layer in layers.items() if layer.weight not in in_full}
+
+
+def _token_layers(model: PreTrainedModel) -> dict[str, Any]:
+    paths = {module: path for path, module in model.named_modules()}
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return {paths[layer]: layer for layer in layers}
+
+
+def _is_tied(model: PreTrainedModel) -> bool:
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def _peft_ties_rows(model: PreTrainedModel) -> bool:
+    """PEFT goes by the config, whether or not the two layers share a matrix."""
+    return bool(getattr(model.config, "tie_word_embeddings", False))
+
+
 def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
-    """They are fp32, and start as peft's do, from `seed` alone: A uniform, and B zero."""
+    """Freeze the model, but for `lora.also_train`, and add the adapters and the token rows.
+
+    All are fp32. The adapters start as peft's do, from `seed` alone: A uniform, and B zero. The
+    rows of the `trained_tokens` start as those that they replace.
+    """
     import peft
 
     layers, random = targets(model, config), torch.Generator().manual_seed(seed)
+    in_full, token_layers = also_trained(model, config), frozen_token_layers(model, config)
     with torch.random.fork_rng([]):
         peft.inject_adapter_in_model(
             _peft_config(model, layers, config), model, low_cpu_mem_usage=True
@@ -87,49 +137,154 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
         down = torch.empty(config.rank, inputs).uniform_(-bound, bound, generator=random)
         layer.lora_A[ADAPTER].weight = nn.Parameter(down)
         layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(outputs, config.rank))
+    if in_full:
+        _unfreeze(model, in_full)
+    if token_layers and (ids := [token["id"] for token in trained_tokens(model)]):
+        _add_token_rows(model, token_layers, ids)
+
+
+def _unfreeze(model: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
+    from peft.utils.constants import EMBEDDING_LAYER_NAMES
+
+    keep_in_fp32(modules.values())
+    for module in modules.values():
+        module.requires_grad_()
+    saved, head = model.peft_config[ADAPTER], model.get_output_embeddings()
+    saved.modules_to_save = list(modules)
+    # PEFT can tie only a head that has a usual name and no bias. Otherwise it loads equal copies.
+    can_tie = head.bias is None and any(name in modules for name in EMBEDDING_LAYER_NAMES)
+    saved.ensure_weight_tying = _is_tied(model) and head.weight.requires_grad and can_tie
+
+
+def _add_token_rows(model: PreTrainedModel, layers: dict[str, Any], ids: list[int]) -> None:
+    shared, values = _is_tied(model) or _peft_ties_rows(model), None
+    for layer in layers.values():
+        if values is None or not shared:
+            values = nn.Parameter(layer.weight.detach()[ids].float())
+        token_rows.add_rows(layer, ids, values)
+    indices = ids if _peft_ties_rows(model) else dict.fromkeys(layers, ids)
+    model.peft_config[ADAPTER].trainable_token_indices = indices
+
+
+def adapter_choices(model: PreTrainedModel) -> dict[str, Any]:
+    """Return the entries of a LoRA run's choices that `rebuild_adapters` reads."""
+    rows = len(model.get_input_embeddings().weight)
+    return {"token_rows": trained_tokens(model), "embedding_rows": rows}
 
 
 def rebuild_adapters(
     model: PreTrainedModel, config: LoraConfig, choices: Mapping[str, Any]
 ) -> None:
-    """Give `model` the trainable weights of a run that made these `choices`, to be filled in."""
+    """Give `model` the trainable weights of a run that made these `choices`, to be filled in.
+
+    The model may have been given the run's new tokens already, or not.
+    """
+    tokens: list[TrainedToken] = choices.get("token_rows", [])
+    # This sets their entries in the head's bias, which is frozen and so is in no checkpoint.
+    add_tokens(model, [t["id"] for t in tokens if t["reason"] == "new"], seed=0, multiple=1)
+    if rows := choices.get("embedding_rows"):
+        resize_vocabulary(model, rows)
+    set_trained_tokens(model, tokens)
     add_adapters(model, config, seed=0)
 
 
 def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The adapters, or else everything. Centring moves only an adapter's frozen weights, and
-    changes no output, so the adapter fits its base as that was published.
+    """Return the tensors that an adapter's file holds, or all of them if there is no adapter.
+
+    Centring changes no output, and leaves alone a head that has token rows, so the adapter fits
+    its base as that was published.
     """
     state = model.state_dict(keep_vars=True)
-    return {name: w for name, w in state.items() if f".{ADAPTER}." in name} or state
+    if not hasattr(model, "peft_config"):
+        return state
+    return {name: state[name] for name in _saved_names(model)}
+
+
+def _saved_names(model: PreTrainedModel) -> dict[str, str]:
+    """Map the name of each tensor that an adapter saves to its name in PEFT's file."""
+    names, modules = {}, dict(model.named_modules())
+    for name in model.state_dict(keep_vars=True):
+        path, _, attribute = name.rpartition(".")
+        module = modules.get(path)
+        if f".{ADAPTER}." in name:
+            names[name] = name.replace(f".{ADAPTER}.weight", ".weight")
+        elif module is not None and is_trained_in_full(module):
+            names[name] = name
+        elif attribute == token_rows.PARAMETER:
+            if not (_peft_ties_rows(model) and module is model.get_output_embeddings()):
+                names[name] = f"{path}.token_adapter.trainable_tokens_delta"
+        elif attribute == "bias" and token_rows.rows_of(module):
+            # It is frozen, but has entries for new tokens that the published one lacks.
+            names[name] = f"{path}.token_adapter.base_layer.bias"
+    return {name: f"base_model.model.{saved}" for name, saved in names.items()}
 
 
 def save_adapter(
     model: PreTrainedModel, state: Mapping[str, Tensor], base_name: str, folder: Path
 ) -> None:
     """Write PEFT's config and weights. `state` holds the whole tensors of `saved_weights`."""
-    config = model.peft_config[ADAPTER]
+    config, names = model.peft_config[ADAPTER], _saved_names(model)
     replace(config, base_model_name_or_path=base_name, inference_mode=True).save_pretrained(folder)
-    tensors = {_saved_name(name): weight.cpu() for name, weight in state.items()}
+    # Copies, as PEFT wants a tied weight under both names, and safetensors refuses shared memory.
+    tensors = {names[name]: weight.to("cpu", copy=True) for name, weight in state.items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
 
-def _saved_name(name: str) -> str:
-    """An adapter weight's name in a PEFT file."""
-    return "base_model.model." + name.replace(f".{ADAPTER}.weight", ".weight")
-
-
 def load_adapter(model: PreTrainedModel, adapter: Path) -> None:
-    """Put a saved adapter into `model`."""
+    """Put a saved adapter into `model`, laid out as `add_adapters` does it.
+
+    The embedding grows if the adapter has new tokens. What was trained keeps its fp32 values, also
+    on a base in half precision.
+    """
     import peft
 
+    config, was_tied = peft.PeftConfig.from_pretrained(str(adapter)), _is_tied(model)
+    resize_vocabulary(model, _rows_needed(model, config, adapter))
+    names = getattr(config, "modules_to_save", None) or ()
+    keep_in_fp32(m for path, m in model.named_modules() if any(matches(path, n) for n in names))
     peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    _unwrap(model)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if names and was_tied and torch.equal(embedding.weight, head.weight):
+        head.weight = embedding.weight
+    if getattr(config, "ensure_weight_tying", False):  # PEFT has rewritten these while loading
+        loaded = model.peft_config[ADAPTER]
+        loaded.modules_to_save, loaded.modules_to_tie = config.modules_to_save, None
+
+
+def _rows_needed(model: PreTrainedModel, config: "peft.PeftConfig", adapter: Path) -> int:
+    indices = getattr(config, "trainable_token_indices", None) or []
+    lists = indices.values() if isinstance(indices, dict) else [indices]
+    sizes = [len(model.get_input_embeddings().weight), *(max(ids) + 1 for ids in lists if ids)]
+    if (adapter / ADAPTER_WEIGHTS).exists():
+        whole = {f"base_model.model.{path}.weight" for path in _token_layers(model)}
+        with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
+            sizes += [file.get_slice(name).get_shape()[0] for name in whole & set(file.keys())]
+    return max(sizes)
+
+
+def _unwrap(model: PreTrainedModel) -> None:
+    """Replace PEFT's wrappers for `modules_to_save` and token rows by the layers inside them."""
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+
+    for path, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):
+            model.set_submodule(path, trained := module.modules_to_save[ADAPTER])
+            keep_in_fp32([trained])
+        elif isinstance(module, TrainableTokensWrapper):
+            wrapped = module.token_adapter
+            ids, order = torch.tensor(wrapped.token_indices[ADAPTER]).sort()
+            values = nn.Parameter(wrapped.trainable_tokens_delta[ADAPTER].detach()[order].float())
+            token_rows.add_rows(wrapped.base_layer, ids.tolist(), values)
+            model.set_submodule(path, wrapped.base_layer)
 
 
 @torch.no_grad()
 def merge_adapters(model: PreTrainedModel) -> None:
-    """Add them to their layers' weights in fp32, which leaves a stock model."""
+    """Put all that was trained into the model's own weights in fp32, which leaves a stock model."""
     for path, layer in list(model.float().named_modules()):
+        token_rows.merge_rows(layer)
+        vars(layer).pop(TRAINED_IN_FULL, None)
         if hasattr(layer, "base_layer"):
             layer.merge()
             model.set_submodule(path, layer.base_layer)

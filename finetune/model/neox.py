@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from finetune.kernels.rotary import Heads
 from finetune.model.fused import Fused
+from finetune.model.lora import trained_tokens
 from finetune.model.parts import Parts, hooked
 
 
@@ -69,6 +70,8 @@ class NeoX(Fused):
             return "head left alone, as it is tied to the embedding"
         if head.dtype != torch.float32:
             return "head left alone, as it is frozen in half precision"
+        if trained_tokens(self.model):
+            return "head left alone, as the adapter's rows must fit the published one"
         mean_row = head.mean(0)
         head -= mean_row
         return f"head moved by a row of norm {mean_row.norm().item():.4g}"

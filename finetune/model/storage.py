@@ -16,6 +16,7 @@ from finetune.kernels.frozen import decode_nf4, encode_nf4
 # By exact type, since a subclass may compute something else with its matrix.
 LINEARS = (nn.Linear, Conv1D)
 _STORABLE = (*LINEARS, nn.Embedding)
+TRAINED_IN_FULL = "trained_in_full"  # an attribute of the modules of `lora.also_train`
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,10 @@ def loading_dtype(config: Config, published: torch.dtype | None) -> torch.dtype:
     return dtype if config.lora.rank and dtype == published else torch.float32
 
 
+def is_trained_in_full(module: nn.Module) -> bool:
+    return getattr(module, TRAINED_IN_FULL, False)
+
+
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]
 
@@ -65,7 +70,8 @@ def storable(model: nn.Module) -> set[Tensor]:
     plain: set[Tensor] = set()
     others: set[Tensor] = set()
     for module, name, weight in owned_weights(model):
-        (plain if type(module) in _STORABLE and name == "weight" else others).add(weight)
+        is_plain = type(module) in _STORABLE and name == "weight"
+        (plain if is_plain and not is_trained_in_full(module) else others).add(weight)
     return set() if _reads_matrices_itself(model) else plain - others
 
 
@@ -92,6 +98,8 @@ def store(model: PreTrainedModel, dtype: torch.dtype) -> None:
 def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool) -> None:
     """The blocks' matrices become NF4, on `device`. The embedding and the head stay as they are."""
     for layer in block_linears(model).values():
+        if is_trained_in_full(layer):
+            continue
         original = layer.weight.detach()
         matrix = original.T if isinstance(layer, Conv1D) else original
         codes, scales = encode_nf4(matrix if matrix.is_meta else matrix.to(device))

@@ -10,15 +10,20 @@ from torch import Tensor, nn
 from finetune.config.schema import Config, TrainConfig
 from finetune.device import synchronize
 from finetune.distributed import local
+from finetune.model import token_rows
 from finetune.optim.compact import CompactAdamW
 
 
 def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
-    """Weight decay is for matrices; biases and norms have none."""
+    """Weight decay is for matrices. Biases and norms have none, nor have an adapter's token rows:
+    decay would pull them away from the frozen rows, which may all share a large offset.
+    """
     weights, train = [w for w in model.parameters() if w.requires_grad], config.train
+    rows = {w for name, w in model.named_parameters() if name.endswith(token_rows.PARAMETER)}
+    decayed = {w for w in weights if w.ndim > 1} - rows
     groups: list[dict[str, Any]] = [
-        {"params": [w for w in weights if w.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
+        {"params": [w for w in weights if w in decayed], "weight_decay": train.weight_decay},
+        {"params": [w for w in weights if w not in decayed], "weight_decay": 0.0},
     ]
     offload = config.memory.offloads("optimizer")
     if config.trains_in_bf16 or config.moments != "fp32" or offload:

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.kernels import cross_entropy
-from finetune.kernels.cross_entropy import HeadLoss, logits_loss
+from finetune.kernels.cross_entropy import HeadLoss, TokenRows, logits_loss
 from tests.support import DEVICE, relative_error
 
 TOKENS, WIDTH, VOCABULARY = 1001, 16, 304
@@ -62,6 +62,26 @@ def test_loss_and_gradients_are_those_of_whole_logits(loss, tolerance):
         )
     )
     assert max(map(relative_error, actual, expected)) < tolerance
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-7)])
+def test_trained_rows_take_the_place_of_the_frozen_ones(dtype, tolerance, has_bias):
+    hidden, weight, bias, targets = inputs()
+    weight, bias = weight.detach() + 3, bias.detach() * has_bias  # all rows share an offset
+    ids, frozen = torch.tensor([2, 7, VOCABULARY - 1], device=DEVICE), weight.clone()
+    rows = TokenRows(ids, weight[:3].clone().requires_grad_())
+    scored = torch.arange(TOKENS, device=DEVICE)
+    arguments = hidden, weight, bias if has_bias else None, targets, scored, rows
+    whole = weight.index_copy(0, *rows)
+    actual, expected = (
+        (value, *torch.autograd.grad(value * 0.3, (hidden, rows.values)))
+        for value in (HeadLoss(dtype)(*arguments).loss, plain(hidden, whole, bias, targets))
+    )
+    assert max(map(relative_error, actual, expected)) < tolerance
+    with torch.no_grad():
+        assert relative_error(HeadLoss(dtype)(*arguments).loss, expected[0]) < tolerance
+    assert torch.equal(weight, frozen)
 
 
 @pytest.mark.parametrize("loss", [chunked(torch.float32), from_logits])
