@@ -71,4 +71,4 @@ def _scaled(layer: nn.Module, rows: Tensor) -> Tensor:
 def _correct_logits(layer: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
     [hidden], ids = inputs, layer.token_ids
     own = linear(hidden, layer.token_rows, None if layer.bias is None else layer.bias[ids])
-    return logits.index_copy_(-1, ids, own.to(logits.dtype))
+    return logits.index_copy(-1, ids, own.to(logits.dtype))

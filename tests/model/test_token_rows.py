@@ -44,7 +44,6 @@ from tests.support import (
 )
 
 TIED = {"tie_word_embeddings": True}
-EAGER = {"attention.backend": "eager"}
 
 
 def chosen(keys):
@@ -114,7 +113,7 @@ def test_a_random_model_whose_end_token_pads_trains_only_adapters(base, tokenize
         ("llama", "zero", torch.bfloat16, TIED | {"pad_token_id": END}, {}),
         ("llama", "new", torch.float32, {}, {"memory.checkpointing": True}),
         ("gptj", "new", torch.float16, {}, {}),  # its head has a bias
-        ("gptj", "spare", torch.float32, {}, {"train.fast_path": False, **EAGER}),
+        ("phi", "spare", torch.bfloat16, {}, {}),  # so has this one, which runs its own forward
         ("gpt2", "new", torch.float16, {}, {}),
         ("gemma3_text", "identical", torch.float32, {}, {}),  # its embedding is scaled
     ],
