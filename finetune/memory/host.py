@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
@@ -14,19 +13,16 @@ from torch import Tensor
 
 from finetune.errors import RunError, first_line
 from finetune.memory.allocator import GIB
+from finetune.system import cgroups
 
 BLOCK_BYTES = 2**28  # page-locked at a time
 ALIGNMENT = 256
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def host_bytes() -> int:
-    """What is free. A container sees all memory of its host, and may have only some."""
-    room = psutil.virtual_memory().available
-    for limit in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            room = min(room, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return room
+    """Return the free memory. A container or a Slurm job may have only some of its host's."""
+    available, allowed = psutil.virtual_memory().available, cgroups.free_bytes()
+    return available if allowed is None else min(available, allowed)
 
 
 def neighbours() -> int:
