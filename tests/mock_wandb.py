@@ -1,4 +1,4 @@
-"""As much of a W&B server as a client needs to log a run, resume it and sync it."""
+"""As much of a W&B server as a client needs to log a run, resume it, sync it and run a sweep."""
 
 import gzip
 import json
@@ -12,6 +12,10 @@ class MockWandb(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = {}  # each one's rows of history, by its id
         self.uploads = []
+        self.created = {}  # each run's project, sweep and config, by its id
+        self.exit_codes = {}
+        self.sweep = {}  # its config
+        self.commands = []  # for a sweep's agent, which gets one whenever it is idle
         self.status = 200  # of every answer
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -20,12 +24,24 @@ class MockWandb(ThreadingHTTPServer):
             if sent := request.get("files", {}).get("wandb-history.jsonl"):
                 rows, start = self.runs[path.split("/")[-2]], sent["offset"]
                 rows[start : start + len(sent["content"])] = map(json.loads, sent["content"])
+            if request.get("complete"):
+                self.exit_codes[path.split("/")[-2]] = request.get("exitcode", 0)
             return {}
         query, variables = request.get("query", ""), request.get("variables") or {}
-        project = {"name": "finetune", "entity": {"name": "team"}}
+        project = {"name": variables.get("project") or "finetune", "entity": {"name": "team"}}
+        if "SweepWithRuns" in query:
+            sweep = {"config": json.dumps(self.sweep), "runs": {"edges": []}}
+            return {"data": {"project": {"sweep": sweep}}}
+        if "createAgent" in query:
+            return {"data": {"createAgent": {"agent": {"id": "agent"}}}}
+        if "agentHeartbeat" in query:
+            idle = self.commands and not json.loads(variables["runState"])
+            commands = json.dumps([self.commands.pop(0)] if idle else [])
+            return {"data": {"agentHeartbeat": {"commands": commands}}}
         if "upsertBucket" in query:
             name = variables.get("name") or variables["id"]
             self.runs.setdefault(name, [])
+            self.created.setdefault(name, variables)
             bucket = {"id": name, "name": name, "displayName": name, "project": project}
             return {"data": {"upsertBucket": {"bucket": bucket | self._tail(name)}}}
         if "createRunFiles" in query:

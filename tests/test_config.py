@@ -9,7 +9,9 @@ import yaml
 
 from finetune.attention import BACKENDS
 from finetune.config import load_config
+from finetune.config.mappings import mapping_of
 from finetune.config.schema import BackendName, Source, dotted_keys
+from finetune.config.suggest import HINTS
 from finetune.errors import InputError
 from tests.support import ROOT
 
@@ -114,6 +116,71 @@ def test_a_config_past_a_limit_is_refused(text, message):
 def test_a_mistake_is_named_with_its_place(text, override, message):
     with pytest.raises(InputError, match=message):
         load(text, *filter(None, [override]))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("learning_rate", "train.lr"),
+        ("train.learning_rate", "train.lr"),
+        ("train.Learning-Rat", "train.lr"),
+        ("optimizer.lr", "train.lr"),
+        ("num_train_epochs", "train.epochs"),
+        ("train.per_device_train_batch_size", "train.batch_size"),
+        ("gradient_accumulation_steps", "train.batch_size"),
+        ("lora_r", "lora.rank"),
+        ("lora.r", "lora.rank"),
+        ("model.lora_rank", "lora.rank"),
+        ("data.sequence_len", "data.max_length"),
+        ("tokenizer.max_seq_len", "data.max_length"),
+        ("base_model", "model.name"),
+        ("train.output_dir", "output"),
+        ("lora.modules_to_save", "lora.also_train"),
+        ("data.chat_template_kwargs", "data.template_kwargs"),
+        ("dataset.source", "data.train"),
+        ("train.lrr", "train.lr"),
+        ("trian.steps", "train.steps"),
+        ("training", "train"),
+        ("checkpoints.every", "checkpoint.every"),
+        ("weight_decy", "train.weight_decay"),
+    ],
+)
+def test_another_trainers_name_or_a_typo_leads_to_our_key(theirs, ours):
+    message = rf"unknown key {theirs}\. (Here it|The nearest) is {ours}(,|\.$)"
+    with pytest.raises(InputError, match=message):
+        load(MINIMAL, f"{theirs}=1")
+    with pytest.raises(InputError, match=f"c.yaml:5: {message}"):
+        load(MINIMAL + f"{theirs}: 1")
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("neftune_noise_alpha", "A config takes version, model, data"),
+        ("train.label_smoothing_factor", "train takes steps, epochs"),
+        ("lora.use_dora", "lora takes rank, alpha"),
+        ("x.y.z", "A config takes"),
+        ("x." * 3000, "A config takes"),
+        ("resume_from_checkpoint", "The same command resumes"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_no_far_fetched_key_is_offered(key, message):
+    with pytest.raises(InputError, match=message):
+        load(MINIMAL, f"{key}=1")
+
+
+def test_every_hint_names_a_key_that_exists():
+    named = {m[1] for hint in HINTS.values() if (m := re.match(r"Here it is (\w+(\.\w+)*)", hint))}
+    assert len(named) > 30
+    unknown = {key for key in named - set(dotted_keys()) if not mapping_of(key)}
+    assert not unknown
+
+
+@pytest.mark.parametrize("name", ["~nosuchuser/x.yaml", "x" * 5000], ids=["user", "length"])
+def test_an_impossible_path_is_a_missing_config(command, name):
+    status, _, err = command("train", "--config", name)
+    assert (status, "no such file" in err) == (2, True)
 
 
 def test_a_path_comes_before_configs_which_comes_before_the_shipped_ones():

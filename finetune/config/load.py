@@ -4,7 +4,6 @@ Scalars stay text until the schema reads them by the key's type. YAML's own gues
 make `1e-5` a string, and a column named `no` a boolean.
 """
 
-import difflib
 import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,9 +14,10 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from finetune.config import mappings
+from finetune.config import environment, mappings
 from finetune.config.document import MOST_BYTES, NULL, compose, entries
 from finetune.config.schema import Columns, Config, Source, dotted_keys
+from finetune.config.suggest import suggest
 from finetune.errors import InputError
 from finetune.redact import redact
 from finetune.system.decode import read_text
@@ -59,12 +59,21 @@ def load_config(
     if path.resolve().parent == shipped_folder() / "configs":
         _anchor_sample_data(settings)
     settings.setdefault("output", Setting(default_output.format(path.stem), str(path)))
-    return _validate(_merge(settings, _given(values or {}), _parse_overrides(overrides)), str(path))
+    return _resolve(_merge(settings, _given(values or {}), _parse_overrides(overrides)), str(path))
 
 
 def apply_overrides(values: Values, overrides: Sequence[str] = ()) -> Config:
     """A config from values under dotted keys, with KEY=VALUE overrides on top."""
-    return _validate(_merge(_given(values), _parse_overrides(overrides)), "config")
+    return _resolve(_merge(_given(values), _parse_overrides(overrides)), "config")
+
+
+def _resolve(settings: Settings, source: str) -> Config:
+    """Validate the settings, and fill in those that the environment decides."""
+    output = environment.output_folder(_validate(settings, source).output)
+    settings = settings | {"output": Setting(output, source)}
+    if project := environment.default_project(output):
+        settings.setdefault("wandb.project", Setting(project, "WANDB_PROJECT"))
+    return _validate(settings, source)
 
 
 def _given(values: Values) -> Settings:
@@ -93,7 +102,8 @@ def _merge(*layers: Settings) -> Settings:
 
 def with_values(config: Config, values: dict[str, Any]) -> Config:
     """`config` with other values under some dotted keys."""
-    return apply_overrides({key: attrgetter(key)(config) for key in _KEYS} | values)
+    current = {key: attrgetter(key)(config) for key in _KEYS}
+    return _validate(_merge(_given(current), _given(values)), "config")
 
 
 def _find(name: str) -> Path:
@@ -168,19 +178,23 @@ def _known(key: str, origin: str) -> str:
         return key
     if key in _SECTIONS:
         raise InputError(f"{origin}: {key} is a section. Set a key in it: {_first_key(key)}.")
-    same_name = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
-    nearest = difflib.get_close_matches(key, same_name or [*_KEYS, *_SECTIONS], 1, cutoff=0)
-    raise InputError(f"{origin}: unknown key {key}. The nearest is {nearest[0]}.")
+    raise InputError(f"{origin}: unknown key {key}. {suggest(key)}")
 
 
 def _parse_overrides(overrides: Sequence[str]) -> Settings:
     origin = "command line"
-    settings = {}
+    settings: Settings = {}
+    # A W&B agent writes each value as Python prints it, and a nested parameter as a dict.
+    nulls = ("", "null", "None") if environment.sweep_run_id() else ("", "null")
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"{origin}: {override!r} is not KEY=VALUE, as in train.lr=2e-5.")
-        value: Any = None if text in ("", "null") else text
+        if key in _SECTIONS and text.startswith("{") and (node := compose(text, origin)):
+            for inner, (found, _) in _walk(node, key, origin):
+                settings[inner] = Setting(None if found in nulls[2:] else found, origin)
+            continue
+        value: Any = None if text in nulls else text
         nested = text.startswith("[") or (text.startswith("{") and key in _SOURCE_LISTS)
         if mappings.mapping_of(key):
             value = mappings.from_text(text, key, origin)

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import wandb
 
 from finetune.config import Config
+from finetune.config.environment import sweep_run_id
 from finetune.errors import InputError, first_line
 from finetune.history import Metrics, Sample
 from finetune.system.durable import unused
@@ -60,6 +61,8 @@ class Tracker:
         self, config: Config, mode: Mode, folder: Path, choices: dict[str, Any], past: list[Metrics]
     ) -> None:
         """`past`: the records up to the checkpoint. Those that W&B lacks are sent now."""
+        if mode != "online" and sweep_run_id():
+            log.warning("W&B: this run is %s, so its sweep will not see its metrics", mode)
         if mode == "disabled":
             return
         settings = config.model_dump(mode="json") | {"choices": choices}
@@ -83,6 +86,8 @@ class Tracker:
         else:
             return
         self.run_id = run.id
+        if sweep_run_id() and run.project != config.wandb.project:
+            log.warning("wandb.project: a sweep's runs go to its own project, %s", run.project)
         upload = f"offline; upload it with: wandb sync {shlex.quote(str(folder / 'wandb'))}"
         log.info("W&B: %s", upload if run.offline else run.url)
         for metrics in past:

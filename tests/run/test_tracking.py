@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 import wandb
 
+import finetune
+from finetune.config import apply_overrides
 from finetune.run import tracking
 from finetune.run.tracking import resolve_mode
 from tests.mock_wandb import MockWandb
+from tests.processes import PATIENCE_S, training
 from tests.support import read_metrics, series, snapshot, wandb_history
 
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -121,3 +124,63 @@ def test_an_outage_does_not_end_the_run(cli, monkeypatch):
     status, _, err = cli("train", "wandb.mode=auto")
     assert (status, len(read_metrics())) == (0, 4)
     assert "cannot go online" in err and "logging has stopped" in err
+
+
+@pytest.mark.parametrize(
+    ("variable", "named", "expected"),
+    [("", [], "finetune"), ("ours", [], "ours"), ("ours", ["wandb.project=finetune"], "finetune")],
+)
+def test_wandb_project_counts_unless_the_config_names_one(monkeypatch, variable, named, expected):
+    monkeypatch.setenv("WANDB_PROJECT", variable)
+    config = apply_overrides({"model.name": "m", "data.train": "d"}, named)
+    assert config.wandb.project == expected
+
+
+def test_a_resume_stays_in_the_project_of_its_run(cli, stopped, server, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "first")
+    stopped(2, "wandb.mode=online")
+    monkeypatch.setenv("WANDB_PROJECT", "second")
+    wandb.teardown()
+    [(run_id, created)] = server.created.items()
+    server.created.clear()
+    assert cli("train", "wandb.mode=online")[0] == 0
+    assert created["project"] == server.created[run_id]["project"] == "first"
+
+
+def test_the_python_api_passes_on_the_project_and_a_sweeps_folder(base, command, monkeypatch):
+    for name, value in {"PROJECT": "ours", "SWEEP_ID": "sweep", "RUN_ID": "abc"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    logs = []
+    monkeypatch.setattr("finetune.api._call", lambda *line, **_: logs.append(command(*line)[2]))
+    run = finetune.train(overrides=base)
+    assert (Path(run.folder), run.summary["status"]) == (Path("run/abc").absolute(), "finished")
+    assert json.loads(Path("run/abc/run.json").read_text())["config"]["wandb"]["project"] == "ours"
+    assert "its sweep will not see its metrics" in logs[0]
+
+
+def test_an_agents_values_are_read_as_python_prints_them(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "abc")
+    values = {"train": {"lr": 1e-5, "steps": None}, "lora.alpha": None, "lora.targets": ["a", "b"]}
+    overrides = [f"{key}={value}" for key, value in values.items()]
+    config = apply_overrides({"model.name": "m", "data.train": "d", "train.steps": 3}, overrides)
+    assert (config.train.lr, config.train.steps) == (1e-5, None)
+    assert (config.lora.alpha, config.lora.targets) == (None, ["a", "b"])
+
+
+def test_the_runs_of_wandb_agent_each_get_a_folder_and_report_to_the_sweep(base, server):
+    script, *options = training(base | {"wandb.mode": "auto", "train.schedule": "constant"})
+    server.sweep = {"command": [sys.executable, "${program}", *options, "${args_no_hyphens}"]}
+    rates = {"first": 1e-5, "second": 1e-3}
+    server.commands = [
+        {"type": "run", "run_id": name, "program": script, "args": {"train.lr": {"value": rate}}}
+        for name, rate in rates.items()
+    ]
+    agent = [sys.executable, "-m", "wandb", "agent", "--count=2", "team/tuning/sweep"]
+    done = subprocess.run(agent, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert server.exit_codes == dict.fromkeys(rates, 0), done.stderr
+    for name, rate in rates.items():
+        created, metrics = server.created[name], read_metrics(f"run/{name}")
+        assert (created["project"], created["sweep"]) == ("tuning", "sweep")
+        assert json.loads(created["config"])["train.lr"]["value"] == metrics[-1]["train/lr"] == rate
+        assert series(server.runs[name], "eval/loss") == pytest.approx(series(metrics, "eval/loss"))

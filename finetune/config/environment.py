@@ -1,0 +1,36 @@
+"""Settings that come from W&B's environment variables: the project, and a sweep's folders."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from finetune.errors import InputError
+
+
+def sweep_run_id() -> str | None:
+    """Return the run's id if `wandb agent` started this process."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def output_folder(output: str) -> str:
+    """Return the run's folder. An agent's runs share one `output`, so each gets a subfolder."""
+    run_id = sweep_run_id()
+    if not run_id or Path(output).name == run_id:  # the Python API loads a config twice
+        return output
+    if "/" in run_id or run_id in (".", ".."):
+        raise InputError(f"WANDB_RUN_ID is {run_id!r}, which cannot name a folder. Unset it.")
+    return str(Path(output, run_id))
+
+
+def default_project(output: str) -> str | None:
+    """Return the W&B project for a config that names none.
+
+    A run that `output` already holds stays in its project, as W&B knows its id only there.
+    """
+    # A damaged run.json is reported when the run opens its folder.
+    with suppress(OSError, ValueError, LookupError, TypeError, RuntimeError):
+        record = json.loads((Path(output).expanduser() / "run.json").read_bytes())
+        if isinstance(project := record["config"]["wandb"]["project"], str) and project:
+            return project
+    return os.environ.get("WANDB_PROJECT") or None
