@@ -1,5 +1,19 @@
+# For an NVIDIA driver before 580, pass --build-arg CUDA=12.
+ARG CUDA=13
+
 # torch's wheels bring the CUDA libraries, so the base image is enough.
-FROM nvidia/cuda:13.0.2-base-ubuntu24.04
+FROM nvidia/cuda:13.0.2-base-ubuntu24.04 AS cuda13
+ENV FINETUNE_CONSTRAINTS=constraints/gpu.txt
+
+# NVIDIA's image for CUDA 12.8 would refuse older drivers that torch's build for it can use.
+FROM ubuntu:24.04 AS cuda12
+ENV FINETUNE_CONSTRAINTS=constraints/cuda12.txt \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# hadolint ignore=DL3006
+FROM cuda${CUDA}
+ARG CUDA
 
 # Triton and torch.compile build their launchers with the system's compiler and Python headers.
 # Ubuntu keeps only the newest version of a package, so a pin would soon break the build.
@@ -15,10 +29,14 @@ ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /opt/finetune
 # The large packages get a layer of their own, which a change of the code leaves cached.
 COPY constraints constraints
-RUN pip install --no-cache-dir --constraint constraints/gpu.txt \
-    torch xformers transformers accelerate datasets wandb
+RUN if [ "$CUDA" = 12 ]; then \
+        pip install --no-cache-dir --constraint "$FINETUNE_CONSTRAINTS" --no-deps \
+            --index-url https://download.pytorch.org/whl/cu128 torch; \
+    fi \
+    && pip install --no-cache-dir --constraint "$FINETUNE_CONSTRAINTS" \
+        torch xformers transformers accelerate datasets wandb
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints/gpu.txt '.[gpu,fp8]'
+RUN pip install --no-cache-dir --constraint "$FINETUNE_CONSTRAINTS" '.[gpu,fp8]'
 
 # All that a run writes is on the volume, so any user can run it, with or without a name.
 ENV FINETUNE_VOLUME=/workspace \

@@ -2,7 +2,19 @@
 # make install, make test, make lint, make resolve
 PYTHON ?= python3
 CONFIG ?= neox.yaml
-DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo cpu)
+# DEVICE is the build of torch: gpu (CUDA 13), cuda12 for a driver before 580, or cpu.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+DEVICE ?= $(if $(DRIVER),$(shell [ $(DRIVER) -lt 580 ] && echo cuda12 || echo gpu),cpu)
+ifeq ($(filter cpu gpu cuda12,$(DEVICE)),)
+$(error DEVICE is '$(DEVICE)'. Use gpu, cuda12 or cpu)
+endif
+# A run refuses to leave a GPU unused unless it is hidden, so asking for the CPU hides it.
+ifeq ($(DEVICE),cpu)
+ifneq ($(origin DEVICE),file)
+export CUDA_VISIBLE_DEVICES :=
+endif
+endif
 
 BIN := .venv/bin
 # Python compiles the few modules that get imported, unless it may not keep the result.
@@ -12,7 +24,12 @@ READY := .venv/ready-$(DEVICE)
 OLD_READER := .venv/transformers-4
 EXTRAS_cpu := dev
 EXTRAS_gpu := dev,gpu
-CPU_TORCH := $(shell grep '^torch==' constraints/cpu.txt)+cpu
+EXTRAS_cuda12 := dev,gpu
+TORCH := $(shell grep '^torch==' constraints/$(DEVICE).txt)
+TORCH_INDEX := https://download.pytorch.org/whl
+RESOLVE := $(BIN)/uv pip compile --quiet --system-certs --python $(BIN)/python \
+	--python-version 3.12 --python-platform x86_64-manylinux_2_39 --only-binary :all: \
+	--extra gpu --extra fp8 pyproject.toml
 
 .PHONY: train test lint resolve install
 
@@ -31,23 +48,31 @@ lint: $(READY)
 	$(BIN)/hadolint Dockerfile
 
 # Whether the image's pinned packages fit together, on its Python and its libc.
+# The CUDA 12 build of torch is left out, so that only PyPI is needed.
 resolve: $(READY)
-	$(BIN)/uv pip compile --quiet --system-certs --python $(BIN)/python --python-version 3.12 \
-		--python-platform x86_64-manylinux_2_39 --only-binary :all: \
-		--extra gpu --extra fp8 -c constraints/gpu.txt pyproject.toml > /dev/null
+	$(RESOLVE) -c constraints/gpu.txt > /dev/null
+	echo torch | $(RESOLVE) -c constraints/cuda12.txt --excludes /dev/stdin > /dev/null
 
 install: $(READY)
 
 $(READY): pyproject.toml $(wildcard constraints/*.txt)
 	$(PYTHON) -m venv .venv
+ifneq ($(filter-out $(READY),$(wildcard .venv/ready-*)),)
+	@# pip would keep another build of the same torch, and two CUDAs' libraries share file names.
+	$(BIN)/python -m pip list --format=freeze | grep -E '^(torch==|nvidia[-_]|cuda[-_])' \
+	| xargs -r $(BIN)/python -m pip uninstall --yes
+	rm -f .venv/ready-*
+endif
+ifeq ($(DEVICE),cuda12)
+	$(PIP) --no-deps --index-url $(TORCH_INDEX)/cu128 '$(TORCH)'
+endif
 ifeq ($(DEVICE),cpu)
 	@# The default build for Linux brings several GB of CUDA libraries.
-	$(PIP) --no-deps '$(CPU_TORCH)' 2>/dev/null \
-	|| $(PIP) --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu '$(CPU_TORCH)' \
+	$(PIP) --no-deps '$(TORCH)+cpu' 2>/dev/null \
+	|| $(PIP) --no-deps --retries 1 --index-url $(TORCH_INDEX)/cpu '$(TORCH)+cpu' \
 	|| echo "No separate CPU build of torch was found; taking the default build."
 endif
 	$(PIP) -c constraints/$(DEVICE).txt -e '.[$(EXTRAS_$(DEVICE))]'
-	rm -f .venv/ready-*
 	touch $@
 
 $(OLD_READER): constraints/old-reader.txt | $(READY)
