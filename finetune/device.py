@@ -1,5 +1,6 @@
 """The device that a run has: its precision, its clock and its peak rate."""
 
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
@@ -7,7 +8,8 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from finetune.errors import InputError
+from finetune.errors import InputError, RunError
+from finetune.system.gpus import Fault, are_hidden, why_unused
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -22,6 +24,32 @@ PEAK_TFLOPS = {
     "H200": 989,
     "A100": 312,
 }
+
+
+def gpu_fault() -> Fault | None:
+    """Return why torch cannot use this machine's GPU, or None if it can or there is none."""
+    if not torch.cuda.is_available():
+        return why_unused(torch.version.cuda)
+    built = [
+        int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    major, minor = torch.cuda.get_device_capability()
+    if 10 * major + minor < min(built, default=0):
+        return Fault(
+            f"this build of torch needs compute capability {min(built) / 10}, and the GPU has "
+            f"{major}.{minor}",
+            "Use a newer GPU, or install torch's build for CUDA 12.6.",
+        )
+    return None
+
+
+def require_usable_gpu() -> None:
+    """Refuse to fall back to the CPU on a machine with a GPU, unless the user has hidden it."""
+    if (fault := gpu_fault()) and not are_hidden():
+        raise RunError(
+            f"this machine has a GPU that torch cannot use: {fault.reason}. {fault.cure}\n"
+            'To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".'
+        )
 
 
 def has_bf16(device: torch.device) -> bool:

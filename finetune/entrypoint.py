@@ -22,7 +22,12 @@ import psutil
 from finetune.arguments import COMMANDS, SEVERAL_PROCESSES
 from finetune.errors import InputError
 from finetune.system.gpus import count_visible
-from finetune.system.signals import ENTRYPOINT_VARIABLE, POLL_S, stop_signals
+from finetune.system.signals import (
+    ENTRYPOINT_PID_VARIABLE,
+    ENTRYPOINT_VARIABLE,
+    POLL_S,
+    stop_signals,
+)
 
 VOLUME_VARIABLE = "FINETUNE_VOLUME"
 SCRIPT = "train.py"  # which only a checkout has
@@ -51,6 +56,7 @@ def supervise(command: Sequence[str], folder: Path) -> int:
     for kind in stop_signals():
         signal.signal(kind, lambda number, _: received.append(number))
     environment = os.environ | {ENTRYPOINT_VARIABLE: str(folder)}
+    environment[ENTRYPOINT_PID_VARIABLE] = str(os.getpid())
     restored = (signal.SIGPIPE, signal.SIGXFSZ)  # which Python ignores
     child = os.posix_spawnp(command[0], list(command), environment, setsigdef=restored)
     status, passed_on = None, dict[int, int]()

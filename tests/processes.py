@@ -20,6 +20,10 @@ ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 ONE = [*ACCELERATE, "--num_processes=1"]
 ENTRYPOINT = [sys.executable, "-m", "finetune.entrypoint"]
 ON_CPU = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+# With a host id each as well, two NCCL ranks take the one GPU for that of two machines.
+ON_ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+BACKENDS = {"gloo": ON_CPU, "nccl": ON_ONE_GPU}
 
 
 def free_port():
@@ -57,33 +61,60 @@ def is_over(process):
     return True
 
 
-@contextmanager
-def under_way(command, environment=None, **streams):
-    """A command in a session of its own, past its second step. Gives it, and its trainers."""
+def has_stepped_twice():
     metrics = Path("run/metrics.jsonl")
+    return metrics.exists() and '"step": 2,' in metrics.read_text()
+
+
+@contextmanager
+def under_way(command, environment=None, device=ON_CPU, until=has_stepped_twice, **streams):
+    """Start a command in a session of its own, wait for `until`, and give it and its trainers."""
     with Path("log").open("w") as log:
         process = subprocess.Popen(
             command,
-            env=(environment or os.environ) | ON_CPU,
+            env=(environment or os.environ) | device,
             start_new_session=True,
             **{"stdout": log, "stderr": log} | streams,
         )
     family = [psutil.Process(process.pid)]
     try:
-        wait_for(
-            lambda: (
-                process.poll() is not None
-                or (metrics.exists() and '"step": 2,' in metrics.read_text())
-            )
-        )
+        wait_for(lambda: process.poll() is not None or until())
         assert process.poll() is None, Path("log").read_text()
         family += family[0].children(recursive=True)
         yield process, [member for member in family if not member.children()]
     finally:
+        with suppress(psutil.NoSuchProcess):
+            family += family[0].children(recursive=True)
         for member in family:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()
+
+
+@contextmanager
+def two_ranks(backend, *arguments):
+    """Run Python as two ranks, without a launcher, while the body runs. Both must exit with 0."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **BACKENDS[backend]}
+    with Path("log").open("w") as log:
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, *arguments],
+                env=os.environ | shared | {"RANK": str(rank), "NCCL_HOSTID": f"host{rank}"},
+                stdout=log,
+                stderr=log,
+            )
+            for rank in range(2)
+        ]
+    try:
+        yield
+        with suppress(AssertionError):  # the log says more than a timeout would
+            wait_for(lambda: any(r.poll() for r in ranks) or all(r.poll() == 0 for r in ranks))
+        assert [rank.poll() for rank in ranks] == [0, 0], Path("log").read_text()
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
 
 
 def assert_saved_its_last_step():

@@ -11,6 +11,7 @@ from finetune.engine import Engine
 from finetune.errors import first_line
 from finetune.memory.allocator import GIB
 from finetune.memory.host import HostArena, host_bytes, neighbours
+from finetune.system import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ class Snapshot:
             if needed > self._room:
                 raise MemoryError(f"{self._room / GIB:.1f} GiB can be spared")
             sizes = {kind: list(map(len, pieces(part))) for kind, part in parts.items()}
-            self._copies = {kind: self._arena.carve(sizes[kind]) for kind in parts}
+            with watchdog.saving():
+                self._copies = {kind: self._arena.carve(sizes[kind]) for kind in parts}
         except (MemoryError, OSError, RuntimeError) as error:
             self.release()
             log.warning(
@@ -59,15 +61,19 @@ class Snapshot:
             self._copied.record(self._stream)
 
     def body(self, kind: str) -> Iterator[Tensor]:
-        if self._copied:
-            self._copied.synchronize()
+        self._wait_for_copy()
         yield from self._copies[kind]
 
     def release(self) -> None:
-        if self._copied:
-            self._copied.synchronize()
+        self._wait_for_copy()
         self._arena.release()
         self._copies = {}
+
+    def _wait_for_copy(self) -> None:
+        if self._copied:
+            # A new thread starts on GPU 0, and waiting there would open a CUDA context on it.
+            with torch.cuda.device(self._device):
+                self._copied.synchronize()
 
     def _hold_update(self) -> None:
         if self._copied:

@@ -15,7 +15,9 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
+from finetune.device import require_usable_gpu
 from finetune.errors import InputError, RunError, first_line
+from finetune.system import watchdog
 from finetune.system.gpus import spare_shared_memory
 
 Value = TypeVar("Value")
@@ -66,13 +68,18 @@ class Group:
     def together(self) -> Iterator[None]:
         """If the body fails in one process, all raise its error. It must send no message itself."""
         failure: RunError | OSError | None = None
-        try:
-            yield
-        except (RunError, OSError) as error:
-            if self.size == 1:
-                raise
-            failure = error
-        for rank, found in enumerate(self.gather(failure)):
+        # Once all are here, none can be waiting for a peer that is stuck elsewhere. So after a
+        # signal the watchdog may let the body, and the wait for the slowest, take any time.
+        self.most(0)
+        with watchdog.saving():
+            try:
+                yield
+            except (RunError, OSError) as error:
+                if self.size == 1:
+                    raise
+                failure = error
+            failures = self.gather(failure)
+        for rank, found in enumerate(failures):
             if found:
                 kind = type(found) if isinstance(found, RunError) else RunError
                 raise kind(f"process {rank}: {found}" if rank else str(found)).shared() from None
@@ -107,9 +114,18 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def join_group(needs_device: bool = True) -> Group:
+    """Join the processes that the launcher started. Its precision and compile options are unused.
+
+    A GPU that torch cannot use is an error, unless the caller runs no model and says so.
+    """
+    if needs_device and not parse_flag_from_env("ACCELERATE_USE_CPU"):
+        require_usable_gpu()
+    return _join()
+
+
 @functools.cache
-def join_group() -> Group:
-    """The launcher decides the processes. Precision and compilation are the config's alone."""
+def _join() -> Group:
     for variable, engine in _OTHER_ENGINES.items():
         if parse_flag_from_env(variable):
             raise InputError(
@@ -127,6 +143,8 @@ def join_group() -> Group:
         )
     if not on_cpu and neighbours > 1:
         spare_shared_memory()
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        watchdog.start()
     try:
         state = PartialState(cpu=on_cpu)
         device = torch.device("cpu") if on_cpu else state.device

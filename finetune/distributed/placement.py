@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from finetune.distributed.agreement import require_same_tensors
 from finetune.distributed.group import Group
 from finetune.model import Family
 
@@ -35,6 +36,7 @@ class Placement:
 
     def place(self, model: Family) -> None:
         """From the main process's model, and from those without weights that the others have."""
+        require_same_tensors(model, self.group)
         self._receive(model.parameters(), model.buffers())
 
     def lend(self, model: nn.Module, copy: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial
 
+from finetune.distributed.agreement import require_same_tensors
 from finetune.distributed.group import require_backend
 from finetune.distributed.placement import Placement
 from finetune.errors import InputError
@@ -26,6 +27,7 @@ class Sharded(Placement):
     can_retry = False
 
     def place(self, model: Family) -> None:
+        require_same_tensors(model, self.group)
         require_backend(self.device)
         mesh = init_device_mesh(self.device.type, (self.group.size,))
         for part in (*_require_blocks(model), model):

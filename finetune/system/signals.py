@@ -1,5 +1,6 @@
 """Hear SIGTERM, Ctrl-C, a closed terminal and a launcher's death. It does not import torch."""
 
+import functools
 import multiprocessing
 import os
 import select
@@ -9,12 +10,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
+
+import psutil
 
 from finetune.errors import Interrupted, Stop
 from finetune.system.console import is_main_process
 
 ENTRYPOINT_VARIABLE = "FINETUNE_ENTRYPOINT"  # a folder, with a file for each process's number
+ENTRYPOINT_PID_VARIABLE = "FINETUNE_ENTRYPOINT_PID"
 CALLER_VARIABLE = "FINETUNE_CALLED"
 # Set by the Python API, by `accelerate launch` and by torchrun.
 _LAUNCHER_VARIABLES = (CALLER_VARIABLE, "ACCELERATE_DYNAMO_USE_FULLGRAPH", "TORCHELASTIC_RUN_ID")
@@ -23,8 +27,15 @@ POLL_S = 0.1
 ECHO_S = 0.5
 
 
+@functools.cache
+def _first_parent(_pid: int) -> int:
+    """Return the parent as it was when first asked for. A forked child has another `_pid`."""
+    return os.getppid()
+
+
 def check_in(exit_status: int | None = None) -> None:
     """With the entry point: when a command starts, and with its status when it ends."""
+    _first_parent(os.getpid())  # the launcher may die during the slow imports
     if folder := os.environ.get(ENTRYPOINT_VARIABLE):
         with suppress(OSError):
             Path(folder, str(os.getpid())).write_text(
@@ -37,6 +48,27 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
 
 
+class Launcher:
+    """The processes that this one must not outlive: its launcher, and the entry point."""
+
+    def __init__(self) -> None:
+        launched = multiprocessing.parent_process() or os.environ.keys() & _LAUNCHER_VARIABLES
+        self._parent = _first_parent(os.getpid()) if launched else None
+        self._entrypoint = None
+        if pid := os.environ.get(ENTRYPOINT_PID_VARIABLE):
+            with suppress(psutil.Error):
+                ancestors = psutil.Process().parents()
+                self._entrypoint = next((one for one in ancestors if str(one.pid) == pid), None)
+
+    def has_gone(self) -> bool:
+        if self._parent and os.getppid() != self._parent:
+            return True
+        try:
+            return bool(self._entrypoint and self._entrypoint.status() == psutil.STATUS_ZOMBIE)
+        except psutil.Error as error:
+            return isinstance(error, psutil.NoSuchProcess)
+
+
 class Signals(ExitStack):
     """While entered, a signal raises `Interrupted`. After `defer`, it only sets `stop`.
 
@@ -44,17 +76,20 @@ class Signals(ExitStack):
     another process can hold up without end. So a thread of its own listens for a second Ctrl-C.
     """
 
+    latest: ClassVar["Signals | None"] = None  # the last to be entered, for the watchdog
+
     def __init__(self) -> None:
         super().__init__()
+        self.first_heard: int | None = None  # set even while no handler can run
         self.stop: Stop | None = None
         self.started = time.monotonic()
         self._announce: Callable[[], None] | None = None
-        launched = multiprocessing.parent_process() or os.environ.keys() & _LAUNCHER_VARIABLES
-        self._launcher = os.getppid() if launched else None
+        self._launcher = Launcher()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():
             return self  # signals are then the main thread's affair
+        Signals.latest = self
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         listener = threading.Thread(target=self._listen, args=(reader,), daemon=True)
@@ -71,6 +106,10 @@ class Signals(ExitStack):
     def defer(self, announce: Callable[[], None]) -> None:
         """From now on there is work to save. `announce` is called as soon as a signal comes."""
         self._announce = announce
+
+    @property
+    def is_deferred(self) -> bool:
+        return self._announce is not None
 
     def _handle(self, number: int, _: object) -> None:
         name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
@@ -94,6 +133,8 @@ class Signals(ExitStack):
             if insists and now - heard.get(signal.SIGINT, now) > ECHO_S:
                 _say("exiting at once; the last whole checkpoint stays")
                 os._exit(128 + signal.SIGINT)
+            if number in stop_signals():
+                self.first_heard = self.first_heard or number
             if number in stop_signals() and self._announce and not heard:
                 self._announce()
                 again = f"; Ctrl-C again, or kill -INT {os.getpid()}, exits at once"
@@ -103,7 +144,7 @@ class Signals(ExitStack):
 
     def _follow_launcher(self) -> None:
         """With one process, `accelerate launch` dies of a signal and does not pass it on."""
-        if self._launcher and os.getppid() != self._launcher and not self.stop:
+        if not self.stop and self._launcher.has_gone():
             self.stop = Stop("Stopped, as the launcher has gone.", 128 + signal.SIGTERM)
             os.kill(os.getpid(), signal.SIGTERM)
 

@@ -12,7 +12,6 @@ import torch
 from finetune.cli import main
 from tests.processes import ON_CPU, PATIENCE_S, PYTHON, free_port, run, several, training, under_way
 from tests.support import (
-    COMPILED_FP16,
     PYTHIA,
     SAVERS,
     assert_same_losses,
@@ -207,36 +206,3 @@ def test_a_launch_that_cannot_be_obeyed_is_refused(base, monkeypatch, variable, 
     monkeypatch.setenv(variable, value)
     status, _, err = run([*PYTHON, *training(base)])
     assert (status, message in err, "Traceback" in err) == (2, True, False)
-
-
-# NCCL wants a GPU for each process. Gloo can exchange the tensors of one that they share, but its
-# coalesced calls, which DTensor makes, crash on them. So those go through its plain ones.
-ON_ONE_GPU = """
-import sys, torch, torch.distributed as dist
-from finetune.cli import main
-def gather(part, size, _):
-    whole = part.new_empty(size * len(part), *part.shape[1:])
-    dist.all_gather_into_tensor(whole, part.contiguous())
-    return whole
-def scatter(whole, operation, size, _):
-    assert operation == "sum"
-    dist.all_reduce(total := whole.clone())
-    return total.chunk(size)[dist.get_rank()].clone()
-plain = torch.library.Library("_c10d_functional", "IMPL")
-plain.impl("all_gather_into_tensor", gather, "CUDA")
-plain.impl("reduce_scatter_tensor", scatter, "CUDA")
-dist.init_process_group("gloo")
-sys.exit(main(["train", *sys.argv[2:]]))
-"""
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_compiled_processes_that_share_a_gpu_match_one(cli, base, strategy):
-    Path("shared.py").write_text(ON_ONE_GPU)
-    keys = [*COMPILED_FP16, "checkpoint.every=2", "attention.backend=xformers"]
-    command = [*several(), "shared.py", *training(base, *keys, f"distributed.strategy={strategy}")]
-    status, out, err = run(command, {"GLOO_SOCKET_IFNAME": "lo"})
-    assert (status, "passed all 2 checks" in out) == (0, True), err
-    assert cli("train", *keys, "output=one")[0] == 0
-    assert_same_losses("run", "one")

@@ -4,7 +4,6 @@ It reports a torch that cannot be imported too, so whatever needs torch is impor
 """
 
 import importlib
-import os
 import platform
 import shutil
 import sys
@@ -24,7 +23,6 @@ from finetune.text import printable, table
 
 NEEDED = ("torch", "transformers", "accelerate", "wandb")
 OPTIONAL = ("datasets", "peft", "triton", "xformers", "bitsandbytes", "torchao")
-OLDEST_DRIVERS = {"12": 525, "13": 580}  # by the CUDA that torch was built for
 
 
 def doctor() -> dict[str, Any]:
@@ -69,30 +67,21 @@ def _misfits() -> Iterator[Finding]:
 def _gpu(gpus: list[Gpu]) -> Finding:
     import torch
 
-    built, hidden = torch.version.cuda, os.environ.get("CUDA_VISIBLE_DEVICES")
+    from finetune.device import gpu_fault
+
     names = ", ".join(dict.fromkeys(f"{gpu.name}, {gpu.memory}" for gpu in gpus))
     seen = f"{len(gpus)} x {names}; driver {gpus[0].driver}" if gpus else "no driver answers"
-    if torch.cuda.is_available():
-
-        def compute() -> str:
-            torch.ones(1, device="cuda").add(1).item()
-            return f"{seen}; torch uses {torch.cuda.device_count()}, with CUDA {built}"
-
-        return attempt("GPU", compute, "Install a build of torch that has this GPU.", needed=True)
-    if not gpus:
+    if fault := gpu_fault():
+        return Finding("GPU", False, f"{seen}; but {fault.reason}", fault.cure, needed=True)
+    if not torch.cuda.is_available():
         cure = "Install NVIDIA's driver. In Docker, pass --gpus all."
         return Finding("GPU", False, f"{seen}, so runs use the CPU", cure)
-    oldest = OLDEST_DRIVERS.get((built or "").partition(".")[0], 0)
-    if not built:
-        fault, cure = "torch is built for a CPU", "Run: pip install --force-reinstall torch"
-    elif int(gpus[0].driver.partition(".")[0]) < oldest:
-        fault = f"torch's CUDA {built} needs driver {oldest}"
-        cure = "Rent a host with a newer driver, or install torch's build for an older CUDA."
-    elif hidden is not None:
-        fault, cure = f"CUDA_VISIBLE_DEVICES is {hidden!r}", "Unset it, or name a GPU."
-    else:
-        fault, cure = "CUDA does not start", "Restart the container or the machine."
-    return Finding("GPU", False, f"{seen}; but {fault}", cure, needed=True)
+
+    def compute() -> str:
+        torch.ones(1, device="cuda").add(1).item()
+        return f"{seen}; torch uses {torch.cuda.device_count()}, with CUDA {torch.version.cuda}"
+
+    return attempt("GPU", compute, "Install a build of torch that has this GPU.", needed=True)
 
 
 def _surroundings(gpus: list[Gpu]) -> Iterator[Finding]:
