@@ -11,7 +11,6 @@ from finetune.engine import Engine
 from finetune.errors import first_line
 from finetune.memory.allocator import GIB
 from finetune.memory.host import HostArena, host_bytes, neighbours
-from finetune.system import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +38,7 @@ class Snapshot:
             if needed > self._room:
                 raise MemoryError(f"{self._room / GIB:.1f} GiB can be spared")
             sizes = {kind: list(map(len, pieces(part))) for kind, part in parts.items()}
-            with watchdog.saving():
-                self._copies = {kind: self._arena.carve(sizes[kind]) for kind in parts}
+            self._copies = {kind: self._arena.carve(sizes[kind]) for kind in parts}
         except (MemoryError, OSError, RuntimeError) as error:
             self.release()
             log.warning(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from finetune.errors import RunError, first_line
 from finetune.memory.allocator import GIB
-from finetune.system import cgroups
+from finetune.system import cgroups, watchdog
 
 BLOCK_BYTES = 2**28  # page-locked at a time
 ALIGNMENT = 256
@@ -73,7 +73,8 @@ class HostArena:
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)  # fewer pages to lock
         block = torch.frombuffer(pages, dtype=torch.uint8)
-        ctypes.memset(block.data_ptr(), 0, size)
+        with watchdog.saving():  # a save waits for the blocks of a checkpoint's snapshot
+            ctypes.memset(block.data_ptr(), 0, size)
         if self._device.type == "cuda":
             with torch.cuda.device(self._device):  # a new thread starts on GPU 0
                 runtime = torch.cuda.cudart()
