@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -17,7 +16,17 @@ from finetune.config.schema import LoraConfig
 from finetune.errors import InputError
 from finetune.model import token_rows
 from finetune.model.also_train import also_trained, keep_in_fp32, matches, weights_of
-from finetune.model.storage import TRAINED_IN_FULL, block_linears, is_trained_in_full
+from finetune.model.peft_format import (
+    ADAPTER,
+    ADAPTER_WEIGHTS,
+    is_tied,
+    peft_ties_rows,
+    rows_needed,
+    saved_names,
+    token_layers,
+    unwrap,
+)
+from finetune.model.storage import TRAINED_IN_FULL, block_linears
 from finetune.model.untrained import TrainedToken
 from finetune.model.vocabulary import add_tokens, resize_vocabulary
 from finetune.text import listing
@@ -25,8 +34,7 @@ from finetune.text import listing
 if TYPE_CHECKING:
     import peft
 
-ADAPTER = "default"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
@@ -97,23 +105,8 @@ def trained_tokens(model: PreTrainedModel) -> list[TrainedToken]:
 def frozen_token_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
     """Return the embedding and then the LM head, by path, but for those of `lora.also_train`."""
     in_full = weights_of(also_trained(model, config).values())
-    layers = _token_layers(model)
+    layers = token_layers(model)
     return {path: layer for path, layer in layers.items() if layer.weight not in in_full}
-
-
-def _token_layers(model: PreTrainedModel) -> dict[str, Any]:
-    paths = {module: path for path, module in model.named_modules()}
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
-    return {paths[layer]: layer for layer in layers}
-
-
-def _is_tied(model: PreTrainedModel) -> bool:
-    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
-
-
-def _peft_ties_rows(model: PreTrainedModel) -> bool:
-    """PEFT goes by the config, whether or not the two layers share a matrix."""
-    return bool(getattr(model.config, "tie_word_embeddings", False))
 
 
 def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
@@ -125,7 +118,7 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
     import peft
 
     layers, random = targets(model, config), torch.Generator().manual_seed(seed)
-    in_full, token_layers = also_trained(model, config), frozen_token_layers(model, config)
+    in_full, frozen = also_trained(model, config), frozen_token_layers(model, config)
     with torch.random.fork_rng([]):
         peft.inject_adapter_in_model(
             _peft_config(model, layers, config), model, low_cpu_mem_usage=True
@@ -139,8 +132,8 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
         layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(outputs, config.rank))
     if in_full:
         _unfreeze(model, in_full)
-    if token_layers and (ids := [token["id"] for token in trained_tokens(model)]):
-        _add_token_rows(model, token_layers, ids)
+    if frozen and (ids := [token["id"] for token in trained_tokens(model)]):
+        _add_token_rows(model, frozen, ids)
 
 
 def _unfreeze(model: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
@@ -153,16 +146,16 @@ def _unfreeze(model: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
     saved.modules_to_save = list(modules)
     # PEFT can tie only a head that has a usual name and no bias. Otherwise it loads equal copies.
     can_tie = head.bias is None and any(name in modules for name in EMBEDDING_LAYER_NAMES)
-    saved.ensure_weight_tying = _is_tied(model) and head.weight.requires_grad and can_tie
+    saved.ensure_weight_tying = is_tied(model) and head.weight.requires_grad and can_tie
 
 
 def _add_token_rows(model: PreTrainedModel, layers: dict[str, Any], ids: list[int]) -> None:
-    shared, values = _is_tied(model) or _peft_ties_rows(model), None
+    shared, values = is_tied(model) or peft_ties_rows(model), None
     for layer in layers.values():
         if values is None or not shared:
             values = nn.Parameter(layer.weight.detach()[ids].float())
         token_rows.add_rows(layer, ids, values)
-    indices = ids if _peft_ties_rows(model) else dict.fromkeys(layers, ids)
+    indices = ids if peft_ties_rows(model) else dict.fromkeys(layers, ids)
     model.peft_config[ADAPTER].trainable_token_indices = indices
 
 
@@ -197,33 +190,14 @@ def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     if not hasattr(model, "peft_config"):
         return state
-    return {name: state[name] for name in _saved_names(model)}
-
-
-def _saved_names(model: PreTrainedModel) -> dict[str, str]:
-    """Map the name of each tensor that an adapter saves to its name in PEFT's file."""
-    names, modules = {}, dict(model.named_modules())
-    for name in model.state_dict(keep_vars=True):
-        path, _, attribute = name.rpartition(".")
-        module = modules.get(path)
-        if f".{ADAPTER}." in name:
-            names[name] = name.replace(f".{ADAPTER}.weight", ".weight")
-        elif module is not None and is_trained_in_full(module):
-            names[name] = name
-        elif attribute == token_rows.PARAMETER:
-            if not (_peft_ties_rows(model) and module is model.get_output_embeddings()):
-                names[name] = f"{path}.token_adapter.trainable_tokens_delta"
-        elif attribute == "bias" and token_rows.rows_of(module):
-            # It is frozen, but has entries for new tokens that the published one lacks.
-            names[name] = f"{path}.token_adapter.base_layer.bias"
-    return {name: f"base_model.model.{saved}" for name, saved in names.items()}
+    return {name: state[name] for name in saved_names(model)}
 
 
 def save_adapter(
     model: PreTrainedModel, state: Mapping[str, Tensor], base_name: str, folder: Path
 ) -> None:
     """Write PEFT's config and weights. `state` holds the whole tensors of `saved_weights`."""
-    config, names = model.peft_config[ADAPTER], _saved_names(model)
+    config, names = model.peft_config[ADAPTER], saved_names(model)
     replace(config, base_model_name_or_path=base_name, inference_mode=True).save_pretrained(folder)
     # Copies, as PEFT wants a tied weight under both names, and safetensors refuses shared memory.
     tensors = {names[name]: weight.to("cpu", copy=True) for name, weight in state.items()}
@@ -238,45 +212,18 @@ def load_adapter(model: PreTrainedModel, adapter: Path) -> None:
     """
     import peft
 
-    config, was_tied = peft.PeftConfig.from_pretrained(str(adapter)), _is_tied(model)
-    resize_vocabulary(model, _rows_needed(model, config, adapter))
+    config, was_tied = peft.PeftConfig.from_pretrained(str(adapter)), is_tied(model)
+    resize_vocabulary(model, rows_needed(model, config, adapter))
     names = getattr(config, "modules_to_save", None) or ()
     keep_in_fp32(m for path, m in model.named_modules() if any(matches(path, n) for n in names))
     peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    _unwrap(model)
+    unwrap(model)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if names and was_tied and torch.equal(embedding.weight, head.weight):
         head.weight = embedding.weight
     if getattr(config, "ensure_weight_tying", False):  # PEFT has rewritten these while loading
         loaded = model.peft_config[ADAPTER]
         loaded.modules_to_save, loaded.modules_to_tie = config.modules_to_save, None
-
-
-def _rows_needed(model: PreTrainedModel, config: "peft.PeftConfig", adapter: Path) -> int:
-    indices = getattr(config, "trainable_token_indices", None) or []
-    lists = indices.values() if isinstance(indices, dict) else [indices]
-    sizes = [len(model.get_input_embeddings().weight), *(max(ids) + 1 for ids in lists if ids)]
-    if (adapter / ADAPTER_WEIGHTS).exists():
-        whole = {f"base_model.model.{path}.weight" for path in _token_layers(model)}
-        with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
-            sizes += [file.get_slice(name).get_shape()[0] for name in whole & set(file.keys())]
-    return max(sizes)
-
-
-def _unwrap(model: PreTrainedModel) -> None:
-    """Replace PEFT's wrappers for `modules_to_save` and token rows by the layers inside them."""
-    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
-
-    for path, module in list(model.named_modules()):
-        if isinstance(module, ModulesToSaveWrapper):
-            model.set_submodule(path, trained := module.modules_to_save[ADAPTER])
-            keep_in_fp32([trained])
-        elif isinstance(module, TrainableTokensWrapper):
-            wrapped = module.token_adapter
-            ids, order = torch.tensor(wrapped.token_indices[ADAPTER]).sort()
-            values = nn.Parameter(wrapped.trainable_tokens_delta[ADAPTER].detach()[order].float())
-            token_rows.add_rows(wrapped.base_layer, ids.tolist(), values)
-            model.set_submodule(path, wrapped.base_layer)
 
 
 @torch.no_grad()

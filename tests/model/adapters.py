@@ -26,6 +26,7 @@ CHATML = (
 )
 MARKERS = ["<|im_start|>", "<|im_end|>"]
 START, END = VOCABULARY, VOCABULARY + 1
+TIED = {"tie_word_embeddings": True}
 SIZES = {
     "gptj": {"rotary_dim": 16},
     "gemma3_text": {"head_dim": 32, "num_key_value_heads": 2},

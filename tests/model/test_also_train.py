@@ -13,6 +13,7 @@ from finetune.optim.adamw import ensure_state
 from finetune.prepare import plan_placed
 from finetune.result.load import load_result
 from tests.model.adapters import (
+    TIED,
     assert_matches_peft,
     beside_adapters,
     chatml_run,
@@ -31,7 +32,6 @@ from tests.support import (
     weights,
 )
 
-TIED = {"tie_word_embeddings": True}
 # Some of the layers of a fused matmul, a whole module, norms, and a head beside token rows.
 MIXED = ["k_proj", "0.mlp.up_proj", "1.mlp", "input_layernorm", "norm", "lm_head"]
 

@@ -9,8 +9,9 @@ from huggingface_hub import hf_hub_download
 from peft import PeftModel
 from safetensors import safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
+from benchmarks import answers_stop
 from finetune.errors import InputError
 from finetune.inputs import load_inputs
 from finetune.model.lora import rebuild_adapters, saved_weights, trained_tokens
@@ -22,6 +23,7 @@ from tests.model.adapters import (
     END,
     MARKERS,
     START,
+    TIED,
     assert_matches_peft,
     beside_adapters,
     chatml_run,
@@ -42,8 +44,6 @@ from tests.support import (
     tiny_model,
     weights,
 )
-
-TIED = {"tie_word_embeddings": True}
 
 
 def chosen(keys):
@@ -212,12 +212,24 @@ def test_rebuilding_needs_only_the_choices(base, tokenizer, has_tokens):
     assert torch.equal(found["lm_head.bias"], expected["lm_head.bias"].cpu())
 
 
-def test_answers_stop_everywhere(cli, command, base, tokenizer):
-    """Without its rows, the end marker could never be likelier than its twin, the start marker."""
-    base |= chatml_run(tokenizer, **TIED)
-    base["data.train"] = write("d.jsonl", jsonl(chat("send", "red ladders"), chat("mill", "four")))
-    keys = ["data.eval_fraction=0", "train.steps=60", "train.lr=2e-2", "eval.prompts=send"]
-    assert cli("train", *keys, "eval.max_new_tokens=12")[0] == 0
+@pytest.fixture
+def two_answers(base, tokenizer):
+    """Make `base` a run that learns two chats by heart, and holds out the same two."""
+    base |= chatml_run(tokenizer, **TIED) | {"train.steps": 60, "train.lr": 2e-2}
+    data = write("d.jsonl", jsonl(chat("send", "red ladders"), chat("mill", "four")))
+    base |= {"data.train": data, "data.eval": data}
+
+
+def test_answers_stop_through_stock_peft_only_with_the_rows(base, two_answers, tmp_path):
+    inputs, stops = load_inputs(make_config(base)), {}
+    for with_rows in (False, True):
+        answers_stop.train(inputs, with_rows, folder := tmp_path / str(with_rows))
+        stops[with_rows] = answers_stop.count_stops(inputs, folder, answers=2, max_new_tokens=12)
+    assert stops == {False: (0, 2), True: (2, 2)}
+
+
+def test_answers_stop_in_samples_and_in_generate(cli, command, two_answers):
+    assert cli("train", "eval.prompts=send", "eval.max_new_tokens=12")[0] == 0
     sample = json.loads(Path("run/samples.jsonl").read_text().splitlines()[-1])
     assert (sample["answer"], sample["finished"]) == ("red ladders", True)
     for source in ("run", "run/checkpoints/step-60"):
@@ -227,7 +239,8 @@ def test_answers_stop_everywhere(cli, command, base, tokenizer):
     prompt = saved.apply_chat_template(
         chat("mill")["messages"], add_generation_prompt=True, return_tensors="pt"
     ).to(model.device)
-    [whole] = model.generate(**prompt, max_new_tokens=12, eos_token_id=END)
+    settings = GenerationConfig.from_pretrained("run/model")
+    [whole] = model.generate(**prompt, generation_config=settings, max_new_tokens=12)
     assert saved.decode(whole[prompt.input_ids.shape[1] :]) == "four<|im_end|>"
 
 
