@@ -114,7 +114,7 @@ def strike(launch: Launch, folder: Path, seconds: float, dice: random.Random) ->
     """What was sent, and when. None if the run ended first."""
 
     def saving() -> list[str]:
-        parts = {"a checkpoint": "checkpoints/*.partial", "the export": "model.partial"}
+        parts = {"a checkpoint": "checkpoints/*.partial", "the export": "model*.partial"}
         return [name for name, pattern in parts.items() if any(folder.glob(pattern))]
 
     number, moment = dice.choice(SIGNALS), launch.started + dice.uniform(0, seconds)

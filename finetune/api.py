@@ -8,12 +8,14 @@ import codecs
 import json
 import os
 import re
+import reprlib
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +24,8 @@ import yaml
 from finetune.config import apply_overrides, load_config
 from finetune.errors import InputError, ParityError, RunError
 from finetune.run.metrics import read_metrics
+from finetune.run.record import read_values
+from finetune.system.paths import expand_path
 from finetune.system.signals import CALLER_VARIABLE
 
 StrPath = str | os.PathLike[str]
@@ -36,27 +40,36 @@ class Run:
 
     folder: StrPath
 
+    def __post_init__(self) -> None:
+        _path(self.folder, "folder")
+
+    @property
+    def _folder(self) -> Path:
+        return _path(self.folder, "folder")
+
     @property
     def summary(self) -> dict[str, Any]:
         """What `finetune train --json` prints: `status`, `eval_loss`, `parity` and more."""
         try:
-            record = json.loads(Path(self.folder, "run.json").read_bytes())
-            return record["summary"] or {"status": record["status"]}
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(f"{self.folder} has no whole run.json. Give a run's folder.") from None
+            record = read_values(self._folder)
+        except OSError:
+            record = None
+        if not record:
+            raise InputError(f"{self.folder} has no whole run.json. Give a run's folder.")
+        return record["summary"] or {"status": record["status"]}
 
     @property
     def model(self) -> Path:
         """The result: a transformers folder, or a PEFT adapter."""
-        return Path(self.folder, "model")
+        return self._folder / "model"
 
     @property
     def report(self) -> Path:
-        return Path(self.folder, "report.html")
+        return self._folder / "report.html"
 
     def metrics(self) -> list[dict[str, float | None]]:
         """One record a step."""
-        return read_metrics(Path(self.folder))
+        return read_metrics(self._folder)
 
     def generate(
         self,
@@ -66,11 +79,19 @@ class Run:
         max_new_tokens: int = 256,
         temperature: float = 0.0,
         seed: int = 0,
+        base_model: StrPath | None = None,
     ) -> str:
         """As `finetune generate`. Each call loads the model anew."""
-        numbers = {"max-new-tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        options = _options({"prompt": "-", "system": system, **numbers})
-        return _call("generate", Path(self.folder).absolute(), *options, typed=prompt)["answer"]
+        _require(prompt, str, "prompt", "a string")
+        values = {
+            "prompt": "-",
+            "system": _require(system, str | None, "system", "a string or None"),
+            "max-new-tokens": _require(max_new_tokens, Integral, "max_new_tokens", "an integer"),
+            "temperature": _require(temperature, Real, "temperature", "a number"),
+            "seed": _require(seed, Integral, "seed", "an integer"),
+            "base-model": _base_model(base_model),
+        }
+        return _call("generate", self._folder.absolute(), *_options(values), typed=prompt)["answer"]
 
     def export(
         self,
@@ -79,10 +100,17 @@ class Run:
         merge: bool = False,
         best: bool = False,
         dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+        base_model: StrPath | None = None,
     ) -> Path:
         """As `finetune export`."""
-        options = _options({"to": os.fspath(to), "merge": merge, "best": best, "dtype": dtype})
-        return Path(_call("export", Path(self.folder).absolute(), *options)["path"])
+        values = {
+            "to": _path(to, "to"),
+            "merge": _require(merge, bool, "merge", "True or False"),
+            "best": _require(best, bool, "best", "True or False"),
+            "dtype": _require(dtype, str | None, "dtype", '"fp32", "bf16", "fp16" or None'),
+            "base-model": _base_model(base_model),
+        }
+        return Path(_call("export", self._folder.absolute(), *_options(values))["path"])
 
 
 def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = None) -> Run:
@@ -91,13 +119,36 @@ def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = N
     An interrupt saves a checkpoint, and the same call then resumes. A failure raises `RunError`,
     or one of its kinds `InputError` and `ParityError`.
     """
-    values = {key: _plain(value) for key, value in (overrides or {}).items()}
-    settings = load_config(os.fspath(config), values=values) if config else apply_overrides(values)
+    _require(overrides, Mapping | None, "overrides", "a dict such as {'train.lr': 2e-5}")
+    values = {
+        _require(key, str, "a key of overrides", "a string"): _plain(value)
+        for key, value in (overrides or {}).items()
+    }
+    if config is None or config == "":
+        settings = apply_overrides(values)
+    else:
+        settings = load_config(str(_path(config, "config")), values=values)
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         path = Path(scratch, "config.yaml")
         path.write_text(yaml.safe_dump(settings.model_dump(mode="json")))
         _call("train", "--config", path)
     return Run(Path(settings.output).expanduser().absolute())
+
+
+def _require(value: Any, kind: Any, name: str, wanted: str) -> Any:
+    """Return `value` if it is a `kind`. True and False do not count as numbers."""
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise InputError(f"{name} cannot be {reprlib.repr(value)}. Give {wanted}.")
+    return value
+
+
+def _path(value: Any, name: str) -> Path:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return expand_path(_require(text, str, name, "a string or a Path"), name)
+
+
+def _base_model(value: StrPath | None) -> Path | None:
+    return None if value is None else _path(value, "base_model")
 
 
 def _plain(value: Any) -> Any:
@@ -116,6 +167,8 @@ def _options(values: Mapping[str, Any]) -> list[str]:
 
 def _call(*arguments: StrPath, typed: str = "") -> dict[str, Any]:
     """`typed` is the command's standard input."""
+    if any("\0" in str(argument) for argument in arguments):
+        raise InputError("an argument holds a NUL character. Remove it.")
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as report:
         given.write(f"{typed}\n".encode(errors="surrogatepass"))
         given.seek(0)

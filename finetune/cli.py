@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from finetune.arguments import SEVERAL_PROCESSES, TAKE_KEYS, parse
+from finetune.arguments import SEVERAL_PROCESSES, TAKE_KEYS, expand_paths, parse
 from finetune.commands.train import train
 from finetune.config import apply_overrides, load_config
 from finetune.errors import InputError, ParityError, RunError
@@ -56,6 +56,7 @@ def _run(args: Namespace) -> tuple[int, str]:
                 f"{name} takes no config keys, and {gist(args.overrides[0])} is left over. Put "
                 "text with spaces in quotes."
             )
+        expand_paths(args)
         found, render, exit_status = _COMMANDS[name](args)
     except (RunError, OSError) as error:
         exit_status = getattr(error, "exit_status", RunError.exit_status)
@@ -106,14 +107,15 @@ def _generate(args: Namespace) -> Report:
     sampling = args.max_new_tokens, args.temperature, args.seed
     request = Request(prompt, args.system, args.format, *sampling)
     write = len if args.json else partial(print, end="", file=args.stdout, flush=True)
-    return Report(generate(args.run, request, args.base, write), lambda _: "")
+    return Report(generate(args.run, request, args.base, write, args.base_model), lambda _: "")
 
 
 def _export(args: Namespace) -> Report:
     with importing():
         from finetune.commands.export import export, render
 
-    options = {name: getattr(args, name) for name in ("merge", "best", "dtype", "public")}
+    names = "merge", "best", "dtype", "public", "base_model"
+    options = {name: getattr(args, name) for name in names}
     return Report(export(args.run, args.to, hub_name=args.push, **options), render)
 
 

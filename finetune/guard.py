@@ -118,7 +118,8 @@ class Guard:
             self._is_tidy = True
 
     def _prune(self, history: History) -> None:
-        self._saver.prune(history.eval_losses() if self._config.keep_best else {})
+        losses = history.eval_losses() if self._config.keep_best else {}
+        self._saver.prune(losses, self._state().pinned_step)
 
     def _own_reason(self) -> Stop | None:
         now = time.monotonic()

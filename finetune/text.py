@@ -28,6 +28,7 @@ def listing(items: Iterable[str], most: int = 12) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Rows of cells as aligned columns."""
+    """Lay rows of cells out as aligned columns. Control characters in a cell are spelled out."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

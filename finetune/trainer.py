@@ -34,6 +34,10 @@ class ParityStop(ParityError):
         self.record = record
 
 
+class Diverged(RunError):
+    """The loss or the gradient is no longer finite."""
+
+
 class Trainer:
     def __init__(
         self,
@@ -43,10 +47,12 @@ class Trainer:
         publish: Callable[[Metrics, bool], None] = lambda *_: None,
         history: History | None = None,
         guard: Guard | None = None,
+        after_last_step: Callable[[], None] = lambda: None,
     ) -> None:
         """`publish` gets each step's metrics, with the key `step`, and whether they are final.
 
         They are not if a stop cut the step's evaluation short. It is then made up on resuming.
+        `after_last_step` is called as soon as the weights are final, before they are evaluated.
         """
         self.config = config
         self.corpus = corpus
@@ -56,6 +62,7 @@ class Trainer:
         self.publish = publish
         self.history = history or History()
         self.guard = guard
+        self.after_last_step = after_last_step
         self.sampler = Sampler(corpus.train, config.train)
         self.schedule = Schedule(config.parity.every, self.sampler.steps, self.history.step + 1)
         self.throughput = Throughput(self.engine.model, self.engine.peak_flops)
@@ -74,6 +81,8 @@ class Trainer:
             while history.step < steps and not self._must_stop():
                 step = history.step + 1
                 metrics = self._check_parity(step) | self.train_step(step)
+                if step == steps and math.isfinite(metrics["train/loss"]):
+                    self.after_last_step()
                 self._record({"step": step, **metrics}, self.memory.metrics)
                 progress.advance(metrics["train/loss"], metrics["perf/tokens_per_s"])
                 self._stop_if_diverged(step)
@@ -198,7 +207,7 @@ class Trainer:
         if self.history.skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.sampler.steps) or (
             ended and not losses_finite
         ):
-            raise RunError(
+            raise Diverged(
                 f"step {step}: the run has diverged, and its loss or gradient is not finite. "
                 "No model was saved. Lower train.lr."
             ).shared()

@@ -42,3 +42,35 @@ def test_failures_are_raised_with_the_command_s_message(base):
         finetune.Run("run").generate("a", temperature=-1)
     with pytest.raises(finetune.InputError, match=r"has no whole run\.json"):
         _ = finetune.Run("run").summary
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda run: run.generate(5), "prompt cannot be 5"),
+        (lambda run: run.generate("a", system=["b"]), "system cannot be"),
+        (lambda run: run.generate("a", system="\0"), "NUL"),
+        (lambda run: run.generate("a", max_new_tokens=True), "max_new_tokens cannot be True"),
+        (lambda run: run.generate("a", temperature="1"), "temperature cannot be"),
+        (lambda run: run.generate("a", seed=None), "seed cannot be None"),
+        (lambda run: run.generate("a", base_model=3), "base_model cannot be 3"),
+        (lambda run: run.export(None), "to cannot be None"),
+        (lambda run: run.export("out", merge="no"), "merge cannot be 'no'"),
+        (lambda run: run.export("~nosuchuser/out"), "no such user"),
+        (lambda _: finetune.Run(5), "folder cannot be 5"),
+        (lambda _: finetune.Run("~nosuchuser"), "no such user"),
+        (lambda _: finetune.train({"train.lr": 1}), "config cannot be"),
+        (lambda _: finetune.train("~nosuchuser/c.yaml"), "no such user"),
+        (lambda _: finetune.train("neox", ["train.lr=1"]), "overrides cannot be"),
+        (lambda _: finetune.train("neox", {1: 2}), "a key of overrides cannot be 1"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_an_input_error(call, message):
+    with pytest.raises(finetune.InputError, match=message):
+        call(finetune.Run("run"))
+
+
+def test_the_summary_of_a_newer_version_is_refused():
+    Path("run.json").write_text('{"version": 2, "status": "finished", "summary": {"steps": 1}}')
+    with pytest.raises(finetune.InputError, match="newer version"):
+        _ = finetune.Run(".").summary

@@ -11,7 +11,10 @@ from finetune.bench.options import DEFAULTS, PEERS, RANDOM, USUAL_SHAPE, WARM_UP
 from finetune.config import Config, apply_overrides
 from finetune.errors import InputError, RunError
 from finetune.memory.settings import request_expandable_segments
+from finetune.run.overlap import require_separate
 from finetune.system.durable import replace_text, writing
+from finetune.system.ownership import is_foreign
+from finetune.system.paths import expand_path
 from finetune.system.process import importing, in_new_process
 from finetune.system.strict_json import to_json
 
@@ -19,12 +22,15 @@ log = logging.getLogger(__name__)
 
 OURS = "finetune"
 FORMAT_VERSION = 1
+RESULTS = ("bench.json", "bench.svg")
 Work = tuple[str | None, str | None]  # the fields of a `Workload`, whose module imports torch
 
 
 def race(args: argparse.Namespace) -> dict[str, Any]:
     config = apply_overrides(DEFAULTS, args.overrides)
-    work, folder = _work(config, args), Path(config.output).expanduser()
+    work, folder = _work(config, args), expand_path(config.output, "output")
+    require_separate(config, RESULTS)
+    _require_own(folder)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if "liger" in (args.peers or ()) and (refusal := in_new_process(_liger_refusal, config, work)):
@@ -78,6 +84,13 @@ def _work(config: Config, args: argparse.Namespace) -> Work:
         raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
     shape = args.shape or (None if has_model else USUAL_SHAPE)
     return shape, None if has_data else args.lengths or "full"
+
+
+def _require_own(folder: Path) -> None:
+    """Refuse to replace any file but an earlier benchmark's."""
+    for name in RESULTS:
+        if is_foreign(folder / name):
+            raise InputError(f"output: {folder} already holds {name}. Pass output=ANOTHER_FOLDER.")
 
 
 def _save(report: dict[str, Any], folder: Path) -> None:

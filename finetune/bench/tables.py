@@ -50,7 +50,7 @@ def render(report: dict[str, Any]) -> str:
     lines += _our_notes(next(iter(results.values())))
     if attention := report.get("attention"):
         lines += ["", describe_attention(attention), *_attention_table(attention["times"])]
-    return "\n".join([*lines, f"bench.json and bench.svg are in {printable(report['output'])}"])
+    return printable("\n".join([*lines, f"bench.json and bench.svg are in {report['output']}"]))
 
 
 def _cell(result: dict[str, Any], key: str) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from finetune.checkpoint import tensors
 from finetune.checkpoint.snapshot import Snapshot
-from finetune.checkpoint.space import EXTRA_BYTES, Reserve
+from finetune.checkpoint.space import Reserve, extra_bytes
 from finetune.checkpoint.store import Checkpoint, State, Store
 from finetune.checkpoint.tensors import KINDS, Tensors
 from finetune.device import all_finite
@@ -41,7 +41,7 @@ class Saver:
 
     def __init__(self, store: Store, keep: int, engine: Engine) -> None:
         ensure_state(engine.optimizer)
-        size = tensors.state_bytes(engine) + EXTRA_BYTES
+        size = tensors.state_bytes(engine) + extra_bytes(store)
         self.store = store
         self.write_s = 0.0  # of the last checkpoint
         self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
@@ -81,8 +81,9 @@ class Saver:
         if not self._snapshot:
             self.wait()
 
-    def prune(self, losses: Mapping[int, float]) -> None:
-        self._submit(lambda: self._group.on_main(lambda: self.store.prune(self._keep, losses)))
+    def prune(self, losses: Mapping[int, float], pinned: int | None = None) -> None:
+        rules = self._keep, losses, pinned
+        self._submit(lambda: self._group.on_main(lambda: self.store.prune(*rules)))
 
     def reserve(self) -> None:
         def hold() -> None:

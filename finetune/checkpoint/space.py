@@ -14,27 +14,33 @@ from finetune.errors import RunError
 from finetune.memory.allocator import GIB, MIB
 from finetune.system.durable import ASIDE, DISK_FULL
 
-# For what is not a tensor: a checkpoint's metrics, a model's tokenizer, the report.
+# For what is not a tensor: a checkpoint's metrics, a model's card, the report.
 EXTRA_BYTES = 16 * MIB
+
+
+def extra_bytes(store: Store) -> int:
+    """Return the room that a checkpoint or a model needs beside its tensors."""
+    return EXTRA_BYTES + sum(map(len, store.companions.values()))
 
 
 def require_space(
     store: Store, config: CheckpointConfig, state_bytes: int, model_bytes: int, steps: range
 ) -> None:
     """For the rest of the run, which has `steps` to go. The sizes are those of the tensors."""
-    each, model = state_bytes + EXTRA_BYTES, model_bytes + EXTRA_BYTES
+    each, model = state_bytes + extra_bytes(store), model_bytes + extra_bytes(store)
     needed = model
     if config.keep and steps:
         kept = config.keep + config.keep_best
         held, saves = len(store.steps()), kept + 1
         if config.every != "auto" and not config.keep_best:
             saves = 1 + sum(step % (config.every or steps.stop) == 0 for step in steps[:-1])
-        # A new checkpoint is whole before an old one goes, and the model is written last.
+        # A new checkpoint is whole before an old one goes, and the model can wait until then.
         more_at_once = min(saves, kept + 1 - held)
         more_at_end = min(saves, kept - held)
         needed = max(more_at_once * each, more_at_end * each + model)
     run = store.folder.parent
-    abandoned = [*store.folder.glob(f"step-*{ASIDE}/*"), *run.glob(f"model{ASIDE}/*")]
+    leftovers = [*store.leftovers(), *run.glob(f"model{ASIDE}")]
+    abandoned = [file for folder in leftovers for file in folder.rglob("*") if file.is_file()]
     free = shutil.disk_usage(run).free + sum(file.stat().st_size for file in abandoned)
     if needed > free:
         raise RunError(

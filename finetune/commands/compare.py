@@ -17,7 +17,9 @@ from finetune.report.comparison import comparison_table, write_comparison_report
 from finetune.result.load import load_result
 from finetune.run.folder import resolved
 from finetune.run.metrics import read_metrics
+from finetune.run.overlap import RUN_FILES, require_separate
 from finetune.system.durable import replace_text
+from finetune.system.ownership import is_foreign
 from finetune.system.process import in_new_process
 from finetune.system.strict_json import to_json
 from finetune.text import table
@@ -25,6 +27,7 @@ from finetune.text import table
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+RESULTS = ("compare.json", "report.html")
 BASELINE, FAST = "fp32", "fast"
 _STOCK = {
     "train.fast_path": False,
@@ -40,6 +43,7 @@ _STOCK = {
 
 def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     """Each contender is a run in a subfolder of `output`. Finished ones are not run again."""
+    require_separate(config, [f"{FAST}/{name}" for name in RUN_FILES] + list(RESULTS))
     folder = Path(config.output).expanduser().absolute()
     _require_own(folder)
     if config.train.max_minutes:
@@ -69,7 +73,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     examples = list(corpus.eval.examples)
     for name, run in runs.items():
         log.info("compare: scoring %s in fp32", name)
-        model = load_result(Path(run["model"])).model
+        model = load_result(Path(run["model"]), resolved(config)["model"]["name"]).model
         if config.lora.rank:
             merge_adapters(model)
         run["held_out_loss"] = Reference(model.to(device)).score(examples)
@@ -86,9 +90,9 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
 
 
 def _require_own(folder: Path) -> None:
-    if (folder / "run.json").exists() or (
-        (folder / "report.html").exists() and not (folder / "compare.json").exists()
-    ):
+    has_other_report = (folder / "report.html").exists() and not (folder / "compare.json").exists()
+    is_taken = any(is_foreign(folder / name) for name in RESULTS)
+    if (folder / "run.json").exists() or has_other_report or is_taken:
         raise InputError(f"output: {folder} holds another result. Pass output=ANOTHER_FOLDER.")
 
 
@@ -111,7 +115,8 @@ def judge(fast: dict[str, Any], baseline: dict[str, Any], limit: float) -> dict[
         saved = baseline["memory"]["reserved_gib"] - fast["memory"]["reserved_gib"]
         figures["memory_saved_gib"] = saved
         verdict += f", in {abs(saved):.2f} GiB {'less' if saved >= 0 else 'more'} memory"
-    return figures | {"verdict": f"{verdict}."}
+    warning = f" {fast['warning']}" if fast.get("got_worse") else ""
+    return figures | {"verdict": f"{verdict}.{warning}"}
 
 
 def render(report: dict[str, Any]) -> str:

@@ -12,9 +12,10 @@ from finetune.kernels.dither import dithered
 from finetune.model.lora import merge_adapters
 from finetune.model.storage import block_linears
 from finetune.result.hub import push, require_pushable
+from finetune.result.integrity import require_whole
 from finetune.result.origin import FILE, Origin, read_origin
 from finetune.result.save import Result, copy_result, save_result
-from finetune.run.stored import Stored, find_stored, open_stored, path_of
+from finetune.run.stored import Stored, companions_of, find_stored, open_stored, path_of
 from finetune.system import durable
 from finetune.text import printable
 
@@ -30,6 +31,7 @@ def export(
     dtype: str | None = None,
     hub_name: str | None = None,
     public: bool = False,
+    base_model: str | None = None,
 ) -> dict[str, Any]:
     """Nothing in `source` is changed. Without a `target`, a result is pushed as it is."""
     if hub_name is not None:
@@ -37,13 +39,23 @@ def export(
     elif public:
         raise InputError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
     stored = find_stored(source, best)
-    is_copy = isinstance(stored, Path) and not (merge or dtype)
-    if target:
-        origin = _write(stored, target := target.resolve(), merge, dtype)
-    elif hub_name and is_copy:
-        target, origin = path_of(stored), _require_origin(path_of(stored))
-    else:
+    origin = _require_origin(stored) if isinstance(stored, Path) else None
+    # An adapter's config names its base, so it is written anew if that has moved.
+    is_copy = origin and not (merge or dtype or (base_model and origin.kind == "adapter"))
+    if not target and not (hub_name and is_copy):
         raise InputError("export needs a folder to write. Add --to DIR.")
+    if target:
+        _prepare_target(target := target.resolve(), path_of(stored))
+    if origin and is_copy:
+        require_whole(path_of(stored), origin)
+        if base_model:
+            log.info("--base-model: this is a whole model, so its base is not loaded")
+        if target:
+            copy_result(path_of(stored), _with_base(origin, base_model), target)
+    else:
+        assert target
+        origin = _write(stored, target, merge, dtype, base_model)
+    target = target or path_of(stored)
     return {
         "source": str(path_of(stored)),
         "path": str(target),
@@ -55,16 +67,12 @@ def export(
     }
 
 
-def _write(stored: Stored, target: Path, merge: bool, dtype: str | None) -> Origin:
-    origin = _require_origin(stored) if isinstance(stored, Path) else None
-    _require_unused(target, path_of(stored))
-    with durable.writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-    if origin and not (merge or dtype):
-        copy_result(path_of(stored), target)
-        return origin
-    model, tokenizer, origin = open_stored(stored)
+def _write(
+    stored: Stored, target: Path, merge: bool, dtype: str | None, base_model: str | None
+) -> Origin:
+    model, tokenizer, origin = result = open_stored(stored, base_model)
     assert origin
+    files, origin = companions_of(stored, result, base_model), _with_base(origin, base_model)
     if merge and origin.kind == "adapter":
         merge_adapters(model)
         origin.kind, origin.dtype = "merged model", None
@@ -73,8 +81,14 @@ def _write(stored: Stored, target: Path, merge: bool, dtype: str | None) -> Orig
     if dtype := dtype or origin.dtype:
         _convert(model, dtype, origin.kind == "adapter")
         origin.dtype = dtype
-    save_result(Result(model, tokenizer, origin), target)
-    return origin
+    return save_result(Result(model, tokenizer, origin), target, files=files)
+
+
+def _with_base(origin: Origin, base_model: str | None) -> Origin:
+    """Name the base model by its new place. A Hub name holds everywhere, and so it stays."""
+    if not base_model or not Path(origin.base.name).is_absolute():
+        return origin
+    return origin.model_copy(update={"base": origin.base.model_copy(update={"name": base_model})})
 
 
 def _convert(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
@@ -96,12 +110,13 @@ def _require_origin(folder: Path) -> Origin:
     return origin
 
 
-def _require_unused(target: Path, source: Path) -> None:
-    for path in (target, durable.aside(target) if target.name else target):
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"--to: {path} already holds something. Give a new folder.")
+def _prepare_target(target: Path, source: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"--to: {target} already holds something. Give a new folder.")
     if source.resolve() in target.parents:
         raise InputError(f"--to: {target} is inside what it would copy. Give another folder.")
+    with durable.writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
 
 
 def render(report: dict[str, Any]) -> str:

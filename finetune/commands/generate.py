@@ -18,11 +18,11 @@ from finetune.distributed import join_group
 from finetune.errors import InputError, RunError, first_line
 from finetune.memory.allocator import available_bytes, release
 from finetune.model.answer import answer
-from finetune.model.load import load_model, load_tokenizer, positions_of
+from finetune.model.load import load_tokenizer, positions_of
 from finetune.model.present import streamed
 from finetune.model.storage import quantize
 from finetune.model.vocabulary import end_tokens
-from finetune.result.load import load_base, named_base
+from finetune.result.load import load_base, load_named_base, named_base
 from finetune.result.save import Result
 from finetune.run.stored import find_stored, open_stored, path_of
 from finetune.text import printable
@@ -43,13 +43,17 @@ class Request:
 
 
 def generate(
-    source: Path, request: Request, with_base: bool, write: Callable[[str], Any]
+    source: Path,
+    request: Request,
+    with_base: bool,
+    write: Callable[[str], Any],
+    base_model: str | None = None,
 ) -> dict[str, Any]:
-    """`write` gets the text as it comes."""
+    """`write` gets the text as it comes. `base_model` is where the base model is now."""
     device, stored = join_group().device, find_stored(source)
-    result = open_stored(stored)
+    result = open_stored(stored, base_model)
     model, tokenizer, origin = result
-    base = origin.base.name if origin else named_base(path_of(stored))
+    base = origin.base.name if origin else named_base(path_of(stored)) or base_model
     if with_base and not base:
         raise InputError(f"--base: {source} does not say what it was trained from. Leave it out.")
     form, text = _choose_format(result, request), request.prompt
@@ -84,8 +88,10 @@ def generate(
             return report
         del result, model
         release()
-        untrained = load_base(origin.base) if origin else load_model(base)
-        return report | {"base": ask("base", untrained, load_tokenizer(base))}
+        untrained = (
+            load_base(origin.base, base_model) if origin else load_named_base(base, base_model)
+        )
+        return report | {"base": ask("base", untrained, load_tokenizer(base_model or base))}
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"{first_line(error)}\nFree the GPU, or set CUDA_VISIBLE_DEVICES= to use the CPU."

@@ -4,12 +4,14 @@ from typing import Any
 
 from finetune.config import Config
 from finetune.memory.settings import request_expandable_segments
+from finetune.run.overlap import require_separate
 from finetune.system.process import importing
 from finetune.system.signals import Signals
 
 
 def train(config: Config) -> dict[str, Any]:
     """Run the job, and return its summary."""
+    require_separate(config)
     requested = config.memory.preallocate and request_expandable_segments()
     with Signals() as signals:
         with importing():

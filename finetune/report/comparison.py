@@ -36,13 +36,14 @@ def write_comparison_report(
     path: Path, config: Config, report: dict[str, Any], curves: Mapping[str, Records]
 ) -> None:
     """The first run is the fast path, whose choices are shown."""
+    fast = next(iter(report["runs"].values()))
     write_page(
         path,
         config,
         title=f"Comparison {path.parent.name}",
         verdict=report["verdict"],
-        tone="good" if report["passed"] else "bad",
+        tone="good" if report["passed"] and not fast.get("got_worse") else "bad",
         figures=comparison_table(report),
         runs=curves,
-        choices=next(iter(report["runs"].values()))["choices"],
+        choices=fast["choices"],
     )

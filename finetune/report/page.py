@@ -8,10 +8,13 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from finetune.config import Config
+from finetune.errors import RunError
 from finetune.history import Sample
 from finetune.redact import redact
 from finetune.report.charts import Records, draw_charts
 from finetune.system.durable import replace_text
+from finetune.system.ownership import is_foreign
+from finetune.text import printable
 
 
 def write_page(
@@ -47,4 +50,6 @@ def write_page(
             config.model_dump(mode="json"), sort_keys=False, allow_unicode=True
         ),
     )
-    replace_text(path, redact(page))
+    if is_foreign(path):
+        raise RunError(f"cannot write {path}: a file of yours has that name.")
+    replace_text(path, printable(redact(page)))

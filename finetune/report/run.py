@@ -28,6 +28,9 @@ def write_run_report(
         ).format(**parity)
     else:
         tone, verdict = "good", "The run matched the reference in every parity check."
+    if warning := summary.get("warning"):
+        verdict = f"{warning} {verdict}"
+        tone = "bad" if summary["got_worse"] or tone == "bad" else "neutral"
     write_page(
         path,
         config,

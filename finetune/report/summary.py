@@ -6,6 +6,7 @@ from typing import Any
 
 from finetune.data.load import describe_changes
 from finetune.history import History
+from finetune.report.regression import find_regression
 from finetune.text import printable, table
 
 
@@ -38,6 +39,10 @@ def summarize(history: History) -> dict[str, Any]:
     if series("memory/allocated_gib"):
         names = ("allocated_gib", "reserved_gib", "driver_allocations")
         summary["memory"] = {name: series(f"memory/{name}")[-1] for name in names}
+    regression = find_regression(history)
+    summary["got_worse"] = bool(regression and regression.got_worse)
+    if regression:
+        summary["warning"] = str(regression)
     return summary
 
 
@@ -47,7 +52,8 @@ def _badness(error: float) -> float:
 
 def render(summary: dict[str, Any]) -> str:
     results = [(name, summary[name]) for name in ("model", "report") if name in summary]
-    return table([*describe(summary), *results])
+    figures = table([*describe(summary), *results])
+    return f"{figures}\nwarning: {summary['warning']}" if "warning" in summary else figures
 
 
 def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
@@ -82,7 +88,8 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
             "{examples:,} examples".format(**source),
             *describe_changes(source, origins=False),
         ]
-        lines.append((source["key"], f"{PurePath(source['path']).name}: {', '.join(counts)}"))
+        name = PurePath(source["path"]).name.replace("\n", "\\n")
+        lines.append((source["key"], f"{name}: {', '.join(counts)}"))
     choices = summary["choices"]
     spread = (
         "" if choices["strategy"] == "single" else " x {processes} ({strategy})".format(**choices)

@@ -42,6 +42,7 @@ def render_card(origin: Origin) -> str:
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---",
         f"# {name}, fine-tuned",
         f"{about} The base model's licence applies, and so do those of the data.",
+        *([f"**{origin.warning}**"] if origin.warning else []),
         _PROMPTING[origin.prompt_format],
         "## Training",
         "\n".join(["| | |", "|---|---|", *(f"| {a} | {b} |" for a, b in _figures(origin))]),

@@ -1,8 +1,9 @@
 """finetune.json: how the model in its folder was made, and how to prompt it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
@@ -13,12 +14,12 @@ from finetune.data.prompt import PromptFormat
 from finetune.data.sources import is_hub_name
 from finetune.errors import InputError
 from finetune.history import History
+from finetune.report.regression import find_regression
 from finetune.report.summary import summarize
 from finetune.system.decode import read_text
 
 FILE = "finetune.json"
-FORMAT_VERSION = 1
-MOST_BYTES = 2**20
+FORMAT_VERSION = 2
 _SHAPING = (
     *("train.", "lora.", "model.quantization"),
     *("data.max_length", "data.packing", "data.train_on"),
@@ -58,6 +59,28 @@ class Origin(BaseModel):
     settings: dict[str, Any]
     eval_loss: dict[int, float | None]  # by step, up to this one
     parity: Checks | None
+    # Format 1 lacks the rest.
+    warning: str | None = None  # if training made the model worse
+    files: dict[str, str | None] = {}  # of its folder, with the XXH3 checksums of the weights
+
+    def at(self, history: History) -> Self:
+        """Return a copy with the step and the figures of `history`."""
+        regression = find_regression(history)
+        figures = {
+            "step": history.step,
+            "eval_loss": history.eval_losses(),
+            "parity": summarize(history).get("parity"),
+            "warning": regression.finding if regression else None,
+        }
+        return self.model_validate(self.model_dump() | figures)
+
+    def agrees_with(self, losses: Mapping[int, float]) -> bool:
+        """Return True if every held-out loss on this model's way is among `losses`, by step.
+
+        It is False for a model from a history that was rolled back and trained again.
+        """
+        own = {step: loss for step, loss in self.eval_loss.items() if loss is not None}
+        return own.items() <= losses.items()
 
     @property
     def was_quantized(self) -> bool:
@@ -89,12 +112,12 @@ def describe_origin(
         kind="adapter" if config.lora.rank else "model",
         base=base,
         prompt_format=data.prompt_format,
-        step=history.step,
+        step=0,
         data=sources,
         settings=settings,
-        eval_loss=dict(history.eval_losses()),
-        parity=summarize(history).get("parity"),
-    )
+        eval_loss={},
+        parity=None,
+    ).at(history)
 
 
 def _name(path: str) -> str:
@@ -106,7 +129,7 @@ def read_origin(folder: Path) -> Origin | None:
     if not (path := folder / FILE).exists():
         return None
     try:
-        values = json.loads(read_text(path, MOST_BYTES))
+        values = json.loads(read_text(path))
         if values["version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer version of finetune. Upgrade it.")
         return Origin.model_validate(values)

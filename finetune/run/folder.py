@@ -1,7 +1,8 @@
 """A run's folder. No result that an earlier run left in it is ever overwritten."""
 
-import json
 import logging
+import os
+import re
 import secrets
 import shutil
 from contextlib import ExitStack, suppress
@@ -13,22 +14,31 @@ import yaml
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from finetune.checkpoint.store import Store
+from finetune.checkpoint.store import Checkpoint, Store
 from finetune.config import Config
 from finetune.data.sources import is_hub_name
 from finetune.data.tokenizer import NAMED_TEMPLATES
 from finetune.distributed import Group
 from finetune.errors import InputError
 from finetune.history import History
+from finetune.result import origin
+from finetune.result.integrity import find_damage
 from finetune.run.metrics import MetricsFile
+from finetune.run.record import FORMAT_VERSION, read_values, unreadable
 from finetune.system import durable
+from finetune.system.ownership import is_foreign
 from finetune.system.strict_json import to_json, to_lines
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 STOPPING_WAIT_S = 1800
-_RESULTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html", "model")
+_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html")
+# What a model's folder could hold while it was written beside checkpoints of format 1.
+_OLD_MODEL_FILE = re.compile(
+    r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)|\.tmp\w{6}"
+    r"|(generation_config|tokenizer|tokenizer_config|finetune)\.json|README\.md"
+    r"|chat_template\.jinja|additional_chat_templates"
+)
 
 
 class Record(NamedTuple):
@@ -58,6 +68,8 @@ class RunFolder(ExitStack):
     def __enter__(self) -> Self:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            if is_foreign(self._stopping):
+                raise self.refusal(f"already holds {self._stopping.name}")
             if waits := self._stopping.exists():
                 log.info("output: waiting for the run in %s to save and exit", self.path)
             self.enter_context(FileLock(self.path / ".lock", STOPPING_WAIT_S if waits else 0))
@@ -93,36 +105,77 @@ class RunFolder(ExitStack):
     def stored_config(self, settings: dict[str, Any]) -> Config:
         return stored_config(settings, self.path)
 
-    def require_own(self, record: Record | None) -> None:
-        for name in () if record else (*_RESULTS, "checkpoints"):
-            if (self.path / name).exists():
-                raise self.refusal(f"already holds {name}")
+    def require_own(self, record: Record | None, checkpoint: Checkpoint | None, steps: int) -> None:
+        """Refuse the folder if a run that ends at `steps` would write over anything of a user's."""
+        if record or checkpoint:
+            names = ["metrics.jsonl", "report.html"]
+            names += ["samples.jsonl"] * bool(self.config.eval.prompts)
+            taken = [name for name in names if is_foreign(self.path / name)]
+            taken += ["model"] * self._holds_foreign_model()
+        else:
+            taken = [n for n in (*_FILES, "model", "checkpoints") if os.path.lexists(self.path / n)]
+        done = checkpoint.state.history.step if checkpoint else 0
+        ahead = [step for step in self.checkpoints.foreign_steps() if done < step <= steps]
+        if taken := [*taken, *(f"checkpoints/step-{step}" for step in ahead)]:
+            raise self.refusal(f"already holds {taken[0]}", "Move that away, or pass")
+
+    def holds_model_of(self, history: History) -> bool:
+        """Return True if `model/` is whole, and is what the run saved at the end of `history`."""
+        try:
+            saved = origin.read_origin(self.model)
+        except InputError:
+            return False
+        if not saved or saved.dtype or saved.kind == "merged model" or saved.step != history.step:
+            return False
+        return saved.agrees_with(history.eval_losses()) and not find_damage(self.model, saved)
+
+    def set_model_aside(self) -> None:
+        """Rename a `model/` that finetune wrote after its step. A user's own stays where it is."""
+        if not (self.model / origin.FILE).is_file():
+            return
+        name = "model-damaged"
+        with suppress(InputError):
+            if saved := origin.read_origin(self.model):
+                name = f"model-step-{saved.step}"
+        kept = self.model.rename(durable.unused(self.path / name))
+        log.info("output: the earlier model is now %s", kept)
 
     def locate(self, summary: dict[str, Any]) -> dict[str, Any]:
         """`summary` with the paths of the results, which are not stored: folders get moved."""
-        model = {"model": str(self.model)} if self.model.exists() else {}
-        return summary | model | {"report": str(self.report)}
+        paths = {"model": self.model, "report": self.report}
+        return summary | {name: str(path) for name, path in paths.items() if path.exists()}
 
-    def begin(self, identity: dict[str, Any], history: History, steps: int) -> None:
-        """Bring the folder to the state that it had after `history`. The run ends at `steps`."""
+    def begin(self, identity: dict[str, Any], checkpoint: Checkpoint | None, steps: int) -> None:
+        """Bring the folder to the state that it had at `checkpoint`. The run ends at `steps`."""
         self._identity = identity
+        history = checkpoint.state.history if checkpoint else History()
         with durable.writing(self.path):
-            if history.step:
-                self._keep_earlier_model(history.step, steps)
-            else:
+            leftovers = [durable.aside(self.path / name) for name in (*_FILES, "model")]
+            if checkpoint and checkpoint.version == 1:
+                leftovers += self._old_leftovers()
+            if not checkpoint:
                 self._keep_earlier_attempt()
+            elif history.step < steps or not self.holds_model_of(history):
+                self.set_model_aside()
             self.checkpoints.clear_after(history.step)
-            shutil.rmtree(durable.aside(self.model), ignore_errors=True)
+            for path in leftovers:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         self.write_record("started")
         settings = self.settings | {"output": str(self.path)}
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        durable.replace_text(self.path / "config.yaml", text)
+        if is_foreign(path := self.path / "config.yaml"):
+            log.warning("output: %s is yours and stays as it is; run.json has the settings", path)
+        else:
+            durable.replace_text(path, text)
         self.metrics.start(history.records)
         self.write_samples(history)
 
     def write_samples(self, history: History) -> None:
         if history.samples:
-            durable.replace_text(self.path / "samples.jsonl", to_lines(history.samples))
+            if is_foreign(path := self.path / "samples.jsonl"):
+                log.warning("output: %s is yours and stays as it is; see the report", path)
+            else:
+                durable.replace_text(path, to_lines(history.samples))
 
     def write_record(self, status: str, summary: dict[str, Any] | None = None) -> None:
         values = {"version": FORMAT_VERSION, "status": status, "summary": summary}
@@ -132,16 +185,33 @@ class RunFolder(ExitStack):
     def refusal(self, reason: str, cure: str = "Pass") -> InputError:
         return InputError(f"output: {self.path} {reason}. {cure} output=ANOTHER_FOLDER.")
 
-    def _keep_earlier_model(self, step: int, steps: int) -> None:
-        if step < steps and self.model.exists():
-            record = self.read_record()
-            trained = record.summary.get("steps", step) if record else step
-            kept = self.model.rename(durable.unused(self.path / f"model-step-{trained}"))
-            log.info("output: the earlier model is now %s", kept)
+    def _holds_foreign_model(self) -> bool:
+        return os.path.lexists(self.model) and not (self.model / origin.FILE).is_file()
+
+    def _old_leftovers(self) -> list[Path]:
+        """Return what a killed run of checkpoint format 1 was writing.
+
+        A user's files can have those names too. So they count only if the run never concluded,
+        and a model's folder only if it holds nothing but a model's files.
+        """
+        record = self.read_record()
+        if not record or record.status != "started":
+            return []
+        files = [self.path / f"{name}{durable.OLD_ASIDE}" for name in (*_FILES, "run.json")]
+        found = [path for path in files if path.is_file() and not is_foreign(path, path.stem)]
+        model = self.path / f"model{durable.OLD_ASIDE}"
+        is_folder = model.is_dir() and not model.is_symlink() and not self.model.exists()
+        if is_folder and all(_OLD_MODEL_FILE.fullmatch(path.name) for path in model.iterdir()):
+            found.append(model)
+        return found
 
     def _keep_earlier_attempt(self) -> None:
-        if earlier := [self.path / name for name in _RESULTS if (self.path / name).exists()]:
-            aside = next(p for n in count(1) if not (p := self.path / f"attempt-{n}").exists())
+        files = [self.path / name for name in _FILES]
+        earlier = [path for path in files if path.exists() and not is_foreign(path)]
+        if earlier := [*earlier, *[self.model] * self.model.exists(), *self._old_leftovers()]:
+            aside = next(
+                p for n in count(1) if not os.path.lexists(p := self.path / f"attempt-{n}")
+            )
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
@@ -149,20 +219,10 @@ class RunFolder(ExitStack):
 
 
 def read_record(run: Path) -> Record | None:
-    try:
-        values = json.loads((run / "run.json").read_bytes())
-        if values["version"] > FORMAT_VERSION:
-            raise _unreadable(run, "was written by a newer version of finetune", "Upgrade")
-        config = stored_config(values["config"], run)
-        record = Record(values["status"], values["summary"] or {}, config, values["identity"])
-        if record.status == "finished":
-            int(record.summary["steps"])
-        str(record.identity["weights"])
-        return record
-    except FileNotFoundError:
+    if not (values := read_values(run)):
         return None
-    except (ValueError, KeyError, TypeError, RecursionError, IsADirectoryError):
-        raise _unreadable(run, "has a damaged run.json", "Remove that file") from None
+    config = stored_config(values["config"], run)
+    return Record(values["status"], values["summary"] or {}, config, values["identity"])
 
 
 def stored_config(settings: dict[str, Any], run: Path) -> Config:
@@ -172,11 +232,7 @@ def stored_config(settings: dict[str, Any], run: Path) -> Config:
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         reason = f"holds a run with a setting that this version lacks ({key})"
-        raise _unreadable(run, reason, "Upgrade finetune") from None
-
-
-def _unreadable(run: Path, reason: str, cure: str) -> InputError:
-    return InputError(f"{run} {reason}. {cure}, or use another folder.")
+        raise unreadable(run, reason, "Upgrade finetune") from None
 
 
 def resolved(config: Config) -> dict[str, Any]:

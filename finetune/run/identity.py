@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import xxhash
 from transformers import PreTrainedModel
 
 from finetune.config import Config
 from finetune.config.schema import dotted_keys
 from finetune.device import DTYPE_NAMES
+from finetune.history import History
 from finetune.inputs import Inputs
 from finetune.model.digest import digest_weights
 from finetune.model.storage import loading_dtype
-from finetune.result.origin import Base
+from finetune.result.origin import Base, Origin, describe_origin
 from finetune.system.strict_json import to_json
 from finetune.text import listing
 
@@ -29,7 +31,7 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
     """`base` is the model as published. Paths play no part: they change with the machine."""
     stores = (inputs.data.eval or inputs.data.train).stores
     identity = {
-        "architecture": {k: v for k, v in base.config.to_dict().items() if k not in _INCIDENTAL},
+        "architecture": architecture_of(base),
         "weights": digest_weights(base),
         "rows": inputs.corpus.digest,
         # These only serve to say which source it is that has changed.
@@ -41,21 +43,33 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
     return json.loads(to_json(identity))
 
 
-def base_of(config: Config, inputs: Inputs, identity: Identity) -> Base:
-    """`config` has the whole path of a model on the disk."""
+def architecture_of(base: PreTrainedModel) -> dict[str, Any]:
+    entries = {k: v for k, v in base.config.to_dict().items() if k not in _INCIDENTAL}
+    return json.loads(to_json(entries))
+
+
+def architecture_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Describe the entries of config.json that differ. Versions differ in which they fill in."""
+    return [_change(key, old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]]
+
+
+def origin_of(
+    config: Config, inputs: Inputs, identity: Identity, choices: dict[str, Any]
+) -> Origin:
+    """Describe a run before its first step. `config` has the whole path of a local model."""
     dtype = DTYPE_NAMES[loading_dtype(config, inputs.architecture.dtype)]
-    return Base.model_validate(
-        {"name": config.model.name, "dtype": dtype, "digest": identity["weights"]}
-    )
+    base = {"name": config.model.name, "dtype": dtype, "digest": identity["weights"]}
+    origin = describe_origin(config, Base.model_validate(base), inputs.data, choices, History())
+    rows = inputs.corpus.train
+    could_pack = len(rows) > 1 and np.sort(rows.lengths)[:2].sum() <= config.data.max_length
+    if could_pack and rows.sizes.max() == 1:  # the run turned it off, or it was never on
+        origin.settings["data.packing"] = False
+    return origin
 
 
 def differences(then: Identity, now: Identity, earlier: Config, config: Config) -> list[str]:
     """`earlier` is the config that `then` was made with."""
-    old, new = then["architecture"], now["architecture"]
-    # Versions of transformers differ in the entries that they fill in.
-    entries = [
-        _change(key, old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]
-    ]
+    entries = architecture_changes(then["architecture"], now["architecture"])
     if entries or then["weights"] != now["weights"]:
         what = (
             f"its config.json differs ({listing(entries, 3)})" if entries else "its weights differ"

@@ -19,18 +19,18 @@ from finetune.guard import Guard
 from finetune.history import Metrics
 from finetune.inputs import Inputs, load_inputs
 from finetune.memory.allocator import probe_allocator
-from finetune.model.lora import saved_weights
 from finetune.prepare import prepare
 from finetune.report.run import write_run_report
 from finetune.report.summary import summarize
-from finetune.result.origin import describe_origin
-from finetune.result.save import Result, save_result
+from finetune.result.companions import collect_companions
+from finetune.result.save import Result
+from finetune.run.exporter import Exporter
 from finetune.run.folder import RunFolder
-from finetune.run.identity import base_of, identify
+from finetune.run.identity import identify, origin_of
 from finetune.run.resume import Start, as_before, find_start
 from finetune.run.tracking import Mode, Tracker, resolve_mode
 from finetune.system.signals import Signals
-from finetune.trainer import ParityStop, Trainer
+from finetune.trainer import Diverged, ParityStop, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,14 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         model, to_go = inputs.load_model(base), range(start.history.step + 1, steps + 1)
         footprint = (planner or inputs.plan()).footprint
         sizes = footprint.checkpoint_bytes, footprint.trained_bytes
-        group.on_main(lambda: require_space(folder.checkpoints, config.checkpoint, *sizes, to_go))
+        with group.together():
+            if group.is_main:
+                is_chat = inputs.data.prompt_format == "chat"
+                files = collect_companions(model, inputs.tokenizer, config.model.name, is_chat)
+                folder.checkpoints.companions = files
+                keeps_best = config.checkpoint.keep_best or start.pinned_step is not None
+                kept = config.checkpoint.model_copy(update={"keep_best": keeps_best})
+                require_space(folder.checkpoints, kept, *sizes, to_go)
         if group.device.type == "cuda":
             probe_allocator(group.device, expandable_requested)
         try:
@@ -104,16 +111,28 @@ class Job:
         self.engine, self.choices, self.history = prepared.engine, prepared.choices, start.history
         if start.checkpoint:
             restore(start.checkpoint, self.engine)
+            if (before := start.checkpoint.state.choices["attention"]) != self.choices["attention"]:
+                log.warning(
+                    "attention: %s, where the run had %s", self.choices["attention"], before
+                )
         wandb_id = start.checkpoint.state.wandb_id if start.checkpoint else None
         self.tracker = Tracker(wandb_id, self.history.samples)
+        self.origin = origin_of(folder.config, inputs, start.identity, self.choices)
+        result = Result(self.engine.model.model, inputs.tokenizer, self.origin)
+        self.exporter = Exporter(self.engine, result, folder)
         self.guard = Guard(config, self.engine, folder.checkpoints, signals, self._state)
-        self.trainer = Trainer(config, corpus, prepared, self._publish, self.history, self.guard)
+        self.trainer = Trainer(
+            config, corpus, prepared, self._publish, self.history, self.guard, self._save_early
+        )
 
     def run(self, mode: Mode) -> dict[str, Any]:
         exit_status, together = RunError.exit_status, False
         try:
-            with closing(self.guard):
+            with closing(self.guard), closing(self.exporter):
+                self.exporter.rehearse()
                 self.group.on_main(lambda: self._begin(mode))
+                if not self.inputs.config.checkpoint.keep:
+                    self.exporter.reserve()
                 self.signals.defer(self.folder.announce_stop)
                 summary = self._train()
             exit_status, together = 0, True
@@ -129,24 +148,43 @@ class Job:
     def _begin(self, mode: Mode) -> None:
         finished = self.trainer.finished_records()
         self.tracker.start(self.inputs.config, mode, self.folder.path, self.choices, finished)
-        self.folder.begin(self.start.identity, self.history, self.trainer.sampler.steps)
+        self.folder.begin(self.start.identity, self.start.checkpoint, self.trainer.sampler.steps)
 
     def _train(self) -> dict[str, Any]:
         try:
             if not self.trainer.train():
                 return self._stop()
-            self.guard.save_and_close()
-            self._export()
+            self._save_checkpoint()
+            self.exporter.finish(self.history)
             return self.group.on_main(lambda: self._conclude("finished"))
         except ParityStop as stop:
             self._stop_for_parity(stop)
         except Stopped:
             raise
         except RunError as error:
-            self.guard.close()
-            error.args = (f"{error} {self._way_on()}".strip(),)
-            self._conclude_if_possible("failed", str(error))
-            raise
+            if isinstance(error, Diverged):
+                self.exporter.discard()
+            self._fail(error)
+        except Exception as error:
+            if not self.exporter.is_saved:
+                raise
+            self._fail(RunError(f"the run failed after its last step ({first_line(error)})."))
+
+    def _save_early(self) -> None:
+        self.exporter.save_early(self.history)
+
+    def _save_checkpoint(self) -> None:
+        """Write the last checkpoint. If that fails, the model can still be saved."""
+        try:
+            self.guard.save_and_close()
+        except RunError as error:
+            log.warning("the last checkpoint was not saved: %s", error)
+
+    def _fail(self, error: RunError) -> NoReturn:
+        self.guard.close()
+        error.args = (f"{error} {self._way_on()}".strip(),)
+        self._conclude_if_possible("failed", str(error))
+        raise error from None
 
     def _stop(self) -> dict[str, Any]:
         assert self.guard.stop
@@ -161,10 +199,10 @@ class Job:
         raise Stopped(message, exit_status).shared()
 
     def _stop_for_parity(self, stop: ParityStop) -> NoReturn:
-        self.guard.save_and_close()
+        self._save_checkpoint()
         self.history.records.append(stop.record)
         self.history.failed_checks += 1
-        self._export()
+        self.exporter.finish(self.history)
         self.tracker.log(stop.record)
         self.group.on_main(lambda: self._conclude("parity_failed", str(stop)))
         raise ParityError(
@@ -179,6 +217,9 @@ class Job:
             self.tracker.run_id,
             self.engine.loss_scale,
             self.history,
+            self.origin.model_dump(mode="json"),
+            self.inputs.data.new_tokens,
+            self.start.pinned_step,
         )
 
     def _publish(self, metrics: Metrics, final: bool) -> None:
@@ -192,26 +233,22 @@ class Job:
         except RunError as error:
             self.guard.report(error)
 
-    def _export(self) -> None:
-        inputs, model, folder = self.inputs, self.engine.model.model, self.folder
-        # A run that was killed just after its export has nothing left to write.
-        if self.group.on_main(folder.model.exists):
-            return
-        base = base_of(folder.config, inputs, self.start.identity)
-        origin = describe_origin(folder.config, base, inputs.data, self.choices, self.history)
-        result = Result(model, inputs.tokenizer, origin)
-        state = self.engine.placement.collect(saved_weights(model))
-        self.group.on_main(lambda: save_result(result, folder.model, state))
-
     def _way_on(self) -> str:
         steps = self.folder.checkpoints.steps()
-        return f"Run it again to resume after step {steps[-1]}." if steps else ""
+        saved = [f"The trained model is in {self.folder.model}."] * self.exporter.is_saved
+        resume = [f"Run it again to resume after step {step}." for step in steps[-1:]]
+        return " ".join([*saved, *resume])
 
     def _conclude(self, status: str, problem: str = "") -> dict[str, Any]:
         summary = {"status": status, **summarize(self.history)}
         summary |= {"choices": self.choices, "data": self.inputs.data.sources}
         self.folder.metrics.start(self.history.records)
-        write_run_report(self.folder.report, self.inputs.config, summary, self.history, problem)
+        if "warning" in summary:
+            log.warning("%s", summary["warning"])
+        try:
+            write_run_report(self.folder.report, self.inputs.config, summary, self.history, problem)
+        except Exception as error:  # a run has not failed for lack of a chart
+            log.warning("the report was not written: %s", first_line(error))
         self.folder.write_record(status, summary)  # last: it says that all else is there
         return self.folder.locate(summary)
 

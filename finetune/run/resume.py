@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from finetune.checkpoint.store import Checkpoint
 from finetune.config import Config, with_values
 from finetune.config.schema import dotted_keys
-from finetune.history import History
+from finetune.history import History, best_step
 from finetune.run.folder import RunFolder
 from finetune.run.identity import Identity, changes, differences
 
@@ -35,6 +35,7 @@ class Start:
     identity: Identity
     checkpoint: Checkpoint | None = None
     summary: dict[str, Any] | None = None  # if this very run has finished
+    pinned_step: int | None = None  # a best checkpoint to keep, now that keep_best is off
 
     @property
     def history(self) -> History:
@@ -59,7 +60,7 @@ def find_start(folder: RunFolder, identity: Identity, steps: int) -> Start:
     if not checkpoint:
         if finished:
             raise folder.refusal("holds a finished run, and no whole checkpoint to extend it from")
-        folder.require_own(record)
+        folder.require_own(record, None, steps)
         return Start(identity)
     history, earlier = checkpoint.state.history, folder.stored_config(checkpoint.state.config)
     recipe = _compare(folder, earlier, checkpoint.state.identity, identity)
@@ -72,10 +73,25 @@ def find_start(folder: RunFolder, identity: Identity, steps: int) -> Start:
             f"holds a run that differs: {'; '.join(recipe)}",
             f"Set checkpoint.allow_changes=true to go on from step {history.step}, or pass",
         )
+    folder.require_own(record, checkpoint, steps)
     changed = [*recipe, *changes(earlier, config, (*_LENGTH, *FREE))]
     history.resumes.append("; ".join([f"after step {history.step}", *changed]))
     log.info("resume: from %s, %s", checkpoint.path, history.resumes[-1])
-    return Start(identity, checkpoint)
+    return Start(identity, checkpoint, pinned_step=_pinned_step(folder, checkpoint, earlier))
+
+
+def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, earlier: Config) -> int | None:
+    """Return the step that `checkpoint.keep_best` kept, if the run goes on without that key."""
+    if folder.config.checkpoint.keep_best:
+        return None
+    history, step = checkpoint.state.history, checkpoint.state.pinned_step
+    kept = [found for found in folder.checkpoints.steps() if found <= history.step]
+    if earlier.checkpoint.keep_best:
+        step = best_step(history.eval_losses(), kept)
+    if step not in kept:
+        return None
+    log.info("checkpoint: step %d stays, as checkpoint.keep_best had kept it", step)
+    return step
 
 
 def _compare(folder: RunFolder, earlier: Config, then: Identity, now: Identity) -> list[str]:
@@ -93,9 +109,9 @@ def as_before(config: Config, checkpoint: Checkpoint | None, device_name: str) -
     earlier, choices = checkpoint.state.config, checkpoint.state.choices
     if earlier["attention"]["backend"] != "auto" or choices["device"] != device_name:
         return config
+    # The others follow in case it no longer runs here, the faster ones first.
     timed = [trial for trial in choices["attention_trials"] if not trial["failure"]]
-    names = [cast(str, t["backend"]) for t in sorted(timed, key=lambda t: t["milliseconds"] or 0)]
+    others = [trial["backend"] for trial in sorted(timed, key=lambda t: t["milliseconds"] or 0)]
+    names = dict.fromkeys([choices["attention"], *others, "sdpa", "eager"])
     log.info("attention: trying %s first, as before the checkpoint", choices["attention"])
-    return with_values(
-        config, {"attention.backend": list(dict.fromkeys([*names, "sdpa", "eager"]))}
-    )
+    return with_values(config, {"attention.backend": list(names)})

@@ -1,16 +1,20 @@
 """Write so that a crash or a power cut leaves the old state or the new one, and nothing between."""
 
 import errno
+import fcntl
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
-from finetune.errors import RunError
+from finetune.errors import InputError, RunError
 
-ASIDE = ".partial"
+# The suffix of all that is being written or removed. No user's file has it, so whatever does is
+# the leftover of a killed process, and can go.
+ASIDE = ".finetune.partial"
+OLD_ASIDE = ".partial"  # that of checkpoint format 1, which a user's file may have too
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -21,7 +25,7 @@ def aside(path: Path) -> Path:
 def unused(path: Path) -> Path:
     """`path`, or else the first of `path-2`, `path-3`, ... that does not exist."""
     names = (path.name if n == 1 else f"{path.name}-{n}" for n in count(1))
-    return next(free for name in names if not (free := path.with_name(name)).exists())
+    return next(free for name in names if not os.path.lexists(free := path.with_name(name)))
 
 
 def sync(path: Path) -> None:
@@ -42,6 +46,35 @@ def commit(path: Path) -> None:
         sync(written)
     aside(path).replace(path)
     sync(path.parent)
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill and `commit` as `path`. It is removed if the body fails.
+
+    It is locked meanwhile, which tells a killed process's leftover from a live one's work.
+    """
+    folder = aside(path)
+    folder.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another command is writing {path}. Wait for it to end.") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        for leftover in folder.iterdir():
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        yield folder
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    """Write each file under its relative path. `commit` syncs them."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def replace_text(path: Path, text: str) -> None:

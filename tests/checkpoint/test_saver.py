@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import modeling_utils
 
 from finetune.checkpoint import snapshot, space, tensors
 from finetune.checkpoint.store import Store
@@ -117,20 +118,23 @@ def test_a_run_stops_while_it_can_still_save_once_no_room_can_be_held(cli, durin
     assert_as_unbroken(cli, *KEYS)
 
 
-def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(cli, monkeypatch):
-    limits, prune = resource.getrlimit(resource.RLIMIT_FSIZE), Store.prune
+def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(
+    cli, during, monkeypatch
+):
+    limits, save_file = resource.getrlimit(resource.RLIMIT_FSIZE), modeling_utils.safe_save_file
 
-    def then_limit(store, *rules):
-        prune(store, *rules)
-        if 6 in store.steps():
-            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Store, "prune", then_limit)
+    def limited(*arguments, **options):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
         try:
-            status, _, err = cli("train", *KEYS)
+            save_file(*arguments, **options)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with monkeypatch.context() as patch:
+        during(6, lambda trainer: trainer.guard._saver.wait())
+        patch.setattr(modeling_utils, "safe_save_file", limited)
+        status, _, err = cli("train", *KEYS)
+    assert checkpoints() == ["step-4", "step-6"]
     assert (status, list(Path("run").glob("model*"))) == (1, [])
     assert "model: File too large" in err
     assert_as_unbroken(cli, *KEYS)

@@ -37,6 +37,7 @@ def swap_with_older():
         (lambda: os.truncate(NEWEST / "checkpoint.json", 0), "checkpoint.json cannot be read"),
         (lambda: (NEWEST / "checkpoint.json").write_text("[]"), "checkpoint.json cannot be read"),
         (lambda: torch.save({}, NEWEST / "weights-0.safetensors"), "fails its checksum"),
+        (lambda: flip("tokenizer/tokenizer.json", 0.5), "tokenizer.json fails its checksum"),
         (swap_with_older, "it holds step 2"),
     ],
 )
@@ -60,7 +61,7 @@ def test_with_none_whole_the_run_starts_anew_and_loses_no_record(cli, stopped):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(cli, stopped):
     stopped(4, *KEYS)
-    (NEWEST / "checkpoint.json").write_text('{"version": 2}')
+    (NEWEST / "checkpoint.json").write_text('{"version": 3}')
     before = snapshot()
     status, _, err = cli("train", *KEYS)
     assert (status, snapshot(), "Upgrade finetune" in err) == (2, before, True)
@@ -75,7 +76,8 @@ def test_the_checkpoints_of_another_program_are_left_alone(cli):
 
 def test_a_checkpoint_is_plain_data_and_holds_the_exported_weights(cli):
     assert cli("train", "train.steps=4")[0] == 0
-    assert {path.suffix for path in NEWEST.iterdir()} == {".json", ".jsonl", ".safetensors"}
+    suffixes = {path.suffix for path in NEWEST.rglob("*") if path.is_file()}
+    assert suffixes == {".json", ".jsonl", ".safetensors"}
     stored, model = load_file(NEWEST / "weights-0.safetensors"), load_stock("run/model").cpu()
     torch.testing.assert_close(stored, dict(model.named_parameters()), rtol=0, atol=0)
 
@@ -100,12 +102,21 @@ def test_all_is_synced_before_it_is_named_and_named_before_the_old_goes(cli, mon
     monkeypatch.setattr(durable, "remove_folder", checked_remove)
     assert cli("train", *KEYS, "checkpoint.keep=1")[0] == 0
     folders = [name for name in named if "." not in name]
-    assert folders == ["step-2", "step-4", "not step-2", "step-6", "not step-4", "model"]
+    assert folders == ["step-2", "step-4", "not step-2", "model", "step-6", "not step-4"]
 
 
-def test_format_1_resumes(cli):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_of_each_format_resumes(cli, command, version):
     """The folder holds a run that was stopped after step 3, and how its unbroken twin went."""
     shutil.copytree(Path(__file__).with_name("format-1"), ".", dirs_exist_ok=True)
+    if version == 2:  # the same run, so it shares the model and the data
+        shutil.rmtree("run")
+        shutil.copytree(Path(__file__).with_name("format-2"), "run")
+        status, _, err = command("export", "run", "--to=out", "--base-model=model")
+        assert status == 0, err
+        stored = load_file("run/checkpoints/step-3/weights-0.safetensors")
+        exported = dict(load_stock("out").cpu().named_parameters())
+        torch.testing.assert_close(stored, exported, rtol=0, atol=0)
     status, _, err = cli("train", "--config", "config.yaml")
     assert (status, "after step 3" in err) == (0, True)
     expected = json.loads(Path("losses.json").read_text())

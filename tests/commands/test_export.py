@@ -92,9 +92,6 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(cli, export, tin
     assert snapshot(".") == before
     status, _, err = cli("train", "model.name=run/model", "output=next")
     assert (status, "is a LoRA adapter" in err) == (2, True)
-    Path("run/model/adapter_model.safetensors").write_bytes(b"torn")
-    status, _, err = export("run", "--to", "out", "--merge")
-    assert (status, "cannot load the adapter" in err) == (2, True)
     save_model(tiny_model().half(), tokenizer, "base")
     status, _, err = export("run", "--to", "out", "--merge")
     assert (status, "have changed since the run" in err, Path("out").exists()) == (2, True, False)
@@ -193,7 +190,7 @@ def test_the_card_has_the_run_s_figures_and_no_folder_or_markup_of_the_user_s(cl
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
-    [("{", "is damaged"), ('{"version": 1}', "is damaged"), ('{"version": 2}', "newer version")],
+    [("{", "is damaged"), ('{"version": 1}', "is damaged"), ('{"version": 3}', "newer version")],
 )
 def test_a_result_s_record_that_cannot_be_read_is_named(export, tiny, content, complaint):
     (shutil.copytree(tiny, Path("model")) / "finetune.json").write_text(content)

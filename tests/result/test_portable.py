@@ -1,12 +1,18 @@
 """Exports in transformers 4, which `make test` installs beside the environment."""
 
+import copy
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from tests.data.support import train_sentencepiece
 from tests.support import PYTHIA, save_model, tiny_model
@@ -16,7 +22,10 @@ import sys, torch, transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 found = {"version": transformers.__version__}
 for folder in folders:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", attn_implementation="eager")
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype="auto", attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], (folder, report)
     tokenizer, dtype = AutoTokenizer.from_pretrained(folder), str(model.dtype)
     chat = [{"role": "user", "content": "Two  red <|end|> saws, é."}]
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
@@ -33,13 +42,79 @@ LLAMA_3 = {
     "original_max_position_embeddings": 32,
 }
 GROUPED = {"num_key_value_heads": 1}
+LAYER_TYPES = ["sliding_attention", "full_attention"]
+ALTERNATING = GROUPED | {"layer_types": LAYER_TYPES, "sliding_window": 8}
+GEMMA_3 = ALTERNATING | {
+    "head_dim": 32,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+    },
+}
 MODELS = {
     "gpt_neox": {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}},
     "llama": GROUPED | {"rope_parameters": LLAMA_3, "tie_word_embeddings": True},
     "mistral": GROUPED | {"sliding_window": 8},
     "qwen3": GROUPED | {"rope_parameters": {"rope_theta": 50.0}},
     "gptj": {"rotary_dim": 8},
+    "gemma3_text": GEMMA_3,
+    "olmo3": ALTERNATING | {"rope_parameters": {t: {"rope_theta": 50.0} for t in LAYER_TYPES}},
 }
+PROCESSOR_FILES = {
+    "preprocessor_config.json": '{"image_processor_type": "Gemma3ImageProcessor"}',
+    "processor_config.json": '{"image_seq_length": 4}',
+    "chat_template.json": '{"chat_template": "the base model\'s"}',
+    "tokenizer.model": "pieces",
+}
+
+
+def save_multimodal(tokenizer, folder):
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = small | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    text = tiny_model("gemma3_text", **copy.deepcopy(GEMMA_3))
+    config = Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    model = AutoModelForCausalLM.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    save_model(model, tokenizer, folder)
+    tensors = load_file(path := Path(folder, "model.safetensors"))
+    published = {  # transformers 5 has dropped a level of these names
+        re.sub(
+            r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name
+        ): tensor.clone()
+        for name, tensor in tensors.items()
+    }
+    save_file(published, path, {"format": "pt"})
+    for name, content in PROCESSOR_FILES.items():
+        Path(folder, name).write_text(content)
+
+
+def save_with_old_keys(tokenizer, folder):
+    """Save a Phi-3 as transformers 4 did, which accepts only its own spelling of LongRoPE."""
+    save_model(tiny_model("phi3", pad_token_id=0), tokenizer, folder)
+    config = json.loads(Path(folder, "config.json").read_text())
+    del config["rope_parameters"]
+    scaling = {"type": "longrope", "short_factor": [2.0] * 16, "long_factor": [4.0] * 16}
+    config |= {"rope_theta": 50.0, "rope_scaling": scaling, "original_max_position_embeddings": 512}
+    Path(folder, "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("keys", [["data.format=chat"], ["lora.rank=2"]])
+def test_every_export_has_the_base_model_s_other_files(cli, command, tokenizer, keys):
+    save_multimodal(tokenizer, "base")
+    Path("base/notes.txt").write_text("private")
+    assert cli("train", "model.name=base", "train.steps=1", "parity.every=0", *keys)[0] == 0
+    assert command("export", "run/checkpoints/step-1", "--to=a")[0] == 0
+    assert command("export", "run", "--merge", "--dtype=bf16", "--to=b")[0] == 0
+    old = shutil.copytree("run/model", Path("old"), ignore=lambda *_: PROCESSOR_FILES)
+    origin = json.loads((old / "finetune.json").read_text()) | {"version": 1, "files": {}}
+    (old / "finetune.json").write_text(json.dumps(origin))
+    assert command("export", old, "--to=c")[0] == 0
+    expected = dict(PROCESSOR_FILES)
+    if "data.format=chat" in keys:  # the processor then reads the trained template
+        del expected["chat_template.json"]
+    for folder in map(Path, ("run/model", "a", "b", "c")):
+        names = [name for name in (*PROCESSOR_FILES, "notes.txt") if (folder / name).exists()]
+        assert {name: (folder / name).read_text() for name in names} == expected
 
 
 @pytest.mark.skipif("OLD_READER" not in os.environ, reason="`make test` installs transformers 4")
@@ -47,8 +122,11 @@ def test_transformers_4_and_5_read_the_same_tokens_and_logits(cli, command, toke
     runs = {PYTHIA: ["data.special_tokens=<|end|>"], "gptj": ["lora.rank=4"]}
     for kind, changes in MODELS.items():
         own = train_sentencepiece() if kind == "llama" else tokenizer
-        save_model(tiny_model(kind, **changes), own, kind)
+        save_model(tiny_model(kind, **copy.deepcopy(changes)), own, kind)
         runs.setdefault(kind, ["data.special_tokens=<|end|>"])
+    save_multimodal(tokenizer, "gemma3")
+    save_with_old_keys(tokenizer, "phi3")
+    runs |= {"gemma3": [], "phi3": []}
     folders = []
     for name, keys in runs.items():
         run = f"runs/{Path(name).name}"

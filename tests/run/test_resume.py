@@ -11,8 +11,11 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from finetune import guard
+from finetune.checkpoint.store import Checkpoint, State
 from finetune.engine import Engine
+from finetune.history import History
 from finetune.optim.loss_scale import LossScale
+from finetune.run.resume import as_before
 from tests.processes import run
 from tests.support import (
     COMPILED_FP16,
@@ -22,6 +25,7 @@ from tests.support import (
     assert_same_losses,
     checkpoints,
     curves,
+    make_config,
     read_metrics,
     save_model,
     series,
@@ -297,6 +301,16 @@ def test_a_start_waits_for_a_run_that_is_saving(cli, stopped, caplog):
         assert (cli("train")[0], lock.is_locked) == (0, False)
     finally:
         caplog.handler.filters.clear()
+
+
+def test_auto_keeps_the_backend_that_it_took_although_another_was_a_little_faster(base):
+    config = make_config(base | {"attention.backend": "auto"})
+    times = {"cudnn": 1.02, "flash": 1.0, "flex": 1.5}
+    trials = [{"backend": name, "milliseconds": ms, "failure": None} for name, ms in times.items()]
+    choices = {"device": "GPU", "attention": "cudnn", "attention_trials": trials}
+    state = State(config.model_dump(), {}, choices, None, LossScale(), History())
+    resumed = as_before(config, Checkpoint(Path(), 1, state), "GPU")
+    assert resumed.attention.backend == ["cudnn", "flash", "flex", "sdpa", "eager"]
 
 
 @pytest.mark.gpu
