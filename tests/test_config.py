@@ -128,6 +128,7 @@ def test_a_mistake_is_named_with_its_place(text, override, message):
         ("num_train_epochs", "train.epochs"),
         ("train.per_device_train_batch_size", "train.batch_size"),
         ("gradient_accumulation_steps", "train.batch_size"),
+        ("eval.steps", "eval.every"),
         ("lora_r", "lora.rank"),
         ("lora.r", "lora.rank"),
         ("model.lora_rank", "lora.rank"),

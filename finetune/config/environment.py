@@ -26,11 +26,12 @@ def output_folder(output: str) -> str:
 def default_project(output: str) -> str | None:
     """Return the W&B project for a config that names none.
 
-    A run that `output` already holds stays in its project, as W&B knows its id only there.
+    A run that resumes in `output` stays in its project, as W&B knows its id only there.
     """
     # A damaged run.json is reported when the run opens its folder.
     with suppress(OSError, ValueError, LookupError, TypeError, RuntimeError):
-        record = json.loads((Path(output).expanduser() / "run.json").read_bytes())
-        if isinstance(project := record["config"]["wandb"]["project"], str) and project:
-            return project
+        folder = Path(output).expanduser()
+        earlier = json.loads((folder / "run.json").read_bytes())["config"]["wandb"]
+        if any(folder.glob("checkpoints/step-*")) and earlier["mode"] != "disabled":
+            return str(earlier["project"])
     return os.environ.get("WANDB_PROJECT") or None

@@ -98,6 +98,8 @@ def suggest(key: str) -> str:
     same_name = [known for known in keys if f".{known}".endswith(f".{name}")]
     if name in siblings:
         return f"The nearest is {prefix}{name}."
+    if (joined := f"{section}_{name}") in HINTS:  # eval.steps is not train.steps
+        return HINTS[joined]
     if same_name:
         return f"The nearest is {_closest(key, same_name, 0.75) or ' or '.join(same_name)}."
     if name in HINTS:

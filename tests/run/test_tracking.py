@@ -147,6 +147,13 @@ def test_a_resume_stays_in_the_project_of_its_run(cli, stopped, server, monkeypa
     assert created["project"] == server.created[run_id]["project"] == "first"
 
 
+def test_a_run_that_never_reached_wandb_takes_the_project_on_resuming(stopped, monkeypatch):
+    stopped(2, "wandb.mode=disabled")
+    monkeypatch.setenv("WANDB_PROJECT", "ours")
+    config = apply_overrides({"model.name": "m", "data.train": "d", "output": "run"})
+    assert config.wandb.project == "ours"
+
+
 def test_the_python_api_passes_on_the_project_and_a_sweeps_folder(base, command, monkeypatch):
     for name, value in {"PROJECT": "ours", "SWEEP_ID": "sweep", "RUN_ID": "abc"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
