@@ -177,7 +177,7 @@ def test_an_agents_values_are_read_as_python_prints_them(monkeypatch):
 
 def test_the_runs_of_wandb_agent_each_get_a_folder_and_report_to_the_sweep(base, server):
     script, *options = training(base | {"wandb.mode": "auto", "train.schedule": "constant"})
-    server.sweep = {"command": [sys.executable, "${program}", *options, "${args_no_hyphens}"]}
+    server.sweep = {"command": [sys.executable, "${program}", *options, "${args}"]}
     rates = {"first": 1e-5, "second": 1e-3}
     server.commands = [
         {"type": "run", "run_id": name, "program": script, "args": {"train.lr": {"value": rate}}}
