@@ -65,14 +65,14 @@ def _per_layer_rope(config: Values, rope: Values) -> Values:
         for key in keys
         if "rope_theta" in (rope.get(layer_type) or {})
     }
-    kind = CONFIG_MAPPING[config["model_type"]]
-    parsed = kind.from_dict(copy.deepcopy(config | thetas))
-    keys = {key: theta for key, theta in thetas.items() if not hasattr(parsed, key)}
-    keys |= _rope_scaling(rope.get("full_attention") or {})
     try:
+        kind = CONFIG_MAPPING[config["model_type"]]
+        parsed = kind.from_dict(copy.deepcopy(config | thetas))
+        keys = {key: theta for key, theta in thetas.items() if not hasattr(parsed, key)}
+        keys |= _rope_scaling(rope.get("full_attention") or {})
         is_harmless = kind.from_dict(copy.deepcopy(config | keys)).rope_parameters == rope
     except Exception:  # a model that is newer than these keys may reject them in any way
-        is_harmless = False
+        return {}
     return keys if is_harmless else {}
 
 

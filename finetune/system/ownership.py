@@ -8,8 +8,8 @@ HEAD_BYTES = 2**16
 # How each file begins, in every version so far.
 _SIGNATURES = {
     "run.json": rb'\{\n  "version": \d+,\n  "status": ',
-    "config.yaml": rb"version: \d+\nmodel:\n  name: .*\noutput: ",
-    "metrics.jsonl": rb'\{"step": \d+[,}]|[\0\s]*\Z',  # a crash can leave it empty or zeroed
+    "config.yaml": rb"version: \d+\nmodel:\n.*\n  allow_changes: .*\noutput: ",
+    "metrics.jsonl": rb'\{"step": \d+[,}]|\0|\Z',  # a crash can leave it empty or zeroed
     "samples.jsonl": rb'\{"step": \d+, "prompt": ',
     "report.html": rb"<!doctype html>\n.*<title>(Run|Comparison) .*\n\.verdict \{",
     "compare.json": rb'\{\n  "version": \d+,\n  "group": ',

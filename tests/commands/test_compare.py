@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from finetune.commands.compare import judge
+from finetune.commands.compare import RESULTS, judge
 from finetune.config import load_config
 from finetune.inputs import load_inputs
+from finetune.system.ownership import is_foreign
 from tests.support import (
     load_adapted,
     load_stock,
@@ -48,6 +49,7 @@ def test_the_runs_share_batches_keys_and_a_group_and_are_scored_in_fp32(cli, tok
     assert report["verdict"] in page.text
     assert all(name in chart for name in NAMES for chart in page.charts.values())
     assert json.loads(Path("run/compare.json").read_text()) == report
+    assert not any(is_foreign(Path("run", name)) for name in RESULTS)  # so it can be run again
 
 
 def test_a_comparison_that_cannot_be_made_is_refused_before_any_training(cli):
