@@ -6,6 +6,7 @@ import pytest
 
 from finetune.bench.tables import render
 from finetune.cli import main
+from finetune.system.ownership import is_foreign
 from tests.support import save_model, tiny_model
 
 QUICK = ["train.batch_size=2", "train.compile=false", "train.steps=3", "attention.backend=sdpa"]
@@ -33,6 +34,7 @@ def test_all_train_the_same_model_on_the_same_batches(capfd):
     assert timed == {(rows, length) for rows in ("full", "packed") for length in (32, 64)}
     assert all(bool(t["milliseconds"]) != bool(t["failure"]) for t in times)
     assert json.loads(Path("runs/bench/bench.json").read_text()) == report
+    assert not any(map(is_foreign, Path("runs/bench").iterdir()))  # so it can be run again
     drawn = set(ElementTree.parse("runs/bench/bench.svg").getroot().itertext())
     assert {"finetune", "transformers SDPA", "packed rows", f"{ours['tokens_per_s']:,.0f}"} <= drawn
 

@@ -9,6 +9,7 @@ import pytest
 from finetune.errors import InputError
 from finetune.run.overlap import require_separate
 from finetune.system import durable
+from finetune.system.ownership import is_foreign
 from tests.support import ROOT, checkpoints, make_config, snapshot, weights
 
 
@@ -42,7 +43,9 @@ def test_a_user_s_files_outlive_a_run_its_resume_and_an_export(cli, stopped, com
 
 
 def test_a_name_that_a_resume_needs_is_refused_if_a_user_has_taken_it(cli, stopped):
-    stopped(2)
+    stopped(2, "eval.prompts=a", "eval.max_new_tokens=1")
+    files = [path for path in Path("run").glob("[!.]*") if path.is_file()]
+    assert (len(files), list(filter(is_foreign, files))) == (5, [])
     for name in ("model/a", "report.html", "metrics.jsonl", "checkpoints/step-3/a", ".stopping"):
         shutil.copytree("run", "copy")
         put(f"copy/{name}")
