@@ -27,7 +27,7 @@ from finetune.data.files import File
 from finetune.data.formats import FORMATS, Chat, columns_of
 from finetune.data.layouts import Detector
 from finetune.data.load import load_data
-from finetune.data.messages import Message
+from finetune.data.messages import Message, MessageReader
 from finetune.data.readers import READERS
 from finetune.data.readers.base import Reading
 from finetune.data.workers import usable_cores
@@ -77,7 +77,7 @@ def conversations(file: File) -> list[list[Message]]:
         assert isinstance(record.content, str | dict)
         columns = columns_of(record.content)
         layout = detector.detect(tuple(columns))
-        samples += FORMATS[layout.format](columns, layout)
+        samples += FORMATS[layout.format](columns, layout, MessageReader())
     return [sample.messages for sample in samples if isinstance(sample, Chat)]
 
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from finetune.config import Config, with_values
 from finetune.data.corpus import Corpus, build_corpus
 from finetune.data.load import Loaded, load_data
+from finetune.data.pins import Pins
 from finetune.data.prompt import encode_prompt, render_prompt
 from finetune.device import resolve_precision
 from finetune.distributed import Group, join_group
@@ -112,14 +113,15 @@ class Inputs(NamedTuple):
         return model
 
 
-def load_inputs(config: Config) -> Inputs:
-    group = join_group()
+def load_inputs(config: Config, pins: Pins | None = None) -> Inputs:
+    """`pins` are those of the run's first start, if this is a later one."""
+    group = join_group(needs_device=False)
     with group.together():
         resolve_precision(config.train.precision, group.device)
         architecture = load_architecture(config.model.name)
         tokenizer = load_tokenizer(config.model.name)
-        data = load_data(config.data, tokenizer)
-    packable = group.on_main(lambda: _packable(config, architecture))
+        data = load_data(config.data, tokenizer, pins)
+    packable = group.on_main(lambda: can_pack(config, architecture))
     with group.together():
         corpus = build_corpus(
             data.train, data.eval, with_values(config, {"data.packing": packable})
@@ -139,12 +141,15 @@ def _prompts(
     tokens, form = {}, data.prompt_format
     for number, prompt in enumerate(config.eval.prompts, 1):
         asker = f"eval.prompts, number {number}"
-        text = render_prompt(tokenizer, prompt, None, asker) if form == "chat" else prompt
+        text = prompt
+        if form == "chat":
+            text = render_prompt(tokenizer, prompt, None, asker, data.pins.template_date)
         tokens[prompt] = encode_prompt(tokenizer, text, form, positions_of(architecture), asker)
     return Prompts(tokens, tokenizer, config.eval.max_new_tokens) if tokens else None
 
 
-def _packable(config: Config, architecture: PreTrainedConfig) -> bool:
+def can_pack(config: Config, architecture: PreTrainedConfig) -> bool:
+    """Return `data.packing`, or False for a model that cannot keep packed examples apart."""
     kind = architecture.model_type
     if kind in FAMILIES or not config.data.packing or not is_known_to_leak(architecture):
         return config.data.packing

@@ -10,13 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.config import apply_overrides, load_config, to_yaml, with_values
-from finetune.config.schema import dotted_keys
 from finetune.errors import InputError
 
 KEY = "data.template_kwargs"
 MINIMAL = "model:\n  name: m\ndata:\n  train: d.jsonl\n"
 REQUIRED = {"model.name": "m", "data.train": "d"}
-pytestmark = pytest.mark.skipif(KEY not in dotted_keys(), reason="the schema lacks the key")
 
 
 def load(text, *overrides, values=None):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from dataclasses import fields
 from functools import partial
@@ -15,30 +16,41 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from finetune.batch import IGNORED, Example
-from finetune.config import Config
+from finetune.config import Config, with_values
+from finetune.data.account import describe_changes, describe_check
 from finetune.data.corpus import build_corpus
 from finetune.data.examples import Examples
 from finetune.data.fit import Tally
-from finetune.data.load import Loaded, describe_changes, load_data
+from finetune.data.load import Loaded, load_data
 from finetune.errors import InputError
+from finetune.inputs import can_pack
+from finetune.model.load import load_architecture
+from finetune.run.pins import stored_pins
 from finetune.text import printable, table
 
 EXAMPLES_SHOWN = 3
 SPAN_CHARACTERS = 400
 MOST_BINS = 12
 BAR_WIDTH = 40
+_DUMPED_LINE = re.compile(rb'\{"input_ids": \[[\d, ]*\], "labels": \[[-\d, ]*\]\}\r?\n')
 GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
 def preview(
     config: Config, tokenizer: PreTrainedTokenizerBase, dump: Path | None
 ) -> dict[str, Any]:
-    data = load_data(config.data, tokenizer)
-    corpus = build_corpus(data.train, data.eval, config)
+    """The rows are those that a run in `config.output` would use, also on resuming."""
+    if dump:
+        _require_dump_target(dump)
+    architecture = load_architecture(config.model.name)
+    data = load_data(config.data, tokenizer, stored_pins(config))
+    packed = with_values(config, {"data.packing": can_pack(config, architecture)})
+    corpus = build_corpus(data.train, data.eval, packed)
     if dump:
         _dump(data, dump)
     training = data.sources[: len(config.data.train)]
     lengths, row_length = data.train.lengths, corpus.shape(1).length
+    stops = list(dict.fromkeys([*data.end_tokens, tokenizer.eos_token_id]))
     fills = corpus.train.lengths / row_length
     return {
         **{count.name: sum(source[count.name] for source in training) for count in fields(Tally)},
@@ -49,6 +61,7 @@ def preview(
         "median": int(np.median(lengths)),
         "longest": int(lengths.max()),
         "histogram": _histogram(lengths),
+        "packing": packed.data.packing,
         "train_rows": len(corpus.train),
         "eval_rows": len(corpus.eval),
         "row_length": row_length,
@@ -57,6 +70,7 @@ def preview(
         "eval_examples": len(corpus.eval.examples),
         "eval_overlap": corpus.overlap,
         "sources": data.sources,
+        "stop_tokens": tokenizer.convert_ids_to_tokens(stops),
         "samples": [_spans(example, tokenizer) for example in _shown(data.train)],
     }
 
@@ -90,6 +104,19 @@ def _histogram(lengths: NDArray[np.int32]) -> list[dict[str, int]]:
         {"from": low, "to": high - 1, "examples": count}
         for (low, high), count in zip(pairwise(edges), counts, strict=True)
     ]
+
+
+def _require_dump_target(path: Path) -> None:
+    """An earlier dump may be replaced, and so may an empty file. No other file is touched."""
+    try:
+        if not path.is_file() or not path.stat().st_size:
+            return
+        with path.open("rb") as file:
+            if all(map(_DUMPED_LINE.fullmatch, file)):
+                return
+    except OSError as error:
+        raise InputError(f"--dump {path}: {error.strerror}. Give a file to write.") from None
+    raise InputError(f"--dump {path}: that file exists, and is no earlier dump. Give another name.")
 
 
 def _dump(data: Loaded, path: Path) -> None:
@@ -143,6 +170,9 @@ def _figures(report: dict[str, Any]) -> list[tuple[str, str]]:
         read = "{path}: {examples:,} examples from {records:,} records".format(**source)
         figures.append((source["key"], f"{read}, read as {', '.join(source['layouts'])}"))
         figures += [("", text) for text in describe_changes(source) or ["nothing cut or dropped"]]
+        figures += [("warning", note) for note in source["notes"]]
+    figures.append(("data check", describe_check(report["sources"])))
+    figures.append(("stops at", ", ".join(report["stop_tokens"])))
     lines = {
         "tokens": "{tokens:,}, of which {trained_tokens:,} are trained",
         "lengths": "{shortest:,} to {longest:,} tokens, with a median of {median:,}",

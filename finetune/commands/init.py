@@ -1,5 +1,6 @@
 """`finetune init`: a commented config that suits a model, a file of examples and this GPU."""
 
+import logging
 import math
 import shlex
 from collections.abc import Sequence
@@ -15,10 +16,12 @@ from finetune.config.schema import dotted_values
 from finetune.data.corpus import build_corpus
 from finetune.data.sample import Sampler
 from finetune.errors import InputError
-from finetune.inputs import load_inputs
+from finetune.inputs import Inputs, load_inputs
 from finetune.model.load import load_architecture, positions_of
 from finetune.system.durable import replace_text
 from finetune.text import printable
+
+log = logging.getLogger(__name__)
 
 MOST_ROWS, FEWEST_STEPS_AN_EPOCH = 32, 40
 TOKENS_FOR_ONE_EPOCH = 10**7  # with fewer, there are two
@@ -61,6 +64,12 @@ def init(given: dict[str, Any], overrides: Sequence[str], target: Path) -> dict[
     positions = positions_of(load_architecture(config.model.name)) or math.inf
     config = choose({"data.max_length": min(config.data.max_length, positions)})
     inputs = load_inputs(config)
+    kinds = {found["kind"] for source in inputs.data.sources for found in source["findings"]}
+    if "bare_prompt" in kinds and _takes_chat_format(inputs):
+        config = choose({"data.format": "chat"})
+        comments["data.format"] = "the model has a chat template, so prompts are put into it"
+        log.info("data.format: chat, as the model has a chat template")
+        inputs = load_inputs(config)
     corpus, length = inputs.corpus, config.data.max_length
     tokens, shape = int(corpus.train.lengths.sum()), corpus.shape(1)
     # A small file of short examples would make too few rows, and so too few steps.
@@ -100,6 +109,12 @@ def init(given: dict[str, Any], overrides: Sequence[str], target: Path) -> dict[
     )
     replace_text(target, f"# {about}\n# {memory}\n{_as_yaml(config, comments)}")
     return {"path": str(target), "steps": steps, "about": about, "memory": memory}
+
+
+def _takes_chat_format(inputs: Inputs) -> bool:
+    """Return False if a source is plain text, which `data.format=chat` would refuse."""
+    layouts = (layout for source in inputs.data.sources for layout in source["layouts"])
+    return inputs.config.data.format == "auto" and not any(s.startswith("text") for s in layouts)
 
 
 def _as_yaml(config: Config, comments: dict[str, str]) -> str:

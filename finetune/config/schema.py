@@ -1,6 +1,7 @@
 """Every config key, with its type and default. docs/config.md says what each means."""
 
 import io
+import os
 from functools import reduce
 from operator import getitem
 from typing import Annotated, Any, Literal, NamedTuple
@@ -26,12 +27,21 @@ Format = Literal["auto", "text", "completion", "alpaca", "chat"]
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
 
+def _has_home(path: str) -> str:
+    if path.startswith("~") and os.path.expanduser(path) == path:  # noqa: PTH111
+        raise ValueError("a path that exists: there is no such user after the ~")
+    return path
+
+
+PathText = Annotated[Text, AfterValidator(_has_home)]  # a path, or a name that may be one
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelConfig(Section):
-    name: Text
+    name: PathText
     quantization: Literal["none", "nf4"] = "none"
 
 
@@ -40,15 +50,19 @@ class Columns(Section):
     prompt: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
     completion: Text | None = None
     messages: Text | None = None
+    reasoning: Text | None = None
+    label: Text | None = None
+    ignore: Annotated[tuple[Text, ...], ONE_OR_MORE] | None = None
 
 
 class Source(Section):
     """An entry of `data.train` or `data.eval`. docs/data.md says what `data` fills in."""
 
-    path: Text
+    path: PathText
     weight: Annotated[float, Field(gt=0, le=1e15)] | None = None
     subset: Text | None = None
     split: Text | None = None
+    revision: Text | None = None
     format: Format | None = None
     columns: Columns | None = None
 
@@ -83,6 +97,16 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    """Refuse the names that are no variables, or that are arguments of `apply_chat_template`."""
+    taken = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
+    taken |= {"chat_template", "conversation", "conversations", "tokenize"}
+    for name in variables:
+        if not name.isidentifier() or name in taken:
+            raise ValueError(f"names of the template's own variables, which {name[:60]!r} is not")
+    return variables
+
+
 Sources = Annotated[list[Source], Field(min_length=1), ONE_OR_MORE]
 
 
@@ -97,7 +121,9 @@ class DataConfig(Section):
     columns: Columns = Columns()
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
     on_error: Literal["stop", "skip"] = "stop"
-    chat_template: Text = "auto"
+    chat_template: PathText = "auto"
+    template_kwargs: Annotated[dict[str, Any], AfterValidator(template_variables)] = {}
+    reasoning: Literal["auto", "inline", "drop"] = "auto"
     special_tokens: Annotated[list[Text], ONE_OR_MORE] = []
     train_on: Literal["answers", "last_answer", "all"] = "answers"
     max_length: Annotated[int, Field(ge=4, le=2**24)] = 2048
@@ -216,7 +242,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     distributed: DistributedConfig = DistributedConfig()
     wandb: WandbConfig = WandbConfig()
-    output: Text = "runs/default"
+    output: PathText = "runs/default"
 
     @property
     def trains_in_bf16(self) -> bool:

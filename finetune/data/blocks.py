@@ -39,6 +39,7 @@ class Item(NamedTuple):
 @dataclass
 class Block:
     items: list[Item] = field(default_factory=list)
+    is_first: bool = False
     position: int = 0  # the bytes of all files read so far
     failure: InputError | None = None  # what ended the reading, after these items
 
@@ -54,7 +55,7 @@ class Blocks:
         self.notes: list[tuple[int, str]] = []  # a file's index, and what to say of it
 
     def __iter__(self) -> Iterator[Block]:
-        block, size, finished = Block(), 0, 0
+        block, size, finished = Block(is_first=True), 0, 0
         try:
             for index, file in enumerate(self.files):
                 for item, characters in self._items(index, file):
@@ -112,11 +113,6 @@ class Blocks:
             except BadRecord as fault:
                 complaint = complaint or reading.error(record.line, str(fault))
                 continue
-            if unused := layout.unused(names):
-                reading.notes.append(
-                    f"read as {layout}, which leaves out the column {unused[0]!r}. To put it into "
-                    "the prompt, give data.columns.prompt a list"
-                )
             return layout, seen
         if complaint:
             raise complaint

@@ -1,5 +1,6 @@
 """One source's tokens: from the cache, or read and tokenized into it."""
 
+import datetime
 import hashlib
 import json
 import logging
@@ -17,12 +18,15 @@ from transformers import PreTrainedTokenizerBase
 from finetune.config.schema import DataConfig
 from finetune.data.blocks import Blocks
 from finetune.data.cache import Cached, CacheWriter, locked, read_cache, write_cache
+from finetune.data.check import MAX_RECORDS, Specimen, choose_specimens
 from finetune.data.encode import Encoder, Kind
 from finetune.data.examples import unmark
 from finetune.data.files import File, unreadable
+from finetune.data.findings import Finding, Findings
 from finetune.data.layouts import Detector
+from finetune.data.render import TemplateSource
 from finetune.data.template import Template
-from finetune.data.tokenizer import TemplateSource, leading_ids
+from finetune.data.tokenizer import leading_ids
 from finetune.data.workers import map_in_order
 from finetune.errors import InputError, RunError
 from finetune.system import decode
@@ -35,14 +39,25 @@ MOST_BROKEN_NAMED = 5
 
 
 class Builder:
+    template_class: type[Template] = Template
+    encoder_class: type[Encoder] = Encoder
+
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template: TemplateSource, config: DataConfig
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template: TemplateSource,
+        config: DataConfig,
+        date: datetime.date,
     ) -> None:
+        """`date` is the day that the template sees, if it asks for one."""
         self.tokenizer, self.config = tokenizer, config
-        self.template = Template(tokenizer, template)
+        self.template = self.template_class(tokenizer, template, date)
+        self.date = date if self.template.renderer.reads("strftime_now") else None
         # The cache comes before data.max_length and data.overlong, and so serves them all.
         settings = [config.encoding, config.on_error, config.train_on == "last_answer"]
-        self._key = _digest([_describe(tokenizer), template, settings, _code()])
+        settings += [config.reasoning, str(self.date)]
+        rules = [self.encoder_class.__name__, _code()]
+        self._key = _digest([_describe(tokenizer), template, settings, rules])
 
     def load(self, files: Sequence[File], detector: Detector) -> tuple[Cached, bool]:
         """The tokens, and whether they were in the cache."""
@@ -67,11 +82,12 @@ class Builder:
         return cached, False
 
     def _build(self, files: Sequence[File], detector: Detector, writer: CacheWriter) -> None:
-        encoder = Encoder(self.tokenizer, self.template, detector, self.config)
+        encoder = self.encoder_class(self.tokenizer, self.template, detector, self.config)
         blocks = Blocks(files, detector, self.config, encoder.splicer)
         counts: Counter[str] = Counter()
         broken: list[tuple[int, int, str]] = []
-        sequences, highest = [], 0
+        findings, labels, specimens = Findings(), Findings(), list[Specimen]()
+        sequences, highest, written = [], 0, 0
         with (
             closing(map_in_order(encoder, blocks)) as results,
             byte_bar("tokenize", sum(file.size for file in files)) as bar,
@@ -87,18 +103,40 @@ class Builder:
                     raise result.failure
                 writer.add(result.tokens)
                 sequences.append(result.sequences)
+                findings.update(result.findings)
+                labels.update(result.labels)
+                for specimen in result.specimens:
+                    specimen["start"] += written
+                written += len(result.tokens)
+                specimens += result.specimens
+                if len(specimens) > 8 * MAX_RECORDS:
+                    specimens = choose_specimens(specimens)
                 counts.update(result.counts, skipped_broken=len(result.broken))
                 broken += result.broken[: MOST_BROKEN_NAMED - len(broken)]
                 highest = max(highest, unmark(result.tokens).max(initial=0))
                 bar.update(max(result.position - bar.n, 0))
+        _require_clear_labels(labels, files)
+        counts["dropped_bad"] = labels.counts.get(Finding("bad"), 0)
         facts = {
             "counts": counts,
+            "findings": findings.as_json(),
+            "specimens": choose_specimens(specimens),
             "broken": broken,
             "notes": blocks.notes,
             "layouts": list(map(str, blocks.layouts)),
             "highest_token": int(highest),
         }
         writer.finish(_join_documents(np.concatenate(sequences)), facts)
+
+
+def _require_clear_labels(labels: Findings, files: Sequence[File]) -> None:
+    if Finding("zero") in labels.counts and Finding("other") not in labels.counts:
+        file, line = labels.first[Finding("zero")]
+        raise InputError(
+            f"{files[file].name}:{line}: its label is 0. If that marks a bad answer, set "
+            "data.columns.label to the column's name, and such records are dropped. If it is a "
+            "class, add the column to data.columns.ignore."
+        )
 
 
 def _join_documents(parts: NDArray[np.void]) -> NDArray[np.void]:
@@ -118,7 +156,11 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
     lead = leading_ids(tokenizer)  # first, as a call resets the backend's padding and truncation
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [tokenizer.get_vocab(), tokenizer.init_kwargs]
-    specials = [tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+    specials = [
+        tokenizer.special_tokens_map,
+        tokenizer.split_special_tokens,
+        bool(tokenizer.chat_template),
+    ]
     return [type(tokenizer).__name__, rules, lead, specials]
 
 

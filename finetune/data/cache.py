@@ -66,7 +66,7 @@ class CacheWriter:
 
     def finish(self, sequences: NDArray[np.void], facts: dict[str, Any]) -> None:
         footer = {"version": FORMAT_VERSION, "token_bytes": self._file.tell(), "facts": facts}
-        encoded = json.dumps(footer).encode()
+        encoded = json.dumps(footer, default=str).encode()
         self.add(sequences)
         self.add(encoded + _NUMBER.pack(len(encoded)))
         self.add(_NUMBER.pack(self._checksum))

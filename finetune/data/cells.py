@@ -41,6 +41,12 @@ def as_text(value: Any, name: str) -> str:
     raise BadRecord(f"{name!r} is {kind}. Make it text, or remove the record.")
 
 
+def as_flag(value: Any) -> bool | None:
+    """Read true, false, 1 or 0, as JSON or a table spells it. None for anything else."""
+    spelled = str(value).strip().lower().removesuffix(".0")
+    return {"1": True, "true": True, "0": False, "false": False}.get(spelled)
+
+
 def optional_text(record: dict[str, Any], names: Names) -> str:
     """pandas writes an empty cell as null or NaN."""
     value = optional(record, names)

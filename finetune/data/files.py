@@ -123,7 +123,11 @@ def find_files(source: Path) -> list[File]:
     """The files behind a file, a folder or a glob, in a stable order."""
     if source.is_file():
         return file_at(source)
-    pattern = f"{glob.escape(str(source))}/**" if source.is_dir() else str(source)
+    # A folder that exists is taken as it is named, even if the name looks like a pattern.
+    folder = next(path for path in (source, *source.parents) if path.is_dir())
+    pattern = str(
+        Path(glob.escape(str(folder)), "**" if folder == source else source.relative_to(folder))
+    )
     # Unlike Path.glob, this takes absolute patterns and passes over hidden files.
     names = sorted(set(glob.glob(pattern, recursive=True)))  # noqa: PTH207
     names = [name for name in names if not Path(name).is_dir()]

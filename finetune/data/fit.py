@@ -26,6 +26,7 @@ class Tally:
     cut_answers: int = 0  # earlier answers of a conversation that went with the cut
     dropped_overlong: int = 0
     dropped_empty: int = 0
+    dropped_bad: int = 0  # whose label calls the answer bad
     skipped_broken: int = 0
     turns_apart: int = 0
 

@@ -1,13 +1,15 @@
 """Turn a record into what it teaches: a prompt with its completion, or a conversation."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from finetune.config.schema import template_variables
 from finetune.data import layouts
 from finetune.data.cells import as_list, as_object, as_text, optional, optional_text, required
-from finetune.data.json_values import parse_json
+from finetune.data.json_values import parse_json, with_numbers
 from finetune.data.layouts import Layout
-from finetune.data.messages import Message, read_messages, read_tools
+from finetune.data.messages import REASONING, Message, MessageReader, read_tools
 from finetune.data.readers.base import MOST_CHARACTERS, TOO_LARGE
 from finetune.errors import BadRecord
 
@@ -23,6 +25,12 @@ class Chat(NamedTuple):
     messages: list[Message]
     trained: list[bool]  # for each message
     tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = {}  # for the chat template
+
+    @property
+    def turns(self) -> tuple[int, ...]:
+        """The indices of the answers to train. One that opens the conversation has no prompt."""
+        return tuple(index for index, trained in enumerate(self.trained) if trained and index)
 
 
 Sample = Pair | Chat
@@ -51,13 +59,16 @@ def _prompt(record: Columns, layout: Layout) -> str:
     return _joined(*(optional_text(record, (name,)) for name in layout.prompt))
 
 
-def _text(record: Columns, layout: Layout) -> list[Sample]:
+def _text(record: Columns, layout: Layout, _: MessageReader) -> list[Sample]:
     return [Pair(None, _cell(record, layout.answer))]
 
 
-def _completion(record: Columns, layout: Layout) -> list[Sample]:
-    if _holds_messages(required(record, layout.prompt[:1])):
-        return _chat(record, layout)
+def _completion(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
+    is_side = layout.answer.casefold() in layouts.PAIR and _holds_messages(
+        optional(record, (layout.answer,))
+    )
+    if is_side or _holds_messages(required(record, layout.prompt[:1])):
+        return _chat(record, layout, reader)
     return [Pair(_prompt(record, layout), _cell(record, layout.answer))]
 
 
@@ -69,7 +80,7 @@ def _exchange(question: str, answer: str) -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
-def _alpaca(record: Columns, layout: Layout) -> list[Sample]:
+def _alpaca(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
     history = []
     for pair in as_list(optional(record, layouts.HISTORY) or [], "history"):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -91,35 +102,68 @@ def _alpaca(record: Columns, layout: Layout) -> list[Sample]:
     for instance in instances:
         question = _joined(instruction, *(optional_text(instance, i) for i in inputs))
         answer = as_text(required(instance, answers), answers[0])
-        messages, trained = read_messages([*history, *_exchange(question, answer)], "history")
-        samples.append(_conversation(record, messages, trained))
+        messages, trained = reader.read([*history, *_exchange(question, answer)], "history")
+        samples.append(_conversation(record, layout, messages, trained))
     return samples
 
 
-def _chat(record: Columns, layout: Layout) -> list[Sample]:
+def _chat(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
     answer = required(record, (layout.answer,))
     if not layout.prompt:
-        return [_conversation(record, *read_messages(answer, layout.answer))]
+        return [_conversation(record, layout, *reader.read(answer, layout.answer))]
     prompt = required(record, layout.prompt[:1])
     if not _holds_messages(prompt):
         prompt = [{"role": "user", "content": _prompt(record, layout)}]
-    if not _holds_messages(answer):
+    if isinstance(answer, dict):  # ShareGPT gives each side of a pair as one message
+        answer = [answer]
+    elif not _holds_messages(answer):
         answer = [{"role": "assistant", "content": as_text(answer, layout.answer)}]
-    messages, trained = read_messages([*prompt, *answer], layout.answer)
-    return [_conversation(record, messages, [False] * len(prompt) + trained[len(prompt) :])]
+    elif answer[: len(prompt)] == prompt and layout.answer.casefold() in layouts.PAIR:
+        answer = answer[len(prompt) :]  # a side of a pair often repeats the prompt
+    messages, trained = reader.read([*prompt, *answer], layout.answer, given=len(prompt))
+    return [_conversation(record, layout, messages, trained)]
 
 
-def _conversation(record: Columns, messages: list[Message], trained: list[bool]) -> Chat:
+def _conversation(
+    record: Columns, layout: Layout, messages: list[Message], trained: list[bool]
+) -> Chat:
+    if layout.reasoning:
+        _add_reasoning(record, layout.reasoning, messages)
+    if len(record) == 1:
+        return Chat(messages, trained)
     if (system := optional_text(record, layouts.SYSTEM)).strip():
         opening = {"role": "system", "content": system}
         if not messages or messages[0]["role"] != "system":
             messages, trained = [opening, *messages], [False, *trained]
         elif messages[0] != opening:
             raise BadRecord("the system column and the system message differ. Keep one.")
-    return Chat(messages, trained, read_tools(optional(record, layouts.TOOLS)))
+    return Chat(messages, trained, read_tools(optional(record, layouts.TOOLS)), _variables(record))
 
 
-FORMATS: dict[str, Callable[[Columns, Layout], list[Sample]]] = {
+def _add_reasoning(record: Columns, column: str, messages: list[Message]) -> None:
+    required(record, (column,))
+    if (reasoning := optional_text(record, (column,))).strip():
+        if not messages or messages[-1]["role"] != "assistant" or REASONING in messages[-1]:
+            raise BadRecord(
+                f"{column!r} is the last answer's reasoning, but the last message is no answer, or "
+                "has its own. Keep one."
+            )
+        messages[-1][REASONING] = reasoning
+
+
+def _variables(record: Columns) -> dict[str, Any]:
+    if not (given := optional(record, layouts.VARIABLES)) or given != given:
+        return {}
+    # Parquet gives every record all keys, with null for those that it lacked.
+    values = as_object(given, layouts.VARIABLES[0]).items()
+    variables = {name: with_numbers(value) for name, value in values if value is not None}
+    try:
+        return template_variables(json.loads(json.dumps(variables, default=str)))
+    except ValueError as error:
+        raise BadRecord(f"{layouts.VARIABLES[0]!r} must hold {error}. Remove it.") from None
+
+
+FORMATS: dict[str, Callable[[Columns, Layout, MessageReader], list[Sample]]] = {
     "text": _text,
     "completion": _completion,
     "alpaca": _alpaca,

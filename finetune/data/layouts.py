@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from finetune.config.schema import Columns
 from finetune.errors import BadRecord
@@ -19,10 +19,15 @@ SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 ALPACA_INPUT = ("input", "context")
 HISTORY = ("history",)
-# Columns that an answer is likely to depend on, or be part of.
-_TELLING = {*SYSTEM, *ALPACA_INPUT, *HISTORY, "instruction", "passage", "choices", "options"}
+VARIABLES = ("chat_template_kwargs", "template_kwargs")
+PAIR = ("chosen", "rejected")
+PREFERENCE_PAIR = (
+    "a preference pair, 'chosen' and 'rejected'. To train on the preferred answers, set "
+    "data.columns.completion=chosen, and name the prompt's column as data.columns.prompt."
+)
 
 
+@lru_cache(maxsize=4096)
 def normal_name(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
@@ -55,18 +60,20 @@ class Layout(NamedTuple):
     format: str
     prompt: Names  # none in text, and in a chat that one column holds whole
     answer: str
+    reasoning: str | None = None
 
     def __str__(self) -> str:
         return f"{self.format} ({' + '.join((*self.prompt, self.answer))})"
 
-    def unused(self, names: Names) -> list[str]:
-        """The columns that this layout leaves out, although they look as if they mattered."""
-        used = {*map(normal_name, (*self.prompt, self.answer))}
+    @property
+    def columns(self) -> set[str]:
+        """The normal names of all columns that this layout reads."""
+        used = {*map(normal_name, (*self.prompt, self.answer, self.reasoning or self.answer))}
         if self.format in ("alpaca", "chat"):
-            used |= {*SYSTEM}
+            used |= {*SYSTEM, *TOOLS, *VARIABLES}
         if self.format == "alpaca":
             used |= {*ALPACA_INPUT, *HISTORY}
-        return [name for name in names if normal_name(name) in _TELLING - used]
+        return used
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,9 @@ class Detector:
                 key = "data.columns.prompt and data.columns.completion"
                 key = key if fitting[-1].prompt else "data.columns.messages"
             return f"{found}, which could be read as {' or '.join(map(str, fitting))}. Set {key}."
-        if named := self.columns.model_dump(exclude_none=True):
+        if not self._named and set(PAIR) <= set(map(normal_name, names)):
+            return f"{found}, which hold {PREFERENCE_PAIR}"
+        if named := self._named:
             asked = ", ".join(f"data.columns.{key}={value!r}" for key, value in named.items())
             found += f", which make no {self._kind} with {asked}"
         else:
@@ -104,13 +113,19 @@ class Detector:
         )
 
     @property
+    def _named(self) -> dict[str, Any]:
+        """The user's names for the columns that decide a layout."""
+        deciding = {"text", "prompt", "completion", "messages"}
+        return self.columns.model_dump(include=deciding, exclude_none=True)
+
+    @property
     def _kind(self) -> str:
         return "layout" if self.format == "auto" else f"{self.format} layout"
 
     def candidates(self) -> list[Layout]:
         """The user's columns replace the usual ones."""
         named, wanted = self.columns, self.format
-        usual = named == Columns()
+        usual = not self._named
         layouts = []
         if named.text or usual:
             layouts.append(Layout("text", (), named.text or "text"))
@@ -118,6 +133,7 @@ class Detector:
             answers = [named.completion] if named.completion else ANSWERS
             # `format: chat` or `alpaca` puts any prompt and answer into the chat template.
             kind = wanted if wanted in ("chat", "alpaca") else "completion"
+            kind = "chat" if named.reasoning and wanted == "auto" else kind
             if named.prompt:
                 prompt = (named.prompt,) if isinstance(named.prompt, str) else named.prompt
                 layouts += [Layout(kind, prompt, answer) for answer in answers]
@@ -132,7 +148,12 @@ class Detector:
                 Layout("chat", (), m) for m in ([named.messages] if named.messages else MESSAGES)
             ]
         allowed = ("chat", "alpaca") if wanted == "chat" else (wanted,)
-        return [layout for layout in layouts if wanted == "auto" or layout.format in allowed]
+        return [
+            layout._replace(reasoning=named.reasoning)
+            for layout in layouts
+            if wanted == "auto" or layout.format in allowed
+            if layout.format in ("chat", "alpaca") or not named.reasoning
+        ]
 
 
 @lru_cache(maxsize=4096)

@@ -1,10 +1,12 @@
 """From a prompt to its tokens: those that training put before an answer."""
 
+import datetime
 from typing import Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from finetune.data.template import Template
+from finetune.data.tokenize import Piece, Splicer
 from finetune.data.tokenizer import leading_ids
 from finetune.errors import BadRecord, InputError
 
@@ -12,13 +14,21 @@ PromptFormat = Literal["chat", "raw"]
 
 
 def render_prompt(
-    tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | None, asker: str
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str,
+    system: str | None,
+    asker: str,
+    date: datetime.date | None = None,
 ) -> str:
-    """As a user's message in the chat template. `asker` is the key or option that gave it."""
+    """Render `prompt` as a user's message. `asker` is the key or option that gave it.
+
+    As in training, a turn marker in it stays text, and the template sees `date` as today.
+    """
+    _require_unicode(prompt + (system or ""), asker)
     turns = {"system": system, "user": prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     try:
-        return Template(tokenizer, tokenizer.chat_template).prompt(messages)
+        return Template(tokenizer, tokenizer.chat_template, date).prompt(messages)
     except BadRecord as fault:
         raise InputError(f"{asker}: {fault}") from None
 
@@ -31,11 +41,9 @@ def encode_prompt(
     asker: str,
 ) -> list[int]:
     """A chat's `text` is rendered, and has its own BOS. `positions` are the model's."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{asker}: it is not valid Unicode. Give UTF-8 text.") from None
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if form == "raw":
+        _require_unicode(text, asker)
+    ids = Splicer(tokenizer).encode([Piece("", text)])[0] or []
     if form == "raw" and ids[: len(lead := leading_ids(tokenizer))] != lead:
         ids = lead + ids
     if not ids:
@@ -46,3 +54,10 @@ def encode_prompt(
             f"{positions:,} positions. Shorten it."
         )
     return ids
+
+
+def _require_unicode(text: str, asker: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{asker}: it is not valid Unicode. Give UTF-8 text.") from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from finetune.config.schema import DataConfig, Source
 from finetune.data import hub
 from finetune.data.files import File, find_files, kind_of
+from finetune.data.pins import Pins
 from finetune.data.readers import READERS
 from finetune.errors import InputError, first_line
 from finetune.text import listing
@@ -28,8 +29,8 @@ def is_hub_name(path: str) -> bool:
     )
 
 
-def locate(sources: Sequence[Source], config: DataConfig, key: str) -> list[list[File]]:
-    """Each source's files. `key` is data.train or data.eval."""
+def locate(sources: Sequence[Source], config: DataConfig, key: str, pins: Pins) -> list[list[File]]:
+    """Each source's files. `key` is data.train or data.eval. `pins` gains the Hub's commits."""
     split = config.split if key == "data.train" else config.eval_split
     if config.subset and not any(is_hub_name(s.path) for s in config.train + (config.eval or [])):
         raise InputError("data.subset: no source is a Hub data set. Unset it.")
@@ -39,7 +40,9 @@ def locate(sources: Sequence[Source], config: DataConfig, key: str) -> list[list
                 f"{hub.SPLIT_KEYS[key]}: {key} names no Hub data set or save_to_disk folder. "
                 "Name one, or unset it."
             )
-        return [_readable(_files(source, config.subset, split, key), key) for source in sources]
+        return [
+            _readable(_files(source, config.subset, split, key, pins), key) for source in sources
+        ]
     except (OSError, RuntimeError, ValueError) as error:  # too long a name, ~nobody, a NUL
         raise InputError(f"{key}: cannot use that path ({first_line(error)}).") from None
 
@@ -48,12 +51,16 @@ def _has_splits(source: Source) -> bool:
     return is_hub_name(source.path) or hub.is_saved_data_set(Path(source.path).expanduser())
 
 
-def _files(source: Source, subset: str | None, split: str | None, key: str) -> list[File]:
+def _files(
+    source: Source, subset: str | None, split: str | None, key: str, pins: Pins
+) -> list[File]:
     if is_hub_name(source.path):
-        return hub.hub_files(source.path, source.subset or subset, source.split or split, key)
+        wanted = hub.HubSource(source.path, source.subset or subset, source.split or split, key)
+        return hub.hub_files(wanted, source.revision, pins)
     path = Path(source.path).expanduser()
-    if source.subset:
-        raise InputError(f"{key}: {path} is no Hub data set, so it has no subset. Remove that.")
+    if source.subset or source.revision:
+        field = "subset" if source.subset else "revision"
+        raise InputError(f"{key}: {path} is no Hub data set, so it has no {field}. Remove that.")
     if hub.is_saved_data_set(path):
         return hub.saved_files(path, source.split or split, key)
     if source.split:

@@ -13,12 +13,23 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from finetune.data.tokenizer import special_pattern
+from finetune.errors import BadRecord
 
 # The tokenizer needs about 100 bytes of memory a character, so longer texts go in parts.
 LONGEST_PART = 2**17
 WINDOW = 64
 CONTEXT = 16
 _BORDERS = (r"(?<=\w)(?= \w)", r"(?<=\S)(?=\s)", r"(?<=\w)(?=\W)", r"(?<=.)")
+# No token spans this character, and it gives none itself. Put inside a special token's text, it
+# keeps that as plain text. It is half of a surrogate pair, which no record may hold.
+BREAK = "\udfff"
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        raise BadRecord("it holds half of a \\u surrogate pair. Mend or remove it.") from None
 
 
 class Piece(NamedTuple):
@@ -45,7 +56,7 @@ class Splicer:
 
     def context(self, before: str) -> str:
         """As much of `before` as the tokens of what follows depend on."""
-        window = before[-WINDOW:]
+        window = before[-WINDOW:].rpartition(BREAK)[2]
         starts = [match.start() for match in self._specials.finditer(window)]
         return window[starts[-1] :] if starts else window[-CONTEXT:]
 
@@ -54,15 +65,16 @@ class Splicer:
         return Piece(self._anchors[0], text)
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int] | None]:
-        """Each piece's tokens, or None if one of them would take in some of the context."""
-        short = [piece.context + piece.text for piece in pieces if len(piece.text) <= LONGEST_PART]
-        batch = iter(self._ids(short) if short else ())
-        return [
-            self._behind(piece.context, next(batch))
-            if len(piece.text) <= LONGEST_PART
-            else self._encode_long(piece)
-            for piece in pieces
-        ]
+        """Each piece's tokens, or None if one of them would take in some of the context.
+
+        Equal pieces share one list.
+        """
+        # The text between a template's turns is the same in every conversation.
+        distinct = dict.fromkeys(pieces)
+        short = [p for p in distinct if len(p.text) <= LONGEST_PART and BREAK not in p.text]
+        batch = self._ids(list(map("".join, short))) if short else []
+        found = {p: self._behind(p.context, ids) for p, ids in zip(short, batch, strict=True)}
+        return [found[p] if p in found else self._encode_in_parts(p) for p in pieces]
 
     def _behind(self, context: str, ids: list[int]) -> list[int] | None:
         if not context:
@@ -76,6 +88,12 @@ class Splicer:
             if (ids := self.encode([Piece(anchor, text)])[0]) is not None:
                 return ids
         raise AssertionError("an empty context cannot change")
+
+    def _encode_in_parts(self, piece: Piece) -> list[int] | None:
+        first, *others = piece.text.split(BREAK)
+        if (ids := self._encode_long(piece._replace(text=first))) is None:
+            return None
+        return ids + [token for text in others for token in self.encode_apart(text)]
 
     def _encode_long(self, piece: Piece) -> list[int] | None:
         context, text = piece

@@ -1,8 +1,9 @@
 """Load a stock model and its tokenizer, or say why `model.name` is no use."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -16,12 +17,16 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
 )
 
 from finetune.errors import InputError, first_line
 from finetune.model.lora import ADAPTER_CONFIG
 from finetune.model.storage import store
 
+log = logging.getLogger(__name__)
+
+_PLAIN_TEXT = "two red ladders, 12 saws\nand a café"
 _CURE = (
     "Give a Hub name such as EleutherAI/pythia-14m, or a folder saved by transformers. "
     "A private model needs HF_TOKEN, and a first download needs the network."
@@ -66,15 +71,38 @@ def positions_of(architecture: PreTrainedConfig) -> int | None:
     return getattr(architecture.get_text_config(), "max_position_embeddings", None)
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str, repair: bool = True) -> PreTrainedTokenizerBase:
+    """Load the tokenizer as transformers does, or with `repair` as tokenizer.json has it if only
+    that keeps plain text whole.
+    """
     with _loading("tokenizer", name) as source:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if repair and not _keeps_plain_text(tokenizer):
+        tokenizer = _as_in_its_file(source, tokenizer)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or tokenizer.vocab_size < 8:
         raise InputError(f"model.name: {name!r} has no tokenizer files. Save them beside it.")
     if tokenizer.eos_token_id is None:
         raise InputError(f"model.name: the tokenizer of {name!r} has no eos_token. Give it one.")
     return tokenizer
+
+
+def _keeps_plain_text(tokenizer: PreTrainedTokenizerBase) -> bool:
+    ids = tokenizer(_PLAIN_TEXT, add_special_tokens=False)["input_ids"]
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip() == _PLAIN_TEXT
+
+
+def _as_in_its_file(source: str, loaded: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """A tokenizer's class rebuilds the pipeline in its own way, whatever tokenizer.json says."""
+    with suppress(Exception):  # there may be no such file, and the data check reports what is lost
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(source)
+        if tokenizer.eos_token and _keeps_plain_text(tokenizer):
+            log.warning(
+                "model.name: as a %s, its tokenizer loses text, so tokenizer.json is used as it is",
+                type(loaded).__name__,
+            )
+            return tokenizer
+    return loaded
 
 
 def load_model(name: str, matrices: torch.dtype = torch.float32) -> PreTrainedModel:

@@ -34,6 +34,8 @@ _NOT_WESTERN = re.compile(
 def find_encoding(opener: Opener, named: str | None = None) -> str:
     """A byte-order mark decides. A file that is not UTF-8 is in the `named` encoding or, if all
     of it reads as Western text, in Windows-1252. Anything else is broken UTF-8.
+
+    A file of ASCII bytes is in the `named` encoding too, which may be one of seven bits.
     """
     with opener() as file:
         block = file.read(BLOCK_BYTES)
@@ -43,18 +45,23 @@ def find_encoding(opener: Opener, named: str | None = None) -> str:
         if max(even, odd) > len(block) / 8 + 10 * min(even, odd):
             return "utf-16-le" if odd > even else "utf-16-be"
         decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        found = UTF8
+        found, is_ascii = UTF8, True
         while block:
             following = file.read(BLOCK_BYTES)
             text = decoder.decode(block, final=not following)
             if not text.isascii():
+                is_ascii = False
                 if named and find_undecoded(text) >= 0:
                     return named
                 if not named and (_DECODED.search(text) or _NOT_WESTERN.search(block)):
                     return UTF8
                 found = UTF8 if named else WESTERN
             block = following
-        return found
+        return named if named and is_ascii and _extends_ascii(named) else found
+
+
+def _extends_ascii(encoding: str) -> bool:
+    return b"{a, 1}\n".decode(encoding, "replace") == "{a, 1}\n"
 
 
 @contextmanager

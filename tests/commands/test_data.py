@@ -2,7 +2,10 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.data.support import WORDS, jsonl, write
+from tests.support import save_model, tiny_model
 
 
 def test_the_dump_has_each_example_in_input_order(cli, orders, tokenizer, tiny):
@@ -28,6 +31,29 @@ def test_the_dump_never_overwrites_the_data(cli, orders):
     before = orders.read_text()
     assert cli("data", "--dump", orders)[0] == 2
     assert orders.read_text() == before
+
+
+def test_the_dump_replaces_only_an_earlier_dump(cli):
+    assert cli("data", "--dump", "d.jsonl")[0] == cli("data", "--dump", "d.jsonl")[0] == 0
+    for name in ("base.yaml", write("notes.jsonl", Path("d.jsonl").read_text() + "mine\n")):
+        before = Path(name).read_text()
+        status, _, err = cli("data", "--dump", name)
+        assert (status, Path(name).read_text()) == (2, before)
+        assert "is no earlier dump" in err
+
+
+def test_a_model_that_cannot_pack_is_shown_with_an_example_a_row(cli, tokenizer):
+    save_model(tiny_model("bloom"), tokenizer, "bloom")
+    status, out, err = cli("data", "model.name=bloom", "data.eval_fraction=0", "--json")
+    report = json.loads(out)
+    assert (status, report["packing"], report["train_rows"]) == (0, False, report["examples"])
+    assert "data.packing: turned off" in err
+
+
+@pytest.mark.parametrize("key", ["model.name", "data.train", "data.chat_template", "output"])
+def test_the_home_of_an_unknown_user_is_named(cli, key):
+    status, _, err = cli("data", f"{key}=~nosuchuser/x")
+    assert status == 2 and f"{key} cannot be" in err and "no such user" in err
 
 
 def test_trained_text_is_green_on_a_terminal(cli, monkeypatch):

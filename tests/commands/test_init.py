@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -72,3 +73,13 @@ def test_bad_input_writes_nothing(init, arguments, message):
     status, _, err = init(*arguments)
     assert (status, message in err) == (2, True), err
     assert [path.read_text() for path in Path().glob("*.yaml")] == ["mine"]
+
+
+def test_a_chat_model_gets_its_prompts_in_its_template(init, tokenizer):
+    tuned = copy.copy(tokenizer)
+    tuned.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    save_model(tiny_model(), tuned, "tuned")
+    for name, more in {"chat": [], "completion": ["data.format=completion"]}.items():
+        assert init(f"--to={name}.yaml", "--model=tuned", *more)[0] == 0
+        assert load_config(f"{name}.yaml").data.format == name
+    assert init()[0] == 0 and load_config("finetune.yaml").data.format == "auto"

@@ -20,11 +20,26 @@ def _entries(files):
     ]
 
 
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
 def _answer(repositories, url, form):
-    match = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", url.path)
+    """Returns an error code, the body, and the commit that the request's revision stands for."""
+    match = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", url.path)
     if not match or match[2] not in repositories:
-        return "RepoNotFound", b""
-    files, action, path = repositories[match[2]], match[3], unquote(match[4] or "")
+        return "RepoNotFound", b"", COMMIT
+    history = repositories[match[2]]
+    history = history if isinstance(history, list) else [history]
+    revisions = {commit_of(files): files for files in history} | {"main": history[-1]}
+    if not (files := revisions.get(match[4] or "main")):
+        return "RevisionNotFound", b"", COMMIT
+    return *_content(match[2], files, match[3], unquote(match[5] or ""), url, form), commit_of(
+        files
+    )
+
+
+def _content(name, files, action, path, url, form):
     if action == "resolve":
         return (None, files[path]) if path in files else ("EntryNotFound", b"")
     if action == "paths-info":
@@ -38,21 +53,21 @@ def _answer(repositories, url, form):
             if entry["path"].startswith(start) and (deep or "/" not in entry["path"][len(start) :])
         ]
     else:
-        found = {"id": match[2], "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+        found = {"id": name, "sha": commit_of(files), "siblings": [{"rfilename": n} for n in files]}
     return None, json.dumps(found).encode()
 
 
 @contextmanager
 def serve(repositories):
-    """`repositories`: each one's files by their paths. Yields the address."""
+    """`repositories`: each one's files by their paths, or a list of such commits. Yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-            error, body = _answer(repositories, urlsplit(self.path), form)
+            error, body, commit = _answer(repositories, urlsplit(self.path), form)
             self.send_response(404 if error else 200)
             self.send_header("X-Error-Code", error or "")
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", hashlib.sha256(body).hexdigest()[:40])
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()

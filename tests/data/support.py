@@ -37,6 +37,10 @@ def encode(tokenizer, *records, **config):
     return [(e.input_ids.tolist(), e.labels.tolist()) for e in data.train], data.sources[0]
 
 
+def findings(account):
+    return {(found["kind"], found["subject"]): found["count"] for found in account["findings"]}
+
+
 def trained_text(tokenizer, labels):
     return tokenizer.decode([label for label in labels if label != -100])
 

@@ -302,3 +302,15 @@ def test_a_parquet_record_past_the_limit_is_refused(tokenizer):
     name = write("d.parquet", parquet({"text": ["a", "x" * (MOST_CHARACTERS + 1)]}))
     with pytest.raises(InputError, match=r"d.parquet:2: .*limit of 33,554,432 characters"):
         load(tokenizer, name)
+
+
+@pytest.mark.parametrize("encoding", ["iso2022_jp", "hz", "utf-7"])
+def test_an_encoding_of_seven_bits_is_read_as_it_is_named(tokenizer, encoding):
+    table = "prompt,completion\nq,\u65e5\u672c\n"
+    names = [write("a.csv", table.encode(encoding)), write("b.csv", table)]
+    assert show(tokenizer, names, encoding=encoding) == ["q[\u65e5\u672c</s>]"] * 2
+
+
+def test_an_ascii_file_is_not_read_as_the_utf_16_that_is_named(tokenizer):
+    name = write("a.csv", "prompt,completion\nq,a\n")
+    assert show(tokenizer, name, encoding="utf-16-le") == ["q[a</s>]"]

@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import datasets
@@ -9,7 +11,7 @@ import pytest
 from finetune.data.files import find_files
 from finetune.data.sources import is_hub_name
 from finetune.errors import InputError
-from tests.data.mock_hub import serve
+from tests.data.mock_hub import commit_of, serve
 from tests.data.support import chat, jsonl, load, show, write
 from tests.data.test_readers import parquet
 
@@ -23,6 +25,8 @@ def test_folders_and_globs_give_their_files_in_order():
     for name in [*reversed(wanted), "set[1]/.hidden", "set[1]/README.md"]:
         write(name, "")
     assert names("set[1]") == wanted
+    assert names("set[1]/*.jsonl") == names("set[1]/[a].jsonl") == [wanted[0]]
+    assert names(Path("set[1]/deep/*").absolute()) == [str(Path(wanted[2]).absolute())]
     assert names("*/*.txt") == [wanted[1]]
     assert names("set[1]/README.md") == ["set[1]/README.md"]
 
@@ -122,7 +126,16 @@ for keys in json.loads(sys.argv[1]):
 """
 
 
-def test_hub_data_sets_are_read_by_subset_and_split(tiny, monkeypatch, tmp_path):
+@pytest.fixture
+def own_hub_cache(monkeypatch, tmp_path):
+    for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def test_hub_data_sets_are_read_by_subset_and_split(tiny, monkeypatch, own_hub_cache):
     commands = [
         ["data.train=shop/tables", "data.subset=table", "data.eval=shop/tables"],
         ["data.train=[{path: shop/tables, subset: table, split: test}, shop/packed]"],
@@ -130,11 +143,6 @@ def test_hub_data_sets_are_read_by_subset_and_split(tiny, monkeypatch, tmp_path)
         ["data.train=shop/tables", "data.subset=more", "data.split=dev"],
         ["data.train=shop/missing"],
     ]
-    for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serve(HUB) as address:
         monkeypatch.setenv("HF_ENDPOINT", address)
         keys = json.dumps([[f"model.name={tiny}", *command] for command in commands])
@@ -151,3 +159,46 @@ def test_hub_data_sets_are_read_by_subset_and_split(tiny, monkeypatch, tmp_path)
     assert "no split 'dev'. Set data.split to one of: train" in done.stderr
     assert "shop/missing is no file or folder here, and cannot be loaded from" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+FIRST, SECOND = ({"train.csv": f"text\n{word} a\n{word} b\n".encode()} for word in ("red", "two"))
+RESUMES = """
+import json, sys, datasets, huggingface_hub
+from finetune.cli import main
+datasets.config.USE_PARQUET_EXPORT = False
+for line in sys.stdin:
+    huggingface_hub.HfFileSystem.clear_instance_cache()
+    print(main([*json.loads(line), "--json"]), flush=True)
+"""
+
+
+def test_a_run_keeps_its_commit_of_a_hub_data_set_and_resumes_offline(
+    base, monkeypatch, own_hub_cache
+):
+    Path("c.json").write_text(json.dumps(base | {"data.train": "shop/moving"}, default=str))
+    commits = [FIRST]
+
+    def command(name, *keys):
+        process.stdin.write(json.dumps([name, "--config=c.json", "parity.every=0", *keys]) + "\n")
+        process.stdin.flush()
+        report = json.loads(process.stdout.readline())
+        assert report and process.stdout.readline() == "0\n"
+        return report
+
+    def first_word(*keys):
+        return "".join(span["text"] for span in command("data", *keys)["samples"][0]).split()[0]
+
+    with ExitStack() as online:
+        monkeypatch.setenv("HF_ENDPOINT", online.enter_context(serve({"shop/moving": commits})))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", RESUMES], **pipes) as process:
+            command("train", "train.steps=1")
+            commits.append(SECOND)
+            shutil.rmtree("cache")  # as on another machine
+            assert (first_word(), first_word("output=other")) == ("red", "two")
+            older = f"data.train={{path: shop/moving, revision: {commit_of(FIRST)}}}"
+            assert first_word("output=other", older) == "red"
+            online.close()
+            assert command("train", "train.steps=2")["resumes"]
+    pins = json.loads(Path("run/run.json").read_text())["identity"]["pins"]
+    assert pins["revisions"] == {"shop/moving@main": commit_of(FIRST)}

@@ -29,7 +29,7 @@ MOVING = (
     "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
     "{{ messages[0].content if messages[0].role == 'user' }}"
 )
-WORDS = st.sampled_from([" ", "\n", "  ", "send", " red", "s", "é", ":", "{0}", "</s>", "12"])
+WORDS = st.sampled_from([" ", "\n", "  ", "send", " red", "s", "é", ":", "{0}", "<think>", "12"])
 TEXTS = st.lists(WORDS, min_size=1, max_size=5).map("".join).filter(str.strip)
 
 
@@ -88,9 +88,10 @@ def test_the_plain_template_has_one_bos_if_the_tokenizer_gives_one(tokenizer, se
         assert (ids.count(1), ids[0] == 1) == (count, count)
 
 
-def test_answers_are_found_in_the_final_rendering_when_earlier_turns_are_rewritten(tokenizer):
+def test_an_answer_that_a_later_turn_rewrites_is_trained_as_it_was_generated(tokenizer):
     assert shown(tokenizer, FORGETFUL, chat("a", "hm|a", "a", "so|b")) == [
-        "<s>user\na</s>\n<s>assistant\n[a</s>]\n<s>user\na</s>\n<s>assistant\n[so|b</s>]\n"
+        "<s>user\na</s>\n<s>assistant\n[hm|a</s>]",
+        "<s>user\na</s>\n<s>assistant\na</s>\n<s>user\na</s>\n<s>assistant\n[so|b</s>]\n",
     ]
 
 
@@ -109,7 +110,8 @@ def test_a_prompt_that_opens_the_answer_is_kept_as_it_is(tokenizer, answer):
 def test_a_template_without_an_end_token_still_teaches_to_stop(tokenizer):
     source = template("{{ m.role }}\n{{ m.content }}\n", "assistant\n")
     assert shown(tokenizer, source, chat("q", "a", "r", "b")) == [
-        "user\nq\nassistant\n[a]\nuser\nr\nassistant\n[b</s>]"
+        "user\nq\nassistant\n[a</s>]",
+        "user\nq\nassistant\na\nuser\nr\nassistant\n[b</s>]",
     ]
 
 
@@ -163,8 +165,33 @@ def test_a_template_that_fails_is_named(tokenizer, source, message):
 def test_a_named_template_must_be_used(tokenizer):
     with pytest.raises(InputError, match=r"data.chat_template: no source is a chat"):
         encode(tokenizer, {"prompt": "q", "completion": "a"}, chat_template="plain")
-    with pytest.raises(InputError, match=r"data.chat_template: chatml: cannot read it"):
-        encode(tokenizer, chat("q", "a"), chat_template="chatml")
+    with pytest.raises(InputError, match=r"data.template_kwargs: no source is a chat"):
+        encode(tokenizer, {"prompt": "q", "completion": "a"}, template_kwargs={"a": 1})
+    with pytest.raises(InputError, match=r"data.chat_template: vicuna: cannot read it.*chatml"):
+        encode(tokenizer, chat("q", "a"), chat_template="vicuna")
+
+
+def test_a_prompt_that_depends_on_a_message_is_never_taken_from_another_conversation(tokenizer):
+    source = (
+        HEADED + "{{ '(brief)' if add_generation_prompt and '/brief' in messages[-1].content }}"
+    )
+    records = write("d.jsonl", jsonl(chat("q", "a"), chat("q /brief", "a")))
+    plain, brief = show(with_template(tokenizer, source), records)
+    assert plain == "<s>user\nq</s>\n<s>assistant\n[a</s>]\n"
+    assert brief == "<s>user\nq /brief</s>\n<s>assistant\n(brief)[a</s>]"
+
+
+def test_a_system_message_or_a_call_that_a_template_drops_only_in_some_places_is_refused(tokenizer):
+    record = chat("q", "a", "r", "b")
+    record["messages"].insert(2, {"role": "system", "content": "s"})
+    first_only = HEADED.replace("m.content", "m.content if m.role != 'system' or loop.first")
+    with pytest.raises(InputError, match="no place for a later system message"):
+        shown(tokenizer, first_only, record)
+    record = chat("q", "")
+    record["messages"][1]["tool_calls"] = [{"name": "f"}, {"name": "g"}]
+    one_call = HEADED.replace("m.content", "m.tool_calls[0] if m.tool_calls else m.content")
+    with pytest.raises(InputError, match="no place for several tool calls in one message"):
+        shown(tokenizer, one_call, record)
 
 
 def test_a_long_conversation_loses_its_oldest_part_and_keeps_the_last_answer(sentencepiece):

@@ -1,0 +1,163 @@
+"""The data check: decode a sample of the built examples, and hold it against its records.
+
+The token cache keeps a few records beside their tokens, so the check runs at every start. It does
+not use the code that split them: prompts come from the tokenizer's own `apply_chat_template`.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from finetune.data.examples import unmark
+from finetune.data.formats import Chat, Pair
+from finetune.data.lossy import RoundTrip, composed
+from finetune.data.messages import REASONING, Message
+from finetune.data.render import TemplateSource
+from finetune.data.template import Template
+from finetune.data.tokenizer import leading_ids
+from finetune.data.turns import holds, squash
+
+MAX_RECORDS = 32
+MAX_TOKENS = 100_000
+MAX_TURNS = 4  # of a conversation: its first and last ones
+MAX_OPENER = 32  # tokens with which a prompt may begin the answer
+
+Answer = tuple[list[int], list[int]]  # all tokens before a run of trained ones, and that run
+
+
+class Specimen(TypedDict):
+    """A record, and the place of its examples in the token cache."""
+
+    file: int
+    line: int
+    variety: str  # records of one variety take the same path through the encoder
+    start: int
+    lengths: list[int]
+    sample: list[Any]  # the fields of a Chat, or of a Pair
+    lacks_reasoning: bool  # which has been counted and warned of
+
+
+def choose_specimens(specimens: list[Specimen]) -> list[Specimen]:
+    """Take one of each variety, and then a seeded draw of the others, within the limits."""
+    firsts = {specimen["variety"]: i for i, specimen in reversed(list(enumerate(specimens)))}
+    drawn = np.random.default_rng(0).permutation(len(specimens)).tolist()
+    chosen: list[int] = []
+    tokens = 0
+    for index in dict.fromkeys([*sorted(firsts.values()), *drawn]):
+        size = sum(specimens[index]["lengths"])
+        if len(chosen) < MAX_RECORDS and (tokens + size <= MAX_TOKENS or not chosen):
+            chosen.append(index)
+            tokens += size
+    return [specimens[index] for index in sorted(chosen)]
+
+
+class DataCheck:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: Template, source: TemplateSource
+    ) -> None:
+        self._tokenizer, self._template, self._source = tokenizer, template, source
+        self._trip = RoundTrip(tokenizer)
+        self._lead = leading_ids(tokenizer)
+
+    def fault(self, specimen: Specimen, tokens: NDArray[np.int32]) -> str | None:
+        """Say how the record's examples differ from it, or return None if they do not."""
+        ends = specimen["start"] + np.cumsum(specimen["lengths"])
+        answers = [
+            answer
+            for end, length in zip(ends, specimen["lengths"], strict=True)
+            for answer in _answers(tokens[end - length : end])
+        ]
+        if len(fields := specimen["sample"]) == len(Pair._fields):
+            return next(self._pair_faults(Pair(*fields), answers), None)
+        return next(self._chat_faults(Chat(*fields), answers, specimen["lacks_reasoning"]), None)
+
+    def _pair_faults(self, pair: Pair, answers: list[Answer]) -> Iterator[str]:
+        yield from self._tokenizer_faults([pair.prompt or "", pair.completion])
+        if len(answers) != 1:
+            yield f"it has one answer, and {len(answers)} are trained"
+        [(prompt, answer)] = answers
+        expected = self._trip.encode(pair.prompt or "")
+        if pair.prompt and prompt not in (expected, self._lead + expected):
+            yield "the tokens before its answer are not those of its prompt"
+        eos = self._tokenizer.eos_token
+        trained = squash(self._trip.decode(answer)).removesuffix(eos)
+        if trained != squash(composed(pair.completion)).removesuffix(eos):
+            yield "the trained tokens are not its text"
+        if pair.prompt is not None and answer[-1] != self._tokenizer.eos_token_id:
+            yield "its answer does not end in the EOS"
+
+    def _chat_faults(
+        self, chat: Chat, answers: list[Answer], lacks_reasoning: bool
+    ) -> Iterator[str]:
+        yield from self._tokenizer_faults([text for m in chat.messages for text in _texts(m)])
+        if len(answers) != len(turns := chat.turns):
+            yield f"it has {len(turns)} answers, and {len(answers)} are trained"
+        stops = self._tokenizer.convert_tokens_to_ids(self._template.end_tokens)
+        stops = {*stops, self._tokenizer.eos_token_id}
+        for turn in dict.fromkeys([*turns[: MAX_TURNS // 2], *turns[-MAX_TURNS // 2 :]]):
+            name, message = f"message {turn + 1}", chat.messages[turn]
+            following = self._following(chat, turn, answers)
+            if len(following) != 1:
+                yield f"{name} is not trained once after the prompt that inference gives"
+            [(prompt, answer)] = following
+            if answer[-1] not in stops or not stops.isdisjoint(answer[:-1]):
+                yield f"{name} does not end at its first stop token"
+            trained, opening = self._trip.decode(answer), self._trip.decode(prompt[-MAX_OPENER:])
+            for text in _texts(message, lacks_reasoning):
+                if not holds(trained, _behind(opening, composed(text))):
+                    yield f"some of {name} is not among its trained tokens"
+
+    def _following(self, chat: Chat, turn: int, answers: list[Answer]) -> list[Answer]:
+        """Return the trained answers that follow the prompt of inference for this turn."""
+        renderer, history = self._template.renderer, chat.messages[:turn]
+        source = self._source
+        if isinstance(source, dict):
+            source = source["tool_use" if chat.tools and "tool_use" in source else "default"]
+        prompt = self._tokenizer.apply_chat_template(
+            list(map(renderer.dialect.spell, history)),
+            chat.tools,
+            chat_template=source,
+            add_generation_prompt=True,
+            tokenize=False,
+            **{**renderer.clock, **chat.variables},
+        )
+        expected, escaped = self._trip.encode(prompt), list[str]()
+        self._template.markers.escape([history, chat.tools], escaped)
+        if not escaped:
+            return [answer for answer in answers if answer[0] == expected]
+        # The stock tokenizer reads a marker inside a message as its token, so compare the texts.
+        text = squash(self._trip.decode(expected))
+        return [answer for answer in answers if squash(self._trip.decode(answer[0])) == text]
+
+    def _tokenizer_faults(self, texts: list[str]) -> Iterator[str]:
+        if not all(map(self._trip.keeps, filter(None, texts))):
+            yield "the tokenizer changes its text"
+
+
+def _answers(marked: NDArray[np.int32]) -> Iterator[Answer]:
+    """Yield each run of trained tokens, after all the tokens that come before it."""
+    ids = unmark(marked).tolist()
+    edges = np.flatnonzero(np.diff(marked >= 0, prepend=False, append=False))
+    for start, end in edges.reshape(-1, 2).tolist():
+        yield ids[:start], ids[start:end]
+
+
+def _behind(prompt: str, text: str) -> str:
+    """Remove the start of `text` that the prompt has written already, such as `<think>`."""
+    prompt, text = prompt.rstrip(), text.lstrip()
+    lengths = range(min(len(prompt), len(text)), -1, -1)
+    return text[next(length for length in lengths if prompt.endswith(text[:length])) :]
+
+
+def _texts(message: Message, lacks_reasoning: bool = False) -> list[str]:
+    """Return a message's content, its reasoning, and the names and plain words in its calls."""
+    texts = [message["content"], "" if lacks_reasoning else message.get(REASONING, "")]
+    for call in message.get("tool_calls", ()):
+        values = call["function"]["arguments"].values()
+        # Templates quote other values in ways of their own.
+        words = [v for v in values if isinstance(v, str) and v.replace(" ", "").isalnum()]
+        texts += call["function"]["name"], *words
+    return texts

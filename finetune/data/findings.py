@@ -1,0 +1,117 @@
+"""What a source's records say and training does not honour. Each kind is counted and warned of."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from finetune.text import gist
+
+MAX_SUBJECTS = 12  # of one kind; any further ones are counted together
+_OTHERS = "\0others"
+
+# Each kind's unit, what is said of that many, and the fix.
+_MESSAGES = {
+    "unused_column": (
+        "record",
+        "whose layout leaves out the column {subject}, which holds text",
+        "To use it, add it to the list data.columns.prompt, or name it as data.columns.reasoning; "
+        "to leave it out without this warning, add it to data.columns.ignore",
+    ),
+    "preference_pair": (
+        "record",
+        "with a preference pair, 'chosen' and 'rejected', which is left out",
+        "To train the preferred answers, set data.columns.completion=chosen and name the prompt's "
+        "column as data.columns.prompt",
+    ),
+    "unknown_key": ("message", "with the unknown key {subject}, which is ignored", ""),
+    "prompt_marked_trained": (
+        "message",
+        "marked for training but not the assistant's, and so not trained",
+        "data.train_on=all trains every token",
+    ),
+    "mask_overridden": (
+        "answer",
+        "marked as not to be trained, and trained all the same, as data.train_on is all",
+        "",
+    ),
+    "answer_without_prompt": (
+        "conversation",
+        "opening with an answer, which has no prompt and is not trained",
+        "Put a system or user message before it",
+    ),
+    "no_place_for_reasoning": (
+        "answer",
+        "trained without the reasoning, for which the chat template has no place",
+        "data.reasoning=inline trains it in <think> tags before the answer, and "
+        "data.reasoning=drop leaves it out without this warning",
+    ),
+    "thinking_is_off": (
+        "answer",
+        "trained without the reasoning, as the chat template's prompt turns thinking off",
+        "{switch}",
+    ),
+    "reasoning_after_closed_block": (
+        "answer",
+        "with reasoning in the text, trained after a prompt that turns thinking off",
+        "{switch}",
+    ),
+    "marker_as_text": (
+        "occurrence",
+        "of the turn marker {subject} inside a message, trained as text and not as that token",
+        "",
+    ),
+    "unread_variable": (
+        "record",
+        "with {subject} in chat_template_kwargs, a variable that the chat template does not read",
+        "",
+    ),
+    "bare_prompt": (
+        "record",
+        "trained as bare text, although this model has a chat template",
+        "Set data.format=chat to use the template, or data.format=completion to keep bare text",
+    ),
+    "lost_characters": (
+        "record",
+        "from which the tokenizer drops or changes the character {subject}",
+        "Replace it in the data, or use a model whose tokenizer has it",
+    ),
+}
+REASONING_LEFT_OUT = ("no_place_for_reasoning", "thinking_is_off")
+
+
+class Finding(NamedTuple):
+    kind: str
+    subject: str = ""  # a column, a key, a token or a variable
+
+
+@dataclass
+class Findings:
+    """How often each finding was made, and in which file and line first."""
+
+    counts: dict[Finding, int] = field(default_factory=dict)
+    first: dict[Finding, tuple[int, int]] = field(default_factory=dict)
+
+    def add(self, finding: Finding, file: int, line: int, count: int = 1) -> None:
+        if finding not in self.counts:
+            if sum(known.kind == finding.kind for known in self.counts) >= MAX_SUBJECTS:
+                finding = finding._replace(subject=_OTHERS)
+            self.first.setdefault(finding, (file, line))
+        self.counts[finding] = self.counts.get(finding, 0) + count
+
+    def update(self, later: "Findings") -> None:
+        for finding, count in later.counts.items():
+            self.add(finding, *later.first[finding], count)
+
+    def as_json(self) -> list[list[Any]]:
+        """Return each finding as its kind, subject, count, file and line."""
+        return [[*finding, count, *self.first[finding]] for finding, count in self.counts.items()]
+
+
+def describe_finding(finding: Finding, count: int, first: str) -> str:
+    """`first` names the file and line of the first occurrence."""
+    unit, what, fix = _MESSAGES[finding.kind]
+    subject = "(various others)" if finding.subject == _OTHERS else gist(finding.subject, 60)
+    switch = "Set the template's variable for thinking in data.template_kwargs"
+    if finding.subject:
+        switch = f"Set data.template_kwargs.{finding.subject}=true, and no record's to false"
+    counted = f"{count:,} {unit}{'s' * (count != 1)} {what.format(subject=subject)}"
+    return f"{counted} (first at {first})" + (f". {fix.format(switch=switch)}" if fix else "")
