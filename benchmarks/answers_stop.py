@@ -22,14 +22,11 @@ from finetune.model.lora import save_adapter, saved_weights, set_trained_tokens
 from finetune.prepare import prepare
 from finetune.trainer import Trainer
 
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 SETTINGS = {
     "model.name": "HuggingFaceTB/SmolLM2-135M",
     "data.train": str(Path(__file__).resolve().parents[1] / "data" / "orders.jsonl"),
     "data.format": "chat",
+    "data.chat_template": "chatml",
     "data.max_length": 256,
     "lora.rank": 16,
     "train.lr": 5e-4,
@@ -92,7 +89,5 @@ if __name__ == "__main__":
     parser.add_argument("--max-new-tokens", type=int, default=96)
     args = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (template := Path(scratch, "chatml.jinja")).write_text(CHATML)
-        settings = SETTINGS | {"data.chat_template": str(template)}
-        config = apply_overrides(settings, args.overrides)
+        config = apply_overrides(SETTINGS, args.overrides)
         compare(config, args.answers, args.max_new_tokens, Path(scratch))

@@ -19,9 +19,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
-from finetune.config import apply_overrides, load_config
+from finetune.config import apply_overrides, load_config, to_yaml
 from finetune.errors import InputError, ParityError, RunError
 from finetune.run.metrics import read_metrics
 from finetune.run.record import read_values
@@ -130,7 +128,7 @@ def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = N
         settings = load_config(str(_path(config, "config")), values=values)
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         path = Path(scratch, "config.yaml")
-        path.write_text(yaml.safe_dump(settings.model_dump(mode="json")))
+        path.write_text(to_yaml(settings.model_dump(mode="json")), encoding="utf-8")
         _call("train", "--config", path)
     return Run(Path(settings.output).expanduser().absolute())
 

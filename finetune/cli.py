@@ -123,10 +123,8 @@ def _data(args: Namespace) -> Report:
     config = load_config(args.config, args.overrides)
     with importing():
         from finetune.commands.data import preview, render
-        from finetune.model.load import load_architecture, load_tokenizer
 
-    load_architecture(config.model.name)
-    return Report(preview(config, load_tokenizer(config.model.name), args.dump), render)
+    return Report(preview(config, args.dump), render)
 
 
 def _plan(args: Namespace) -> Report:

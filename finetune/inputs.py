@@ -113,14 +113,16 @@ class Inputs(NamedTuple):
         return model
 
 
-def load_inputs(config: Config, pins: Pins | None = None) -> Inputs:
-    """`pins` are those of the run's first start, if this is a later one."""
+def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) -> Inputs:
+    """`pins` are those of the run's first start, if this is a later one. With `legacy`, the
+    tokenizer and the tokens are those that a run of format 1 had.
+    """
     group = join_group(needs_device=False)
     with group.together():
         resolve_precision(config.train.precision, group.device)
         architecture = load_architecture(config.model.name)
-        tokenizer = load_tokenizer(config.model.name)
-        data = load_data(config.data, tokenizer, pins)
+        tokenizer = load_tokenizer(config.model.name, repair=not legacy)
+        data = load_data(config.data, tokenizer, pins, legacy)
     packable = group.on_main(lambda: can_pack(config, architecture))
     with group.together():
         corpus = build_corpus(

@@ -181,7 +181,7 @@ def test_every_hint_names_a_key_that_exists():
 @pytest.mark.parametrize("name", ["~nosuchuser/x.yaml", "x" * 5000], ids=["user", "length"])
 def test_an_impossible_path_is_a_missing_config(command, name):
     status, _, err = command("train", "--config", name)
-    assert (status, "no such file" in err) == (2, True)
+    assert (status, "no such user" in err if name[0] == "~" else "no such file" in err) == (2, True)
 
 
 def test_a_path_comes_before_configs_which_comes_before_the_shipped_ones():

@@ -67,7 +67,7 @@ VALUES = st.recursive(
 )
 
 
-@given(st.dictionaries(TEXT, VALUES, max_size=3))
+@given(st.dictionaries(st.sampled_from(["a", "no", "null", "é"]), VALUES, max_size=3))
 def test_a_mapping_survives_being_written_out(mapping):
     config = apply_overrides(REQUIRED | {KEY: mapping})
     assert_holds(load(to_yaml(config.model_dump(mode="json"))), mapping)

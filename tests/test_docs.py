@@ -7,6 +7,7 @@ import pytest
 
 from finetune.arguments import parse
 from finetune.config import apply_overrides
+from finetune.config.mappings import mapping_of
 from finetune.config.schema import dotted_keys
 from tests.support import ROOT
 
@@ -34,6 +35,7 @@ def test_keys_exist_and_commands_parse(page):
     sections = "|".join({key.partition(".")[0] for key in dotted_keys()})
     named = set(re.findall(rf"`((?:{sections})\.[a-z_.]*[a-z])[`=]", text))
     files = {name for name in named if name.endswith((".py", ".json"))}
+    named = {mapping_of(name) or name for name in named}
     assert named - files <= set(dotted_keys())
     for block in re.findall("```sh\n(.*?)```", text, re.DOTALL):
         for line in re.findall(

@@ -15,6 +15,7 @@ from finetune.data.corpus import Corpus, build_corpus
 from finetune.data.examples import Examples
 from finetune.errors import InputError
 from finetune.inputs import load_inputs, require_positions
+from finetune.model.finite import require_finite_weights
 from finetune.model.load import filled_model, load_architecture, load_model
 from finetune.model.storage import loading_dtype
 
@@ -33,7 +34,11 @@ class Workload(NamedTuple):
     def model(self, config: Config, device: torch.device) -> PreTrainedModel:
         if self.shape:
             return random_model(self.shape, config, device)
-        return load_model(config.model.name, loading_dtype(config, self.architecture(config).dtype))
+        model = load_model(
+            config.model.name, loading_dtype(config, self.architecture(config).dtype)
+        )
+        require_finite_weights(model, config.model.name)
+        return model
 
     def corpus(self, config: Config) -> Corpus:
         published = self.architecture(config)

@@ -30,8 +30,12 @@ def restore(checkpoint: Checkpoint, engine: Engine) -> None:
     """The weights are the centred ones, so centring is restored with them."""
     history = checkpoint.state.history
     ensure_state(engine.optimizer)
+    # Format 1 has no token rows. They start as the base model's, with moments of zero.
+    fresh = {
+        name for name in engine.weights if checkpoint.version == 1 and name.endswith(".token_rows")
+    }
     with engine.group.together():
-        tensors.read_parts(checkpoint.path, checkpoint.parts, engine)
+        tensors.read_parts(checkpoint.path, checkpoint.parts, engine, fresh)
     set_updates(engine.optimizer, history.step - history.skipped_steps)
     engine.loss_scale = replace(checkpoint.state.loss_scale)
 

@@ -6,7 +6,7 @@ whole, so any number of processes can read what any other number wrote.
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -101,13 +101,15 @@ def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def read_parts(folder: Path, parts: int, engine: Engine) -> None:
-    """Fill in what this process holds of the weights and moments."""
+def read_parts(folder: Path, parts: int, engine: Engine, fresh: Container[str] = ()) -> None:
+    """Fill in what this process holds of the weights and moments, but for the `fresh` weights."""
     for kind in KINDS:
         with ExitStack() as stack:
             paths = [folder / file_name(kind, part) for part in range(parts)]
             files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-            live = list(_held(engine, kind))
+            live = [
+                found for found in _held(engine, kind) if found[0].partition(":")[0] not in fresh
+            ]
             if odd := sorted({name for name, _, _ in live} ^ set(files[0].keys())):
                 raise _misfit(folder, odd[0])
             for name, held, rows in live:

@@ -9,6 +9,7 @@ from typing import Any
 from finetune.commands.train import train
 from finetune.config import Config, with_values
 from finetune.device import half_precision
+from finetune.distributed import join_group
 from finetune.errors import InputError
 from finetune.inputs import load_inputs
 from finetune.model.lora import merge_adapters
@@ -48,6 +49,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     _require_own(folder)
     if config.train.max_minutes:
         raise InputError("train.max_minutes: compare has to finish every run. Unset it.")
+    join_group()  # which refuses a GPU that torch cannot use
     inputs = load_inputs(config)
     device, corpus = inputs.group.device, inputs.corpus
     if not corpus.eval:

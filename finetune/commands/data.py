@@ -24,7 +24,7 @@ from finetune.data.fit import Tally
 from finetune.data.load import Loaded, load_data
 from finetune.errors import InputError
 from finetune.inputs import can_pack
-from finetune.model.load import load_architecture
+from finetune.model.load import load_architecture, load_tokenizer
 from finetune.run.pins import stored_pins
 from finetune.text import printable, table
 
@@ -36,13 +36,12 @@ _DUMPED_LINE = re.compile(rb'\{"input_ids": \[[\d, ]*\], "labels": \[[-\d, ]*\]\
 GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
-def preview(
-    config: Config, tokenizer: PreTrainedTokenizerBase, dump: Path | None
-) -> dict[str, Any]:
+def preview(config: Config, dump: Path | None) -> dict[str, Any]:
     """The rows are those that a run in `config.output` would use, also on resuming."""
     if dump:
         _require_dump_target(dump)
     architecture = load_architecture(config.model.name)
+    tokenizer = load_tokenizer(config.model.name)
     data = load_data(config.data, tokenizer, stored_pins(config))
     packed = with_values(config, {"data.packing": can_pack(config, architecture)})
     corpus = build_corpus(data.train, data.eval, packed)

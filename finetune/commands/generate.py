@@ -58,9 +58,8 @@ def generate(
         raise InputError(f"--base: {source} does not say what it was trained from. Leave it out.")
     form, text = _choose_format(result, request), request.prompt
     if form == "chat":
-        text = render_prompt(
-            tokenizer, text, request.system, "--system" if request.system else "--prompt"
-        )
+        asker, date = "--system" if request.system else "--prompt", origin and origin.template_date
+        text = render_prompt(tokenizer, text, request.system, asker, date or None)
     ends = tokenizer.convert_ids_to_tokens([*end_tokens(model), tokenizer.eos_token_id])
 
     def ask(title: str, model: PreTrainedModel, own: PreTrainedTokenizerBase) -> dict[str, Any]:

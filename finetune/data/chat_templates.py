@@ -15,12 +15,13 @@ from finetune.config.document import MOST_BYTES
 from finetune.config.schema import DataConfig
 from finetune.data.render import Renderer, TemplateSource
 from finetune.data.sources import is_hub_name
-from finetune.data.tokenizer import NAMED_TEMPLATES, leading_ids
+from finetune.data.tokenizer import leading_ids
 from finetune.errors import InputError, first_line
 from finetune.system.decode import read_text
 
 log = logging.getLogger(__name__)
 
+NAMED_TEMPLATES = ("auto", "plain")
 _CHATML_TOKENS = {"<|im_start|>": True, "<|im_end|>": True}
 _FILE_ENDING = re.compile(r"\.(jinja2?|j2|txt|json)$", re.IGNORECASE)
 _CHOICES = "Give auto, plain, chatml, a file that holds a Jinja template, or a model that has one."

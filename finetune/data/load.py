@@ -9,7 +9,6 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import Columns, DataConfig, Source
 from finetune.data.account import Account, describe_check, make_account, report_account
-from finetune.data.account import describe_changes as describe_changes
 from finetune.data.build import Builder
 from finetune.data.cache import Cached
 from finetune.data.chat_templates import choose_template

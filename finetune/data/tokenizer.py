@@ -11,8 +11,6 @@ from finetune.text import listing
 
 log = logging.getLogger(__name__)
 
-NAMED_TEMPLATES = ("auto", "plain")
-
 
 def add_special_tokens(
     tokenizer: PreTrainedTokenizerBase, tokens: list[str], for_template: Mapping[str, bool]

@@ -28,6 +28,9 @@ def write_run_report(
         ).format(**parity)
     else:
         tone, verdict = "good", "The run matched the reference in every parity check."
+    if notes := sum(len(source["notes"]) for source in summary.get("data", ())):
+        verdict += f" The data has {notes} warning{'s' * (notes > 1)}, listed below."
+        tone = "bad" if tone == "bad" else "neutral"
     if warning := summary.get("warning"):
         verdict = f"{warning} {verdict}"
         tone = "bad" if summary["got_worse"] or tone == "bad" else "neutral"

@@ -4,7 +4,7 @@ import math
 from pathlib import PurePath
 from typing import Any
 
-from finetune.data.load import describe_changes
+from finetune.data.account import describe_changes, describe_check
 from finetune.history import History
 from finetune.report.regression import find_regression
 from finetune.text import printable, table
@@ -90,6 +90,9 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ]
         name = PurePath(source["path"]).name.replace("\n", "\\n")
         lines.append((source["key"], f"{name}: {', '.join(counts)}"))
+        lines += [("warning", note.replace("\n", "\\n")) for note in source.get("notes", ())]
+    if any("check" in source for source in summary.get("data", ())):
+        lines.append(("data check", describe_check(summary["data"])))
     choices = summary["choices"]
     spread = (
         "" if choices["strategy"] == "single" else " x {processes} ({strategy})".format(**choices)

@@ -15,6 +15,10 @@ _PROMPTING = {
     "chat": "Prompt it with `tokenizer.apply_chat_template(messages, add_generation_prompt=True)`.",
     "raw": "Prompt it with bare text, laid out as in its training data, and no chat template.",
 }
+_LOADING_AN_ADAPTER = (
+    "Load it with `peft.AutoPeftModelForCausalLM`, which also makes room for any new tokens. PEFT "
+    "keeps the base model's stop tokens, so pass this folder's `GenerationConfig` to `generate`."
+)
 _KINDS = {
     "model": "A full fine-tune of {}.",
     "adapter": "A LoRA adapter for {}.",
@@ -44,6 +48,7 @@ def render_card(origin: Origin) -> str:
         f"{about} The base model's licence applies, and so do those of the data.",
         *([f"**{origin.warning}**"] if origin.warning else []),
         _PROMPTING[origin.prompt_format],
+        *([_LOADING_AN_ADAPTER] if is_adapter else []),
         "## Training",
         "\n".join(["| | |", "|---|---|", *(f"| {a} | {b} |" for a, b in _figures(origin))]),
         "A parity check compares the loss and the gradient of training with those of the stock "

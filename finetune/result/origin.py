@@ -1,5 +1,6 @@
 """finetune.json: how the model in its folder was made, and how to prompt it."""
 
+import datetime
 import json
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -22,7 +23,7 @@ FILE = "finetune.json"
 FORMAT_VERSION = 2
 _SHAPING = (
     *("train.", "lora.", "model.quantization"),
-    *("data.max_length", "data.packing", "data.train_on"),
+    *("data.max_length", "data.packing", "data.train_on", "data.reasoning"),
 )
 _INCIDENTAL = ("train.max_minutes", "train.micro_batch_size", "train.compile")
 
@@ -60,6 +61,7 @@ class Origin(BaseModel):
     eval_loss: dict[int, float | None]  # by step, up to this one
     parity: Checks | None
     # Format 1 lacks the rest.
+    template_date: datetime.date | None = None  # that the chat template saw, if it asks for one
     warning: str | None = None  # if training made the model worse
     files: dict[str, str | None] = {}  # of its folder, with the XXH3 checksums of the weights
 
@@ -117,6 +119,7 @@ def describe_origin(
         settings=settings,
         eval_loss={},
         parity=None,
+        template_date=data.pins.template_date,
     ).at(history)
 
 

@@ -92,7 +92,7 @@ def rehearse_save(result: Result, state: Mapping[str, Tensor], files: Files) -> 
 
 def write_labels(origin: Origin, folder: Path) -> None:
     """Write finetune.json and the model card. A model is whole without its card."""
-    durable.replace_text(folder / FILE, to_json(origin.model_dump(), indent=2) + "\n")
+    durable.replace_text(folder / FILE, to_json(origin.model_dump(mode="json"), indent=2) + "\n")
     try:
         durable.replace_text(folder / card.FILE, card.render_card(origin))
     except Exception as error:

@@ -10,14 +10,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import yaml
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from finetune.checkpoint.store import Checkpoint, Store
-from finetune.config import Config
+from finetune.config import Config, to_yaml
+from finetune.data.chat_templates import is_template_path
 from finetune.data.sources import is_hub_name
-from finetune.data.tokenizer import NAMED_TEMPLATES
 from finetune.distributed import Group
 from finetune.errors import InputError
 from finetune.history import History
@@ -162,7 +161,7 @@ class RunFolder(ExitStack):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         self.write_record("started")
         settings = self.settings | {"output": str(self.path)}
-        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        text = to_yaml(settings)
         if is_foreign(path := self.path / "config.yaml"):
             log.warning("output: %s is yours and stays as it is; run.json has the settings", path)
         else:
@@ -247,7 +246,7 @@ def resolved(config: Config) -> dict[str, Any]:
             if not is_hub_name(source.path):
                 moved = source.model_copy(update={"path": absolute(source.path)})
                 values["data"][key][index] = moved.model_dump(mode="json")
-    if config.data.chat_template not in NAMED_TEMPLATES:
+    if is_template_path(config.data.chat_template):
         values["data"]["chat_template"] = absolute(config.data.chat_template)
     if Path(config.model.name).expanduser().is_dir():
         values["model"]["name"] = absolute(config.model.name)

@@ -34,6 +34,7 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
         "architecture": architecture_of(base),
         "weights": digest_weights(base),
         "rows": inputs.corpus.digest,
+        "pins": inputs.data.pins.model_dump(mode="json"),
         # These only serve to say which source it is that has changed.
         "sources": [
             {"examples": account["examples"], "tokens": _digest(store)}

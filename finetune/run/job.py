@@ -19,6 +19,7 @@ from finetune.guard import Guard
 from finetune.history import Metrics
 from finetune.inputs import Inputs, load_inputs
 from finetune.memory.allocator import probe_allocator
+from finetune.model.lora import trained_tokens
 from finetune.prepare import prepare
 from finetune.report.run import write_run_report
 from finetune.report.summary import summarize
@@ -27,7 +28,8 @@ from finetune.result.save import Result
 from finetune.run.exporter import Exporter
 from finetune.run.folder import RunFolder
 from finetune.run.identity import identify, origin_of
-from finetune.run.resume import Start, as_before, find_start
+from finetune.run.pins import stored_pins
+from finetune.run.resume import Start, as_before, find_start, with_token_rows
 from finetune.run.tracking import Mode, Tracker, resolve_mode
 from finetune.system.signals import Signals
 from finetune.trainer import Diverged, ParityStop, Trainer
@@ -41,7 +43,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
     group, folder = join_group(), RunFolder(config)
     with ExitStack() as stack, group.working():
         mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
-        inputs = load_inputs(config)
+        inputs = load_inputs(config, group.on_main(lambda: stored_pins(config)))
         if config.checkpoint.keep_best and not inputs.corpus.eval:
             raise InputError(
                 "checkpoint.keep_best needs held-out data. Set data.eval or data.eval_fraction."
@@ -55,13 +57,14 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         # Only now has an earlier start let go of the GPU. A finished run needs no memory.
         planner = None if group.on_main(folder.model.exists) else inputs.plan()
         base, steps = inputs.load_base(), Sampler(inputs.corpus.train, config.train).steps
-        start = group.on_main(lambda: find_start(folder, identify(inputs, base), steps))
+        start = group.on_main(lambda: find_start(folder, inputs, identify(inputs, base), steps))
         if start.summary:
             log.info(
                 "output: this run has already finished in %s; nothing was changed", folder.path
             )
             return start.summary
         model, to_go = inputs.load_model(base), range(start.history.step + 1, steps + 1)
+        start = group.on_main(lambda: with_token_rows(folder, start, trained_tokens(model)))
         footprint = (planner or inputs.plan()).footprint
         sizes = footprint.checkpoint_bytes, footprint.trained_bytes
         with group.together():

@@ -19,10 +19,10 @@ RUN_FILES = (
 
 
 def require_separate(config: Config, written: Sequence[str] = RUN_FILES) -> None:
-    """Raise an InputError if `output` is, holds or lies inside a folder that is read.
+    """Raise an InputError if `output` is inside a folder that is read, or would write into one.
 
     `written` are the files that the command writes under `output`; no data glob may match one.
-    A run that already exists may go on in a nested layout, unless it would write into its inputs.
+    A run that already exists may go on inside its base model's folder.
     """
     shown = expand_path(config.output, "output").absolute()
     output = _real(shown)
@@ -47,7 +47,7 @@ def require_separate(config: Config, written: Sequence[str] = RUN_FILES) -> None
             is_written = path.relative_to(output).parts[0] in {
                 PurePath(f).parts[0] for f in written
             }
-            problem = f"holds {folder}" if is_written or not exists else None
+            problem = f"holds {folder}" if is_written else None
         if problem:
             raise InputError(f"output: {shown} {problem}. Pass output=ANOTHER_FOLDER.")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 lacks the identity's `pins`
 
 
 def read_values(run: Path) -> dict[str, Any] | None:

@@ -8,8 +8,12 @@ from finetune.checkpoint.store import Checkpoint
 from finetune.config import Config, with_values
 from finetune.config.schema import dotted_keys
 from finetune.history import History, best_step
+from finetune.inputs import Inputs
+from finetune.model.untrained import TrainedToken
+from finetune.run.corrections import Correction, find_correction, is_format_1
 from finetune.run.folder import RunFolder
 from finetune.run.identity import Identity, changes, differences
+from finetune.text import listing
 
 log = logging.getLogger(__name__)
 
@@ -42,16 +46,21 @@ class Start:
         return self.checkpoint.state.history if self.checkpoint else History()
 
 
-def find_start(folder: RunFolder, identity: Identity, steps: int) -> Start:
+def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int) -> Start:
     """`steps` is the length that the config asks for."""
     config, record = folder.config, folder.read_record()
     finished = record and record.status == "finished" and folder.model.exists()
     if record and finished:
-        recipe = _compare(folder, record.config, record.identity, identity)
-        if (done := record.summary["steps"]) >= steps:
-            if recipe or done > steps:
-                change = "; ".join(recipe) or f"it took {done} steps, and this one has {steps}"
+        recipe, correction = _compare(folder, inputs, record.config, record.identity, identity)
+        asked = correction.earlier_steps if correction else steps
+        if (done := record.summary["steps"]) >= asked:
+            if recipe or done > asked:
+                change = "; ".join(recipe) or f"it took {done} steps, and this one has {asked}"
                 raise folder.refusal(f"holds a finished run that differs: {change}")
+            if correction:
+                log.warning(
+                    "output: %s. To train on those, use another folder", correction.explanation
+                )
             if idle := changes(record.config, config, FREE):
                 log.warning("output: %s, which has no effect now", "; ".join(idle))
             return Start(identity, summary=folder.locate(record.summary))
@@ -63,16 +72,13 @@ def find_start(folder: RunFolder, identity: Identity, steps: int) -> Start:
         folder.require_own(record, None, steps)
         return Start(identity)
     history, earlier = checkpoint.state.history, folder.stored_config(checkpoint.state.config)
-    recipe = _compare(folder, earlier, checkpoint.state.identity, identity)
+    recipe, correction = _compare(folder, inputs, earlier, checkpoint.state.identity, identity)
+    recipe += [correction.explanation] if correction else []
     if history.step > steps:
         raise folder.refusal(f"has reached step {history.step}, and this run ends at {steps}")
     if config.train.fast_path and not earlier.train.fast_path:
         raise folder.refusal("holds a run with train.fast_path=false, which is not centred")
-    if recipe and not config.checkpoint.allow_changes:
-        raise folder.refusal(
-            f"holds a run that differs: {'; '.join(recipe)}",
-            f"Set checkpoint.allow_changes=true to go on from step {history.step}, or pass",
-        )
+    _require_allowed(folder, recipe, history.step)
     folder.require_own(record, checkpoint, steps)
     changed = [*recipe, *changes(earlier, config, (*_LENGTH, *FREE))]
     history.resumes.append("; ".join([f"after step {history.step}", *changed]))
@@ -94,12 +100,42 @@ def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, earlier: Config) -> 
     return step
 
 
-def _compare(folder: RunFolder, earlier: Config, then: Identity, now: Identity) -> list[str]:
-    """Refuses another model or other batches. Returns the changes to the recipe."""
-    config = folder.config
-    if found := changes(earlier, config, FIXED) or differences(then, now, earlier, config):
+def _compare(
+    folder: RunFolder, inputs: Inputs, earlier: Config, then: Identity, now: Identity
+) -> tuple[list[str], Correction | None]:
+    """Refuse another model or other batches. Return the changes to the recipe, and the correction
+    if that is why the tokens differ.
+    """
+    config, correction = folder.config, None
+    if not (found := changes(earlier, config, FIXED)):
+        if correction := find_correction(inputs, then):
+            then = then | {"rows": now["rows"]}
+        found = differences(then, now, earlier, config)
+    if found:
         raise folder.refusal(f"holds another run: {'; '.join(found)}")
-    return changes(earlier, config, RECIPE)
+    return changes(earlier, config, RECIPE), correction
+
+
+def _require_allowed(folder: RunFolder, changed: list[str], step: int) -> None:
+    if changed and not folder.config.checkpoint.allow_changes:
+        raise folder.refusal(
+            f"holds a run that differs: {'; '.join(changed)}",
+            f"Set checkpoint.allow_changes=true to go on from step {step}, or pass",
+        )
+
+
+def with_token_rows(folder: RunFolder, start: Start, tokens: list[TrainedToken]) -> Start:
+    """A LoRA run of format 1 left every token's rows frozen. Training some now is a change."""
+    if not (tokens and start.checkpoint and is_format_1(start.checkpoint.state.identity)):
+        return start
+    change = (
+        f"this version also trains the rows of {listing(token['token'] for token in tokens)}, "
+        "which the base model never learned and the run left frozen"
+    )
+    _require_allowed(folder, [change], start.history.step)
+    start.history.resumes[-1] += f"; {change}"
+    log.info("resume: %s", change)
+    return start
 
 
 def as_before(config: Config, checkpoint: Checkpoint | None, device_name: str) -> Config:

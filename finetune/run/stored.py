@@ -25,8 +25,10 @@ from finetune.result.load import finding_base, holds_result, load_base, load_res
 from finetune.result.origin import FILE, Origin, read_origin
 from finetune.result.save import Result
 from finetune.run.best import find_best
+from finetune.run.corrections import may_differ_by_date
 from finetune.run.folder import stored_config
 from finetune.run.identity import architecture_changes, architecture_of, origin_of
+from finetune.run.pins import pins_of
 from finetune.system.decode import read_text
 from finetune.text import listing
 
@@ -121,7 +123,9 @@ def _rebuild_format_1(checkpoint: Checkpoint, config: Config, base_model: str | 
     with finding_base(config.model.name, base_model):
         load_architecture(name)
     try:
-        inputs = load_inputs(with_values(config, {"train.precision": "fp32", "model.name": name}))
+        settings = with_values(config, {"train.precision": "fp32", "model.name": name})
+        pins = pins_of(state.identity, checkpoint.path.parent.parent)
+        inputs = load_inputs(settings, pins, legacy=True)
     except InputError as error:
         raise InputError(
             f"{checkpoint.path} is of format 1, which needs the run's data and chat template where "
@@ -136,8 +140,15 @@ def _rebuild_format_1(checkpoint: Checkpoint, config: Config, base_model: str | 
 
 def _require_same_tokens(checkpoint: Checkpoint, inputs: Inputs) -> None:
     """Refuse a checkpoint of format 1 whose data, template or tokenizer now gives other tokens."""
-    if inputs.corpus.digest != checkpoint.state.identity["rows"]:
+    if inputs.corpus.digest == (identity := checkpoint.state.identity)["rows"]:
+        return
+    if not may_differ_by_date(inputs.data, identity):
         raise _changed(checkpoint, "the data, the chat template or the tokenizer")
+    log.warning(
+        "%s: its chat template saw a date that the run did not store, so a change to the template "
+        "or the data cannot be ruled out",
+        checkpoint.path,
+    )
 
 
 def _require_same_template(checkpoint: Checkpoint, config: Config) -> None:

@@ -59,7 +59,7 @@ def _content(name, files, action, path, url, form):
 
 @contextmanager
 def serve(repositories):
-    """`repositories`: each one's files by their paths, or a list of such commits. Yields the address."""
+    """Yield the address. A repository is its files by their paths, or a list of such commits."""
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):

@@ -145,10 +145,7 @@ def test_the_overlap_is_found_before_anything_is_written(cli, tiny, name):
     assert (status, "model.name" in err, sorted(Path("base").iterdir())) == (2, True, before)
 
 
-def test_a_run_that_already_holds_its_inputs_may_go_on():
+def test_an_output_may_hold_inputs_that_it_does_not_write_to():
     put("work/base/config.json", "work/set/d.jsonl")
     config = make_config({"model.name": "work/base", "data.train": "work/set", "output": "work"})
-    with pytest.raises(InputError, match="holds"):
-        require_separate(config)
-    put("work/run.json")
-    require_separate(config)
+    assert require_separate(config) is None

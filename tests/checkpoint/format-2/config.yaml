@@ -16,9 +16,14 @@ data:
     prompt: null
     completion: null
     messages: null
+    reasoning: null
+    label: null
+    ignore: null
   encoding: null
   on_error: stop
   chat_template: auto
+  template_kwargs: {}
+  reasoning: auto
   special_tokens: []
   train_on: answers
   max_length: 256

@@ -1,0 +1,14 @@
+model.name: model
+data.train: plain.jsonl
+data.max_length: 128
+data.eval_fraction: 0.2
+lora.rank: 2
+train.steps: 4
+train.batch_size: 2
+train.lr: 1e-2
+train.precision: fp32
+train.compile: false
+attention.backend: sdpa
+parity.every: 0
+wandb.mode: disabled
+output: plain
