@@ -97,6 +97,7 @@ class DataCheck:
             yield f"it has {len(turns)} answers, and {len(answers)} are trained"
         stops = self._tokenizer.convert_tokens_to_ids(self._template.end_tokens)
         stops = {*stops, self._tokenizer.eos_token_id}
+        block = self._template.turns.block
         for turn in dict.fromkeys([*turns[: MAX_TURNS // 2], *turns[-MAX_TURNS // 2 :]]):
             name, message = f"message {turn + 1}", chat.messages[turn]
             following = self._following(chat, turn, answers)
@@ -107,7 +108,8 @@ class DataCheck:
                 yield f"{name} does not end at its first stop token"
             trained, opening = self._trip.decode(answer), self._trip.decode(prompt[-MAX_OPENER:])
             for text in _texts(message, lacks_reasoning):
-                if not holds(trained, _behind(opening, composed(text))):
+                text = composed(block.without_empty(text) if block else text)
+                if not (holds(trained, text) or _behind(opening, text) in squash(trained)):
                     yield f"some of {name} is not among its trained tokens"
 
     def _following(self, chat: Chat, turn: int, answers: list[Answer]) -> list[Answer]:
@@ -146,8 +148,8 @@ def _answers(marked: NDArray[np.int32]) -> Iterator[Answer]:
 
 
 def _behind(prompt: str, text: str) -> str:
-    """Remove the start of `text` that the prompt has written already, such as `<think>`."""
-    prompt, text = prompt.rstrip(), text.lstrip()
+    """Return `text` without whitespace, and without any start that the prompt has written."""
+    prompt, text = squash(prompt), squash(text)
     lengths = range(min(len(prompt), len(text)), -1, -1)
     return text[next(length for length in lengths if prompt.endswith(text[:length])) :]
 

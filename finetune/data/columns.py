@@ -12,10 +12,11 @@ from finetune.data.layouts import Layout, Names, find_name, normal_name
 from finetune.errors import BadRecord
 
 _LABELS = ("label", "kto_tag")
-# Columns that an answer is likely to depend on, however short their values are.
+# Columns that are likely to bear on what is trained, however short their values are.
 _TELLING = {
     *(*layouts.SYSTEM, *layouts.ALPACA_INPUT, *layouts.HISTORY, *layouts.TOOLS),
     *(*layouts.VARIABLES, "instruction", "passage", "choices", "options", "reasoning"),
+    *("weight", "loss", "loss_mask"),
 }
 # Three words, or a phrase in a script that has no spaces (Thai, kana and Han).
 _PROSE = re.compile(r"[^\W\d_]\S*+\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{6}")

@@ -21,7 +21,7 @@ from finetune.data.findings import REASONING_LEFT_OUT, Finding, Findings
 from finetune.data.formats import FORMATS, Chat, Columns, Pair, Sample, columns_of
 from finetune.data.layouts import Detector
 from finetune.data.lossy import RoundTrip
-from finetune.data.messages import MessageReader
+from finetune.data.messages import REASONING, MessageReader
 from finetune.data.reasoning import inline_reasoning, without_reasoning
 from finetune.data.template import Pieces, Template
 from finetune.data.tokenize import BREAK, Piece, Splicer, require_unicode
@@ -195,6 +195,10 @@ class Encoder:
             chat = chat._replace(messages=[inline_reasoning(m, block) for m in chat.messages])
         elif self.config.reasoning == "drop":
             chat = chat._replace(messages=list(map(without_reasoning, chat.messages)))
+        if any(len(message) > 2 or not message["content"] for message in chat.messages):
+            chat = chat._replace(
+                trained=[self._has_answer(chat, i) for i in range(len(chat.trained))]
+            )
         if self.config.train_on == "last_answer" and any(chat.trained):
             last = max(index for index, trained in enumerate(chat.trained) if trained)
             chat = chat._replace(trained=[index == last for index in range(len(chat.trained))])
@@ -207,6 +211,21 @@ class Encoder:
         for text in chain.from_iterable(examples):
             require_unicode(text if text.isascii() else text.replace(BREAK, ""))
         return Draft(item, Kind.CHAT, chat, list(map(self._linked, examples)))
+
+    def _has_answer(self, chat: Chat, turn: int) -> bool:
+        """Return whether the message is trained. One that only reasons is not, if that is lost."""
+        message = chat.messages[turn]
+        if (
+            not (chat.trained[turn] and turn)
+            or message["content"].strip()
+            or "tool_calls" in message
+        ):
+            return chat.trained[turn]
+        found: list[Finding] = []
+        self.template.split(chat._replace(trained=[i == turn for i in range(turn + 1)]), found)
+        lost = [finding for finding in found if finding.kind in REASONING_LEFT_OUT]
+        self.reader.findings += lost
+        return REASONING in message and not lost
 
     def _find_lost_characters(self, drafts: list[Draft], findings: Findings) -> None:
         texts = ["".join(p.text for pieces in d.examples for p in pieces) for d in drafts]

@@ -12,7 +12,7 @@ _OTHERS = "\0others"
 _MESSAGES = {
     "unused_column": (
         "record",
-        "whose layout leaves out the column {subject}, which holds text",
+        "whose layout leaves out the column {subject}",
         "To use it, add it to the list data.columns.prompt, or name it as data.columns.reasoning; "
         "to leave it out without this warning, add it to data.columns.ignore",
     ),

@@ -7,7 +7,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from finetune.data.tokenize import BREAK
-from finetune.data.tokenizer import special_pattern
+from finetune.data.tokenizer import any_of
 
 _UNSEEN, _KEPT, _SUSPECT = 0, 1, 2
 
@@ -22,7 +22,7 @@ class RoundTrip:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        self._specials = special_pattern(tokenizer)
+        self._added = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._states = np.zeros(0x110000, np.uint8)  # by code point
         self._states[ord(BREAK)] = _KEPT
 
@@ -33,8 +33,8 @@ class RoundTrip:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def keeps(self, text: str) -> bool:
-        """Spaces at the ends and beside special tokens do not count, as decoders add them."""
-        parts = (part.strip() for part in self._specials.split(text))
+        """Spaces at the ends and beside added tokens do not count, as decoders add them."""
+        parts = (part.strip() for part in self._added.split(text))
         return all(self.decode(self.encode(p)).strip() == composed(p) for p in parts if p)
 
     def lost_characters(self, texts: Sequence[str]) -> dict[int, str]:

@@ -66,8 +66,11 @@ class Markers:
     def turn_markers(self) -> re.Pattern[str]:
         """Matches the tokens that would end a turn or begin one if a message held them."""
         system = {"role": "system", "content": "system"}
-        probes = (_TWO_TURNS, [system, *_TWO_TURNS])
-        written = self.pattern.findall("".join(map(self._renderer.probe, probes)))
+        probe, find = self._renderer.probe, self.pattern.findall
+        finished = probe(_TWO_TURNS) + probe([system, *_TWO_TURNS])
+        prompts = probe([USER], prompting=True) + probe([system, USER], prompting=True)
+        # What only one of the two has before an answer belongs to the thinking block.
+        written = {*find(finished)} & {*find(prompts + self._after_last + self._after_earlier)}
         framing = [token for token in written if not _PART_TAG.search(token)]
         return any_of(token for token in (*framing, *self.stops, *self._named) if token)
 

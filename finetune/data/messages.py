@@ -129,6 +129,12 @@ class MessageReader:
         for key, value in item.items():
             if normal_name(key) not in known and key not in _PASSED_ON and _is_set(value):
                 self.findings.append(Finding("unknown_key", key))
+        parts = _plain_text(item)
+        for part in parts if isinstance(parts, list) else ():  # only whole answers can be masked
+            flags = _LOSS_FLAGS.keys() & part.keys() if isinstance(part, dict) else ()
+            self.findings += (
+                Finding("unknown_key", f"content[].{f}") for f in flags if _is_set(part[f])
+            )
 
 
 def _is_set(value: Any) -> bool:

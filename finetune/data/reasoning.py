@@ -10,6 +10,7 @@ from finetune.data.messages import REASONING, Message
 from finetune.data.render import ANSWER, ASSISTANT, QUESTION, THOUGHT, USER, Options, Renderer
 
 _NAME = r"[\w:|-]*(?:think|thought|reason)[\w:|-]*"
+_BEGIN = re.compile("begin|start", re.IGNORECASE)
 _LONGEST_OPENER = 200
 
 
@@ -107,13 +108,34 @@ def find_thinking_block(renderer: Renderer, markers: Markers) -> ThinkingBlock |
     for variables in renderer.thinking_variants:
         prompt = renderer.probe([USER], Options(None, variables), prompting=True)
         header = prompt.rpartition(QUESTION)[2]
-        if match := re.search(rf"([<\[])({_NAME})([>\]])\s*\Z", header, re.IGNORECASE):
-            return ThinkingBlock(match[0], "{}/{}{}".format(*match.groups()))
         if match := re.search(rf"({tag}{_NAME}\s*)({tag}\s*)\Z", header, re.IGNORECASE):
             return ThinkingBlock(match[1], match[2])
+        opened = re.search(rf"{tag}\s*\Z", header)
+        if opened and (closing_tag := _closing_tag(opened[0].strip(), renderer, markers)):
+            return ThinkingBlock(opened[0], closing_tag)
     if match := re.search(rf"([<\[])/({_NAME})([>\]])", renderer.text, re.IGNORECASE):
         return ThinkingBlock("".join(match.groups()), match[0])
     return None
+
+
+def _closing_tag(last: str, renderer: Renderer, markers: Markers) -> str | None:
+    """Return the tag that closes the prompt's `last` tag, or None if that opens no such block."""
+    if "/" in last:
+        return None
+    ending = _BEGIN.sub(lambda word: "END" if word[0].isupper() else "end", last)
+    guesses = [ending] if ending != last else [f"{last[0]}/{last[1:]}"]
+    before, _, after = renderer.probe([USER, ASSISTANT]).partition(ANSWER)
+    if not re.search(_NAME, last, re.IGNORECASE):
+        # Under any other name, the template must know the closing tag, and not end answers in it.
+        is_known = guesses[0] in renderer.text and guesses[0] not in after
+        return guesses[0] if is_known and last not in before.partition(QUESTION)[0] else None
+    if written := re.search(rf"{re.escape(last)}\s*({TAG})\s*\Z", before):
+        return written[1]
+    guesses += (
+        tag for tag in re.findall(TAG, renderer.text) if re.search(_NAME, tag, re.IGNORECASE)
+    )
+    known = (g for g in guesses if g != last and (g in renderer.text or markers.pattern.match(g)))
+    return next(known, guesses[0])
 
 
 def find_thinking_switch(renderer: Renderer, block: ThinkingBlock) -> str:

@@ -39,12 +39,14 @@ def test_what_a_message_says_in_vain_is_counted(tokenizer, caplog):
     record = chat("q", "a")
     record["messages"][0] |= {"loss": True, "reasoning": "why"}
     record["messages"][1] |= {"skip_loss": True, "refusal": None}
+    record["messages"][1]["content"] = [{"type": "text", "text": "a", "train": False}]
     greeting = {
         "messages": [{"role": "assistant", "content": "hello"}, *chat("q", "a")["messages"]]
     }
     assert answers(tokenizer, record, record, greeting)[1] == {
         ("unknown_key", "skip_loss"): 2,
         ("unknown_key", "reasoning"): 2,
+        ("unknown_key", "content[].train"): 2,
         ("prompt_marked_trained", ""): 2,
         ("answer_without_prompt", ""): 1,
     }
@@ -111,7 +113,7 @@ def test_unused_text_is_counted_in_any_column_of_any_record(tokenizer, caplog):
     ]
     unused = {("unused_column", name): 1 for name in ("context", "chain", "steps")}
     assert answers(tokenizer, *records)[1] == unused
-    assert "the column 'context', which holds text (first at d.jsonl:2)" in caplog.text
+    assert "the column 'context' (first at d.jsonl:2)" in caplog.text
     assert answers(tokenizer, *records, columns={"ignore": ["Context", "chain", "steps"]})[1] == {}
 
 

@@ -139,3 +139,39 @@ def test_a_prompt_that_turns_thinking_off_names_its_switch(name, switch, expecte
     assert trained(name, record, template_kwargs={switch: True}) == ([expected], {})
     _, found = trained(name, answered(content="<think>why</think>so"))
     assert found == {("reasoning_after_closed_block", switch): 1}
+
+
+def test_an_answer_that_only_reasons_is_never_trained_as_an_empty_one():
+    record = chat("q", "", "r", "so")
+    record["messages"][1]["reasoning"] = "why"
+    assert trained("llama3", record) == (["so<|eot_id|>"], {("no_place_for_reasoning", ""): 1})
+    assert trained("qwen2", record, reasoning="drop") == (["so<|im_end|>"], {})
+    assert trained("qwen3", record)[0][0] == "<think>\nwhy\n</think>\n\n<|im_end|>"
+
+
+def test_an_empty_block_in_the_text_is_not_written_twice():
+    record = answered(content="<think></think>so")
+    assert trained("qwen3_5_nothink", record) == (["so<|im_end|>"], {})
+    assert trained("deepseekv3_v5", record) == ([f"so{DEEPSEEK_EOS}"], {})
+
+
+@pytest.mark.parametrize(
+    ("opener", "content", "closer"),
+    [
+        ("<|begin_of_thought|>", "m.content", "<|end_of_thought|>"),
+        ("<plan>\n", "m.content.split('</plan>')[-1]", "</plan>"),
+        ("[REASON]", "m.content", "[/REASON]"),
+        ("<|think|>", "m.content.split('<|done_thinking|>')[-1]", "<|done_thinking|>"),
+        ("<|think|>\n", "('<|think|><|say|>' if m.role == 'assistant') ~ m.content", "<|say|>"),
+    ],
+)
+def test_a_block_may_have_any_tags(opener, content, closer):
+    tokenizer = stand_in_tokenizer(
+        f"{{% for m in messages %}}<|turn|>{{{{ {content} }}}}<|stop|>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|turn|>{opener}{{% endif %}}"
+    )
+    records = answered(), answered(thinking="why"), answered(content=f"{opener}why{closer}so")
+    examples, account = encode(tokenizer, *records)
+    texts = [trained_text(tokenizer, labels) for _, labels in examples]
+    assert texts == [f"{why}{closer}so<|stop|>" for why in ("", "why", "why")]
+    assert account["notes"] == []
