@@ -12,6 +12,7 @@ from finetune.data.layouts import Layout, Names, find_name, normal_name
 from finetune.errors import BadRecord
 
 _LABELS = ("label", "kto_tag")
+_NEGATIVE = ("no", "bad", "wrong", "incorrect", "rejected", "undesirable", "-1")  # or a class
 # Columns that are likely to bear on what is trained, however short their values are.
 _TELLING = {
     *(*layouts.SYSTEM, *layouts.ALPACA_INPUT, *layouts.HISTORY, *layouts.TOOLS),
@@ -40,7 +41,8 @@ def unused_text(record: dict[str, Any], unused: Names) -> list[Finding]:
         findings.append(Finding("preference_pair"))
         unused = tuple(name for name in unused if normal_name(name) not in layouts.PAIR)
     for name in unused:
-        if _holds_text(record[name], normal_name(name) in _TELLING):
+        condemns = normal_name(name) in _LABELS and str(record[name]).lower() in _NEGATIVE
+        if condemns or _holds_text(record[name], normal_name(name) in _TELLING):
             findings.append(Finding("unused_column", name))
     return findings
 

@@ -195,7 +195,7 @@ class Encoder:
             chat = chat._replace(messages=[inline_reasoning(m, block) for m in chat.messages])
         elif self.config.reasoning == "drop":
             chat = chat._replace(messages=list(map(without_reasoning, chat.messages)))
-        if any(len(message) > 2 or not message["content"] for message in chat.messages):
+        if not all(message["content"].strip() for message in chat.messages):
             chat = chat._replace(
                 trained=[self._has_answer(chat, i) for i in range(len(chat.trained))]
             )

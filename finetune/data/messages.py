@@ -73,17 +73,19 @@ class MessageReader:
         spelling = as_text(required(item, _ROLE_KEYS, "key"), "role")
         if not (role := _ROLES.get(spelling) or _ROLES.get(normal_name(spelling))):
             raise BadRecord(f"unknown role {spelling[:60]!r}. Use system, user, assistant or tool.")
-        if len(item) == 2 and role != _CALL and isinstance(text := _plain_text(item), str):
+        if len(item) == 2 and role != _CALL and isinstance(text := _content(item), str):
             return [{"role": role, "content": text}]
         calls = optional(item, _CALL_KEYS[:1]) or optional(item, _CALL_KEYS[1:])
         reasoning = self._reasoning(item, role)
         may_be_empty = calls or reasoning
-        content = (optional if may_be_empty else _required_key)(item, _CONTENT_KEYS)
+        content = (
+            optional(item, _CONTENT_KEYS) if may_be_empty else required(item, _CONTENT_KEYS, "key")
+        )
         if role == _CALL:
             role, calls, content = "assistant", content, ""
             if not calls:
                 raise BadRecord("the tool call is empty. Add it, or remove the message.")
-        parts = _sort_parts("" if may_be_empty and not content else content)
+        parts = _sort_parts("" if may_be_empty and not _is_set(content) else content)
         if calls:
             is_list = isinstance(calls, list) or str(calls).lstrip().startswith("[")
             parts["calls"] += as_list(calls, "tool_calls") if is_list else [calls]
@@ -105,9 +107,9 @@ class MessageReader:
     def _reasoning(self, item: dict[str, Any], role: str) -> Message:
         if role not in ("assistant", _CALL):
             return {}
-        given = (value for key, value in item.items() if normal_name(key) in _REASONING_KEYS)
+        given = (value for key, value in item.items() if _is_reasoning(key, value))
         # Servers return the same reasoning under two keys.
-        texts = dict.fromkeys(_reasoning_text(value) for value in given if _is_set(value))
+        texts = dict.fromkeys(map(_reasoning_text, given))
         reasoning = "\n\n".join(text for text in texts if text.strip())
         return {REASONING: reasoning} if reasoning else {}
 
@@ -125,11 +127,13 @@ class MessageReader:
 
     def _note_unknown_keys(self, item: dict[str, Any], role: str) -> None:
         known = (*_ROLE_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *_LOSS_FLAGS)
-        known += _REASONING_KEYS if role == "assistant" else ()
         for key, value in item.items():
-            if normal_name(key) not in known and key not in _PASSED_ON and _is_set(value):
+            is_known = normal_name(key) in known or key in _PASSED_ON
+            if _is_set(value) and not (
+                is_known or (role == "assistant" and _is_reasoning(key, value))
+            ):
                 self.findings.append(Finding("unknown_key", key))
-        parts = _plain_text(item)
+        parts = _content(item)
         for part in parts if isinstance(parts, list) else ():  # only whole answers can be masked
             flags = _LOSS_FLAGS.keys() & part.keys() if isinstance(part, dict) else ()
             self.findings += (
@@ -142,12 +146,12 @@ def _is_set(value: Any) -> bool:
     return value is not None and value == value and value not in ("", [], {})
 
 
-def _plain_text(item: dict[str, Any]) -> Any:
+def _is_reasoning(key: str, value: Any) -> bool:
+    return normal_name(key) in _REASONING_KEYS and _is_set(value) and not isinstance(value, bool)
+
+
+def _content(item: dict[str, Any]) -> Any:
     return item.get("content", item.get("value"))
-
-
-def _required_key(item: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return required(item, names, "key")
 
 
 def _loss_flags(item: dict[str, Any], strict: bool) -> list[bool]:
@@ -203,9 +207,9 @@ def _reasoning_text(value: Any) -> str:
         return "\n\n".join(map(_reasoning_text, value))
     if isinstance(value, dict):
         keys = (*_REASONING_KEYS, "text", "content", "summary")
+        if value.keys().isdisjoint(keys):
+            raise BadRecord("its reasoning is an object without a 'text'. Make it text.")
         return _reasoning_text(next((value[key] for key in keys if _is_set(value.get(key))), ""))
-    if isinstance(value, bool):
-        raise BadRecord(f"its reasoning is {as_text(value, '')}. Make it text, or remove the key.")
     return as_text(value, "reasoning")
 
 

@@ -167,3 +167,13 @@ def test_tags_and_preformatted_text_keep_their_tokens():
     assert set(tags) <= set(ids) and findings(account) == {}
     [(ids, _)], account = encode(copy.copy(tokenizer), {"text": "<|im_start|>user\nq<|im_end|>"})
     assert ids[-2] == tokenizer.convert_tokens_to_ids("<|im_end|>") and findings(account) == {}
+
+
+def test_what_only_looks_like_reasoning_or_a_verdict_is_warned_of(tokenizer):
+    record = chat("q", "a")
+    record["messages"][1]["thinking"] = False
+    assert answers(tokenizer, record) == (["a</s>"], {("unknown_key", "thinking"): 1})
+    assert answers(tokenizer, *labelled("good", "bad"))[1] == {("unused_column", "label"): 1}
+    record["messages"][1]["thinking"] = {"steps": ["why"]}
+    with pytest.raises(InputError, match="message 2: its reasoning is an object without"):
+        encode(tokenizer, record)
