@@ -71,6 +71,6 @@ def test_an_argument_of_the_wrong_kind_is_an_input_error(call, message):
 
 
 def test_the_summary_of_a_newer_version_is_refused():
-    Path("run.json").write_text('{"version": 2, "status": "finished", "summary": {"steps": 1}}')
+    Path("run.json").write_text('{"version": 3, "status": "finished", "summary": {"steps": 1}}')
     with pytest.raises(finetune.InputError, match="newer version"):
         _ = finetune.Run(".").summary

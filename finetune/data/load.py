@@ -81,8 +81,9 @@ def load_data(
 
     end_tokens = []
     has_chat = any((cached.sequences["kind"] == Kind.CHAT).any() for cached in caches)
+    pins.template_date = builder.date if has_chat else None
     if has_chat:
-        tokenizer.chat_template, pins.template_date = template.source, builder.date
+        tokenizer.chat_template = template.source
         end_tokens = builder.template.end_tokens
         ending = listing(end_tokens) or "no special token, so each gets an EOS"
         dated = f", dated {builder.date}" if builder.date else ""
