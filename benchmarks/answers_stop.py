@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from peft import AutoPeftModelForCausalLM
 
-from finetune.batch import IGNORED
 from finetune.config import Config, apply_overrides
-from finetune.inputs import Inputs, load_inputs
-from finetune.model.lora import save_adapter, saved_weights, set_trained_tokens
-from finetune.prepare import prepare
-from finetune.trainer import Trainer
+from finetune.data.batch import IGNORED
+from finetune.models.lora import save_adapter, saved_weights, set_trained_tokens
+from finetune.training.inputs import Inputs, load_inputs
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
 
 SETTINGS = {
     "model.name": "HuggingFaceTB/SmolLM2-135M",

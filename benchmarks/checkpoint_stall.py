@@ -13,18 +13,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from finetune.artifacts.checkpoint.saver import Saver, restore
+from finetune.artifacts.checkpoint.store import State, Store
+from finetune.artifacts.checkpoint.tensors import state_bytes
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import random_corpus, random_model
-from finetune.checkpoint.saver import Saver, restore
-from finetune.checkpoint.store import State, Store
-from finetune.checkpoint.tensors import state_bytes
 from finetune.config import apply_overrides
-from finetune.device import device_name
 from finetune.distributed import join_group
 from finetune.memory.allocator import GIB
-from finetune.memory.settings import request_expandable_segments
-from finetune.prepare import prepare
-from finetune.trainer import Trainer
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
+from finetune.utils.device import device_name
+from finetune.utils.settings import request_expandable_segments
 
 QUIET_STEPS = 5
 

@@ -13,10 +13,10 @@ import time
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import random_corpus, random_model
 from finetune.config import apply_overrides
-from finetune.device import device_name
 from finetune.distributed import join_group
-from finetune.prepare import prepare
-from finetune.trainer import Trainer
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
+from finetune.utils.device import device_name
 
 STEPS_A_TURN = 3  # the first is not timed: it runs at the clock that the other trainer left
 

@@ -22,20 +22,20 @@ import psutil
 
 from finetune.config import Config, apply_overrides
 from finetune.config.schema import Columns
-from finetune.data.corpus import build_corpus
-from finetune.data.files import File
-from finetune.data.formats import FORMATS, Chat, columns_of
-from finetune.data.layouts import Detector
+from finetune.data.formats.messages import Message, MessageReader
+from finetune.data.formats.records import FORMATS, Chat, columns_of
+from finetune.data.io.files import File
+from finetune.data.io.layouts import Detector
+from finetune.data.io.readers import READERS
+from finetune.data.io.records import Reading
 from finetune.data.load import load_data
-from finetune.data.messages import Message, MessageReader
-from finetune.data.readers import READERS
-from finetune.data.readers.base import Reading
-from finetune.data.workers import usable_cores
+from finetune.data.packing.corpus import build_corpus
+from finetune.data.tokenize.workers import usable_cores
 from finetune.memory.allocator import GIB
-from finetune.model.load import load_tokenizer
-from finetune.system.places import CACHE_VARIABLE
-from finetune.system.process import in_new_process
-from finetune.text import table
+from finetune.models.load import load_tokenizer
+from finetune.utils.places import CACHE_VARIABLE
+from finetune.utils.process import in_new_process
+from finetune.utils.text import table
 
 BATCH = 1000
 

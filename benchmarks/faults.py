@@ -22,8 +22,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from finetune.artifacts.metrics import read_metrics
 from finetune.cli import main
-from finetune.run.metrics import read_metrics
 
 SAMPLE = Path(__file__).resolve().parents[1] / "data" / "orders.jsonl"
 EXAMPLES = 24
@@ -177,6 +177,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    importlib.import_module("finetune.run.job")
+    importlib.import_module("finetune.training.job")
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(not run(args.runs, args.processes, args.seed, args.overrides, Path(scratch)))

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from finetune.config import Config, load_config
 from finetune.data.examples import Rows
-from finetune.inputs import load_inputs
-from finetune.prepare import prepare
-from finetune.trainer import Trainer
+from finetune.training.inputs import load_inputs
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
 
 DEFAULTS = [
     *("train.precision=bf16", "train.steps=12", "train.lr=5e-5", "parity.every=6"),

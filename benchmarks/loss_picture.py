@@ -9,8 +9,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from finetune.report.charts import STYLE, Chart, plot
-from finetune.run.metrics import read_metrics
+from finetune.artifacts.metrics import read_metrics
+from finetune.artifacts.report.charts import STYLE, Chart, plot
 
 RUNS = {"finetune": "fast", "stock bf16": "stock-bf16", "stock fp32": "fp32"}
 CHARTS = (

@@ -10,10 +10,10 @@ import argparse
 import torch
 
 from finetune.config import Config, load_config, with_values
-from finetune.inputs import load_inputs
 from finetune.memory.advice import BF16, EIGHT_BIT
-from finetune.prepare import prepare
-from finetune.trainer import Trainer
+from finetune.training.inputs import load_inputs
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
 
 FORMATS = {"bf16 weights": BF16, "8-bit moments": EIGHT_BIT, "both": BF16 | EIGHT_BIT}
 

@@ -15,18 +15,18 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import PreTrainedModel
 
-from finetune.batch import first_rows
 from finetune.bench.options import SHAPES
 from finetune.bench.workload import architecture, random_corpus
 from finetune.config import Config, load_config
-from finetune.device import device_name
+from finetune.data.batch import first_rows
 from finetune.distributed import Group
 from finetune.memory.allocator import GIB
-from finetune.memory.settings import request_expandable_segments
-from finetune.model.load import filled_model
-from finetune.prepare import prepare
-from finetune.system.console import console_log
-from finetune.trainer import Trainer
+from finetune.models.load import filled_model
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
+from finetune.utils.console import console_log
+from finetune.utils.device import device_name
+from finetune.utils.settings import request_expandable_segments
 
 Value = TypeVar("Value")
 

@@ -9,8 +9,8 @@ from collections import Counter
 
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.config import apply_overrides
-from finetune.memory.settings import request_expandable_segments
-from finetune.text import table
+from finetune.utils.settings import request_expandable_segments
+from finetune.utils.text import table
 
 WARM_UP_STEPS = 4  # until the card's clock has settled
 # The first pattern in a kernel's name counts.
@@ -34,8 +34,8 @@ def profile(shape: str, overrides: list[str]) -> str:
 
     from finetune.bench.workload import Workload
     from finetune.distributed import join_group
-    from finetune.prepare import prepare
-    from finetune.trainer import Trainer
+    from finetune.training.loop import Trainer
+    from finetune.training.setup import prepare
 
     config = apply_overrides(DEFAULTS | {"parity.every": 0}, overrides)
     workload, group = Workload(shape, "full"), join_group()

@@ -8,11 +8,11 @@ from typing import Any
 
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import architecture
-from finetune.commands.plan import plan_full_rows
+from finetune.cli.plan import plan_full_rows
 from finetune.config import apply_overrides, with_values
 from finetune.memory.advice import BF16, EIGHT_BIT, LORA, OFFLOAD, QLORA
 from finetune.memory.allocator import GIB
-from finetune.memory.plan import Hardware
+from finetune.memory.planner import Hardware
 
 SIZES_GIB = (16, 24, 48, 80)
 USABLE = 0.92  # a "48 GB" L40S has 44.4 GiB

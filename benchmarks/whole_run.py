@@ -16,11 +16,11 @@ import torch
 
 from finetune.bench.options import SHAPES
 from finetune.bench.workload import random_model
-from finetune.commands.train import train
+from finetune.cli.train import train
 from finetune.config import Config, apply_overrides, with_values
 from finetune.memory.allocator import GIB
-from finetune.model.load import load_tokenizer
-from finetune.system.process import in_new_process
+from finetune.models.load import load_tokenizer
+from finetune.utils.process import in_new_process
 
 STEPS, EXAMPLES = 6, 800
 TOKENIZER = "EleutherAI/pythia-14m"

@@ -1,6 +1,6 @@
 """Fast fine-tuning on rented GPUs, checked against the stock model in every run."""
 
 from finetune.api import Run, train
-from finetune.errors import InputError, ParityError, RunError
+from finetune.utils.errors import InputError, ParityError, RunError
 
 __all__ = ["InputError", "ParityError", "Run", "RunError", "train"]

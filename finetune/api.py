@@ -19,12 +19,12 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
+from finetune.artifacts.metrics import read_metrics
+from finetune.artifacts.run_record import read_values
 from finetune.config import apply_overrides, load_config, to_yaml
-from finetune.errors import InputError, ParityError, RunError
-from finetune.run.metrics import read_metrics
-from finetune.run.record import read_values
-from finetune.system.paths import expand_path
-from finetune.system.signals import CALLER_VARIABLE
+from finetune.utils.errors import InputError, ParityError, RunError
+from finetune.utils.files import expand_path
+from finetune.utils.signals import CALLER_VARIABLE
 
 StrPath = str | os.PathLike[str]
 

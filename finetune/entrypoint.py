@@ -19,10 +19,10 @@ from pathlib import Path
 
 import psutil
 
-from finetune.arguments import COMMANDS, SEVERAL_PROCESSES
-from finetune.errors import InputError
-from finetune.system.gpus import count_visible
-from finetune.system.signals import (
+from finetune.cli.arguments import COMMANDS, SEVERAL_PROCESSES
+from finetune.utils.errors import InputError
+from finetune.utils.gpus import count_visible
+from finetune.utils.signals import (
     ENTRYPOINT_PID_VARIABLE,
     ENTRYPOINT_VARIABLE,
     POLL_S,

@@ -108,7 +108,7 @@ def cli(base, command):
 @pytest.fixture
 def during(monkeypatch):
     """`during(step, action)` has the next run call `action(trainer)` in that step."""
-    from finetune.trainer import Trainer
+    from finetune.training.loop import Trainer
 
     actions, train_step = {}, Trainer.train_step
 

@@ -13,13 +13,13 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from finetune.batch import Example
+from finetune.artifacts.export.provenance import Base, describe_origin
+from finetune.artifacts.export.save import Result, save_result
 from finetune.config import apply_overrides
-from finetune.inputs import load_inputs
-from finetune.prepare import prepare
-from finetune.result.origin import Base, describe_origin
-from finetune.result.save import Result, save_result
-from finetune.trainer import Trainer
+from finetune.data.batch import Example
+from finetune.training.inputs import load_inputs
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "data" / "orders.jsonl"

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from finetune.arguments import parse
+from finetune.cli.arguments import parse
 from finetune.config import apply_overrides
 from finetune.config.mappings import mapping_of
 from finetune.config.schema import dotted_keys

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from finetune.attention import BACKENDS, Problem
-from finetune.attention.trial import Trial
 from finetune.bench.options import ATTENTION_LENGTHS
 from finetune.bench.workload import Workload, random_corpus
 from finetune.config import Config, with_values
-from finetune.device import DTYPE_NAMES, dtype_of, resolve_precision
 from finetune.distributed import join_group
 from finetune.memory.allocator import release
-from finetune.model import family_of
-from finetune.model.load import empty_model
+from finetune.models import family_of
+from finetune.models.load import empty_model
+from finetune.ops.attention import BACKENDS, Problem
+from finetune.ops.attention.trial import Trial
+from finetune.utils.device import DTYPE_NAMES, dtype_of, resolve_precision
 
 log = logging.getLogger(__name__)
 

@@ -2,14 +2,14 @@
 
 import time
 
+from finetune.artifacts.history import Metrics
 from finetune.bench.result import Result, summarize
 from finetune.bench.workload import Workload
 from finetune.config import Config
 from finetune.distributed import join_group
-from finetune.history import Metrics
 from finetune.memory.allocator import probe_allocator
-from finetune.prepare import prepare
-from finetune.trainer import Trainer
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
 
 
 def run_ours(config: Config, workload: Workload, started: float, expandable: bool) -> Result:

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.batch import BatchShape, Row, count_trained, micro_batches
 from finetune.bench.options import Peer
 from finetune.bench.result import Result, summarize
 from finetune.bench.workload import Workload
 from finetune.config import Config, with_values
-from finetune.data.corpus import Corpus
-from finetune.data.sample import Sampler
-from finetune.device import dtype_of, has_bf16, peak_flops, resolve_precision, synchronize
+from finetune.data.batch import BatchShape, Row, count_trained, micro_batches
+from finetune.data.packing.corpus import Corpus
+from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
-from finetune.kernels.emulation import emulate_if_missing
 from finetune.memory.allocator import MemoryMeter, release
-from finetune.model.lora import add_adapters
-from finetune.model.stock import Plain
+from finetune.models.hf_model import Plain
+from finetune.models.lora import add_adapters
+from finetune.ops.kernels.emulation import emulate_if_missing
 from finetune.optim.adamw import allocate_state, learning_rate, make_adamw, set_learning_rate
-from finetune.throughput import Throughput
+from finetune.training.throughput import Throughput
+from finetune.utils.device import dtype_of, has_bf16, peak_flops, resolve_precision, synchronize
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
+from finetune.artifacts.report.charts import COLOURS, STYLE
 from finetune.bench.tables import COLUMNS, describe_attention, describe_work, title_of
-from finetune.report.charts import COLOURS, STYLE
 
 BARS = ("tokens_per_s", "allocated_gib", "first_step_s")
 MARKERS = "osD^vx"

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from finetune.artifacts.history import Metrics
 from finetune.bench.options import WARM_UP_STEPS
-from finetune.history import Metrics
 
 Result = dict[str, Any]  # its figures, or why it has none under `failure`
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from finetune.bench.options import PEERS
-from finetune.text import printable, table
+from finetune.utils.text import printable, table
 
 COLUMNS = {
     "micro_batch_size": ("rows at once", "d"),

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from finetune.batch import IGNORED, Example
 from finetune.bench.options import SHAPES
 from finetune.config import Config
-from finetune.data.corpus import Corpus, build_corpus
+from finetune.data.batch import IGNORED, Example
 from finetune.data.examples import Examples
-from finetune.errors import InputError
-from finetune.inputs import load_inputs, require_positions
-from finetune.model.finite import require_finite_weights
-from finetune.model.load import filled_model, load_architecture, load_model
-from finetune.model.storage import loading_dtype
+from finetune.data.packing.corpus import Corpus, build_corpus
+from finetune.models.finite import require_finite_weights
+from finetune.models.load import filled_model, load_architecture, load_model
+from finetune.models.storage import loading_dtype
+from finetune.training.inputs import load_inputs, require_positions
+from finetune.utils.errors import InputError
 
 ALIGNMENT = 8  # weights
 

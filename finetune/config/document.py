@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import yaml
 
-from finetune.errors import InputError
+from finetune.utils.errors import InputError
 
 MOST_BYTES = 256 * 1024
 MOST_NESTING = 20

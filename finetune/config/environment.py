@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from finetune.errors import InputError
+from finetune.utils.errors import InputError
 
 
 def sweep_run_id() -> str | None:

@@ -18,10 +18,10 @@ from finetune.config import environment, mappings
 from finetune.config.document import MOST_BYTES, NULL, compose, entries
 from finetune.config.schema import Columns, Config, Source, dotted_keys
 from finetune.config.suggest import suggest
-from finetune.errors import InputError
-from finetune.redact import redact
-from finetune.system.decode import read_text
-from finetune.system.places import shipped_folder
+from finetune.utils.decode import read_text
+from finetune.utils.errors import InputError
+from finetune.utils.places import shipped_folder
+from finetune.utils.redact import redact
 
 _KEYS = dotted_keys()
 _SECTIONS = {key[:end] for key in _KEYS for end, letter in enumerate(key) if letter == "."}

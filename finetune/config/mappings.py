@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from finetune.config.document import MOST_NESTING, compose, entries
-from finetune.errors import InputError, first_line
+from finetune.utils.errors import InputError, first_line
 
 MAPPING_KEYS = ("data.template_kwargs",)
 _CONSTANTS = {

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.cache import Cached
 from finetune.data.check import DataCheck
-from finetune.data.files import File
 from finetune.data.findings import Finding, describe_finding
-from finetune.data.fit import Fitted
-from finetune.errors import InputError
-from finetune.text import listing
+from finetune.data.io.files import File
+from finetune.data.packing.fit import Fitted
+from finetune.data.tokenize.cache import Cached
+from finetune.utils.errors import InputError
+from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from finetune.data.chat.render import TemplateSource
+from finetune.data.chat.template import Template
+from finetune.data.chat.turns import holds, squash
 from finetune.data.examples import unmark
-from finetune.data.formats import Chat, Pair
+from finetune.data.formats.messages import REASONING, Message
+from finetune.data.formats.records import Chat, Pair
 from finetune.data.lossy import RoundTrip, composed
-from finetune.data.messages import REASONING, Message
-from finetune.data.render import TemplateSource
-from finetune.data.template import Template
 from finetune.data.tokenizer import leading_ids
-from finetune.data.turns import holds, squash
 
 MAX_RECORDS = 32
 MAX_TOKENS = 100_000

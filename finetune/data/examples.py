@@ -7,7 +7,7 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.batch import IGNORED, Example, Row
+from finetune.data.batch import IGNORED, Example, Row
 
 # An example is `length` tokens from `start`. If `lead` is not -1, the token there replaces the
 # first: a prompt that was cut keeps its BOS. The first `untrained` tokens are not trained.

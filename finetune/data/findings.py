@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from finetune.text import gist
+from finetune.utils.text import gist
 
 MAX_SUBJECTS = 12  # of one kind; any further ones are counted together
 _OTHERS = "\0others"

@@ -9,22 +9,22 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import Columns, DataConfig, Source
 from finetune.data.account import Account, describe_check, make_account, report_account
-from finetune.data.build import Builder
-from finetune.data.cache import Cached
-from finetune.data.chat_templates import choose_template
+from finetune.data.chat.prompt import PromptFormat
+from finetune.data.chat.selection import choose_template
 from finetune.data.check import DataCheck
-from finetune.data.encode import Kind
 from finetune.data.examples import Examples
-from finetune.data.files import File
-from finetune.data.fit import fit
-from finetune.data.layouts import Detector
-from finetune.data.legacy import LegacyBuilder
+from finetune.data.io.files import File
+from finetune.data.io.layouts import Detector
+from finetune.data.io.sources import locate
+from finetune.data.packing.fit import fit
 from finetune.data.pins import Pins
-from finetune.data.prompt import PromptFormat
-from finetune.data.sources import locate
+from finetune.data.tokenize.build import Builder
+from finetune.data.tokenize.cache import Cached
+from finetune.data.tokenize.encode import Kind
+from finetune.data.tokenize.legacy import LegacyBuilder
 from finetune.data.tokenizer import add_special_tokens
-from finetune.errors import InputError
-from finetune.text import listing
+from finetune.utils.errors import InputError
+from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from finetune.data.tokenize import BREAK
+from finetune.data.splice import BREAK
 from finetune.data.tokenizer import any_of
 
 _UNSEEN, _KEPT, _SUSPECT = 0, 1, 2

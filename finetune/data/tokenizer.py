@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
-from finetune.text import listing
+from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from finetune.distributed.group import Group
-from finetune.errors import RunError
+from finetune.utils.errors import RunError
 
 
 class _Spec(NamedTuple):

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
-from finetune.device import require_usable_gpu
-from finetune.errors import InputError, RunError, first_line
-from finetune.system import watchdog
-from finetune.system.gpus import spare_shared_memory
+from finetune.utils import watchdog
+from finetune.utils.device import require_usable_gpu
+from finetune.utils.errors import InputError, RunError, first_line
+from finetune.utils.gpus import spare_shared_memory
 
 Value = TypeVar("Value")
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune.distributed.group import require_backend
-from finetune.distributed.placement import Placement
-from finetune.model import Family
+from finetune.distributed.strategy import Placement
+from finetune.models import Family
 
 
 class Replicated(Placement):

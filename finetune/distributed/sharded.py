@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor, Partial
 
 from finetune.distributed.agreement import require_same_tensors
 from finetune.distributed.group import require_backend
-from finetune.distributed.placement import Placement
-from finetune.errors import InputError
-from finetune.model import Family
-from finetune.model.present import while_running
-from finetune.model.storage import blocks_of, owned_weights
+from finetune.distributed.strategy import Placement
+from finetune.models import Family
+from finetune.models.present import while_running
+from finetune.models.storage import blocks_of, owned_weights
+from finetune.utils.errors import InputError
 
 
 class Sharded(Placement):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from finetune.config import with_values
 from finetune.memory.allocator import GIB
-from finetune.memory.plan import RESERVED, SHORTEST_CHECK, Planner
-from finetune.text import table
+from finetune.memory.planner import RESERVED, SHORTEST_CHECK, Planner
+from finetune.utils.text import table
 
 SUGGESTED_RANK = 16
 LORA = {"lora.rank": SUGGESTED_RANK}

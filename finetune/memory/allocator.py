@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from finetune.errors import first_line
+from finetune.utils.errors import first_line
 
 log = logging.getLogger(__name__)
 

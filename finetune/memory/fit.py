@@ -7,17 +7,17 @@ from accelerate.utils import parse_flag_from_env
 from transformers import PreTrainedModel
 
 from finetune.config import Config
-from finetune.data.corpus import Corpus
-from finetune.device import has_bf16, peak_flops, resolve_precision
+from finetune.data.packing.corpus import Corpus
 from finetune.distributed import Group, Placement
 from finetune.distributed.replicated import Replicated
 from finetune.distributed.sharded import Sharded
-from finetune.errors import InputError, RunError
 from finetune.memory.advice import explain
 from finetune.memory.allocator import GIB, available_bytes
-from finetune.memory.anatomy import Anatomy
-from finetune.memory.host import host_bytes, neighbours
-from finetune.memory.plan import Hardware, Planner
+from finetune.memory.dims import Anatomy
+from finetune.memory.planner import Hardware, Planner
+from finetune.utils.device import has_bf16, peak_flops, resolve_precision
+from finetune.utils.errors import InputError, RunError
+from finetune.utils.host_memory import host_bytes, neighbours
 
 log = logging.getLogger(__name__)
 

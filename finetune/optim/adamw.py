@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from finetune.config.schema import Config, TrainConfig
-from finetune.device import synchronize
 from finetune.distributed import local
-from finetune.model import token_rows
-from finetune.optim.compact import CompactAdamW
+from finetune.models.lora import token_rows
+from finetune.optim.low_memory import CompactAdamW
+from finetune.utils.device import synchronize
 
 
 def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:

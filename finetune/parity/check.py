@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from finetune.batch import IGNORED, Example, Row, count_trained
-from finetune.device import keep_random_state
-from finetune.engine import Engine
+from finetune.data.batch import IGNORED, Example, Row, count_trained
 from finetune.memory.allocator import release
-from finetune.model.dropout import without_dropout
-from finetune.parity.figures import Parity, from_squares, squares
+from finetune.models.dropout import without_dropout
+from finetune.parity.metrics import Parity, from_squares, squares
 from finetune.parity.reference import Reference
+from finetune.training.step import Engine
+from finetune.utils.device import keep_random_state
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from finetune.attention import BACKENDS
-from finetune.batch import Row
 from finetune.config.schema import Limits
-from finetune.data.corpus import Corpus
+from finetune.data.batch import Row
 from finetune.data.examples import Rows
-from finetune.model import Family
-from finetune.model.family import Recipe
-from finetune.model.recompute import checkpointed_blocks, set_checkpointing
-from finetune.parity.figures import Parity
+from finetune.data.packing.corpus import Corpus
+from finetune.models import Family
+from finetune.models.causal_lm import Recipe
+from finetune.models.recompute import checkpointed_blocks, set_checkpointing
+from finetune.ops.attention import BACKENDS
+from finetune.parity.metrics import Parity
 
 log = logging.getLogger(__name__)
 

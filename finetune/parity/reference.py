@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from finetune.batch import IGNORED, Example
+from finetune.data.batch import IGNORED, Example
 from finetune.distributed import Group, Placement
-from finetune.distributed.placement import aliases
-from finetune.model.dropout import without_dropout
-from finetune.model.present import by_block
-from finetune.model.recompute import set_checkpointing
-from finetune.model.storage import blocks_of, in_fp32
+from finetune.distributed.strategy import aliases
+from finetune.models.dropout import without_dropout
+from finetune.models.present import by_block
+from finetune.models.recompute import set_checkpointing
+from finetune.models.storage import blocks_of, in_fp32
 
 
 class Reference:

@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Regex, normalizers
 from transformers import AutoTokenizer
 
-from finetune.data.template import Template
-from finetune.errors import InputError
-from finetune.model.load import load_tokenizer
+from finetune.data.chat.template import Template
+from finetune.models.load import load_tokenizer
+from finetune.utils.errors import InputError
 from tests.data.support import chat, encode, findings, jsonl, load, trained_text, write
 from tests.support import read_page
 

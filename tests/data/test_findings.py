@@ -5,9 +5,9 @@ import copy
 import pytest
 from transformers import AutoTokenizer
 
-from finetune.data.prompt import encode_prompt, render_prompt
-from finetune.errors import InputError
-from tests.data.conversations import TOOLS, published, stand_in_tokenizer
+from finetune.data.chat.prompt import encode_prompt, render_prompt
+from finetune.utils.errors import InputError
+from tests.data.chat.conversations import TOOLS, published, stand_in_tokenizer
 from tests.data.support import chat, encode, findings, jsonl, load, show, trained_text, write
 from tests.support import SMOL
 

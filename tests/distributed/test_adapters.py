@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from tests.model.adapters import chatml_run
+from tests.models.lora.adapters import chatml_run
 from tests.processes import run, several, training
 from tests.support import weights
 

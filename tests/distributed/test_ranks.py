@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from finetune.system.watchdog import TIMEOUT_VARIABLE
+from finetune.utils.watchdog import TIMEOUT_VARIABLE
 from tests.processes import (
     BACKENDS,
     ENDLESS,

@@ -9,10 +9,10 @@ import pytest
 import torch
 from filelock import FileLock
 
-from finetune import inputs
-from finetune.checkpoint.tensors import state_bytes
+from finetune.artifacts.checkpoint.tensors import state_bytes
 from finetune.memory import fit
 from finetune.optim.adamw import ensure_state
+from finetune.training import inputs
 from tests.support import (
     PYTHIA,
     SAVERS,

@@ -1,0 +1,160 @@
+"""Write checkpoints, in a thread beside training, and restore one."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from finetune.artifacts.checkpoint import tensors
+from finetune.artifacts.checkpoint.snapshot import Snapshot
+from finetune.artifacts.checkpoint.space import Reserve, extra_bytes
+from finetune.artifacts.checkpoint.store import Checkpoint, State, Store
+from finetune.artifacts.checkpoint.tensors import KINDS, Tensors
+from finetune.optim.adamw import ensure_state, set_updates
+from finetune.training.step import Engine
+from finetune.utils import durable
+from finetune.utils.device import all_finite
+from finetune.utils.errors import RunError
+
+log = logging.getLogger(__name__)
+
+SLOW_DISK_BYTES_PER_S = 200e6
+
+
+def restore(checkpoint: Checkpoint, engine: Engine) -> None:
+    """The weights are the centred ones, so centring is restored with them."""
+    history = checkpoint.state.history
+    ensure_state(engine.optimizer)
+    # Format 1 has no token rows. They start as the base model's, with moments of zero.
+    fresh = {
+        name for name in engine.weights if checkpoint.version == 1 and name.endswith(".token_rows")
+    }
+    with engine.group.together():
+        tensors.read_parts(checkpoint.path, checkpoint.parts, engine, fresh)
+    set_updates(engine.optimizer, history.step - history.skipped_steps)
+    engine.loss_scale = replace(checkpoint.state.loss_scale)
+
+
+class Saver:
+    """Its jobs run one after the other, and in the same order in every process."""
+
+    def __init__(self, store: Store, keep: int, engine: Engine) -> None:
+        ensure_state(engine.optimizer)
+        size = tensors.state_bytes(engine) + extra_bytes(store)
+        self.store = store
+        self.write_s = 0.0  # of the last checkpoint
+        self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
+        self._keep = keep
+        self._engine = engine
+        self._group = engine.group.with_new_channel()
+        self._snapshot = Snapshot(engine)
+        self._reserve = Reserve(store.folder.parent, size)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._last_job: Future[None] | None = None
+        self.failure: RunError | None = None  # of the first job that failed
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._last_job and not self._last_job.done())
+
+    @property
+    def seconds_to_save(self) -> float:
+        """An estimate. A write that is under way has to end first."""
+        return (self.write_s or self._slow_write_s) * (2 if self.busy else 1)
+
+    def allocate_snapshot(self) -> None:
+        parts = self._parts()
+        self._submit(lambda: self._snapshot.allocate(parts))
+
+    def save(self, state: State) -> None:
+        """Returns as soon as training can go on."""
+        self.wait()
+        parts = self._parts()
+        self._require_finite(parts, state.history.step)
+        history = state.history
+        history = replace(history, records=list(history.records), samples=list(history.samples))
+        state = replace(state, loss_scale=replace(state.loss_scale), history=history)
+        if self._snapshot:
+            self._snapshot.take(parts)
+        self._submit(lambda: self._write(state, parts))
+        if not self._snapshot:
+            self.wait()
+
+    def prune(self, losses: Mapping[int, float], pinned: int | None = None) -> None:
+        rules = self._keep, losses, pinned
+        self._submit(lambda: self._group.on_main(lambda: self.store.prune(*rules)))
+
+    def reserve(self) -> None:
+        def hold() -> None:
+            with durable.writing(f"another checkpoint in {self.store.folder}"):
+                self._reserve.hold()
+
+        self._submit(lambda: self._group.on_main(hold))
+
+    def wait(self) -> None:
+        if self._last_job:
+            self._last_job.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._snapshot.release()
+        self._reserve.release()
+
+    def _parts(self) -> dict[str, dict[str, torch.Tensor]]:
+        return {kind: tensors.own_part(self._engine, kind) for kind in KINDS}
+
+    def _require_finite(self, parts: Mapping[str, Tensors], step: int) -> None:
+        finite = all_finite(tensor for part in parts.values() for tensor in part.values())
+        if self._engine.group.most(not finite):
+            raise RunError(
+                f"step {step}: the run has diverged, and its weights are not finite. "
+                "Lower train.lr."
+            ).shared()
+
+    def _submit(self, job: Callable[[], Any]) -> None:
+        earlier = self._last_job
+
+        def run() -> None:
+            if earlier:
+                earlier.result()  # passes on a fault that is no RunError
+            try:
+                job()
+            except (RunError, OSError) as error:
+                self.failure = self.failure or RunError(str(error)).shared()
+
+        self._last_job = self._thread.submit(run)
+
+    def _write(self, state: State, parts: Mapping[str, Tensors]) -> None:
+        group, start = self._group, time.perf_counter()
+        path = self.store.path(state.history.step)
+        folder = durable.aside(path)
+
+        def write(kind: str) -> tuple[str, str]:
+            body = (
+                self._snapshot.body(kind) if self._snapshot else tensors.through_host(parts[kind])
+            )
+            file = folder / tensors.file_name(kind, group.rank)
+            digest = tensors.write_part(file, parts[kind], body)
+            durable.sync(file)
+            return file.name, digest
+
+        try:
+            with group.together(), durable.writing(path):
+                self._reserve.release()
+                folder.mkdir(parents=True, exist_ok=True)
+            with group.together(), durable.writing(path), ThreadPoolExecutor(len(KINDS)) as pool:
+                own = list(pool.map(write, KINDS))
+            digests = dict(pair for pairs in group.gather(own) for pair in pairs)
+            with group.together(), durable.writing(path):
+                if group.is_main:
+                    self.store.seal(state, group.size, digests)
+        finally:
+            if group.is_main:
+                shutil.rmtree(folder, ignore_errors=True)
+        self.write_s = time.perf_counter() - start
+        log.info("step %d: checkpoint written in %.1f s", state.history.step, self.write_s)

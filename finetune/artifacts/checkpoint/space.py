@@ -1,0 +1,84 @@
+"""Disk space: checked before step 1, and held for the next checkpoint."""
+
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from finetune.artifacts.checkpoint.store import Store
+from finetune.config.schema import CheckpointConfig
+from finetune.memory.allocator import GIB, MIB
+from finetune.utils.durable import ASIDE, DISK_FULL
+from finetune.utils.errors import RunError
+
+# For what is not a tensor: a checkpoint's metrics, a model's card, the report.
+EXTRA_BYTES = 16 * MIB
+
+
+def extra_bytes(store: Store) -> int:
+    """Return the room that a checkpoint or a model needs beside its tensors."""
+    return EXTRA_BYTES + sum(map(len, store.companions.values()))
+
+
+def require_space(
+    store: Store, config: CheckpointConfig, state_bytes: int, model_bytes: int, steps: range
+) -> None:
+    """For the rest of the run, which has `steps` to go. The sizes are those of the tensors."""
+    each, model = state_bytes + extra_bytes(store), model_bytes + extra_bytes(store)
+    needed = model
+    if config.keep and steps:
+        kept = config.keep + config.keep_best
+        held, saves = len(store.steps()), kept + 1
+        if config.every != "auto" and not config.keep_best:
+            saves = 1 + sum(step % (config.every or steps.stop) == 0 for step in steps[:-1])
+        # A new checkpoint is whole before an old one goes, and the model can wait until then.
+        more_at_once = min(saves, kept + 1 - held)
+        more_at_end = min(saves, kept - held)
+        needed = max(more_at_once * each, more_at_end * each + model)
+    run = store.folder.parent
+    leftovers = [*store.leftovers(), *run.glob(f"model{ASIDE}")]
+    abandoned = [file for folder in leftovers for file in folder.rglob("*") if file.is_file()]
+    free = shutil.disk_usage(run).free + sum(file.stat().st_size for file in abandoned)
+    if needed > free:
+        raise RunError(
+            f"output: the disk of {run} has {_size(free)} free, and the run needs "
+            f"{_size(needed)}: a checkpoint takes {_size(each)}, and the model {_size(model)}. "
+            "Free some space, choose another output, or lower checkpoint.keep."
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
+
+
+class Reserve:
+    """Keeps other programs from filling the room that the next checkpoint needs.
+
+    Its file has no name, so the room is free again however the process ends.
+    """
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._folder, self._size = folder, size
+        self._file: IO[bytes] | None = None
+
+    def hold(self) -> None:
+        """Raises only for a full disk. On a file system that cannot reserve, it holds nothing."""
+        if self._file or sys.platform != "linux":
+            return
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        # There, os.posix_fallocate would write the whole file instead.
+        allocate = ctypes.CDLL(None, use_errno=True).fallocate
+        if allocate(self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(self._size)):
+            code = ctypes.get_errno()
+            self.release()
+            if code in DISK_FULL:
+                raise OSError(code, os.strerror(code))
+
+    def release(self) -> None:
+        if self._file:
+            self._file.truncate(0)  # some file systems free a closed file's room only later
+            self._file.close()
+            self._file = None

@@ -1,0 +1,231 @@
+"""The folders under `checkpoints/`: write their records, verify them, and remove old ones."""
+
+import hashlib
+import json
+import logging
+import math
+import re
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from finetune.artifacts.checkpoint.tensors import KINDS, file_name
+from finetune.artifacts.history import History, best_step
+from finetune.optim.loss_scale import LossScale
+from finetune.utils import durable
+from finetune.utils.errors import InputError
+from finetune.utils.strict_json import to_json, to_lines
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+MANIFEST, STATE, METRICS = "checkpoint.json", "state.json", "metrics.jsonl"
+COMPANIONS = "tokenizer"  # the folder of the files that an export needs beside the weights
+READERS = 8
+_NAME = re.compile(r"step-([1-9][0-9]*)")
+_TENSORS = re.compile(rf"({'|'.join(KINDS)})-[0-9]+\.safetensors")
+
+
+@dataclass(frozen=True)
+class State:
+    """All but the tensors. The rate, the rows and the random state follow from the step."""
+
+    config: dict[str, Any]
+    identity: dict[str, Any]
+    choices: dict[str, Any]
+    wandb_id: str | None
+    loss_scale: LossScale
+    history: History
+    # Format 1 lacks the rest.
+    origin: dict[str, Any] | None = None  # an export's finetune.json, less the history's figures
+    new_tokens: list[int] = field(default_factory=list)  # that the embedding gained
+    pinned_step: int | None = None  # the best, from when `checkpoint.keep_best` was last on
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    parts: int
+    state: State
+    version: int = FORMAT_VERSION
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written."""
+
+
+def step_of(path: Path) -> int | None:
+    """If it has a checkpoint's name."""
+    return int(name[1]) if (name := _NAME.fullmatch(path.name)) else None
+
+
+class Store:
+    """It removes and renames only what finetune wrote, though users may add files of their own."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.companions: Mapping[str, bytes] = {}  # files that each new checkpoint gets
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, whole or damaged, oldest first."""
+        return sorted(step for step in self._named_steps() if _is_checkpoint(self.path(step)))
+
+    def foreign_steps(self) -> list[int]:
+        """Return the steps whose names are taken by something that is no checkpoint."""
+        return sorted(set(self._named_steps()) - set(self.steps()))
+
+    def _named_steps(self) -> list[int]:
+        return list(filter(None, map(step_of, self.folder.glob("step-*"))))
+
+    def leftovers(self) -> list[Path]:
+        """Return the folders that a killed process was writing or removing."""
+        old = (
+            path
+            for path in self.folder.glob(f"step-*{durable.OLD_ASIDE}")
+            if step_of(path.with_suffix("")) and path.is_dir() and not path.is_symlink()
+        )
+        found = [path for path in old if set(path.rglob("*")) <= _own_paths(path)]
+        return [*found, *self.folder.glob(f"step-*{durable.ASIDE}")]
+
+    def newest_whole(self) -> Checkpoint | None:
+        for step in reversed(self.steps()):
+            try:
+                return open_checkpoint(self.path(step), step)
+            except Damaged as damage:
+                log.warning("%s is damaged, and is passed over: %s", self.path(step), damage)
+        return None
+
+    def clear_after(self, step: int) -> None:
+        """Before going on from `step`. Later checkpoints are damaged, and are kept for the user."""
+        for later in (self.path(found) for found in self.steps() if found > step):
+            later.rename(durable.unused(later.with_suffix(".damaged")))
+        for unfinished in self.leftovers():
+            shutil.rmtree(unfinished)
+
+    def seal(self, state: State, parts: int, digests: dict[str, str]) -> None:
+        """Complete the folder that holds the tensors' files, and give it its name."""
+        path = self.path(state.history.step)
+        folder = durable.aside(path)
+        history = {key: value for key, value in vars(state.history).items() if key != "records"}
+        values = vars(state) | {"history": history, "loss_scale": vars(state.loss_scale)}
+        (folder / STATE).write_text(to_json(values, indent=2) + "\n")
+        (folder / METRICS).write_text(to_lines(state.history.records))
+        files = {f"{COMPANIONS}/{name}": content for name, content in self.companions.items()}
+        durable.write_files(files, folder)
+        digests = digests | {name: checksum(folder / name) for name in (STATE, METRICS, *files)}
+        manifest = {"version": FORMAT_VERSION, "parts": parts, "xxh3_128": digests}
+        (folder / MANIFEST).write_text(to_json(manifest, indent=2) + "\n")
+        durable.commit(path)
+        durable.sync(self.folder.parent)
+
+    def prune(self, keep: int, losses: Mapping[int, float], pinned: int | None = None) -> None:
+        """Remove all but the `keep` newest, the best by the held-out `losses`, and `pinned`."""
+        steps = self.steps()
+        spared = best_step(losses, steps), pinned
+        for step in steps[:-keep]:
+            if step not in spared:
+                _remove(self.path(step))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Return True for a folder with a checkpoint's manifest or tensors, or with nothing at all."""
+    if not path.is_dir():
+        return False
+    names = [file.name for file in path.iterdir()]
+    return not names or any(map(_TENSORS.fullmatch, names)) or bool(_listed(path))
+
+
+def _listed(folder: Path) -> list[str]:
+    """Return the files that a checkpoint's manifest names, or none if it cannot be read."""
+    try:
+        return list(json.loads((folder / MANIFEST).read_bytes())["xxh3_128"].keys())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return []
+
+
+def _own_paths(folder: Path) -> set[Path]:
+    """Return what finetune wrote of all that is in a checkpoint's folder, subfolders included."""
+    files = {folder / name for name in (MANIFEST, STATE, METRICS, *_listed(folder))}
+    files |= {path for path in folder.iterdir() if _TENSORS.fullmatch(path.name)}
+    return set(folder.rglob("*")) & {path for file in files for path in (file, *file.parents)}
+
+
+def _remove(folder: Path) -> None:
+    """Remove a checkpoint, but for what a user has put there: a link to it, or files in it."""
+    if folder.is_symlink():
+        return
+    own = _own_paths(folder)
+    if own == set(folder.rglob("*")):
+        durable.remove_folder(folder)
+        return
+    for path in sorted(own, key=lambda path: (path.name != MANIFEST, path), reverse=True):
+        if not path.is_dir():
+            path.unlink()
+        elif not any(path.iterdir()):
+            path.rmdir()
+    log.warning("checkpoint: %s is removed, but for the files that you put there", folder)
+
+
+def open_checkpoint(path: Path, step: int) -> Checkpoint:
+    """Every byte is verified first. The files are JSON and safetensors, which hold no code."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["version"] > FORMAT_VERSION:
+            raise InputError(
+                f"output: {path} has format {manifest['version']}, which is newer than this "
+                f"version of finetune reads ({FORMAT_VERSION}). Upgrade finetune."
+            )
+        parts, digests = manifest["parts"], manifest["xxh3_128"]
+        companions = [name for name in digests if name.startswith(f"{COMPANIONS}/")]
+        if parts * len(KINDS) + 2 + len(companions) != len(digests):
+            raise ValueError
+        names = [STATE, METRICS, *(file_name(k, part) for k in KINDS for part in range(parts))]
+        names += companions
+        with ThreadPoolExecutor(READERS) as pool:
+            found = pool.map(checksum, (path / name for name in names))
+            for name, digest in zip(names, found, strict=True):
+                if digest != digests[name]:
+                    raise Damaged(f"{name} fails its checksum")
+        state = _read_state(path)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        # Any other error, such as a lack of permission, says nothing of the content.
+        raise Damaged(f"{Path(error.filename).name} is missing") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{MANIFEST} cannot be read") from None
+    if state.history.step != step:
+        raise Damaged(f"it holds step {state.history.step}")
+    return Checkpoint(path, parts, state, manifest["version"])
+
+
+def require_checkpoint(path: Path, step: int) -> Checkpoint:
+    """Open a checkpoint that the user named, for which damage is an InputError."""
+    try:
+        return open_checkpoint(path, step)
+    except Damaged as damage:
+        raise InputError(f"{path} is damaged: {damage}. Give another.") from None
+
+
+def _read_state(path: Path) -> State:
+    values = json.loads((path / STATE).read_bytes())
+    records = [
+        {key: math.nan if value is None else value for key, value in json.loads(line).items()}
+        for line in (path / METRICS).read_bytes().splitlines()
+    ]
+    return replace(
+        State(**{f.name: values[f.name] for f in fields(State) if f.name in values}),
+        loss_scale=LossScale(**values["loss_scale"]),
+        history=History(records, **values["history"]),
+    )
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

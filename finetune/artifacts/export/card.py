@@ -1,0 +1,76 @@
+"""A result's model card, its README.md."""
+
+import re
+from pathlib import PurePath
+
+import yaml
+
+from finetune.artifacts.export.provenance import Origin
+from finetune.artifacts.report.summary import describe_parity, number
+from finetune.utils.text import printable
+
+FILE = "README.md"
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])")
+_PROMPTING = {
+    "chat": "Prompt it with `tokenizer.apply_chat_template(messages, add_generation_prompt=True)`.",
+    "raw": "Prompt it with bare text, laid out as in its training data, and no chat template.",
+}
+_LOADING_AN_ADAPTER = (
+    "Load it with `peft.AutoPeftModelForCausalLM`, which also makes room for any new tokens. PEFT "
+    "keeps the base model's stop tokens, so pass this folder's `GenerationConfig` to `generate`."
+)
+_KINDS = {
+    "model": "A full fine-tune of {}.",
+    "adapter": "A LoRA adapter for {}.",
+    "merged model": "{} with a LoRA adapter merged into it.",
+}
+
+
+def render_card(origin: Origin) -> str:
+    """A base model or data on the user's disk is named without its folder."""
+    base = PurePath(origin.base.name)
+    on_hub, is_adapter = not base.is_absolute(), origin.kind == "adapter"
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "base_model": origin.base.name if on_hub else None,
+        "datasets": list(dict.fromkeys(data.name for data in origin.data if data.on_hub)),
+    }
+    name = _text(origin.base.name if on_hub else base.name)
+    about = _KINDS[origin.kind].format(name)
+    if origin.dtype:
+        about += f" It was saved in {origin.dtype} after the figures below were measured."
+    if origin.kind == "merged model" and origin.was_quantized:
+        about += " The figures are those of the adapter on 4-bit weights, before the merge."
+    parts = [
+        f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---",
+        f"# {name}, fine-tuned",
+        f"{about} The base model's licence applies, and so do those of the data.",
+        *([f"**{origin.warning}**"] if origin.warning else []),
+        _PROMPTING[origin.prompt_format],
+        *([_LOADING_AN_ADAPTER] if is_adapter else []),
+        "## Training",
+        "\n".join(["| | |", "|---|---|", *(f"| {a} | {b} |" for a, b in _figures(origin))]),
+        "A parity check compares the loss and the gradient of training with those of the stock "
+        "transformers model in fp32.",
+        "## Settings",
+        f"```yaml\n{yaml.safe_dump(origin.settings, sort_keys=False)}```",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _figures(origin: Origin) -> list[tuple[str, str]]:
+    rows = [("steps", f"{origin.step:,}")]
+    for data in origin.data:
+        size = f"{data.examples:,} examples, {data.tokens:,} tokens"
+        rows.append(("held-out data" if data.held_out else "data", f"{_text(data.name)}: {size}"))
+    losses = origin.eval_loss
+    ends = sorted({min(losses), max(losses)}) if losses else []
+    measured = ", ".join(f"{number(losses[step], '.4f')} at step {step:,}" for step in ends)
+    parity = describe_parity(origin.parity.model_dump() if origin.parity else None)
+    return [*rows, ("held-out loss", measured or "not measured"), ("parity", parity)]
+
+
+def _text(text: str) -> str:
+    """A user's text, which Markdown is to show as it is."""
+    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split()))

@@ -1,0 +1,95 @@
+"""Open a folder that holds a model or an adapter."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from finetune.artifacts.export.integrity import require_whole
+from finetune.artifacts.export.provenance import Base, read_origin
+from finetune.artifacts.export.save import Result
+from finetune.models.digest import digest_weights
+from finetune.models.load import load_architecture, load_model, load_tokenizer
+from finetune.models.lora import ADAPTER_CONFIG, load_adapter
+from finetune.utils.device import DTYPES
+from finetune.utils.errors import InputError, first_line
+
+_SAY_WHERE = "Pass --base-model PATH to say where the base model is now."
+
+
+def holds_result(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
+
+
+def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
+    """Load the very model that was trained on. `moved_to` is the value of `--base-model`."""
+    model = load_named_base(base.name, moved_to, DTYPES[base.dtype])
+    if digest_weights(model) == base.digest:
+        return model
+    if moved_to:
+        raise InputError(
+            f"--base-model: the weights of {moved_to} differ from those that the run started from "
+            f"({base.name}). Give that model."
+        )
+    raise InputError(
+        f"the weights of {base.name} have changed since the run. Put the model that it was "
+        "trained on back there, or pass --base-model PATH."
+    )
+
+
+def load_named_base(
+    name: str, moved_to: str | None, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
+    with finding_base(name, moved_to):
+        return load_model(moved_to or name, dtype)
+
+
+@contextmanager
+def finding_base(name: str, moved_to: str | None) -> Iterator[None]:
+    """Reword a failure to load the base model, as these commands have no `model.name` to mend."""
+    try:
+        yield
+    except InputError as error:
+        reason = str(error).removeprefix("model.name: ")
+        if moved_to:
+            raise InputError(f"--base-model: {reason}") from None
+        if Path(name).is_absolute() and not holds_result(Path(name)):
+            reason = f"the base model is no longer in {name}."
+        raise InputError(f"{reason.splitlines()[0]}\n{_SAY_WHERE}") from None
+
+
+def named_base(folder: Path) -> str | None:
+    """That of an adapter, by its own config."""
+    if not (path := folder / ADAPTER_CONFIG).is_file():
+        return None
+    try:
+        return json.loads(path.read_bytes())["base_model_name_or_path"].strip()
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} names no base model. Set base_model_name_or_path.") from None
+
+
+def load_result(folder: Path, base_model: str | None = None) -> Result:
+    """On the CPU. An adapter is put on its base model, and not merged."""
+    if origin := read_origin(folder):
+        require_whole(folder, origin)
+    base = named_base(folder)
+    if base is None:
+        load_architecture(str(folder))
+        return Result(load_model(str(folder)), load_tokenizer(str(folder)), origin)
+    model = load_base(origin.base, base_model) if origin else load_named_base(base, base_model)
+    try:
+        load_adapter(model, folder)
+        if (folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+    except Exception as error:  # peft and safetensors share no base class
+        raise InputError(
+            f"cannot load the adapter in {folder} ({first_line(error)}). Give one of the run's "
+            "checkpoints."
+        ) from None
+    has_tokenizer = (folder / "tokenizer_config.json").exists()
+    return Result(
+        model, load_tokenizer(str(folder) if has_tokenizer else base_model or base), origin
+    )

@@ -1,0 +1,142 @@
+"""finetune.json: how the model in its folder was made, and how to prompt it."""
+
+import datetime
+import json
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from finetune.artifacts.history import History
+from finetune.artifacts.report.regression import find_regression
+from finetune.artifacts.report.summary import summarize
+from finetune.config import Config
+from finetune.config.schema import dotted_values
+from finetune.data.chat.prompt import PromptFormat
+from finetune.data.io.sources import is_hub_name
+from finetune.data.load import Loaded
+from finetune.utils.decode import read_text
+from finetune.utils.errors import InputError
+
+FILE = "finetune.json"
+FORMAT_VERSION = 2
+_SHAPING = (
+    *("train.", "lora.", "model.quantization"),
+    *("data.max_length", "data.packing", "data.train_on", "data.reasoning"),
+)
+_INCIDENTAL = ("train.max_minutes", "train.micro_batch_size", "train.compile")
+
+
+class Base(BaseModel):
+    name: str  # on the Hub, or a folder's whole path
+    dtype: Literal["fp32", "bf16", "fp16"]  # that it was loaded in
+    digest: str
+
+
+class Data(BaseModel):
+    name: str  # on the Hub, or a file's without its folder
+    on_hub: bool
+    held_out: bool
+    examples: int
+    tokens: int
+
+
+class Checks(BaseModel):
+    checks: int
+    failed: int
+    worst_loss_delta: float | None
+    worst_grad_cosine: float | None
+
+
+class Origin(BaseModel):
+    version: int = FORMAT_VERSION
+    kind: Literal["model", "adapter", "merged model"]
+    dtype: str | None = None  # if it was converted after training
+    base: Base
+    prompt_format: PromptFormat
+    step: int
+    data: list[Data]
+    settings: dict[str, Any]
+    eval_loss: dict[int, float | None]  # by step, up to this one
+    parity: Checks | None
+    # Format 1 lacks the rest.
+    template_date: datetime.date | None = None  # that the chat template saw, if it asks for one
+    warning: str | None = None  # if training made the model worse
+    files: dict[str, str | None] = {}  # of its folder, with the XXH3 checksums of the weights
+
+    def at(self, history: History) -> Self:
+        """Return a copy with the step and the figures of `history`."""
+        regression = find_regression(history)
+        figures = {
+            "step": history.step,
+            "eval_loss": history.eval_losses(),
+            "parity": summarize(history).get("parity"),
+            "warning": regression.finding if regression else None,
+        }
+        return self.model_validate(self.model_dump() | figures)
+
+    def agrees_with(self, losses: Mapping[int, float]) -> bool:
+        """Return True if every held-out loss on this model's way is among `losses`, by step.
+
+        It is False for a model from a history that was rolled back and trained again.
+        """
+        own = {step: loss for step, loss in self.eval_loss.items() if loss is not None}
+        return own.items() <= losses.items()
+
+    @property
+    def was_quantized(self) -> bool:
+        """Whether it was trained on 4-bit weights."""
+        return self.settings.get("model.quantization") == "nf4"
+
+
+def describe_origin(
+    config: Config, base: Base, data: Loaded, choices: dict[str, Any], history: History
+) -> Origin:
+    settings = {
+        key: value
+        for key, value in dotted_values(config).items()
+        if key.startswith(_SHAPING) and key not in _INCIDENTAL
+        if config.lora.rank or not key.startswith("lora.")
+    }
+    settings |= {f"train.{name}": choices[name] for name in ("precision", "block_precision")}
+    sources = [
+        Data(
+            name=source["path"] if (hub := is_hub_name(source["path"])) else _name(source["path"]),
+            on_hub=hub,
+            held_out=source["key"] == "data.eval",
+            examples=source["examples"],
+            tokens=source["tokens"],
+        )
+        for source in data.sources
+    ]
+    return Origin(
+        kind="adapter" if config.lora.rank else "model",
+        base=base,
+        prompt_format=data.prompt_format,
+        step=0,
+        data=sources,
+        settings=settings,
+        eval_loss={},
+        parity=None,
+        template_date=data.pins.template_date,
+    ).at(history)
+
+
+def _name(path: str) -> str:
+    return PurePath(path).name.encode(errors="replace").decode() or path
+
+
+def read_origin(folder: Path) -> Origin | None:
+    """None for a folder that finetune did not write."""
+    if not (path := folder / FILE).exists():
+        return None
+    try:
+        values = json.loads(read_text(path))
+        if values["version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer version of finetune. Upgrade it.")
+        return Origin.model_validate(values)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(
+            f"{path} is damaged. Export one of the run's checkpoints, which writes it anew."
+        ) from None

@@ -1,0 +1,175 @@
+"""Write the result as a stock transformers folder, or as a PEFT adapter."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from finetune.artifacts.export import card
+from finetune.artifacts.export.companions import (
+    BASE_CONFIG,
+    Files,
+    carried_over,
+    collect_companions,
+    no_progress_bars,
+)
+from finetune.artifacts.export.integrity import list_files
+from finetune.artifacts.export.portable import make_portable
+from finetune.artifacts.export.provenance import FILE, FORMAT_VERSION, Origin
+from finetune.models.lora import save_adapter, saved_weights
+from finetune.utils import durable
+from finetune.utils.device import DTYPES, all_finite
+from finetune.utils.errors import InputError, RunError, first_line
+from finetune.utils.strict_json import to_json
+
+log = logging.getLogger(__name__)
+
+
+class Result(NamedTuple):
+    model: PreTrainedModel  # with its adapters, if it has any
+    tokenizer: PreTrainedTokenizerBase
+    origin: Origin | None  # None if finetune did not train it
+
+
+def save_result(
+    result: Result,
+    folder: Path,
+    state: Mapping[str, Tensor] | None = None,
+    files: Files | None = None,
+    rescue: Path | None = None,
+) -> Origin:
+    """Write `folder`, which appears whole or not at all, and return the origin that it holds.
+
+    A sharded model needs its gathered `saved_weights` as `state`. `files` are its companions. If
+    anything fails once the weights are written, they are kept in the folder `rescue`, if given.
+    """
+    model, tokenizer, origin = result
+    assert origin
+    state = {name: weight.detach() for name, weight in (state or saved_weights(model)).items()}
+    if not all_finite(state[name] for name, _ in model.named_parameters() if name in state):
+        raise RunError("the weights are not finite, so no model was saved. Lower train.lr.")
+    files = files or collect_companions(model, tokenizer, None, origin.prompt_format == "chat")
+    with durable.writing(folder), durable.staging(folder) as aside:
+        _write_weights(model, state, origin, aside)
+        try:
+            origin = _write_metadata(origin, files, aside)
+            durable.commit(folder)
+        except Exception as error:
+            if not rescue or not aside.exists():
+                raise
+            kept = aside.rename(durable.unused(rescue))
+            raise RunError(
+                f"cannot complete {folder} ({first_line(error)}). Its weights are in {kept}."
+            ) from None
+    return origin
+
+
+def rehearse_save(result: Result, state: Mapping[str, Tensor], files: Files) -> None:
+    """Do all that `save_result` does, with only the tensors in `state`, and keep nothing."""
+    assert result.origin
+    try:
+        with tempfile.TemporaryDirectory(prefix="finetune-") as scratch, durable.writing(scratch):
+            _write_weights(result.model, state, result.origin, Path(scratch))
+            _write_metadata(result.origin, files, Path(scratch))
+    except RunError:
+        raise
+    except Exception as error:  # transformers, peft and safetensors share no base class
+        raise InputError(
+            f"model.name: the trained model could not be saved ({first_line(error)}), so the run "
+            "has not started. Correct that in a copy of the model's config.json."
+        ) from None
+
+
+def write_labels(origin: Origin, folder: Path) -> None:
+    """Write finetune.json and the model card. A model is whole without its card."""
+    durable.replace_text(folder / FILE, to_json(origin.model_dump(mode="json"), indent=2) + "\n")
+    try:
+        durable.replace_text(folder / card.FILE, card.render_card(origin))
+    except Exception as error:
+        log.warning("the model card was not written (%s)", first_line(error))
+
+
+def copy_result(source: Path, origin: Origin, folder: Path) -> None:
+    """Copy a result. One of format 1 gains the base model's files that it was saved without."""
+    with durable.writing(folder), durable.staging(folder) as aside:
+        unfinished = shutil.ignore_patterns(f"*{durable.ASIDE}")
+        shutil.copytree(source, aside, ignore=unfinished, dirs_exist_ok=True)
+        if origin.version == 1:
+            files = carried_over(origin.base.name, origin.prompt_format == "chat")
+            _write_files(
+                origin, {n: f for n, f in files.items() if not (aside / n).exists()}, aside
+            )
+        durable.commit(folder)
+
+
+def _write_weights(
+    model: PreTrainedModel, state: Mapping[str, Tensor], origin: Origin, folder: Path
+) -> None:
+    """Write the tensors and the config that goes with them, and leave `model` as it was."""
+    if origin.kind == "adapter":
+        with _plain_errors():
+            save_adapter(model, state, origin.base.name, folder)
+        return
+    config = model.config
+    before = model.generation_config, config.dtype, config.architectures
+    model.generation_config = GenerationConfig()  # the real one is among the companion files
+    try:
+        with _plain_errors(), no_progress_bars():
+            model.save_pretrained(folder, state_dict=dict(state))
+    except OSError:
+        raise
+    except Exception as error:
+        log.warning(
+            "transformers cannot save this model (%s), so its tensors are saved under the names "
+            "that they have in memory",
+            first_line(error),
+        )
+        for unfinished in folder.glob("model*.safetensors*"):
+            unfinished.unlink()
+        with _plain_errors():
+            save_file(_without_ties(state), folder / "model.safetensors", {"format": "pt"})
+        config.to_json_file(folder / "config.json")
+    finally:
+        model.generation_config, config.dtype, config.architectures = before
+
+
+def _without_ties(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Keep each tensor under the first of its names, as safetensors refuses shared memory."""
+    names = {(w.data_ptr(), w.shape): name for name, w in reversed(list(state.items()))}
+    return {name: state[name].contiguous() for name in names.values()}
+
+
+def _write_metadata(origin: Origin, files: Files, folder: Path) -> Origin:
+    _write_files(origin, files, folder)
+    origin = origin.model_copy(update={"version": FORMAT_VERSION, "files": list_files(folder)})
+    write_labels(origin, folder)
+    return origin
+
+
+def _write_files(origin: Origin, files: Files, folder: Path) -> None:
+    durable.write_files({name: files[name] for name in files if name != BASE_CONFIG}, folder)
+    if origin.kind != "adapter":
+        # Matrices that were trained in bf16 load as fp32, or the biases would be rounded too.
+        dtype = str(DTYPES[origin.dtype or "fp32"]).removeprefix("torch.")
+        make_portable(folder / "config.json", dtype, json.loads(files.get(BASE_CONFIG, b"{}")))
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Turn the system's error, which safetensors gives only as text, back into an OSError."""
+    try:
+        yield
+    except Exception as error:
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+        raise

@@ -1,0 +1,253 @@
+"""A run's folder. No result that an earlier run left in it is ever overwritten."""
+
+import logging
+import os
+import re
+import secrets
+import shutil
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from finetune.artifacts.checkpoint.store import Checkpoint, Store
+from finetune.artifacts.export import provenance
+from finetune.artifacts.export.integrity import find_damage
+from finetune.artifacts.history import History
+from finetune.artifacts.metrics import MetricsFile
+from finetune.artifacts.ownership import is_foreign
+from finetune.artifacts.run_record import FORMAT_VERSION, read_values, unreadable
+from finetune.config import Config, to_yaml
+from finetune.data.chat.selection import is_template_path
+from finetune.data.io.sources import is_hub_name
+from finetune.distributed import Group
+from finetune.utils import durable
+from finetune.utils.errors import InputError
+from finetune.utils.strict_json import to_json, to_lines
+
+log = logging.getLogger(__name__)
+
+STOPPING_WAIT_S = 1800
+_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html")
+# What a model's folder could hold while it was written beside checkpoints of format 1.
+_OLD_MODEL_FILE = re.compile(
+    r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)|\.tmp\w{6}"
+    r"|(generation_config|tokenizer|tokenizer_config|finetune)\.json|README\.md"
+    r"|chat_template\.jinja|additional_chat_templates"
+)
+
+
+class Record(NamedTuple):
+    """run.json"""
+
+    status: str
+    summary: dict[str, Any]
+    config: Config
+    identity: dict[str, Any]
+
+
+class RunFolder(ExitStack):
+    """Holds the folder's lock while entered. Only the main process enters it and writes to it."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.path = Path(config.output).expanduser().absolute()
+        self.model = self.path / "model"
+        self.report = self.path / "report.html"
+        self.checkpoints = Store(self.path / "checkpoints")
+        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+        self.settings = resolved(config)
+        self.config = self.stored_config(self.settings)
+        self._record = self.path / "run.json"
+        self._stopping = self.path / ".stopping"
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if is_foreign(self._stopping):
+                raise self.refusal(f"already holds {self._stopping.name}")
+            if waits := self._stopping.exists():
+                log.info("output: waiting for the run in %s to save and exit", self.path)
+            self.enter_context(FileLock(self.path / ".lock", STOPPING_WAIT_S if waits else 0))
+            self._stopping.unlink(missing_ok=True)
+        except Timeout:
+            raise self.refusal("is in use by another run", "Stop that run, or pass") from None
+        except OSError as error:
+            raise self.refusal(f"cannot be written ({error.strerror})") from None
+        self.callback(self._stopping.unlink, missing_ok=True)
+        return self
+
+    def announce_stop(self) -> None:
+        """A launcher may exit before its trainer has saved. The next start should wait for that."""
+        with suppress(OSError):
+            self._stopping.touch()
+
+    def require_shared(self, group: Group) -> None:
+        if group.size == 1:
+            return
+        probe = self.path / f".probe-{group.gather(secrets.token_hex(8))[0]}"
+        group.on_main(probe.touch)
+        seen = group.gather(probe.exists())
+        group.on_main(probe.unlink)
+        if not all(seen):
+            raise InputError(
+                f"output: process {seen.index(False)} does not see the main process's {self.path}. "
+                "Choose a folder on a file system that all machines share."
+            ).shared()
+
+    def read_record(self) -> Record | None:
+        return read_record(self.path)
+
+    def stored_config(self, settings: dict[str, Any]) -> Config:
+        return stored_config(settings, self.path)
+
+    def require_own(self, record: Record | None, checkpoint: Checkpoint | None, steps: int) -> None:
+        """Refuse the folder if a run that ends at `steps` would write over anything of a user's."""
+        if record or checkpoint:
+            names = ["metrics.jsonl", "report.html"]
+            names += ["samples.jsonl"] * bool(self.config.eval.prompts)
+            taken = [name for name in names if is_foreign(self.path / name)]
+            taken += ["model"] * self._holds_foreign_model()
+        else:
+            taken = [n for n in (*_FILES, "model", "checkpoints") if os.path.lexists(self.path / n)]
+        done = checkpoint.state.history.step if checkpoint else 0
+        ahead = [step for step in self.checkpoints.foreign_steps() if done < step <= steps]
+        if taken := [*taken, *(f"checkpoints/step-{step}" for step in ahead)]:
+            raise self.refusal(f"already holds {taken[0]}", "Move that away, or pass")
+
+    def holds_model_of(self, history: History) -> bool:
+        """Return True if `model/` is whole, and is what the run saved at the end of `history`."""
+        try:
+            saved = provenance.read_origin(self.model)
+        except InputError:
+            return False
+        if not saved or saved.dtype or saved.kind == "merged model" or saved.step != history.step:
+            return False
+        return saved.agrees_with(history.eval_losses()) and not find_damage(self.model, saved)
+
+    def set_model_aside(self) -> None:
+        """Rename a `model/` that finetune wrote after its step. A user's own stays where it is."""
+        if not (self.model / provenance.FILE).is_file():
+            return
+        name = "model-damaged"
+        with suppress(InputError):
+            if saved := provenance.read_origin(self.model):
+                name = f"model-step-{saved.step}"
+        kept = self.model.rename(durable.unused(self.path / name))
+        log.info("output: the earlier model is now %s", kept)
+
+    def locate(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """`summary` with the paths of the results, which are not stored: folders get moved."""
+        paths = {"model": self.model, "report": self.report}
+        return summary | {name: str(path) for name, path in paths.items() if path.exists()}
+
+    def begin(self, identity: dict[str, Any], checkpoint: Checkpoint | None, steps: int) -> None:
+        """Bring the folder to the state that it had at `checkpoint`. The run ends at `steps`."""
+        self._identity = identity
+        history = checkpoint.state.history if checkpoint else History()
+        with durable.writing(self.path):
+            leftovers = [durable.aside(self.path / name) for name in (*_FILES, "model")]
+            if checkpoint and checkpoint.version == 1:
+                leftovers += self._old_leftovers()
+            if not checkpoint:
+                self._keep_earlier_attempt()
+            elif history.step < steps or not self.holds_model_of(history):
+                self.set_model_aside()
+            self.checkpoints.clear_after(history.step)
+            for path in leftovers:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        self.write_record("started")
+        settings = self.settings | {"output": str(self.path)}
+        text = to_yaml(settings)
+        if is_foreign(path := self.path / "config.yaml"):
+            log.warning("output: %s is yours and stays as it is; run.json has the settings", path)
+        else:
+            durable.replace_text(path, text)
+        self.metrics.start(history.records)
+        self.write_samples(history)
+
+    def write_samples(self, history: History) -> None:
+        if history.samples:
+            if is_foreign(path := self.path / "samples.jsonl"):
+                log.warning("output: %s is yours and stays as it is; see the report", path)
+            else:
+                durable.replace_text(path, to_lines(history.samples))
+
+    def write_record(self, status: str, summary: dict[str, Any] | None = None) -> None:
+        values = {"version": FORMAT_VERSION, "status": status, "summary": summary}
+        values |= {"config": self.settings, "identity": self._identity}
+        durable.replace_text(self._record, to_json(values, indent=2) + "\n")
+
+    def refusal(self, reason: str, cure: str = "Pass") -> InputError:
+        return InputError(f"output: {self.path} {reason}. {cure} output=ANOTHER_FOLDER.")
+
+    def _holds_foreign_model(self) -> bool:
+        return os.path.lexists(self.model) and not (self.model / provenance.FILE).is_file()
+
+    def _old_leftovers(self) -> list[Path]:
+        """Return what a killed run of checkpoint format 1 was writing.
+
+        A user's files can have those names too. So they count only if the run never concluded,
+        and a model's folder only if it holds nothing but a model's files.
+        """
+        record = self.read_record()
+        if not record or record.status != "started":
+            return []
+        files = [self.path / f"{name}{durable.OLD_ASIDE}" for name in (*_FILES, "run.json")]
+        found = [path for path in files if path.is_file() and not is_foreign(path, path.stem)]
+        model = self.path / f"model{durable.OLD_ASIDE}"
+        is_folder = model.is_dir() and not model.is_symlink() and not self.model.exists()
+        if is_folder and all(_OLD_MODEL_FILE.fullmatch(path.name) for path in model.iterdir()):
+            found.append(model)
+        return found
+
+    def _keep_earlier_attempt(self) -> None:
+        files = [self.path / name for name in _FILES]
+        earlier = [path for path in files if path.exists() and not is_foreign(path)]
+        if earlier := [*earlier, *[self.model] * self.model.exists(), *self._old_leftovers()]:
+            aside = next(
+                p for n in count(1) if not os.path.lexists(p := self.path / f"attempt-{n}")
+            )
+            aside.mkdir()
+            for path in earlier:
+                path.rename(aside / path.name)
+            log.warning("output: no checkpoint, so starting anew; earlier records are in %s", aside)
+
+
+def read_record(run: Path) -> Record | None:
+    if not (values := read_values(run)):
+        return None
+    config = stored_config(values["config"], run)
+    return Record(values["status"], values["summary"] or {}, config, values["identity"])
+
+
+def stored_config(settings: dict[str, Any], run: Path) -> Config:
+    """Keys that were added since then have their defaults."""
+    try:
+        return Config.model_validate(settings | {"output": str(run)})
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        reason = f"holds a run with a setting that this version lacks ({key})"
+        raise unreadable(run, reason, "Upgrade finetune") from None
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """Every key but `output`, with paths that hold from any working directory."""
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().absolute())
+
+    values = config.model_dump(mode="json", exclude={"output"})
+    for key, sources in (("train", config.data.train), ("eval", config.data.eval or [])):
+        for index, source in enumerate(sources):
+            if not is_hub_name(source.path):
+                moved = source.model_copy(update={"path": absolute(source.path)})
+                values["data"][key][index] = moved.model_dump(mode="json")
+    if is_template_path(config.data.chat_template):
+        values["data"]["chat_template"] = absolute(config.data.chat_template)
+    if Path(config.model.name).expanduser().is_dir():
+        values["model"]["name"] = absolute(config.model.name)
+    return values

@@ -1,0 +1,135 @@
+"""Run each contender in a process of its own, and compare them."""
+
+import argparse
+import logging
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from finetune.artifacts.overlap import require_separate
+from finetune.artifacts.ownership import is_foreign
+from finetune.bench.options import DEFAULTS, PEERS, RANDOM, USUAL_SHAPE, WARM_UP_STEPS
+from finetune.config import Config, apply_overrides
+from finetune.utils.durable import replace_text, writing
+from finetune.utils.errors import InputError, RunError
+from finetune.utils.files import expand_path
+from finetune.utils.process import importing, in_new_process
+from finetune.utils.settings import request_expandable_segments
+from finetune.utils.strict_json import to_json
+
+log = logging.getLogger(__name__)
+
+OURS = "finetune"
+FORMAT_VERSION = 1
+RESULTS = ("bench.json", "bench.svg")
+Work = tuple[str | None, str | None]  # the fields of a `Workload`, whose module imports torch
+
+
+def race(args: argparse.Namespace) -> dict[str, Any]:
+    config = apply_overrides(DEFAULTS, args.overrides)
+    work, folder = _work(config, args), expand_path(config.output, "output")
+    require_separate(config, RESULTS)
+    _require_own(folder)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    if "liger" in (args.peers or ()) and (refusal := in_new_process(_liger_refusal, config, work)):
+        raise InputError(f"--peers: {refusal}. Leave liger out.")
+
+    results = {}
+    for name in (OURS, *(PEERS if args.peers is None else args.peers)):
+        log.info("bench: %s", name)
+        results[name] = in_new_process(_contend, name, config, work, time.time())
+        if "failure" not in results[name]:
+            log.info("bench: %s, %s tokens/s", name, f"{results[name]['tokens_per_s']:,.0f}")
+    ours = results[OURS]
+    for name, peer in results.items():
+        if name != OURS and "failure" not in peer:
+            peer["speed_ratio"] = ours["tokens_per_s"] / peer["tokens_per_s"]
+            if "allocated_gib" in ours:
+                peer["memory_ratio"] = ours["allocated_gib"] / peer["allocated_gib"]
+    packages = ["torch", "transformers"]
+    packages += ["liger-kernel"] * ("speed_ratio" in results.get("liger", {}))
+    packages += ["torchao"] * (ours["precision"] == "fp8")
+    report: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "model": work[0] or config.model.name,
+        "lora_rank": config.lora.rank,
+        "data": f"{work[1]} lengths" if work[1] else ", ".join(s.path for s in config.data.train),
+        "rows": config.train.batch_size,
+        "row_length": config.data.max_length,
+        "device": ours["device"],
+        "versions": {name: version(name) for name in packages},
+        "results": results,
+        "passed": not ours["parity_failures"],
+        "output": str(folder),
+    }
+    _save(report, folder)  # so that nothing is lost if the rest is interrupted
+    if args.attention != []:
+        report["attention"] = in_new_process(_time_attention, config, work, args.attention)
+        _save(report, folder)
+    return report
+
+
+def _work(config: Config, args: argparse.Namespace) -> Work:
+    has_model = config.model.name != RANDOM
+    has_data = [source.path for source in config.data.train] != [RANDOM]
+    if has_data and not has_model:
+        raise InputError("data.train: text needs a tokenizer. Give model.name too.")
+    if has_data and args.lengths:
+        raise InputError("--lengths is for random examples. Leave it out, or data.train.")
+    if args.shape and has_model and not has_data:
+        raise InputError("model.name: beside --shape it only tokenizes data.train. Give one.")
+    if (config.train.steps or 0) <= WARM_UP_STEPS:
+        raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
+    shape = args.shape or (None if has_model else USUAL_SHAPE)
+    return shape, None if has_data else args.lengths or "full"
+
+
+def _require_own(folder: Path) -> None:
+    """Refuse to replace any file but an earlier benchmark's."""
+    for name in RESULTS:
+        if is_foreign(folder / name):
+            raise InputError(f"output: {folder} already holds {name}. Pass output=ANOTHER_FOLDER.")
+
+
+def _save(report: dict[str, Any], folder: Path) -> None:
+    from finetune.bench.plot import plot
+
+    with writing(folder):
+        replace_text(folder / "bench.json", to_json(report, indent=2) + "\n")
+        replace_text(folder / "bench.svg", plot(report))
+
+
+def _contend(name: str, config: Config, work: Work, started: float) -> dict[str, Any]:
+    """All get the same allocator settings."""
+    expandable = config.memory.preallocate and request_expandable_segments()
+    with importing():
+        import torch
+
+        from finetune.bench.ours import run_ours
+        from finetune.bench.peers import run_peer
+        from finetune.bench.workload import Workload
+
+    try:
+        if name == OURS:
+            return run_ours(config, Workload(*work), started, expandable)
+        return run_peer(config, Workload(*work), started, PEERS[name])
+    except torch.OutOfMemoryError:
+        if name == OURS:
+            raise RunError("bench: out of memory. Lower train.micro_batch_size.") from None
+        return {"failure": "out of memory"}
+
+
+def _liger_refusal(config: Config, work: Work) -> str | None:
+    from finetune.bench.peers import liger_refusal
+    from finetune.bench.workload import Workload
+
+    return liger_refusal(Workload(*work).architecture(config).model_type)
+
+
+def _time_attention(config: Config, work: Work, lengths: list[int] | None) -> dict[str, Any]:
+    from finetune.bench.attention import time_attention
+    from finetune.bench.workload import Workload
+
+    return time_attention(config, Workload(*work), lengths)

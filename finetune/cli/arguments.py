@@ -1,0 +1,144 @@
+"""The commands and their options."""
+
+import argparse
+import math
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from finetune.bench.options import add_bench_arguments
+from finetune.utils.files import expand_model_name, expand_path
+from finetune.utils.redact import redact
+from finetune.utils.text import printable
+
+COMMANDS = {
+    "doctor": "say what works on this machine, and the cure for what does not",
+    "init": "write a commented config for a model and a file of examples",
+    "train": "fine-tune a model",
+    "generate": "answer a prompt with a trained model",
+    "export": "write a run's result or a checkpoint as a model",
+    "data": "show what would be trained on, without loading weights",
+    "plan": "say what fits in memory, without a GPU or weights",
+    "parity": "check the fast path against the stock model in fp32",
+    "compare": "train the stock model and the fast path, and compare them",
+    "bench": "measure speed and memory beside the peers",
+}
+SEVERAL_PROCESSES = ("train", "parity")  # the commands that can use them
+_CONFIGURED = ("train", "data", "plan", "parity", "compare")
+TAKE_KEYS = (*_CONFIGURED, "init", "bench")
+_DASHED_KEY = re.compile(r"--\w[\w.]*=")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(redact(message)))
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser("finetune", description="Fine-tune a language model.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    subs = {}
+    for name, about in COMMANDS.items():
+        subs[name] = sub = commands.add_parser(
+            name, help=about, description=about, allow_abbrev=False
+        )
+        sub.set_defaults(overrides=[])
+        if name in _CONFIGURED:
+            sub.add_argument("--config", required=True, help="a path, or a shipped config's name")
+        if name in TAKE_KEYS:
+            sub.add_argument(
+                "overrides", nargs="*", metavar="KEY=VALUE", help="as in train.lr=2e-5"
+            )
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+    subs["data"].add_argument("--dump", metavar="FILE", help="write input_ids and labels")
+    subs["plan"].add_argument(
+        "--processes", type=_whole(1), default=1, metavar="N", help="GPUs (1)"
+    )
+    subs["parity"].add_argument(
+        "--tokens", type=_whole(1), default=8192, metavar="N", help="trained tokens (8192)"
+    )
+    subs["compare"].add_argument(
+        "--stock-half", action="store_true", help="also train the stock model in half precision"
+    )
+    _add_init(subs["init"].add_argument)
+    _add_generate(subs["generate"].add_argument)
+    _add_export(subs["export"].add_argument)
+    add_bench_arguments(subs["bench"])
+
+    # argparse takes only the first run of positionals, and overrides may follow any option.
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    args, rest = parser.parse_known_args(given)
+    # A W&B sweep agent passes --KEY=VALUE. Parsing again keeps the overrides in their order.
+    keys = set(filter(_DASHED_KEY.match, [*args.overrides, *rest]))
+    if keys and args.command in TAKE_KEYS:
+        args, rest = parser.parse_known_args([word[2:] if word in keys else word for word in given])
+    if options := [argument for argument in rest if argument.startswith("-")]:
+        hint = " Config keys are set as KEY=VALUE." if args.command in TAKE_KEYS else ""
+        subs[args.command].error(f"unknown option {options[0]}.{hint}")
+    args.overrides = [*args.overrides, *rest]
+    return args
+
+
+def expand_paths(args: argparse.Namespace) -> None:
+    """Turn the arguments that are paths into `Path`s, with `~` expanded. Raises an InputError."""
+    for name, option in (("run", "RUN"), ("to", "--to"), ("dump", "--dump")):
+        if (text := getattr(args, name, None)) is not None:
+            path = expand_path(text, option)
+            setattr(args, name, path.absolute() if "run" in args else path)
+    if getattr(args, "config", "").startswith("~"):
+        args.config = str(expand_path(args.config, "--config"))
+    if getattr(args, "base_model", None):
+        args.base_model = expand_model_name(args.base_model, "--base-model")
+
+
+def _add_init(add: Callable[..., object]) -> None:
+    add("--model", required=True, metavar="NAME", help="a Hub name, or a folder")
+    add("--data", required=True, metavar="FILE", help="a file, folder, glob or Hub data set")
+    add("--to", default="finetune.yaml", metavar="FILE", help="(finetune.yaml)")
+
+
+def _add_generate(add: Callable[..., object]) -> None:
+    add("run", metavar="RUN", help="a run, a checkpoint, a model or an adapter")
+    add("--prompt", required=True, metavar="TEXT", help="- reads it from standard input")
+    add("--system", metavar="TEXT", help="a chat's system message")
+    add("--base", action="store_true", help="show the base model's answer too")
+    _add_base_model(add)
+    add("--format", choices=("chat", "raw"), help="of the prompt (as in training)")
+    add("--max-new-tokens", type=_whole(1), default=256, metavar="N", help="(256)")
+    add("--temperature", type=_temperature, default=0.0, metavar="T", help="(0: the top token)")
+    add("--seed", type=_whole(0), default=0, metavar="N", help="with a temperature (0)")
+
+
+def _add_export(add: Callable[..., object]) -> None:
+    add("run", metavar="RUN", help="a run's folder, or a checkpoint's")
+    add("--to", metavar="DIR", help="a new folder")
+    add("--merge", action="store_true", help="merge a LoRA adapter, in fp32")
+    add("--best", action="store_true", help="take the step with the lowest held-out loss")
+    add("--dtype", choices=("fp32", "bf16", "fp16"), help="of the weights (as trained)")
+    _add_base_model(add)
+    add("--push", metavar="OWNER/NAME", help="upload it to the Hub, as a private model")
+    add("--public", action="store_true", help="upload it as a public one")
+
+
+def _add_base_model(add: Callable[..., object]) -> None:
+    add("--base-model", metavar="PATH", help="where the base model is now, if it has moved")
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 19 and int(text) >= least):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return read
+
+
+def _temperature(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not (value == 0 or 0.01 <= value <= 100):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 0, or a number from 0.01 to 100")
+    return value

@@ -1,0 +1,126 @@
+"""`finetune compare`: the stock model and the fast path, from one seed on the same batches."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from finetune.artifacts.export.load import load_result
+from finetune.artifacts.metrics import read_metrics
+from finetune.artifacts.overlap import RUN_FILES, require_separate
+from finetune.artifacts.ownership import is_foreign
+from finetune.artifacts.report.comparison import comparison_table, write_comparison_report
+from finetune.artifacts.run_folder import resolved
+from finetune.cli.train import train
+from finetune.config import Config, with_values
+from finetune.distributed import join_group
+from finetune.models.lora import merge_adapters
+from finetune.parity.reference import Reference
+from finetune.training.inputs import load_inputs
+from finetune.utils.device import half_precision
+from finetune.utils.durable import replace_text
+from finetune.utils.errors import InputError
+from finetune.utils.process import in_new_process
+from finetune.utils.strict_json import to_json
+from finetune.utils.text import table
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RESULTS = ("compare.json", "report.html")
+BASELINE, FAST = "fp32", "fast"
+_STOCK = {
+    "train.fast_path": False,
+    "train.compile": False,
+    "train.block_precision": "auto",
+    "train.weight_dtype": "fp32",
+    "train.optimizer_state": "fp32",
+    "model.quantization": "none",
+    "eval.prompts": [],
+    "parity.on_fail": "warn",  # stock half precision is expected to fail, and should finish
+}
+
+
+def compare(config: Config, stock_half: bool) -> dict[str, Any]:
+    """Each contender is a run in a subfolder of `output`. Finished ones are not run again."""
+    require_separate(config, [f"{FAST}/{name}" for name in RUN_FILES] + list(RESULTS))
+    folder = Path(config.output).expanduser().absolute()
+    _require_own(folder)
+    if config.train.max_minutes:
+        raise InputError("train.max_minutes: compare has to finish every run. Unset it.")
+    join_group()  # which refuses a GPU that torch cannot use
+    inputs = load_inputs(config)
+    device, corpus = inputs.group.device, inputs.corpus
+    if not corpus.eval:
+        raise InputError("compare needs held-out data. Set data.eval or data.eval_fraction.")
+    if "WANDB_RUN_ID" in os.environ:
+        raise InputError("WANDB_RUN_ID is set, but compare makes several runs. Unset it.")
+    contenders: dict[str, dict[str, Any]] = {
+        FAST: {},
+        BASELINE: _STOCK | {"train.precision": "fp32", "attention.backend": "eager"},
+    }
+    if stock_half:
+        half = half_precision(config.train.precision, device)
+        usual = {"train.precision": half, "attention.backend": ["sdpa", "eager"]}
+        contenders[f"stock-{half}"] = _STOCK | usual
+    digest = hashlib.sha256(to_json(resolved(config)).encode()).hexdigest()
+    group = config.wandb.group or f"{folder.name}-{digest[:8]}"
+
+    runs = {}
+    for name, changes in contenders.items():
+        log.info("compare: training %s", name)
+        own = with_values(config, changes | {"output": str(folder / name), "wandb.group": group})
+        runs[name] = in_new_process(train, own)
+    examples = list(corpus.eval.examples)
+    for name, run in runs.items():
+        log.info("compare: scoring %s in fp32", name)
+        model = load_result(Path(run["model"]), resolved(config)["model"]["name"]).model
+        if config.lora.rank:
+            merge_adapters(model)
+        run["held_out_loss"] = Reference(model.to(device)).score(examples)
+
+    report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
+    # fp8's wider limits are for one step's noise, and excuse no worse a model.
+    limits = with_values(config, {"train.precision": "auto"}).limits
+    report |= judge(runs[FAST], runs[BASELINE], limits.max_loss_delta)
+    report["report"] = str(folder / "report.html")
+    replace_text(folder / "compare.json", to_json(report, indent=2) + "\n")
+    curves = {name: read_metrics(folder / name) for name in runs}
+    write_comparison_report(folder / "report.html", config, report, curves)
+    return report
+
+
+def _require_own(folder: Path) -> None:
+    has_other_report = (folder / "report.html").exists() and not (folder / "compare.json").exists()
+    is_taken = any(is_foreign(folder / name) for name in RESULTS)
+    if (folder / "run.json").exists() or has_other_report or is_taken:
+        raise InputError(f"output: {folder} holds another result. Pass output=ANOTHER_FOLDER.")
+
+
+def judge(fast: dict[str, Any], baseline: dict[str, Any], limit: float) -> dict[str, Any]:
+    """The fast path passes if it is no more than `limit` worse, and failed no parity check."""
+    delta = fast["held_out_loss"] - baseline["held_out_loss"]
+    failed_checks = fast.get("parity", {}).get("failed", 0)
+    figures = {
+        "passed": delta <= limit and not failed_checks,
+        "loss_delta": delta,
+        "speed_up": fast["tokens_per_s"] / baseline["tokens_per_s"],
+        "memory_saved_gib": None,
+    }
+    quality = "kept fp32's quality" if figures["passed"] else "did NOT keep fp32's quality"
+    verdict = f"The fast path {quality}: its held-out loss differs by {delta:+.4f} (limit {limit})"
+    if failed_checks:
+        verdict += f", and {failed_checks} of its parity checks failed"
+    verdict += f". It ran at {figures['speed_up']:.2f}x the speed of stock fp32"
+    if "memory" in fast and "memory" in baseline:
+        saved = baseline["memory"]["reserved_gib"] - fast["memory"]["reserved_gib"]
+        figures["memory_saved_gib"] = saved
+        verdict += f", in {abs(saved):.2f} GiB {'less' if saved >= 0 else 'more'} memory"
+    warning = f" {fast['warning']}" if fast.get("got_worse") else ""
+    return figures | {"verdict": f"{verdict}.{warning}"}
+
+
+def render(report: dict[str, Any]) -> str:
+    where = [("W&B group", report["group"]), ("report", report["report"])]
+    return "\n".join([table(comparison_table(report)), report["verdict"], table(where)])

@@ -1,0 +1,183 @@
+"""`finetune data`: show what a run would train on, without loading weights."""
+
+import json
+import math
+import os
+import re
+import sys
+from dataclasses import fields
+from functools import partial
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from finetune.config import Config, with_values
+from finetune.data.account import describe_changes, describe_check
+from finetune.data.batch import IGNORED, Example
+from finetune.data.examples import Examples
+from finetune.data.load import Loaded, load_data
+from finetune.data.packing.corpus import build_corpus
+from finetune.data.packing.fit import Tally
+from finetune.models.load import load_architecture, load_tokenizer
+from finetune.training.inputs import can_pack
+from finetune.training.pins import stored_pins
+from finetune.utils.errors import InputError
+from finetune.utils.text import printable, table
+
+EXAMPLES_SHOWN = 3
+SPAN_CHARACTERS = 400
+MOST_BINS = 12
+BAR_WIDTH = 40
+_DUMPED_LINE = re.compile(rb'\{"input_ids": \[[\d, ]*\], "labels": \[[-\d, ]*\]\}\r?\n')
+GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
+
+
+def preview(config: Config, dump: Path | None) -> dict[str, Any]:
+    """The rows are those that a run in `config.output` would use, also on resuming."""
+    if dump:
+        _require_dump_target(dump)
+    architecture = load_architecture(config.model.name)
+    tokenizer = load_tokenizer(config.model.name)
+    data = load_data(config.data, tokenizer, stored_pins(config))
+    packed = with_values(config, {"data.packing": can_pack(config, architecture)})
+    corpus = build_corpus(data.train, data.eval, packed)
+    if dump:
+        _dump(data, dump)
+    training = data.sources[: len(config.data.train)]
+    lengths, row_length = data.train.lengths, corpus.shape(1).length
+    stops = list(dict.fromkeys([*data.end_tokens, tokenizer.eos_token_id]))
+    fills = corpus.train.lengths / row_length
+    return {
+        **{count.name: sum(source[count.name] for source in training) for count in fields(Tally)},
+        "examples": len(lengths),
+        "tokens": sum(source["tokens"] for source in training),
+        "trained_tokens": data.train.count_trained(),
+        "shortest": int(lengths.min()),
+        "median": int(np.median(lengths)),
+        "longest": int(lengths.max()),
+        "histogram": _histogram(lengths),
+        "packing": packed.data.packing,
+        "train_rows": len(corpus.train),
+        "eval_rows": len(corpus.eval),
+        "row_length": row_length,
+        "row_fill": round(float(fills.mean()), 4),
+        "row_fill_before_last": round(float(fills[: max(len(fills) - 1, 1)].mean()), 4),
+        "eval_examples": len(corpus.eval.examples),
+        "eval_overlap": corpus.overlap,
+        "sources": data.sources,
+        "stop_tokens": tokenizer.convert_ids_to_tokens(stops),
+        "samples": [_spans(example, tokenizer) for example in _shown(data.train)],
+    }
+
+
+def _shown(examples: Examples) -> Examples:
+    """The first of each source, and then the first of all."""
+    firsts = np.unique(examples.places["source"], return_index=True)[1].tolist()
+    chosen = list(dict.fromkeys([*firsts, *range(min(EXAMPLES_SHOWN, len(examples)))]))
+    return examples.take(np.sort(chosen[: max(len(firsts), EXAMPLES_SHOWN)]))
+
+
+def _spans(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    ids, spans, end, before = example.input_ids.tolist(), [], 0, ""
+    for trained, run in groupby((example.labels != IGNORED).tolist()):
+        start, end = end, end + len(list(run))
+        # With all before it, since a span decoded alone may lose its first space.
+        text = decode(ids[:end])
+        own = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
+        spans.append({"trained": trained, "text": own})
+        before = text
+    return spans
+
+
+def _histogram(lengths: NDArray[np.int32]) -> list[dict[str, int]]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = 1 << ((longest - shortest) // MOST_BINS).bit_length()
+    edges = range((shortest - 1) // width * width + 1, longest + width + 1, width)
+    counts = np.histogram(lengths, edges)[0].tolist()
+    return [
+        {"from": low, "to": high - 1, "examples": count}
+        for (low, high), count in zip(pairwise(edges), counts, strict=True)
+    ]
+
+
+def _require_dump_target(path: Path) -> None:
+    """An earlier dump may be replaced, and so may an empty file. No other file is touched."""
+    try:
+        if not path.is_file() or not path.stat().st_size:
+            return
+        with path.open("rb") as file:
+            if all(map(_DUMPED_LINE.fullmatch, file)):
+                return
+    except OSError as error:
+        raise InputError(f"--dump {path}: {error.strerror}. Give a file to write.") from None
+    raise InputError(f"--dump {path}: that file exists, and is no earlier dump. Give another name.")
+
+
+def _dump(data: Loaded, path: Path) -> None:
+    if path.exists() and any(path.samefile(file.path) for file in data.files):
+        raise InputError(f"--dump {path}: that is one of the data files. Give another name.")
+    try:
+        with path.open("w") as file:
+            for input_ids, labels in data.train:
+                line = {"input_ids": input_ids.tolist(), "labels": labels.tolist()}
+                print(json.dumps(line), file=file)
+    except OSError as error:
+        raise InputError(f"--dump {path}: {error.strerror}. Give a file to write.") from None
+
+
+def render(report: dict[str, Any]) -> str:
+    wanted = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
+    coloured = bool(wanted) and not os.environ.get("NO_COLOR")
+    lines = []
+    for number, spans in enumerate(report["samples"], 1):
+        lines.append(f"example {number}, trained text in {'green' if coloured else '[[ ]]'}:")
+        lines.append("".join(_marked(span, coloured) for span in spans) + "\n")
+    lines += ["examples by their tokens:", table(_bars(report["histogram"])), ""]
+    return "\n".join([*lines, printable(table(_figures(report)))])
+
+
+def _bars(histogram: list[dict[str, int]]) -> list[tuple[str, str, str]]:
+    most = max(row["examples"] for row in histogram)
+    return [
+        (
+            "{from:,} to {to:,}".format(**row),
+            f"{row['examples']:,}".rjust(len(f"{most:,}")),
+            "#" * math.ceil(row["examples"] * BAR_WIDTH / most),
+        )
+        for row in histogram
+    ]
+
+
+def _marked(span: dict[str, Any], coloured: bool) -> str:
+    text, half = span["text"], SPAN_CHARACTERS // 2
+    if len(text) > SPAN_CHARACTERS:
+        text = f"{text[:half]} [...] {text[-half:]}"
+    text = printable(text)
+    if coloured:
+        return f"{GREEN if span['trained'] else DIM}{text}{RESET}"
+    return f"[[{text}]]" if span["trained"] else text
+
+
+def _figures(report: dict[str, Any]) -> list[tuple[str, str]]:
+    figures = []
+    for source in report["sources"]:
+        read = "{path}: {examples:,} examples from {records:,} records".format(**source)
+        figures.append((source["key"], f"{read}, read as {', '.join(source['layouts'])}"))
+        figures += [("", text) for text in describe_changes(source) or ["nothing cut or dropped"]]
+        figures += [("warning", note) for note in source["notes"]]
+    figures.append(("data check", describe_check(report["sources"])))
+    figures.append(("stops at", ", ".join(report["stop_tokens"])))
+    lines = {
+        "tokens": "{tokens:,}, of which {trained_tokens:,} are trained",
+        "lengths": "{shortest:,} to {longest:,} tokens, with a median of {median:,}",
+        "rows": "{train_rows:,} of {row_length:,} tokens, {row_fill:.1%} full, or "
+        "{row_fill_before_last:.2%} without the last",
+        "held out": "{eval_examples:,} examples in {eval_rows:,} rows; {eval_overlap:,} of them "
+        "also occur in the training set",
+    }
+    return figures + [(label, text.format(**report)) for label, text in lines.items()]

@@ -1,0 +1,174 @@
+"""The command line. Heavy imports wait until the arguments and the config are known to be good."""
+
+import io
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from finetune.cli.arguments import SEVERAL_PROCESSES, TAKE_KEYS, expand_paths, parse
+from finetune.cli.train import train
+from finetune.config import apply_overrides, load_config
+from finetune.utils.console import console_log, is_main_process
+from finetune.utils.errors import InputError, ParityError, RunError
+from finetune.utils.process import importing
+from finetune.utils.settings import request_expandable_segments
+from finetune.utils.signals import check_in
+from finetune.utils.strict_json import to_json
+from finetune.utils.text import gist, printable
+
+
+class Report(NamedTuple):
+    found: dict[str, Any]
+    render: Callable[[dict[str, Any]], str]  # for a person
+    exit_status: int = 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    check_in()
+    try:
+        args = parse(arguments)
+    except SystemExit as refusal:
+        check_in(int(refusal.code or 0))
+        raise
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    args.stdout = sys.stdout
+    with console_log():
+        exit_status, text = _run(args)
+    if text and is_main_process():
+        print(text, flush=True)
+    check_in(exit_status)
+    return exit_status
+
+
+def _run(args: Namespace) -> tuple[int, str]:
+    name = args.command
+    try:
+        if name not in SEVERAL_PROCESSES and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise InputError(f"{name} runs as one process. Start it as: finetune {name} ...")
+        if name not in TAKE_KEYS and args.overrides:
+            raise InputError(
+                f"{name} takes no config keys, and {gist(args.overrides[0])} is left over. Put "
+                "text with spaces in quotes."
+            )
+        expand_paths(args)
+        found, render, exit_status = _COMMANDS[name](args)
+    except (RunError, OSError) as error:
+        exit_status = getattr(error, "exit_status", RunError.exit_status)
+        if is_main_process() or not getattr(error, "is_shared", False):
+            print(("error: " if exit_status < 128 else "") + printable(str(error)))
+        return exit_status, ""
+    except KeyboardInterrupt as interruption:
+        print("\ninterrupted")
+        return (interruption.args or [128 + signal.SIGINT])[0], ""
+    return exit_status, to_json(found) if args.json else render(found)
+
+
+def _judged(found: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> Report:
+    return Report(found, render, 0 if found["passed"] else ParityError.exit_status)
+
+
+def _doctor(_: Namespace) -> Report:
+    from finetune.cli.doctor import doctor, render
+
+    found = doctor()
+    return Report(found, render, 0 if found["ready"] else RunError.exit_status)
+
+
+def _init(args: Namespace) -> Report:
+    given = {"model.name": args.model, "data.train": args.data}
+    apply_overrides(given, args.overrides)
+    with importing():
+        from finetune.cli.init import init, render
+
+    return Report(init(given, args.overrides, args.to), render)
+
+
+def _train(args: Namespace) -> Report:
+    summary = train(load_config(args.config, args.overrides))
+    from finetune.artifacts.report.summary import render
+
+    return Report(summary, render)
+
+
+def _generate(args: Namespace) -> Report:
+    prompt = args.prompt
+    if prompt == "-":  # less the newline that `echo` or an editor adds
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        prompt = prompt.replace("\r\n", "\n").removesuffix("\n")
+    with importing():
+        from finetune.cli.generate import Request, generate
+
+    sampling = args.max_new_tokens, args.temperature, args.seed
+    request = Request(prompt, args.system, args.format, *sampling)
+    write = len if args.json else partial(print, end="", file=args.stdout, flush=True)
+    return Report(generate(args.run, request, args.base, write, args.base_model), lambda _: "")
+
+
+def _export(args: Namespace) -> Report:
+    with importing():
+        from finetune.cli.export import export, render
+
+    names = "merge", "best", "dtype", "public", "base_model"
+    options = {name: getattr(args, name) for name in names}
+    return Report(export(args.run, args.to, hub_name=args.push, **options), render)
+
+
+def _data(args: Namespace) -> Report:
+    config = load_config(args.config, args.overrides)
+    with importing():
+        from finetune.cli.data import preview, render
+
+    return Report(preview(config, args.dump), render)
+
+
+def _plan(args: Namespace) -> Report:
+    config = load_config(args.config, args.overrides)
+    with importing():
+        from finetune.cli.plan import forecast, render
+
+    found = forecast(config, args.processes)
+    return Report(found, render, 0 if found["fits"] else RunError.exit_status)
+
+
+def _parity(args: Namespace) -> Report:
+    config = load_config(args.config, args.overrides)
+    requested = config.memory.preallocate and request_expandable_segments()
+    with importing():
+        from finetune.cli.parity import audit, render
+
+    return _judged(audit(config, args.tokens, requested), render)
+
+
+def _compare(args: Namespace) -> Report:
+    config = load_config(args.config, args.overrides, default_output="runs/{}-compare")
+    with importing():
+        from finetune.cli.compare import compare, render
+
+    return _judged(compare(config, args.stock_half), render)
+
+
+def _bench(args: Namespace) -> Report:
+    from finetune.bench.runner import race
+    from finetune.bench.tables import render
+
+    return _judged(race(args), render)
+
+
+_COMMANDS: dict[str, Callable[[Namespace], Report]] = {
+    "doctor": _doctor,
+    "init": _init,
+    "train": _train,
+    "generate": _generate,
+    "export": _export,
+    "data": _data,
+    "plan": _plan,
+    "parity": _parity,
+    "compare": _compare,
+    "bench": _bench,
+}

@@ -1,0 +1,124 @@
+"""`finetune export`: a run's result or one of its checkpoints, as a folder of its own."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from finetune.artifacts.export.hub import push, require_pushable
+from finetune.artifacts.export.integrity import require_whole
+from finetune.artifacts.export.provenance import FILE, Origin, read_origin
+from finetune.artifacts.export.save import Result, copy_result, save_result
+from finetune.models.lora import merge_adapters
+from finetune.models.storage import block_linears
+from finetune.ops.kernels.dither import dithered
+from finetune.training.stored import Stored, companions_of, find_stored, open_stored, path_of
+from finetune.utils import durable
+from finetune.utils.device import DTYPES, all_finite
+from finetune.utils.errors import InputError
+from finetune.utils.text import printable
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    source: Path,
+    target: Path | None,
+    *,
+    merge: bool = False,
+    best: bool = False,
+    dtype: str | None = None,
+    hub_name: str | None = None,
+    public: bool = False,
+    base_model: str | None = None,
+) -> dict[str, Any]:
+    """Nothing in `source` is changed. Without a `target`, a result is pushed as it is."""
+    if hub_name is not None:
+        require_pushable(hub_name)
+    elif public:
+        raise InputError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
+    stored = find_stored(source, best)
+    origin = _require_origin(stored) if isinstance(stored, Path) else None
+    # An adapter's config names its base, so it is written anew if that has moved.
+    is_copy = origin and not (merge or dtype or (base_model and origin.kind == "adapter"))
+    if not target and not (hub_name and is_copy):
+        raise InputError("export needs a folder to write. Add --to DIR.")
+    if target:
+        _prepare_target(target := target.resolve(), path_of(stored))
+    if origin and is_copy:
+        require_whole(path_of(stored), origin)
+        if base_model:
+            log.info("--base-model: this is a whole model, so its base is not loaded")
+        if target:
+            copy_result(path_of(stored), _with_base(origin, base_model), target)
+    else:
+        assert target
+        origin = _write(stored, target, merge, dtype, base_model)
+    target = target or path_of(stored)
+    return {
+        "source": str(path_of(stored)),
+        "path": str(target),
+        "kind": origin.kind,
+        "dtype": origin.dtype,
+        "step": origin.step,
+        "eval_loss": origin.eval_loss.get(origin.step),
+        "url": push(target, hub_name, public) if hub_name else None,
+    }
+
+
+def _write(
+    stored: Stored, target: Path, merge: bool, dtype: str | None, base_model: str | None
+) -> Origin:
+    model, tokenizer, origin = result = open_stored(stored, base_model)
+    assert origin
+    files, origin = companions_of(stored, result, base_model), _with_base(origin, base_model)
+    if merge and origin.kind == "adapter":
+        merge_adapters(model)
+        origin.kind, origin.dtype = "merged model", None
+    elif merge:
+        log.info("--merge: this is a whole model, so there is nothing to merge")
+    if dtype := dtype or origin.dtype:
+        _convert(model, dtype, origin.kind == "adapter")
+        origin.dtype = dtype
+    return save_result(Result(model, tokenizer, origin), target, files=files)
+
+
+def _with_base(origin: Origin, base_model: str | None) -> Origin:
+    """Name the base model by its new place. A Hub name holds everywhere, and so it stays."""
+    if not base_model or not Path(origin.base.name).is_absolute():
+        return origin
+    return origin.model_copy(update={"base": origin.base.model_copy(update={"name": base_model})})
+
+
+def _convert(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
+    """The blocks' matrices are rounded as training rounds them, so that small changes count."""
+    dtype = DTYPES[name]
+    for layer in () if is_adapter else block_linears(model).values():
+        layer.weight.data = dithered(layer.weight.data, dtype)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    if name == "fp16" and not all_finite(model.parameters()):
+        raise InputError("--dtype: some weights are too large for fp16. Use bf16 or fp32.")
+
+
+def _require_origin(folder: Path) -> Origin:
+    if not (origin := read_origin(folder)):
+        raise InputError(
+            f"{folder} holds no run, and no {FILE} of one. Give a run's output folder."
+        )
+    return origin
+
+
+def _prepare_target(target: Path, source: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"--to: {target} already holds something. Give a new folder.")
+    if source.resolve() in target.parents:
+        raise InputError(f"--to: {target} is inside what it would copy. Give another folder.")
+    with durable.writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+
+
+def render(report: dict[str, Any]) -> str:
+    lines = ["The {kind} of {source} is in {path}".format(**report)]
+    return printable("\n".join(lines + [f"and at {report['url']}"] * bool(report["url"])))

@@ -1,0 +1,146 @@
+"""`finetune init`: a commented config that suits a model, a file of examples and this GPU."""
+
+import logging
+import math
+import shlex
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune.cli.plan import forecast
+from finetune.config import Config, apply_overrides, with_values
+from finetune.config.schema import dotted_values
+from finetune.data.packing.corpus import build_corpus
+from finetune.data.packing.sampler import Sampler
+from finetune.models.load import load_architecture, positions_of
+from finetune.training.inputs import Inputs, load_inputs
+from finetune.utils.durable import replace_text
+from finetune.utils.errors import InputError
+from finetune.utils.text import printable
+
+log = logging.getLogger(__name__)
+
+MOST_ROWS, FEWEST_STEPS_AN_EPOCH = 32, 40
+TOKENS_FOR_ONE_EPOCH = 10**7  # with fewer, there are two
+SHORTEST_ROW = 256
+EVALUATIONS = 8
+# Starting points, by the most weights that each is for.
+RATES = {5e8: 5e-5, 3e9: 2e-5, math.inf: 1e-5}
+LORA_RATE = 2e-4
+COMMENTS = {
+    "model.name": "a Hub name, or a folder saved by transformers",
+    "data.train": "`finetune data` shows which of its tokens are trained",
+    "data.eval_fraction": "the share that is held out; data.eval would name a file instead",
+    "data.max_length": "tokens a row, into which short examples are packed",
+    "train.epochs": "train.steps would win over this",
+    "train.batch_size": "rows a step, over all GPUs; how many go at once is chosen to fit",
+    "train.lr": "a starting point; LoRA wants about ten times that of full training",
+    "train.warmup_steps": "then the rate falls on a cosine",
+    "lora.rank": "0 trains all weights; 16 trains small adapters, in far less memory",
+    "eval.every": "steps between evaluations",
+    "eval.prompts": 'answered at each evaluation, as in ["What is 2 + 2?"]',
+    "checkpoint.keep_best": "keep the lowest held-out loss for `finetune export --best`",
+    "wandb.mode": "auto is online if WANDB_API_KEY is set, and otherwise offline",
+    "output": "the same command resumes the run in this folder",
+}
+
+
+def init(given: dict[str, Any], overrides: Sequence[str], target: Path) -> dict[str, Any]:
+    """What is in `given` or `overrides` stays as it is. The rest is chosen."""
+    if target.exists() or target.is_symlink():
+        raise InputError(f"--to: {target} exists already. Give another name.")
+    if not target.parent.is_dir():
+        raise InputError(f"--to: there is no folder {target.parent}. Make it, or give another.")
+    named = {override.partition("=")[0] for override in overrides}
+    config = apply_overrides(given | {"output": f"runs/{target.stem}"}, overrides)
+    comments = COMMENTS | {key: COMMENTS.get(key, "") for key in named}
+
+    def choose(values: dict[str, Any]) -> Config:
+        return with_values(config, {key: v for key, v in values.items() if key not in named})
+
+    positions = positions_of(load_architecture(config.model.name)) or math.inf
+    config = choose({"data.max_length": min(config.data.max_length, positions)})
+    inputs = load_inputs(config)
+    kinds = {found["kind"] for source in inputs.data.sources for found in source["findings"]}
+    if "bare_prompt" in kinds and _takes_chat_format(inputs):
+        config = choose({"data.format": "chat"})
+        comments["data.format"] = "the model has a chat template, so prompts are put into it"
+        log.info("data.format: chat, as the model has a chat template")
+        inputs = load_inputs(config)
+    corpus, length = inputs.corpus, config.data.max_length
+    tokens, shape = int(corpus.train.lengths.sum()), corpus.shape(1)
+    # A small file of short examples would make too few rows, and so too few steps.
+    least = max(shape.longest_example, SHORTEST_ROW)
+    while shape.packed and tokens // length < FEWEST_STEPS_AN_EPOCH and length // 2 >= least:
+        length //= 2
+    if (config := choose({"data.max_length": length})) != inputs.config:
+        corpus = build_corpus(inputs.data.train, inputs.data.eval, config)
+    rows = len(corpus.train)
+    size = 2 ** (max(rows // FEWEST_STEPS_AN_EPOCH, 1).bit_length() - 1)
+    epochs = 1 if tokens >= TOKENS_FOR_ONE_EPOCH else 2
+    config = choose({"train.batch_size": min(size, MOST_ROWS), "train.epochs": epochs})
+
+    plan = forecast(config, processes=1)
+    memory = "It needs at least {needed_gib:.1f} GiB, and {memory_reason}.".format(**plan)
+    if not plan["fits"]:
+        usable = [found for found in plan["suggestions"] if not named & found["settings"].keys()]
+        outcome = "It does NOT fit."
+        if usable:
+            config = choose(settings := usable[0]["settings"])
+            comments |= dict.fromkeys(settings, f"to fit in memory: {usable[0]['effect']}")
+            outcome = f"So {' and '.join(settings)} had to change."
+        memory += f" {outcome} `finetune plan` lists the choices."
+    steps = Sampler(corpus.train, config.train).steps
+    rate = next(rate for most, rate in RATES.items() if plan["weights"] <= most)
+    config = choose(
+        {
+            "train.lr": LORA_RATE if config.lora.rank else rate,
+            "train.warmup_steps": steps // 20,
+            "eval.every": math.ceil(steps / EVALUATIONS),
+            "checkpoint.keep_best": bool(corpus.eval and config.checkpoint.keep),
+        }
+    )
+    about = (
+        f"{len(corpus.train.examples):,} examples of {tokens:,} tokens in all make "
+        f"{steps:,} steps, for a model of {plan['weights']:,} weights."
+    )
+    replace_text(target, f"# {about}\n# {memory}\n{_as_yaml(config, comments)}")
+    return {"path": str(target), "steps": steps, "about": about, "memory": memory}
+
+
+def _takes_chat_format(inputs: Inputs) -> bool:
+    """Return False if a source is plain text, which `data.format=chat` would refuse."""
+    layouts = (layout for source in inputs.data.sources for layout in source["layouts"])
+    return inputs.config.data.format == "auto" and not any(s.startswith("text") for s in layouts)
+
+
+def _as_yaml(config: Config, comments: dict[str, str]) -> str:
+    """The keys that have a comment, in the schema's order."""
+    values = {key: value for key, value in dotted_values(config).items() if key in comments}
+    values["data.train"] = only[0] if len(only := values["data.train"]) == 1 else only
+    lines = []
+    for section, keys in groupby(values, lambda key: key.partition(".")[0]):
+        lines += [""] if section in values else ["", f"{section}:"]
+        for key in keys:
+            name = key if key == section else f"  {key.partition('.')[2]}"
+            line = f"{name}: {_inline(values[key])}"
+            lines.append(f"{line:30}  # {comments[key]}" if comments[key] else line)
+    return "\n".join(lines) + "\n"
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(value).replace("e-0", "e-").removesuffix(".0")
+    options: Any = {"default_flow_style": True, "allow_unicode": True, "width": math.inf}
+    text = yaml.safe_dump([value], **options)
+    if len(text.splitlines()) > 1:
+        text = yaml.safe_dump([value], default_style='"', **options)
+    return text.strip()[1:-1]
+
+
+def render(report: dict[str, Any]) -> str:
+    command = shlex.join(["finetune", "train", "--config", report["path"]])
+    return printable("{about}\n{memory}\nWrote {path}. Train with: ".format(**report) + command)

@@ -1,0 +1,180 @@
+"""`finetune parity`: the fast path and stock half precision, each against the reference."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from finetune.artifacts.report.summary import describe_path
+from finetune.config import Config, with_values
+from finetune.data.batch import Example, Row, count_trained, first_rows
+from finetune.distributed import Placement, join_group
+from finetune.memory.allocator import probe_allocator, release
+from finetune.memory.fit import choose_placement
+from finetune.models.dropout import without_dropout
+from finetune.models.hf_model import Stock, usual_attention
+from finetune.ops.kernels.emulation import emulate_if_missing
+from finetune.parity.check import tails
+from finetune.parity.culprit import SWAPS, find_culprits
+from finetune.parity.metrics import Gradients, Parity, from_gradients
+from finetune.parity.reference import Reference
+from finetune.training.inputs import Inputs, load_inputs
+from finetune.training.setup import equip, plan_placed, prepare, set_formats
+from finetune.utils.device import DTYPES, half_precision
+from finetune.utils.errors import RunError, first_line
+from finetune.utils.text import table
+
+log = logging.getLogger(__name__)
+
+STOCK_FP16_GAIN = 1024.0
+
+
+def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, Any]:
+    """Compare on the first training rows that hold at least `tokens` trained tokens."""
+    config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
+    try:
+        with (group := join_group()).working():
+            if group.device.type == "cuda":
+                probe_allocator(group.device, expandable_requested)
+            return _audit(config, tokens)
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"{first_line(error)}\nLower data.max_length or train.micro_batch_size."
+        ) from None
+
+
+def _audit(config: Config, tokens: int) -> dict[str, Any]:
+    inputs = load_inputs(config)
+    group, corpus = inputs.group, inputs.corpus
+    longest = inputs.plan().checked_length
+    rows = tails(first_rows(corpus.train, tokens, group.size), longest)
+    examples, tokens = [example for row in rows for example in row], count_trained(rows)
+    half = half_precision(config.train.precision, group.device)
+    log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
+    stock_half = _stock_half(inputs, examples, DTYPES[half])
+    release()
+
+    stock = inputs.load_model()
+    prepared = prepare(config, corpus, stock, group)
+    engine, limits = prepared.engine, config.limits
+    assert prepared.checker
+    log.info("parity: running the reference")
+    reference = _set_aside(prepared.checker.reference.differentiate(examples), engine.placement)
+
+    def measure(laid_out: Sequence[Row]) -> Parity:
+        engine.zero_grad()
+        with without_dropout(engine.model):
+            loss = engine.backward(laid_out)
+        return from_gradients((loss, engine.gradients()), reference, tokens, engine.placement)
+
+    def describe(parity: Parity) -> dict[str, Any]:
+        return parity.figures() | {"passed": not parity.faults(limits)}
+
+    beside = describe(from_gradients(stock_half, reference, tokens, engine.placement))
+    del stock_half
+    log.info("parity: running the fast path")
+    parity = measure(rows)
+    report = describe(parity) | {
+        "faults": parity.faults(limits),
+        "stock": beside | {"precision": half, "attention": usual_attention(stock)},
+        "choices": prepared.choices,
+        "culprits": [],
+        "trials": [],
+    }
+    if config.model.quantization != "none":
+        log.info("parity: running the reference on the unquantized weights")
+        exact = prepared.checker.reference
+        report["quantization"] = group.on_main(
+            lambda: _quantization(exact, examples, reference, tokens)
+        )
+    if report["faults"]:
+        offload = config.memory.offloads("activations")
+        finding = find_culprits(engine.model, rows, measure, limits, offload)
+        report["culprits"] = finding.culprits
+        report["trials"] = [{"swapped": parts} | describe(p) for parts, p in finding.trials]
+    return report
+
+
+def _stock_half(
+    inputs: Inputs, examples: Sequence[Example], dtype: torch.dtype
+) -> tuple[float, Gradients]:
+    """What a usual trainer computes: the checkpoint as it is, uncentred, SDPA, and autocast."""
+    config, stock = inputs.config, inputs.load_model()
+    planner = plan_placed(config, inputs.corpus, stock, inputs.group)
+    placement = choose_placement(planner, inputs.group)
+    set_formats(stock, config, placement.device, keep_originals=False)
+    usual = equip(Stock(stock), planner, placement, checked=True)
+    assert usual
+    usual.model.set_attn_implementation(usual_attention(stock))
+    gain = STOCK_FP16_GAIN if dtype == torch.float16 else 1.0
+    with emulate_if_missing(dtype, placement.device):
+        loss, grads = usual.differentiate(examples, gain, dtype=dtype)
+    return _set_aside((loss, {name: grad.div_(gain) for name, grad in grads.items()}), placement)
+
+
+def _set_aside(side: tuple[float, Gradients], placement: Placement) -> tuple[float, Gradients]:
+    """The device has room for one set of gradients."""
+    loss, grads = side
+    return loss, grads if placement.sharded else {name: grad.cpu() for name, grad in grads.items()}
+
+
+def _quantization(
+    reference: Reference,
+    examples: Sequence[Example],
+    quantized: tuple[float, Gradients],
+    tokens: int,
+) -> dict[str, Any]:
+    """Both sides are the reference, so no kernel has a part in this."""
+    with reference.unquantized():
+        exact = reference.differentiate(examples)
+        return from_gradients(quantized, exact, tokens, reference.placement).figures()
+
+
+def render(report: dict[str, Any]) -> str:
+    def line(label: str, figures: dict[str, Any]) -> tuple[str, ...]:
+        return (
+            label,
+            f"{figures['loss']:.4f}",
+            f"{figures['loss_delta']:+.4f}",
+            f"{figures['grad_cosine']:.4f}",
+            f"{figures['grad_norm_ratio']:.3f}",
+            f"{figures['worst_layer_error']:.1%} in {figures['worst_layer']}",
+            {True: "pass", False: "FAIL", None: "no limit"}[figures.get("passed")],
+        )
+
+    lines = [
+        ("", "loss", "difference", "cosine", "norm ratio", "worst layer", ""),
+        ("reference", f"{report['reference_loss']:.4f}", *[""] * 5),
+        line("stock {precision}, {attention}".format(**report["stock"]), report["stock"]),
+        line("fast path", report),
+        *(line("  " + ", ".join(SWAPS[p] for p in t["swapped"]), t) for t in report["trials"]),
+    ]
+    if cost := report.get("quantization"):
+        lines[1:2] = [
+            ("reference, unquantized", f"{cost['reference_loss']:.4f}", *[""] * 5),
+            line("reference, 4-bit", cost),
+            ("against that:", *[""] * 6),
+        ]
+    choices = report["choices"]
+    title = (
+        f"{report['tokens']:,} trained tokens on {choices['device']}; "
+        f"the fast path is {describe_path(choices)}"
+    )
+    return "\n".join([title, table(lines), _verdict(report)])
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if report["passed"]:
+        return "Parity holds."
+    failed = f"Parity FAILED: {'; '.join(report['faults'])}.\nWorst layer: {report['worst_layer']}."
+    if not report["culprits"]:
+        return f"{failed} No swap clears it: check the limits, or set train.fast_path=false."
+    cures = {
+        "compile": "train.compile=false",
+        "packing": "data.packing=false",
+        "attention": "attention.backend=eager",
+        "precision": "train.precision=fp32",
+    }
+    settings = dict.fromkeys(cures.get(c, "train.fast_path=false") for c in report["culprits"])
+    return f"{failed} Culprit: {' and '.join(report['culprits'])}. Set {' '.join(settings)}."

@@ -1,0 +1,20 @@
+"""`finetune train`. The allocator and the signals are set up before torch is imported."""
+
+from typing import Any
+
+from finetune.artifacts.overlap import require_separate
+from finetune.config import Config
+from finetune.utils.process import importing
+from finetune.utils.settings import request_expandable_segments
+from finetune.utils.signals import Signals
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Run the job, and return its summary."""
+    require_separate(config)
+    requested = config.memory.preallocate and request_expandable_segments()
+    with Signals() as signals:
+        with importing():
+            from finetune.training.job import run_job
+
+        return run_job(config, signals, requested)

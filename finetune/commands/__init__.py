@@ -1,1 +1,0 @@
-"""What each subcommand does: a function that gives a report, and one that renders it."""

@@ -1,0 +1,1 @@
+"""Apply a chat template, and find the tokens that the assistant generates."""

@@ -1,0 +1,119 @@
+"""Refuse a conversation if the chat template would pass over a part of it without a word."""
+
+import json
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from finetune.data.chat.render import (
+    OTHER_TEMPLATE,
+    TOOL,
+    USER,
+    WITH_TOOLS,
+    Options,
+    Renderer,
+    placeholder,
+    probe_calls,
+)
+from finetune.data.chat.turns import Turns
+from finetune.data.formats.messages import Message
+from finetune.utils.errors import BadRecord
+
+
+class Outline(NamedTuple):
+    """A message without its texts."""
+
+    role: str
+    has_text: bool
+    calls: int
+    has_arguments: bool
+
+    @classmethod
+    def of(cls, message: Message) -> "Outline":
+        calls = message.get("tool_calls", ())
+        has_arguments = any(call["function"]["arguments"] for call in calls)
+        return cls(message["role"], bool(message["content"].strip()), len(calls), has_arguments)
+
+
+class Coverage:
+    """Renders a probe with the conversation's outline, and looks for each of its placeholders."""
+
+    def __init__(self, renderer: Renderer, turns: Turns) -> None:
+        self._renderer, self._turns = renderer, turns
+        self._left_out = lru_cache(maxsize=1024)(self._probe_conversation)
+        self._left_out_of_call = lru_cache(maxsize=256)(self._probe_call)
+
+    def require_whole(
+        self, messages: list[Message], turns: tuple[int, ...], options: Options
+    ) -> None:
+        """`turns` are the indices of the answers. What follows the last does not matter."""
+        outlines = tuple(map(Outline.of, messages[: turns[-1] + 1]))
+        if missing := self._left_out(outlines, bool(options.tools), json.dumps(options.variables)):
+            raise BadRecord(
+                f"the chat template has no place for {' or '.join(missing)}. {OTHER_TEMPLATE}"
+            )
+
+    def _probe_conversation(
+        self, outlines: tuple[Outline, ...], has_tools: bool, variables: str
+    ) -> list[str]:
+        """Name the parts that no prompt or answer would show."""
+        messages, options = _probe_messages(outlines), _options(has_tools, variables)
+
+        @cache
+        def prompt_before(end: int) -> str:
+            return self._renderer.probe(messages[:end], options, prompting=True)
+
+        answers = [index for index, outline in enumerate(outlines) if outline.role == "assistant"]
+        last = len(messages) - (outlines[-1].role == "assistant")
+        if not prompt_before(last):
+            return []  # the template refuses the probe, and will say why of the record
+        missing = {"the list of tools"} if has_tools and TOOL not in prompt_before(last) else set()
+        for index, outline in enumerate(outlines):
+            if outline.role == "assistant":
+                if outline.calls and (
+                    part := self._left_out_of_call(outline, has_tools, variables)
+                ):
+                    missing.add(part)
+            elif outline.has_text and placeholder(index) not in prompt_before(last):
+                # A template may forget a message later, but not before it has been answered.
+                answered = next((answer for answer in answers if answer > index), last)
+                if placeholder(index) not in prompt_before(answered):
+                    is_late = outline.role == "system" and index
+                    missing.add("a later system message" if is_late else f"{outline.role} messages")
+        return sorted(missing)
+
+    def _probe_call(self, outline: Outline, has_tools: bool, variables: str) -> str | None:
+        """Name the part of an answer with tool calls that would not come before its stop token."""
+        options, [answer] = _options(has_tools, variables), _probe_messages((outline,))
+        prompt = self._renderer.render([USER], options, prompting=True)
+        functions = [call["function"] for call in answer["tool_calls"]]
+        text = self._turns.complete([USER, answer | {"content": ""}], prompt, options, []).text
+        if not all(shown := [function["name"] in text for function in functions]):
+            return "several tool calls in one message" if any(shown) else "tool calls"
+        if outline.has_arguments and not all(f["arguments"]["key"] in text for f in functions):
+            return "a tool call's arguments"
+        if outline.has_text:
+            try:
+                text = self._turns.complete([USER, answer], prompt, options, []).text
+            except BadRecord:
+                text = ""
+            if functions[-1]["name"] not in text:
+                return "text beside a tool call"
+        return None
+
+
+def _options(has_tools: bool, variables: str) -> Options:
+    return Options(WITH_TOOLS.tools if has_tools else None, json.loads(variables))
+
+
+def _probe_messages(outlines: tuple[Outline, ...]) -> list[Message]:
+    """Each text is the placeholder of its message's index. A result answers the next open call."""
+    messages, calls = [], []
+    for index, outline in enumerate(outlines):
+        message: Message = {"role": outline.role, "content": placeholder(index) * outline.has_text}
+        if outline.calls:
+            message["tool_calls"] = calls = probe_calls(outline.calls, index)
+        elif outline.role == "tool" and calls:
+            message |= {"tool_call_id": calls[0]["id"], "name": calls[0]["function"]["name"]}
+            calls = calls[1:] or calls
+        messages.append(message)
+    return messages

@@ -1,0 +1,149 @@
+"""A chat template's thinking block: the tags between which the model reasons."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from finetune.data.chat.markers import TAG, Markers
+from finetune.data.chat.render import ANSWER, ASSISTANT, QUESTION, THOUGHT, USER, Options, Renderer
+from finetune.data.formats.messages import REASONING, Message
+
+_NAME = r"[\w:|-]*(?:think|thought|reason)[\w:|-]*"
+_BEGIN = re.compile("begin|start", re.IGNORECASE)
+_LONGEST_OPENER = 200
+
+
+class BlockState(Enum):
+    """Where a generation prompt leaves the thinking block."""
+
+    ABSENT = "absent"
+    OPEN = "open"
+    CLOSED = "closed"  # which is how a template turns thinking off
+
+
+@dataclass(frozen=True)
+class ThinkingBlock:
+    """`opening` and `closing` are the tags with the whitespace that the template puts by them."""
+
+    opening: str
+    closing: str
+
+    @property
+    def open_tag(self) -> str:
+        return self.opening.strip()
+
+    @property
+    def close_tag(self) -> str:
+        return self.closing.strip()
+
+    @cached_property
+    def _empty(self) -> str:
+        return rf"(?:{re.escape(self.open_tag)}\s*)?{re.escape(self.close_tag)}\s*"
+
+    def around(self, reasoning: str) -> str:
+        return self.opening + reasoning.strip() + self.closing
+
+    def without_empty(self, text: str) -> str:
+        """Remove the block from the start of `text` if it holds no reasoning."""
+        return re.sub(rf"\A\s*{self._empty}", "", text)
+
+    def opener_of(self, prompt: str) -> tuple[str, BlockState]:
+        """Return the part of the block with which `prompt` ends."""
+        end = prompt[-_LONGEST_OPENER:]
+        if match := re.search(rf"{self._empty}\Z", end):
+            return match[0], BlockState.CLOSED
+        if match := re.search(rf"{re.escape(self.open_tag)}\s*\Z", end):
+            return match[0], BlockState.OPEN
+        return "", BlockState.ABSENT
+
+    def continuation(self, prompt: str, turn: str) -> str:
+        """Return what must follow `prompt` to give `turn`, which starts behind the role's header.
+
+        The prompt may have written the start of the block already. If it leaves the block open
+        and the turn has none, the block is closed before the answer.
+        """
+        opener, state = self.opener_of(prompt)
+        if turn.startswith(opener):
+            return turn[len(opener) :]
+        if state is BlockState.CLOSED:
+            return self.without_empty(turn)
+        if (opened := turn.lstrip()).startswith(self.open_tag):
+            return opened[len(self.open_tag) :].removeprefix(opener[len(self.open_tag) :])
+        return turn if self.close_tag in turn else self.closing + turn
+
+
+INLINE = ThinkingBlock("<think>\n", "\n</think>\n\n")
+
+
+def inline_reasoning(message: Message, block: ThinkingBlock | None) -> Message:
+    """Move a message's reasoning to the start of its content, in the template's block if any."""
+    if REASONING not in message:
+        return message
+    content = (block or INLINE).around(message[REASONING]) + message["content"]
+    return without_reasoning(message) | {"content": content}
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != REASONING}
+
+
+def find_thinking_block(renderer: Renderer, markers: Markers) -> ThinkingBlock | None:
+    """Find the tags around a reasoning field, else in the generation prompt, else in the source.
+
+    None if the template has no block. It may still have a place for reasoning, as a message or
+    channel of its own.
+    """
+    tag = f"(?:{markers.pattern.pattern}|{TAG})"
+    exchange = renderer.probe([USER, ASSISTANT])
+    if renderer.dialect.reasoning_key:
+        before, _, after = renderer.with_reasoning().partition(THOUGHT)
+        starts = [match.start() for match in re.finditer(tag, before)]
+        if starts and (closing := re.match(rf"\s*{tag}\s*", after)):
+            block = ThinkingBlock(before[starts[-1] :], closing[0])
+            frames_any_text = exchange.partition(ANSWER)[0].endswith(block.opening)
+            ends_any_text = exchange.partition(QUESTION)[2].lstrip().startswith(block.close_tag)
+            is_usable = not (frames_any_text or ends_any_text or QUESTION in block.opening)
+            return block if is_usable else None
+    for variables in renderer.thinking_variants:
+        prompt = renderer.probe([USER], Options(None, variables), prompting=True)
+        header = prompt.rpartition(QUESTION)[2]
+        if match := re.search(rf"({tag}{_NAME}\s*)({tag}\s*)\Z", header, re.IGNORECASE):
+            return ThinkingBlock(match[1], match[2])
+        opened = re.search(rf"{tag}\s*\Z", header)
+        if opened and (closing_tag := _closing_tag(opened[0].strip(), renderer, markers)):
+            return ThinkingBlock(opened[0], closing_tag)
+    if match := re.search(rf"([<\[])/({_NAME})([>\]])", renderer.text, re.IGNORECASE):
+        return ThinkingBlock("".join(match.groups()), match[0])
+    return None
+
+
+def _closing_tag(last: str, renderer: Renderer, markers: Markers) -> str | None:
+    """Return the tag that closes the prompt's `last` tag, or None if that opens no such block."""
+    if "/" in last:
+        return None
+    ending = _BEGIN.sub(lambda word: "END" if word[0].isupper() else "end", last)
+    guesses = [ending] if ending != last else [f"{last[0]}/{last[1:]}"]
+    before, _, after = renderer.probe([USER, ASSISTANT]).partition(ANSWER)
+    if not re.search(_NAME, last, re.IGNORECASE):
+        # Under any other name, the template must know the closing tag, and not end answers in it.
+        is_known = guesses[0] in renderer.text and guesses[0] not in after
+        return guesses[0] if is_known and last not in before.partition(QUESTION)[0] else None
+    if written := re.search(rf"{re.escape(last)}\s*({TAG})\s*\Z", before):
+        return written[1]
+    guesses += (
+        tag for tag in re.findall(TAG, renderer.text) if re.search(_NAME, tag, re.IGNORECASE)
+    )
+    known = (g for g in guesses if g != last and (g in renderer.text or markers.pattern.match(g)))
+    return next(known, guesses[0])
+
+
+def find_thinking_switch(renderer: Renderer, block: ThinkingBlock) -> str:
+    """Return the variable that keeps the prompt from closing the block, or "" if none does."""
+
+    def is_closed(name: str, value: bool) -> bool:
+        prompt = renderer.probe([USER], Options(None, {name: value}), prompting=True)
+        return block.opener_of(prompt)[1] is BlockState.CLOSED
+
+    names = (name for variables in renderer.thinking_variants for name in variables)
+    return next((n for n in names if is_closed(n, False) and not is_closed(n, True)), "")

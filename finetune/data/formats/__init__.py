@@ -1,0 +1,1 @@
+"""Turn a record into a prompt with its completion, or into a conversation."""

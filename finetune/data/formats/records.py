@@ -1,0 +1,171 @@
+"""Turn a record into what it teaches: a prompt with its completion, or a conversation."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from finetune.config.schema import template_variables
+from finetune.data.formats.messages import REASONING, Message, MessageReader, read_tools
+from finetune.data.io import layouts
+from finetune.data.io.cells import as_list, as_object, as_text, optional, optional_text, required
+from finetune.data.io.json_values import parse_json, with_numbers
+from finetune.data.io.layouts import Layout
+from finetune.data.io.records import MOST_CHARACTERS, TOO_LARGE
+from finetune.utils.errors import BadRecord
+
+Columns = dict[str, Any]
+
+
+class Pair(NamedTuple):
+    prompt: str | None  # None for plain text
+    completion: str
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    trained: list[bool]  # for each message
+    tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = {}  # for the chat template
+
+    @property
+    def turns(self) -> tuple[int, ...]:
+        """The indices of the answers to train. One that opens the conversation has no prompt."""
+        return tuple(index for index, trained in enumerate(self.trained) if trained and index)
+
+
+Sample = Pair | Chat
+
+
+def columns_of(content: Columns | str) -> Columns:
+    value = parse_json(content) if isinstance(content, str) else content
+    if _holds_messages(value):
+        return {"messages": value}
+    if not isinstance(value, dict):
+        raise BadRecord('each record must be one object, like {"text": "..."}.')
+    return value
+
+
+def _cell(record: Columns, name: str) -> str:
+    return as_text(required(record, (name,)), name)
+
+
+def _joined(*parts: str) -> str:
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _prompt(record: Columns, layout: Layout) -> str:
+    if len(layout.prompt) == 1:
+        return _cell(record, layout.prompt[0])
+    return _joined(*(optional_text(record, (name,)) for name in layout.prompt))
+
+
+def _text(record: Columns, layout: Layout, _: MessageReader) -> list[Sample]:
+    return [Pair(None, _cell(record, layout.answer))]
+
+
+def _completion(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
+    is_side = layout.answer.casefold() in layouts.PAIR and _holds_messages(
+        optional(record, (layout.answer,))
+    )
+    if is_side or _holds_messages(required(record, layout.prompt[:1])):
+        return _chat(record, layout, reader)
+    return [Pair(_prompt(record, layout), _cell(record, layout.answer))]
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _exchange(question: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _alpaca(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
+    history = []
+    for pair in as_list(optional(record, layouts.HISTORY) or [], "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadRecord("'history' must hold pairs of a question and its answer. Mend it.")
+        history += _exchange(*(as_text(text, "history") for text in pair))
+    instances = [record]
+    answers: layouts.Names = (layout.answer,)
+    if layout.answer == layouts.INSTANCES:
+        items = as_list(required(record, answers), layout.answer)
+        instances = [as_object(item, layout.answer) for item in items]
+        answers = ("output", *layouts.ANSWERS)
+    instruction = _prompt(record, layout)
+    shared = len(instruction) + sum(len(turn["content"]) for turn in history)
+    if len(instances) * shared > MOST_CHARACTERS:
+        raise BadRecord(f"with its instruction before each instance, {TOO_LARGE}")
+    taken = set(map(layouts.normal_name, layout.prompt))
+    inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in taken]
+    samples: list[Sample] = []
+    for instance in instances:
+        question = _joined(instruction, *(optional_text(instance, i) for i in inputs))
+        answer = as_text(required(instance, answers), answers[0])
+        messages, trained = reader.read([*history, *_exchange(question, answer)], "history")
+        samples.append(_conversation(record, layout, messages, trained))
+    return samples
+
+
+def _chat(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
+    answer = required(record, (layout.answer,))
+    if not layout.prompt:
+        return [_conversation(record, layout, *reader.read(answer, layout.answer))]
+    prompt = required(record, layout.prompt[:1])
+    if not _holds_messages(prompt):
+        prompt = [{"role": "user", "content": _prompt(record, layout)}]
+    if isinstance(answer, dict):  # ShareGPT gives each side of a pair as one message
+        answer = [answer]
+    elif not _holds_messages(answer):
+        answer = [{"role": "assistant", "content": as_text(answer, layout.answer)}]
+    elif answer[: len(prompt)] == prompt and layout.answer.casefold() in layouts.PAIR:
+        answer = answer[len(prompt) :]  # a side of a pair often repeats the prompt
+    messages, trained = reader.read([*prompt, *answer], layout.answer, given=len(prompt))
+    return [_conversation(record, layout, messages, trained)]
+
+
+def _conversation(
+    record: Columns, layout: Layout, messages: list[Message], trained: list[bool]
+) -> Chat:
+    if layout.reasoning:
+        _add_reasoning(record, layout.reasoning, messages)
+    if len(record) == 1:
+        return Chat(messages, trained)
+    if (system := optional_text(record, layouts.SYSTEM)).strip():
+        opening = {"role": "system", "content": system}
+        if not messages or messages[0]["role"] != "system":
+            messages, trained = [opening, *messages], [False, *trained]
+        elif messages[0] != opening:
+            raise BadRecord("the system column and the system message differ. Keep one.")
+    return Chat(messages, trained, read_tools(optional(record, layouts.TOOLS)), _variables(record))
+
+
+def _add_reasoning(record: Columns, column: str, messages: list[Message]) -> None:
+    required(record, (column,))
+    if (reasoning := optional_text(record, (column,))).strip():
+        if not messages or messages[-1]["role"] != "assistant" or REASONING in messages[-1]:
+            raise BadRecord(
+                f"{column!r} is the last answer's reasoning, but the last message is no answer, or "
+                "has its own. Keep one."
+            )
+        messages[-1][REASONING] = reasoning
+
+
+def _variables(record: Columns) -> dict[str, Any]:
+    if not (given := optional(record, layouts.VARIABLES)) or given != given:
+        return {}
+    # Parquet gives every record all keys, with null for those that it lacked.
+    values = as_object(given, layouts.VARIABLES[0]).items()
+    variables = {name: with_numbers(value) for name, value in values if value is not None}
+    try:
+        return template_variables(json.loads(json.dumps(variables, default=str)))
+    except ValueError as error:
+        raise BadRecord(f"{layouts.VARIABLES[0]!r} must hold {error}. Remove it.") from None
+
+
+FORMATS: dict[str, Callable[[Columns, Layout, MessageReader], list[Sample]]] = {
+    "text": _text,
+    "completion": _completion,
+    "alpaca": _alpaca,
+    "chat": _chat,
+}

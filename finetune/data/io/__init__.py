@@ -1,0 +1,1 @@
+"""Find data files, open them, and read their records."""

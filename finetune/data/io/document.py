@@ -1,0 +1,45 @@
+"""A text file is one document, of any length."""
+
+import re
+from collections.abc import Iterator
+
+from finetune.data.io.records import NOT_TEXT, Passage, Reading, Record
+from finetune.data.io.table import header_delimiter, read_table
+from finetune.utils.decode import find_undecoded
+
+PASSAGE_CHARACTERS = 2**16
+_JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
+
+
+def read_document(reading: Reading) -> Iterator[Record]:
+    wanted = reading.detector.format
+    with reading.text() as file:
+        head = file.read(PASSAGE_CHARACTERS)
+    if wanted == "text":
+        return _passages(reading)
+    delimiter = header_delimiter(head.partition("\n")[0], reading)
+    if delimiter == "\t":  # spreadsheets save their "Unicode text" under this ending
+        reading.notes.append("it starts with a header, so it was read as a table")
+        return read_table(reading)
+    if wanted != "auto":
+        raise reading.error(1, "a text file has no prompts. Set data.format=text.")
+    if delimiter or _JSON_RECORDS.match(head):
+        kind, ending = ("a table", ".csv") if delimiter else ("JSON", ".jsonl")
+        reading.notes.append(
+            f"it starts like {kind}, but is trained as one text. If it holds records, end its "
+            f"name in {ending}"
+        )
+    return _passages(reading)
+
+
+def _passages(reading: Reading) -> Iterator[Record]:
+    with reading.text() as file:
+        line, text = 1, file.read(PASSAGE_CHARACTERS)
+        while True:
+            if (place := find_undecoded(text)) >= 0:
+                raise reading.error(line + text.count("\n", 0, place), NOT_TEXT)
+            following = file.read(PASSAGE_CHARACTERS)
+            yield Record(1, Passage(text, last=not following), len(text))
+            if not following:
+                return
+            line, text = line + text.count("\n"), following

@@ -1,0 +1,179 @@
+"""CSV and TSV. Every cell is text, and the header is the row that names a layout's columns."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple, TextIO
+
+from finetune.data.io.layouts import distinct_names, normal_name
+from finetune.data.io.records import (
+    MOST_CHARACTERS,
+    NOT_TEXT,
+    TOO_LARGE,
+    Reading,
+    Record,
+    bounded_lines,
+)
+from finetune.utils.decode import find_undecoded
+from finetune.utils.errors import BadRecord
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any of them unquoted
+MOST_TITLE_LINES = 30
+SAMPLE_LINES = 50
+
+
+class Header(NamedTuple):
+    line: int
+    names: list[str]
+    dialect: dict[str, Any]
+
+
+def read_table(reading: Reading) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    with reading.text() as file:
+        head = list(islice(_lines(file, reading), MOST_TITLE_LINES + SAMPLE_LINES))
+    if not "".join(head).strip():
+        return
+    header = _find_header(head, reading)
+    if header.dialect["delimiter"] == "\t" and not _is_regular(reading, header):
+        # Most programs write TSV without quoting, so a cell may start with a quotation mark.
+        unquoted = header._replace(dialect=header.dialect | {"quoting": csv.QUOTE_NONE})
+        if _is_regular(reading, unquoted):
+            header = unquoted
+    yield from _records(reading, header)
+
+
+def header_delimiter(line: str, reading: Reading) -> str | None:
+    """The delimiter, if `line` names the columns of a prompt and its answer."""
+    for delimiter in DELIMITERS:
+        layouts = reading.detector.fitting(tuple(_split(line, delimiter)))
+        if any(layout.prompt for layout in layouts):
+            return delimiter
+    return None
+
+
+def _lines(file: TextIO, reading: Reading) -> Iterator[str]:
+    for number, line in bounded_lines(file):
+        if line is None:
+            raise reading.error(number, TOO_LARGE)
+        yield line.removeprefix("\ufeff")  # joined files keep their byte-order marks
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _find_header(head: list[str], reading: Reading) -> Header:
+    found = []
+    for index, line in enumerate(head[:MOST_TITLE_LINES]):
+        for delimiter in DELIMITERS:
+            names = _split(line, delimiter)
+            # One name alone could be a cell of a table whose header we do not know.
+            above = max((_filled(_split(title, delimiter)) for title in head[:index]), default=0)
+            layouts = reading.detector.fitting(tuple(names))
+            if layouts and (above <= 1 or any(layout.prompt for layout in layouts)):
+                found.append((len(names) == 1, index, -len(names), delimiter))
+    if not found:
+        raise _no_header(head, reading)
+    single, index, _, delimiter = min(found)
+    if titles := [title.strip() for title in head[:index] if title.strip(DELIMITERS + " \n")]:
+        reading.notes.append(
+            f"the header is on line {index + 1}, so {titles[0][:60]!r} was taken for a title"
+        )
+    spaced = _is_spaced(head[index:], delimiter, reading)
+    dialect = {"delimiter": NO_DELIMITER if single else delimiter, "skipinitialspace": spaced}
+    return Header(index + 1, _split(head[index], delimiter), dialect)
+
+
+def _is_spaced(lines: list[str], delimiter: str, reading: Reading) -> bool:
+    """With `a, b` in the header and in every row, the space belongs to the delimiter."""
+    if f"{delimiter} " not in lines[0]:
+        return False
+    header, _, rows = re.sub(r'"[^"]*"', '""', "".join(lines)).partition("\n")
+    if not re.search(re.escape(delimiter) + r"[^ \n]", f"{header}\n{rows}"):
+        reading.notes.append(
+            f"every {delimiter!r} has a space after it, which was removed. Quote a cell to keep it"
+        )
+        return True
+    if f"{delimiter} " in rows:
+        reading.notes.append(
+            f"only some cells have a space after the {delimiter!r}, so it was kept as their text"
+        )
+    return False
+
+
+def _no_header(head: list[str], reading: Reading) -> Exception:
+    for number, line in enumerate(head[:MOST_TITLE_LINES], 1):
+        if find_undecoded(line) >= 0:
+            return reading.error(number, NOT_TEXT)
+    rows = [
+        (number, max((_split(line, delimiter) for delimiter in DELIMITERS), key=len))
+        for number, line in enumerate(head[:MOST_TITLE_LINES], 1)
+        if line.strip()
+    ]
+    number, names = next((row for row in rows if _filled(row[1]) > 1), rows[0] if rows else (1, []))
+    return reading.error(
+        number, f"{reading.detector.complaint(tuple(names))} A table needs a header row."
+    )
+
+
+def _is_regular(reading: Reading, header: Header) -> bool:
+    return not any(isinstance(record.content, BadRecord) for record in _records(reading, header))
+
+
+def _records(reading: Reading, header: Header) -> Iterator[Record]:
+    names = [name.strip() for name in header.names]
+    while not names[-1]:
+        names.pop()
+    keys = distinct_names(names)
+    normal, header_size = list(map(normal_name, names)), len("".join(names))
+    with reading.text() as file:
+        lines = islice(_lines(file, reading), header.line, None)
+        rows = csv.reader(lines, strict=True, **header.dialect)
+        while True:
+            line = header.line + rows.line_num + 1
+            try:
+                cells = next(rows)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                yield Record(line, _bad_quotes(error, line, header.line + rows.line_num))
+                continue
+            if not (text := "".join(cells)).strip():
+                continue
+            if len(text) > MOST_CHARACTERS:
+                yield Record(line, BadRecord(TOO_LARGE))
+            elif find_undecoded(text) >= 0:
+                yield Record(line, BadRecord(NOT_TEXT))
+            elif len(cells) < len(keys) or _filled(cells[len(keys) :]):
+                yield Record(line, _bad_width(len(cells), len(keys), header))
+            elif (
+                len(keys) > 1
+                and len(text) < 2 * header_size
+                and list(map(normal_name, cells)) == normal
+            ):
+                reading.notes.append(f"line {line} repeats the header, and was passed over")
+            else:
+                yield Record(line, dict(zip(keys, cells, strict=False)), len(text))
+
+
+def _bad_quotes(error: csv.Error, first: int, last: int) -> BadRecord:
+    if "field limit" in str(error):
+        return BadRecord(f"a quote is never closed, or {TOO_LARGE}")
+    reach = f", which takes in the lines up to {last}" if last > first else ""
+    return BadRecord(
+        f"a quoted cell is not closed properly{reach}. Double each quotation mark inside a cell."
+    )
+
+
+def _bad_width(cells: int, columns: int, header: Header) -> BadRecord:
+    return BadRecord(
+        f"the row has {cells} cells, but the header has {columns}. Put quotes around a cell that "
+        f"holds {header.dialect['delimiter']!r} or a line break."
+    )

@@ -1,0 +1,115 @@
+"""Fit tokenized records into rows of `data.max_length` tokens, and count what that changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune.config.schema import DataConfig
+from finetune.data.examples import PLACES
+from finetune.data.io.files import File
+from finetune.data.tokenize.cache import Cached
+from finetune.data.tokenize.encode import Kind
+from finetune.utils.errors import InputError
+
+MOST_NAMED = 5
+
+
+@dataclass
+class Tally:
+    """What became of a source's records."""
+
+    records: int = 0
+    split: int = 0
+    cut: int = 0
+    cut_answers: int = 0  # earlier answers of a conversation that went with the cut
+    dropped_overlong: int = 0
+    dropped_empty: int = 0
+    dropped_bad: int = 0  # whose label calls the answer bad
+    skipped_broken: int = 0
+    turns_apart: int = 0
+
+
+@dataclass
+class Fitted:
+    places: NDArray[np.void]
+    tally: Tally
+    first: dict[str, list[str]] = field(default_factory=dict)  # origins, by the tally's names
+
+
+def fit(cached: Cached, files: Sequence[File], config: DataConfig, bos: int | None) -> Fitted:
+    sequences, limit = cached.sequences, config.max_length
+    lengths = sequences["length"]
+    starts = np.cumsum(lengths) - lengths
+    overlong = lengths > limit
+
+    def origin(index: int) -> str:
+        return f"{files[sequences['file'][index]].name}:{sequences['line'][index]}"
+
+    if config.overlong == "error" and overlong.any():
+        index = int(overlong.argmax())
+        raise InputError(
+            f"{origin(index)}: {lengths[index]} tokens, but data.max_length is {limit}. "
+            "Raise it, or set data.overlong to auto or drop."
+        )
+    mended = overlong & (config.overlong == "auto")
+    split = mended & (sequences["kind"] == Kind.TEXT)
+    cut = mended & ~split
+    # A single token trains nothing.
+    pieces = np.where(split, -(-lengths // limit), (lengths > 1) & (cut | ~overlong))
+    tally = Tally(**cached.facts["counts"])
+    cuts = []
+    for index in np.flatnonzero(cut).tolist():
+        marked = cached.tokens[starts[index] : starts[index] + lengths[index]]
+        if window := _keep_the_answer(marked, limit, bos):
+            cuts.append((index, *window))
+        else:
+            pieces[index], cut[index] = 0, False
+
+    firsts = np.cumsum(pieces) - pieces
+    offsets = (np.arange(pieces.sum()) - np.repeat(firsts, pieces)) * limit
+    places = np.zeros(len(offsets), PLACES)
+    places["start"] = np.repeat(starts, pieces) + offsets
+    places["length"] = np.minimum(np.repeat(lengths, pieces) - offsets, limit)
+    places["lead"], places["untrained"] = -1, 1
+    # A last piece of one token would lose the EOS, so it takes a token from the one before.
+    lone = np.flatnonzero(places["length"] == 1)
+    places["length"][lone - 1] -= 1
+    places["start"][lone] -= 1
+    places["length"][lone] = 2
+    for index, start, length, keeps_bos, untrained, lost_answers in cuts:
+        lead = starts[index] if keeps_bos else -1
+        places[firsts[index]] = (0, starts[index] + start, length, lead, untrained)
+        tally.cut_answers += lost_answers
+
+    fitted = Fitted(places, tally)
+    changes = {"split": split, "cut": cut, "dropped_overlong": overlong & (pieces == 0)}
+    for name, changed in changes.items():
+        setattr(tally, name, int(changed.sum()))
+        fitted.first[name] = list(map(origin, np.flatnonzero(changed)[:MOST_NAMED]))
+    tally.dropped_empty += int((lengths < 2).sum())
+    return fitted
+
+
+def _keep_the_answer(
+    marked: NDArray[np.int32], limit: int, bos: int | None
+) -> tuple[int, int, bool, int, int] | None:
+    """The window that ends with the last answer that fits behind some of its prompt.
+
+    Returns its start and length, whether its first token gives way to the BOS, how many of its
+    leading tokens are not trained, and how many answers it loses.
+    """
+    edges = np.flatnonzero(np.diff(marked >= 0, prepend=False, append=False))
+    answers = edges.reshape(-1, 2)
+    keeps_bos = bos is not None and marked[0] == ~bos
+    fitting = answers[answers[:, 1] - answers[:, 0] + keeps_bos < limit]
+    if not len(fitting):
+        return None
+    end = int(fitting[-1, 1])
+    start = max(end - limit, 0)
+    # An answer that has lost all of its prompt is only context for the next.
+    kept = answers[(answers[:, 0] > start + (keeps_bos and start > 0)) & (answers[:, 1] <= end)]
+    if not len(kept):
+        return None
+    return start, end - start, keeps_bos, int(kept[0, 0]) - start, len(answers) - len(kept)

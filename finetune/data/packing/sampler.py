@@ -1,0 +1,36 @@
+"""Which rows each optimizer step sees."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from finetune.config.schema import TrainConfig
+from finetune.data.batch import Row
+
+
+class Sampler:
+    """A step's rows follow from its number, the seed and the batch size, and nothing else.
+
+    Every row is seen once an epoch, so an epoch's last step may be short.
+    """
+
+    def __init__(self, rows: Sequence[Row], config: TrainConfig) -> None:
+        self._rows = rows
+        self._config = config
+        self._epoch = -1
+        self._order = np.arange(len(rows))
+        self.steps_per_epoch = math.ceil(len(rows) / config.batch_size)
+        # Rounded first, since 1.1 * 10 is a hair over 11.
+        self.steps = config.steps or max(
+            1, math.ceil(round(config.epochs * self.steps_per_epoch, 6))
+        )
+
+    def rows(self, step: int) -> list[Row]:
+        """The rows of `step`, which counts from 1."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        if self._config.shuffle and epoch != self._epoch:
+            random = np.random.default_rng([self._config.seed, epoch + 1])
+            self._epoch, self._order = epoch, random.permutation(len(self._rows))
+        size = self._config.batch_size
+        return [self._rows[row] for row in self._order[index * size : (index + 1) * size]]

@@ -1,0 +1,1 @@
+"""Tokenize a source on all cores, and cache the tokens."""

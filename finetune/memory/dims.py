@@ -1,0 +1,106 @@
+"""The sizes that decide a model's memory. A model without weights has them too."""
+
+from typing import NamedTuple, Self
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from finetune.config import Config
+from finetune.models import family_of, lora
+from finetune.models.lora.also_train import also_trained, weights_of
+from finetune.models.storage import block_linears, blocks_of, storable
+
+
+class Beside(NamedTuple):
+    """What a LoRA run trains beside its adapters. Sizes count weights."""
+
+    matrices: int = 0  # of `lora.also_train`
+    vectors: int = 0
+    linears: int = 0  # of those matrices, in the blocks' linear layers
+    embedding: bool = False  # whether it is among them
+    head: bool = False
+    norms: bool = False  # whether a block has a trained vector
+    token_rows: int = 0  # known only once the model's weights are loaded
+
+    @classmethod
+    def of(cls, stock: PreTrainedModel, config: Config) -> Self:
+        weights = weights_of(also_trained(stock, config.lora).values())
+        linears = {layer.weight for layer in block_linears(stock).values()}
+        frozen = {layer.weight for layer in lora.frozen_token_layers(stock, config.lora).values()}
+        return cls(
+            matrices=sum(weight.numel() for weight in weights if weight.ndim > 1),
+            vectors=sum(weight.numel() for weight in weights if weight.ndim <= 1),
+            linears=sum(weight.numel() for weight in weights & linears),
+            embedding=stock.get_input_embeddings().weight in weights,
+            head=stock.get_output_embeddings().weight in weights,
+            norms=any(weight.ndim <= 1 for weight in weights & weights_of(blocks_of(stock))),
+            token_rows=len(lora.trained_tokens(stock)) * sum(w.shape[1] for w in frozen),
+        )
+
+
+class Anatomy(NamedTuple):
+    """Sizes count weights, not bytes."""
+
+    fused: bool
+    layers: int
+    blocks: int  # the layers that can be recomputed or sharded
+    width: int
+    heads: int
+    query_width: int  # of all heads
+    key_width: int
+    mlp_width: int
+    gated: bool
+    parallel: bool  # attention and the MLP read the same input
+    vocabulary: int
+    weights: int
+    vectors: int
+    storable: int  # in matrices that may have another format than fp32
+    linears: int  # of those, in the blocks
+    largest_block: int
+    largest_matrix: int  # in a block
+    outside_blocks: int
+    adapted: int  # the inputs and outputs of the layers that LoRA would adapt
+    adapted_inputs: int
+    beside: Beside
+
+    @classmethod
+    def of(cls, stock: PreTrainedModel, config: Config) -> Self:
+        """Before the model is quantized or adapted."""
+        model = family_of(stock, config.train.fast_path)
+        sizes, weights = stock.config.get_text_config(), stock.num_parameters()
+        blocks = [_count(block) for block in blocks_of(stock)]
+        linears = {path: layer.weight.numel() for path, layer in block_linears(stock).items()}
+        mlp_width = getattr(sizes, "intermediate_size", None) or getattr(sizes, "n_inner", None)
+        adapted = lora.targets(stock, config.lora).values()
+        in_full = weights_of(also_trained(stock, config.lora).values())
+        return cls(
+            fused=model.fused,
+            layers=model.layers,
+            blocks=len(blocks),
+            width=model.width,
+            heads=model.heads,
+            query_width=model.heads * model.head_size,
+            key_width=model.key_heads * model.head_size,
+            mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * model.width,
+            gated=any("gate" in path for path in linears),
+            parallel=getattr(sizes, "use_parallel_residual", sizes.model_type == "gptj"),
+            vocabulary=sizes.vocab_size,
+            weights=weights,
+            vectors=sum(weight.numel() for weight in stock.parameters() if weight.ndim <= 1),
+            storable=sum(weight.numel() for weight in storable(stock) - in_full),
+            linears=sum(linears.values()),
+            largest_block=max(blocks, default=0),
+            largest_matrix=max(linears.values(), default=0),
+            outside_blocks=weights - sum(blocks),
+            adapted=sum(sum(lora.features(layer)) for layer in adapted),
+            adapted_inputs=sum(lora.features(layer)[0] for layer in adapted),
+            beside=Beside.of(stock, config),
+        )
+
+    @property
+    def head(self) -> int:
+        return self.vocabulary * self.width
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

@@ -1,0 +1,73 @@
+"""`lora.also_train`: modules that are trained in full beside the adapters.
+
+They stay the stock modules, in fp32. PEFT's `modules_to_save` wrappers, which hold a second copy of
+each, appear only when the saved adapter is loaded with PEFT.
+"""
+
+from collections.abc import Iterable
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from finetune.config.schema import LoraConfig
+from finetune.models.storage import TRAINED_IN_FULL
+from finetune.utils.errors import InputError
+from finetune.utils.text import listing
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def matches(path: str, name: str) -> bool:
+    """Return True if `name` is the whole of a module's dotted path, or its last parts."""
+    return f".{path}".endswith(f".{name}")
+
+
+def also_trained(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Module]:
+    """Return the modules that `lora.also_train` names, by path, in a model without adapters.
+
+    A module that shares a weight with a named one is included, so tied weights stay tied. No
+    module in the result is inside another.
+    """
+    if not config.also_train:
+        return {}
+    if not config.rank:
+        raise InputError(
+            "lora.also_train: it names modules to train beside LoRA adapters, and lora.rank=0 "
+            "trains the whole model. Set lora.rank=16, or leave lora.also_train out."
+        ).shared()
+    callable_modules = {
+        path: module
+        for path, module in model.named_modules()
+        if path and not isinstance(module, _CONTAINERS) and list(module.parameters())
+    }
+    named: dict[str, nn.Module] = {}
+    for name in config.also_train:
+        found = {path: m for path, m in callable_modules.items() if matches(path, name)}
+        if not found:
+            owners = (p for p, m in callable_modules.items() if list(m.parameters(recurse=False)))
+            names = list(dict.fromkeys(path.rpartition(".")[2] for path in owners))
+            raise InputError(
+                f"lora.also_train: the model has no layer with weights named {listing([name])}. "
+                f"Choose from {listing(names, len(names))}."
+            ).shared()
+        named |= found
+    weights = weights_of(named.values())
+    chosen: dict[str, nn.Module] = {}
+    for path, module in callable_modules.items():  # a parent comes before its children
+        is_wanted = path in named or not weights.isdisjoint(module.parameters(recurse=False))
+        if is_wanted and not any(path.startswith(f"{parent}.") for parent in chosen):
+            chosen[path] = module
+    return chosen
+
+
+def weights_of(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
+    return {weight for module in modules for weight in module.parameters()}
+
+
+def keep_in_fp32(modules: Iterable[nn.Module]) -> None:
+    """Widen the modules' weights, and mark them so that they are never rounded or quantized."""
+    for module in modules:
+        for part in module.modules():
+            setattr(part, TRAINED_IN_FULL, True)
+        for weight in module.parameters():
+            weight.data = weight.data.float()

@@ -1,0 +1,89 @@
+"""Make a model fit for half precision: centre it, and give its blocks the bits they need."""
+
+import torch
+from torch import Tensor
+
+from finetune.models.causal_lm import Family, Part
+from finetune.utils.device import dtype_of
+from finetune.utils.errors import InputError, RunError
+
+FP16_ATTENTION = "fp16-attention"
+# Each part, its name in the log, and the block precision that puts it in fp16.
+_LADDER: tuple[tuple[Part, str, str], ...] = (
+    ("attention", "QKV", FP16_ATTENTION),
+    ("mlp", "the MLPs", "fp16"),
+)
+# A run's precision, and another that its blocks can have.
+_MIXES = (("bf16", FP16_ATTENTION), ("bf16", "fp16"), ("fp8", FP16_ATTENTION))
+# Through QKV, freshly initialised models stay well under this, and Pythia is well over it.
+MOST_MISPLACED = 0.005
+# An eighth of fp16's largest number, which leaves room for other data and for training.
+FP16_SAFE = 8192
+PROOF_TOKENS = 256
+# Several times the fp32 rounding of a model whose offsets are still in place.
+MOST_LOSS_CHANGE = 0.002
+
+
+@torch.no_grad()
+def centre(model: Family, input_ids: Tensor) -> str:
+    """The reference shares the centred weights, so centring is checked here, by itself."""
+    if not model.centres:
+        return model.centre(input_ids)
+    proof = input_ids[:, :PROOF_TOKENS]
+    before = model.model(proof, labels=proof, use_cache=False).loss.item()
+    done = model.centre(input_ids)
+    after = model.model(proof, labels=proof, use_cache=False).loss.item()
+    if abs(after - before) > MOST_LOSS_CHANGE:
+        raise RunError(
+            f"centring changed the loss from {before:.4f} to {after:.4f}, and should not. "
+            "Set train.fast_path=false to train this model as it is."
+        )
+    return done
+
+
+def choose_block_precision(
+    model: Family, wanted: str, precision: str, input_ids: Tensor
+) -> tuple[str, str]:
+    """The blocks' precision and the reason. `wanted` is `train.block_precision`."""
+    if wanted == precision or (wanted == "auto" and precision not in ("bf16", "fp8")):
+        return precision, "as the rest of the model"
+    if wanted == "auto":
+        chosen, why = _measure(model, input_ids, precision)
+    elif model.fused and (precision, wanted) in _MIXES:
+        chosen, why = wanted, "as train.block_precision asks"
+    else:
+        raise InputError(
+            f"train.block_precision: it cannot be {wanted} in a {precision} run"
+            f"{'' if model.fused else ' through a stock forward'}. Use auto."
+        )
+    if (precision, chosen) == ("fp8", "fp16"):
+        raise InputError(
+            f"train.precision: no matmul is left for fp8. The blocks need fp16, {why}. Use bf16, "
+            "or see what fp8 does to this model: finetune parity train.block_precision=fp8"
+        )
+    return chosen, why
+
+
+def block_dtypes(block_precision: str) -> tuple[torch.dtype, torch.dtype]:
+    """Those of the attention's matmuls, and of the MLP's."""
+    if block_precision == FP16_ATTENTION:
+        return torch.float16, torch.bfloat16
+    return dtype_of(block_precision), dtype_of(block_precision)
+
+
+def _measure(model: Family, input_ids: Tensor, usual: str) -> tuple[str, str]:
+    """fp16 draws more power than bf16, which slows a GPU, so a part gets it only if it must."""
+    chosen, findings = usual, []
+    for part, name, cure in _LADDER:
+        rounding = model.measure_rounding(input_ids, part)
+        if not rounding:
+            return chosen, "as the model runs its own forward"
+        findings.append(f"{rounding.misplaced:.2%} through {name} (worst: layer {rounding.layer})")
+        found = f"bf16 misplaces attention by {' and by '.join(findings)}"
+        if rounding.misplaced <= MOST_MISPLACED:
+            break
+        if rounding.largest > FP16_SAFE:
+            overflow = f"values of {rounding.largest:,.0f} there would overflow fp16"
+            return chosen, f"although {found}: {overflow}"
+        chosen = cure
+    return chosen, f"as {found}, and {MOST_MISPLACED:.1%} is allowed"

@@ -1,0 +1,1 @@
+"""One `ModelSpec` for each model family that runs on the fast path."""

@@ -1,0 +1,52 @@
+"""GPT-J: one norm for attention and the MLP, interleaved rotary, and a head with a bias."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.gptj.modeling_gptj import create_sinusoidal_positions
+
+from finetune.models.decoder import Fused
+from finetune.models.specs.base import Parts
+from finetune.ops.kernels.rope import Heads
+
+
+class GptJ(Fused):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self.attention_dropout = model.config.attn_pdrop
+
+    def parts(self, block: Any) -> Parts:
+        attention, mlp = block.attn, block.mlp
+        return Parts(
+            attention,
+            block.ln_1,
+            (attention.q_proj, attention.k_proj, attention.v_proj),
+            attention.out_proj,
+            block.ln_1,
+            (mlp.fc_in,),
+            mlp.act,
+            mlp.fc_out,
+            parallel=True,
+            dropouts=(attention.resid_dropout, mlp.dropout),
+        )
+
+    def head_layout(self) -> Heads:
+        turned = self.blocks()[0].attn.pos_embd_dim
+        return Heads(self.heads, self.heads, self.head_size, turned, interleaved=True)
+
+    def final_norm(self) -> nn.Module:
+        return self.model.transformer.ln_f
+
+    def blocks(self) -> Any:
+        return self.model.transformer.h
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self.model.transformer.drop(super().embed(input_ids))
+
+    def tables(self, positions: Tensor, afresh: bool) -> tuple[Tensor, ...]:
+        table = self.blocks()[0].attn.embed_positions
+        if afresh:
+            table = create_sinusoidal_positions(*table.shape).to(positions.device)
+        sin, cos = table.chunk(2, -1)
+        return cos[positions], sin[positions]

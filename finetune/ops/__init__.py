@@ -1,0 +1,1 @@
+"""Tensor operations that know nothing of models: attention backends and kernels."""

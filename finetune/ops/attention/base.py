@@ -1,0 +1,92 @@
+"""The interface of an attention backend."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from finetune.data.batch import BatchShape
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The one attention call that a run makes over and over."""
+
+    shape: BatchShape
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+    device: torch.device
+    dropout: float = 0.0
+    group: int = 1  # query heads that share one head of keys and values
+    window: int | None = None  # how many tokens a token sees at most, itself included
+
+    @property
+    def scale(self) -> float:
+        return self.head_size**-0.5
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether being causal is not enough."""
+        return self.shape.packed or self.window is not None
+
+    def spread(self, part: Tensor) -> Tensor:
+        """Keys or values with a head for each query head, for a kernel that takes no fewer."""
+        return part if self.group == 1 else part.repeat_interleave(self.group, 2)
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a backend can run. The defaults are those of a kernel that runs anything."""
+
+    min_capability: tuple[int, int] | None = None  # None: a CPU will do
+    dtypes: tuple[torch.dtype, ...] = (*HALF, torch.float32)
+    head_sizes: range = range(1, 65536)
+    dropout: bool = True
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why `problem` is out of reach, if it is."""
+        if self.min_capability:
+            if problem.device.type != "cuda":
+                return "needs a CUDA GPU"
+            if torch.cuda.get_device_capability(problem.device) < self.min_capability:
+                return "needs compute capability {}.{} or later".format(*self.min_capability)
+        if problem.dtype not in self.dtypes:
+            return f"does not run in {str(problem.dtype).removeprefix('torch.')}"
+        if problem.head_size not in self.head_sizes:
+            return f"does not take heads of size {problem.head_size}"
+        if problem.dropout and not self.dropout:
+            return "has no attention dropout"
+        return None
+
+
+class Backend(ABC):
+    """Each token attends to itself and to the earlier tokens of its own example, in its window."""
+
+    support: ClassVar[Support]
+    # For a backend that fails where it is supported.
+    cure: ClassVar[str] = "Install the build of torch that fits the driver."
+
+    def __init__(self, problem: Problem) -> None:
+        """Load what the backend needs. An error here rules it out, with that reason."""
+        self.problem = problem
+
+    @abstractmethod
+    def layout(self, positions: Tensor) -> Any:
+        """Describe the examples' borders, from positions [rows, length].
+
+        Runs once a micro-batch, outside the compiled blocks. The result's shapes and Python
+        values must be the same for every batch, or the blocks recompile.
+        """
+
+    @abstractmethod
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Any, dropout: float
+    ) -> Tensor:
+        """All tensors are [rows, length, heads, head_size], with fewer heads of keys and values
+        in groups. Only a head is sure to be contiguous. Must compile as part of one graph.
+        """

@@ -1,0 +1,101 @@
+"""Save a run's model, so that nothing after the last step can lose it."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from finetune.artifacts.checkpoint.space import Reserve, extra_bytes
+from finetune.artifacts.export.provenance import Origin, read_origin
+from finetune.artifacts.export.save import Result, rehearse_save, save_result, write_labels
+from finetune.artifacts.history import History
+from finetune.artifacts.run_folder import RunFolder
+from finetune.models.lora import saved_weights
+from finetune.training.step import Engine
+from finetune.utils import durable
+from finetune.utils.errors import RunError, first_line
+
+log = logging.getLogger(__name__)
+
+
+class Exporter:
+    """Writes `model/` right after the last step, and adds the last evaluation to it afterwards.
+
+    All processes call its methods together, as sharded weights have to be gathered.
+    """
+
+    def __init__(self, engine: Engine, result: Result, folder: RunFolder) -> None:
+        assert result.origin
+        self.is_saved = False
+        self._origin: Origin = result.origin
+        self._engine, self._group = engine, engine.group
+        self._result, self._folder = result, folder
+        self._files = dict(folder.checkpoints.companions)
+        self._reserve: Reserve | None = None
+
+    def rehearse(self) -> None:
+        """Try the save before step 1: an adapter in full, and a whole model without its tensors."""
+        is_adapter = self._origin.kind == "adapter"
+        weights = saved_weights(self._result.model) if is_adapter else {}
+        state = self._engine.placement.collect(weights)
+        self._group.on_main(lambda: rehearse_save(self._result, state, self._files))
+
+    def reserve(self) -> None:
+        """Hold the model's disk space, for a run that has no checkpoint to fall back on."""
+        size = sum(
+            weight.numel() * weight.element_size() for weight in self._engine.weights.values()
+        )
+        size += extra_bytes(self._folder.checkpoints)
+        if self._group.is_main:
+            self._reserve = Reserve(self._folder.path, size)
+            with suppress(OSError):  # there may be room again by the end
+                self._reserve.hold()
+
+    def save_early(self, history: History) -> None:
+        """Save before the last evaluation and checkpoint. After a failure, `finish` tries again."""
+        try:
+            self._save(history, rescue=None)
+        except RunError as error:
+            log.warning("the model is not saved yet: %s", error)
+
+    def finish(self, history: History) -> None:
+        """Make sure that `model/` exists, and that it is labelled with all of `history`."""
+        if self.is_saved or self._group.on_main(lambda: self._folder.holds_model_of(history)):
+            self.is_saved = True
+            self._group.on_main(lambda: self._relabel(history, self._folder.model))
+        else:
+            self._save(history, rescue=self._folder.path / "model-incomplete")
+
+    def discard(self) -> None:
+        """Remove the model that `save_early` wrote, as its evaluation showed that it diverged."""
+        if self.is_saved:
+            self._group.on_main(lambda: durable.remove_folder(self._folder.model))
+            self.is_saved = False
+
+    def close(self) -> None:
+        if self._reserve:
+            self._reserve.release()
+
+    def _save(self, history: History, rescue: Path | None) -> None:
+        log.info("step %d: saving the model", history.step)
+        self.close()
+        state = self._engine.placement.collect(saved_weights(self._result.model))
+        result, folder = self._result._replace(origin=self._origin.at(history)), self._folder
+
+        def write() -> None:
+            try:
+                folder.set_model_aside()  # one that was exported to there while the run went on
+                save_result(result, folder.model, state, self._files, rescue)
+            except RunError:
+                raise
+            except Exception as error:  # the other processes hear only of a RunError
+                raise RunError(f"cannot write {folder.model} ({first_line(error)}).") from None
+
+        self._group.on_main(write)
+        self.is_saved = True
+
+    def _relabel(self, history: History, folder: Path) -> None:
+        try:
+            if saved := read_origin(folder):
+                write_labels(saved.at(history), folder)
+        except RunError as error:
+            log.warning("the model's card lacks the last evaluation: %s", error)

@@ -1,0 +1,187 @@
+"""Find and open what a run has trained: its result, or one of its checkpoints."""
+
+import logging
+from pathlib import Path
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from finetune.artifacts.checkpoint.store import (
+    COMPANIONS,
+    MANIFEST,
+    Checkpoint,
+    Store,
+    require_checkpoint,
+    step_of,
+)
+from finetune.artifacts.checkpoint.tensors import read_weights
+from finetune.artifacts.export.companions import Files, collect_companions, read_files
+from finetune.artifacts.export.load import finding_base, holds_result, load_base, load_result
+from finetune.artifacts.export.provenance import FILE, Origin, read_origin
+from finetune.artifacts.export.save import Result
+from finetune.artifacts.run_folder import stored_config
+from finetune.config import Config, with_values
+from finetune.models.load import load_architecture, load_tokenizer
+from finetune.models.lora import rebuild_adapters
+from finetune.models.vocabulary import add_tokens
+from finetune.training.best import find_best
+from finetune.training.corrections import may_differ_by_date
+from finetune.training.identity import architecture_changes, architecture_of, origin_of
+from finetune.training.inputs import Inputs, load_inputs
+from finetune.training.pins import pins_of
+from finetune.utils.decode import read_text
+from finetune.utils.errors import InputError
+from finetune.utils.text import listing
+
+log = logging.getLogger(__name__)
+
+Stored = Path | Checkpoint  # a path is a folder with a model or an adapter
+
+
+def path_of(stored: Stored) -> Path:
+    return stored if isinstance(stored, Path) else stored.path
+
+
+def find_stored(source: Path, best: bool = False) -> Stored:
+    """Of a run's folder: the result, else the newest whole checkpoint, or else the `best`."""
+    if not source.is_dir():
+        raise InputError(f"{source} is not a folder. Give a run's output folder.")
+    if best:
+        return find_best(source)
+    # A run's own folder is no model, though it may hold a config.json of the user's.
+    is_run = any((source / name).exists() for name in ("run.json", f"model/{FILE}"))
+    for folder in (source, source / "model"):
+        if (folder / FILE).exists() or (holds_result(folder) and not (is_run and folder == source)):
+            return folder
+    if step := step_of(source):
+        return require_checkpoint(source, step)
+    if checkpoint := Store(source / "checkpoints").newest_whole():
+        log.info("this run has no result yet, so this is its checkpoint %s", checkpoint.path.name)
+        return checkpoint
+    raise InputError(
+        f"{source} holds no run with a result or a whole checkpoint. Give a run's output folder, "
+        "or one of its checkpoints/step-N."
+    )
+
+
+def open_stored(stored: Stored, base_model: str | None = None) -> Result:
+    """Load a result or a checkpoint on the CPU. `base_model` is where its base is now."""
+    if isinstance(stored, Path):
+        return load_result(stored, base_model)
+    config, state = stored_config(stored.state.config, stored.path), stored.state
+    rebuild = _rebuild_format_1 if stored.version == 1 else _rebuild
+    model, tokenizer, origin = rebuild(stored, config, base_model)
+    assert origin
+    trained = read_weights(stored.path, stored.parts)
+    if config.lora.rank:
+        rebuild_adapters(model, config.lora, state.choices)
+    weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+    if odd := sorted(weights.keys() ^ trained.keys()):
+        raise InputError(
+            f"{stored.path} and its model differ in {odd[0]}. Use the version of transformers "
+            "that wrote it."
+        )
+    for name, weight in weights.items():
+        weight.data = trained[name].view(weight.shape)
+    return Result(model, tokenizer, origin.at(state.history))
+
+
+def companions_of(stored: Stored, result: Result, base_model: str | None) -> Files:
+    """Return the files that go beside the weights of `result`, which is `stored` opened."""
+    model, tokenizer, origin = result
+    assert origin
+    if isinstance(stored, Checkpoint) and stored.version > 1:
+        return read_files(stored.path / COMPANIONS)
+    has_all = isinstance(stored, Path) and origin.version > 1 and origin.kind != "adapter"
+    source = str(stored) if has_all else base_model or origin.base.name
+    return collect_companions(model, tokenizer, source, origin.prompt_format == "chat")
+
+
+def _rebuild(checkpoint: Checkpoint, config: Config, base_model: str | None) -> Result:
+    """Return the model as it was before step 1, with the checkpoint's tokenizer and end tokens."""
+    origin, folder = Origin.model_validate(checkpoint.state.origin), checkpoint.path / COMPANIONS
+    model = _load_base(checkpoint, origin, base_model)
+    if not config.lora.rank:  # an adapter's are added by `rebuild_adapters`
+        add_tokens(model, checkpoint.state.new_tokens, config.train.seed)
+    model.generation_config = GenerationConfig.from_pretrained(folder)
+    return Result(model, load_tokenizer(str(folder)), origin)
+
+
+def _load_base(checkpoint: Checkpoint, origin: Origin, base_model: str | None) -> PreTrainedModel:
+    model = load_base(origin.base, base_model)
+    then = checkpoint.state.identity["architecture"]
+    if changed := architecture_changes(then, architecture_of(model)):
+        raise InputError(
+            f"the config.json of {base_model or origin.base.name} has changed since the run: "
+            f"{listing(changed, 3)}. Put it back, or pass --base-model PATH."
+        )
+    return model
+
+
+def _rebuild_format_1(checkpoint: Checkpoint, config: Config, base_model: str | None) -> Result:
+    """As `_rebuild`, for a checkpoint without a tokenizer. Its data and template are read again."""
+    name, state = base_model or config.model.name, checkpoint.state
+    with finding_base(config.model.name, base_model):
+        load_architecture(name)
+    try:
+        settings = with_values(config, {"train.precision": "fp32", "model.name": name})
+        pins = pins_of(state.identity, checkpoint.path.parent.parent)
+        inputs = load_inputs(settings, pins, legacy=True)
+    except InputError as error:
+        raise InputError(
+            f"{checkpoint.path} is of format 1, which needs the run's data and chat template where "
+            f"they were.\n{error}"
+        ) from None
+    _require_same_tokens(checkpoint, inputs)
+    _require_same_template(checkpoint, config)
+    origin = origin_of(config, inputs, state.identity, state.choices)
+    model = inputs.load_model(_load_base(checkpoint, origin, base_model))
+    return Result(model, inputs.tokenizer, origin)
+
+
+def _require_same_tokens(checkpoint: Checkpoint, inputs: Inputs) -> None:
+    """Refuse a checkpoint of format 1 whose data, template or tokenizer now gives other tokens."""
+    if inputs.corpus.digest == (identity := checkpoint.state.identity)["rows"]:
+        return
+    if not may_differ_by_date(inputs.data, identity):
+        raise _changed(checkpoint, "the data, the chat template or the tokenizer")
+    log.warning(
+        "%s: its chat template saw a date that the run did not store, so a change to the template "
+        "or the data cannot be ruled out",
+        checkpoint.path,
+    )
+
+
+def _require_same_template(checkpoint: Checkpoint, config: Config) -> None:
+    """Look for an edit to the template file that changes no training token, but may change a
+    prompt. Only a result of the same run has the earlier text to compare it with.
+    """
+    path = Path(config.data.chat_template)
+    if not (path.is_absolute() and path.is_file()):
+        return
+    run = checkpoint.path.parent.parent
+    results = (run / "model", *run.glob("model-step-*"))
+    saved = [
+        read_text(folder / "chat_template.jinja")
+        for folder in results
+        if (folder / "chat_template.jinja").is_file() and _is_format_1(folder)
+    ]
+    if saved and read_text(path) not in saved:
+        raise _changed(checkpoint, f"the chat template in {path}")
+    if not saved and path.stat().st_mtime > (checkpoint.path / MANIFEST).stat().st_mtime:
+        log.warning(
+            "%s is newer than the checkpoint. It gives the same training tokens, but a checkpoint "
+            "of format 1 cannot tell whether the rest of it has changed",
+            path,
+        )
+
+
+def _is_format_1(folder: Path) -> bool:
+    origin = read_origin(folder)
+    return bool(origin and origin.version == 1)
+
+
+def _changed(checkpoint: Checkpoint, what: str) -> InputError:
+    return InputError(
+        f"{checkpoint.path}: {what} has changed since the run. A checkpoint of format 1 takes its "
+        "template and end tokens from there, so put back what the run was trained on."
+    )

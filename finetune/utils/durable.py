@@ -1,0 +1,102 @@
+"""Write so that a crash or a power cut leaves the old state or the new one, and nothing between."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+from finetune.utils.errors import InputError, RunError
+
+# The suffix of all that is being written or removed. No user's file has it, so whatever does is
+# the leftover of a killed process, and can go.
+ASIDE = ".finetune.partial"
+OLD_ASIDE = ".partial"  # that of checkpoint format 1, which a user's file may have too
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def aside(path: Path) -> Path:
+    return path.with_name(path.name + ASIDE)
+
+
+def unused(path: Path) -> Path:
+    """`path`, or else the first of `path-2`, `path-3`, ... that does not exist."""
+    names = (path.name if n == 1 else f"{path.name}-{n}" for n in count(1))
+    return next(free for name in names if not os.path.lexists(free := path.with_name(name)))
+
+
+def sync(path: Path) -> None:
+    """Wait until the disk has a file's content, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def commit(path: Path) -> None:
+    """Give its name to the file or folder that was written aside for `path`."""
+    for written in (*aside(path).rglob("*"), aside(path)):
+        sync(written)
+    aside(path).replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill and `commit` as `path`. It is removed if the body fails.
+
+    It is locked meanwhile, which tells a killed process's leftover from a live one's work.
+    """
+    folder = aside(path)
+    folder.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another command is writing {path}. Wait for it to end.") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        for leftover in folder.iterdir():
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        yield folder
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    """Write each file under its relative path. `commit` syncs them."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with writing(path):
+        try:
+            aside(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+            commit(path)
+        finally:
+            aside(path).unlink(missing_ok=True)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that it is never found half removed."""
+    shutil.rmtree(path.rename(aside(path)))
+
+
+@contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """A failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            raise RunError(f"cannot write {path}: the disk is full. Free some space.") from None
+        raise RunError(f"cannot write {path}: {error.strerror or error}.") from None

@@ -1,0 +1,28 @@
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+
+from finetune.artifacts.checkpoint.snapshot import Snapshot
+
+
+def test_the_copy_is_awaited_on_the_ranks_own_gpu(monkeypatch):
+    """This uses stand-ins for CUDA, as the fault needs a second GPU."""
+    current, awaited_on = [torch.device("cuda", 0)], []
+
+    @contextmanager
+    def device(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    event = SimpleNamespace(synchronize=lambda: awaited_on.append(current[-1]))
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: object())
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
+    own, optimizer = torch.device("cuda", 3), SimpleNamespace(register_step_pre_hook=bool)
+    snapshot = Snapshot(SimpleNamespace(device=own, optimizer=optimizer))
+    snapshot.allocate({"weights": {}})
+    list(snapshot.body("weights"))
+    snapshot.release()
+    assert awaited_on == [own, own]

@@ -1,0 +1,40 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from finetune.artifacts.export.provenance import read_origin
+from finetune.artifacts.export.save import write_labels
+from finetune.artifacts.history import History
+from tests.support import save_model, tiny_model
+
+
+def stored(version):
+    return Path(__file__).with_name(f"format-{version}.json")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_record_of_each_format_opens_whole(version):
+    shutil.copy(stored(version), "finetune.json")
+    origin = read_origin(Path())
+    assert (origin.prompt_format, origin.base.name) == ("chat", "EleutherAI/pythia-14m")
+    assert json.loads(stored(version).read_text()).items() <= origin.model_dump(mode="json").items()
+
+
+def test_the_record_of_a_run_with_very_many_evaluations_opens():
+    shutil.copy(stored(2), "finetune.json")
+    history = History([{"step": step, "eval/loss": 1 / (step + 3)} for step in range(50_000)])
+    write_labels(read_origin(Path()).at(history), Path())
+    assert Path("finetune.json").stat().st_size > 2**20
+    assert read_origin(Path()).eval_loss == history.eval_losses()
+
+
+def test_the_card_says_that_the_run_turned_packing_off(cli, monkeypatch, tokenizer):
+    save_model(tiny_model("gpt2"), tokenizer, "base")
+    keys = "model.name=base", "data.max_length=512", "train.steps=1", "parity.every=0"
+    assert cli("train", *keys, "output=packed")[0] == 0
+    monkeypatch.setattr("finetune.training.inputs.is_known_to_leak", lambda _: True)
+    assert "data.packing: turned off" in cli("train", *keys)[2]
+    assert "data.packing: true" in Path("packed/model/README.md").read_text()
+    assert "data.packing: false" in Path("run/model/README.md").read_text()

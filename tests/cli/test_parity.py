@@ -1,0 +1,171 @@
+"""`finetune parity` on real Pythia, with real faults planted in the fast path."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from finetune.models.block import FusedBlock
+from finetune.models.specs.neox import NeoX
+from finetune.ops.attention.sdpa import Sdpa
+from finetune.ops.kernels import cross_entropy
+from finetune.training.step import Engine
+from tests.support import PYTHIA, SAMPLE
+
+
+@pytest.fixture
+def audit(cli):
+    def run(*arguments):
+        status, out, _ = cli("parity", f"model.name={PYTHIA}", "--tokens=100", "--json", *arguments)
+        return status, json.loads(out)
+
+    return run
+
+
+def flip_gradient(tensor):
+    return 2 * tensor.detach() - tensor
+
+
+def on_tuning(patch, spoil):
+    """Plant a fault after the backend's own trial, which would otherwise catch it first."""
+    tune = NeoX.tune
+
+    def spoil_and_tune(self, recipe):
+        spoil(self.model.gpt_neox, recipe.backend)
+        return tune(self, recipe)
+
+    patch.setattr(NeoX, "tune", spoil_and_tune)
+
+
+def leak(patch):
+    on_tuning(patch, lambda *_: patch.setattr(Sdpa, "layout", lambda self, positions: None))
+
+
+def wrong_rotary_base(patch):
+    def spoil(body, _):
+        body.rotary_emb.inv_freq = body.rotary_emb.original_inv_freq.sqrt()  # 100 for 10,000
+
+    on_tuning(patch, spoil)
+
+
+def wrong_attention_backward(patch):
+    attend = Sdpa.attend
+
+    def wrong(self, query, key, *rest):
+        return attend(self, query, flip_gradient(key), *rest)
+
+    on_tuning(patch, lambda *_: patch.setattr(Sdpa, "attend", wrong))
+
+
+def wrong_loss_backward(patch):
+    scorer = cross_entropy._scorer
+
+    def spoiled(device):
+        right, budget = scorer(device)
+
+        def halved(logits, targets, differentiate):
+            loss = right(logits, targets, differentiate)
+            logits /= 1 + differentiate
+            return loss
+
+        return halved, budget
+
+    patch.setattr(cross_entropy, "_scorer", spoiled)
+
+
+def no_centring(patch):
+    patch.setattr(NeoX, "centre", lambda *_: "skipped")
+
+
+def test_the_fast_path_passes_where_stock_half_precision_fails(audit, tmp_path):
+    status, report = audit("train.precision=bf16", "--tokens=500")
+    assert (status, report["passed"], report["trials"]) == (0, True, [])
+    assert report["tokens"] >= 500
+    assert report["loss_delta"] == report["loss"] - report["reference_loss"]
+    assert abs(report["loss_delta"]) <= 0.005
+    assert report["grad_cosine"] >= 0.99 and abs(report["grad_norm_ratio"] - 1) < 0.02
+    assert not report["stock"]["passed"]
+    assert report["stock"]["grad_cosine"] < 0.9
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("plant", "culprit", "forward_is_right"),
+    [
+        (leak, "packing", False),
+        (wrong_rotary_base, "rotary", False),
+        (wrong_attention_backward, "attention", True),
+        (wrong_loss_backward, "loss", True),
+    ],
+)
+def test_a_planted_fault_is_caught_and_named(
+    audit, monkeypatch, plant, culprit, forward_is_right, precision
+):
+    plant(monkeypatch)
+    status, report = audit(f"train.precision={precision}")
+    assert (status, report["passed"], report["culprits"]) == (3, False, [culprit])
+    assert (abs(report["loss_delta"]) <= 0.01) == forward_is_right
+    assert [trial["swapped"] for trial in report["trials"] if trial["passed"]] == [[culprit]]
+
+
+def test_lost_bits_are_put_down_to_precision(audit):
+    Path("text.txt").write_text(SAMPLE.read_text()[:900])
+    uncured = "train.precision=bf16", "train.block_precision=bf16"
+    status, report = audit("model.name=EleutherAI/pythia-70m", "data.train=text.txt", *uncured)
+    assert (status, report["culprits"]) == (3, ["precision"])
+
+
+def test_a_fault_in_compiled_code_alone_is_put_down_to_the_compiler(cli, monkeypatch):
+    forward = FusedBlock.forward
+
+    def miscompiled(self, hidden, *rest):
+        return forward(
+            self, flip_gradient(hidden) if torch.compiler.is_compiling() else hidden, *rest
+        )
+
+    monkeypatch.setattr(FusedBlock, "forward", miscompiled)
+    status, out, _ = cli("parity", "train.compile=true", "--tokens=100")
+    assert status == 3
+    assert "Culprit: compile. Set train.compile=false." in out
+
+
+def test_two_faults_at_once_are_both_named(audit, monkeypatch):
+    wrong_rotary_base(monkeypatch)
+    wrong_loss_backward(monkeypatch)
+    assert audit()[1]["culprits"] == ["rotary", "loss"]
+
+
+def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkeypatch):
+    def spoil(body, _):
+        spoiled.extend(body.layers[1].parameters())
+
+    def losing(self, rows, gain):
+        loss = accumulate(self, rows, gain)
+        torch._foreach_zero_([weight.grad for weight in spoiled])
+        return loss
+
+    spoiled, accumulate = [], Engine.accumulate
+    monkeypatch.setattr(Engine, "accumulate", losing)
+    on_tuning(monkeypatch, spoil)
+    status, out, _ = cli("parity", "--tokens=100")
+    assert status == 3
+    assert "Worst layer: gpt_neox.layers.1. No swap clears it" in out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "plant", "culprit"),
+    [
+        ("xformers", wrong_rotary_base, "rotary"),
+        ("flex", wrong_loss_backward, "loss"),
+        ("cudnn", no_centring, "precision"),
+    ],
+)
+def test_the_culprit_is_found_on_the_compiled_gpu_path(audit, monkeypatch, backend, plant, culprit):
+    plant(monkeypatch)
+    blocks = "bf16" if plant is no_centring else "auto"
+    tuned = "train.precision=auto", "train.compile=auto", f"train.block_precision={blocks}"
+    status, report = audit(f"attention.backend={backend}", *tuned)
+    assert (status, report["culprits"]) == (3, [culprit])

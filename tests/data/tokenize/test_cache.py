@@ -1,0 +1,120 @@
+import copy
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from finetune.data.tokenize import blocks, cache, workers
+from finetune.data.tokenize.encode import Encoder
+from finetune.utils import places
+from finetune.utils.errors import InputError, RunError
+from tests.data.chat.test_template import HEADED, with_template
+from tests.data.support import WORDS, chat, jsonl, load, show, write
+
+DATA = jsonl(chat("send", "red", "two", "more"))
+
+
+def is_cached(tokenizer, name="d.jsonl", **config):
+    return load(tokenizer, name, **config).sources[0]["cached"]
+
+
+def cache_files():
+    return list((places.cache_folder() / "tokens").glob("*.tokens"))
+
+
+def test_a_second_start_tokenizes_nothing(tokenizer, monkeypatch):
+    first = show(tokenizer, write("d.jsonl", DATA))
+    monkeypatch.setattr(Encoder, "__call__", None)
+    assert show(tokenizer, shutil.copy("d.jsonl", "moved.jsonl")) == first
+    assert is_cached(tokenizer, max_length=16, train_on="all")
+
+
+def test_the_cache_does_not_outlive_a_change(tokenizer, sentencepiece):
+    before = Path(write("d.jsonl", DATA)).stat()
+    assert [is_cached(tokenizer), is_cached(tokenizer)] == [False, True]
+    other_eos = copy.deepcopy(tokenizer)
+    other_eos.eos_token = "<s>"
+    for other in (sentencepiece, other_eos, with_template(tokenizer, HEADED)):
+        assert not is_cached(other)
+    changes = {
+        "special_tokens": ["red"],
+        "train_on": "last_answer",
+        "format": "chat",
+        "columns": {"messages": "messages"},
+        "encoding": "cp1251",
+        "on_error": "skip",
+    }
+    assert not any(is_cached(tokenizer, **{key: value}) for key, value in changes.items())
+    for source in (HEADED + "1", HEADED + "2"):
+        assert not is_cached(tokenizer, chat_template=write("t.jinja", source))
+    os.utime(write("d.jsonl", DATA.replace("red", "tan")), ns=(0, before.st_mtime_ns))
+    assert "[tan</s>]" in show(tokenizer, "d.jsonl")[0]
+
+
+def test_a_damaged_cache_is_built_again(tokenizer, caplog):
+    expected = show(tokenizer, write("d.jsonl", DATA))
+    [path] = cache_files()
+    whole = path.read_bytes()
+    for damaged in (b"", whole[:5], whole[:99], whole[:-1], bytes(len(whole)), b"\1" + whole[1:]):
+        path.write_bytes(damaged)
+        caplog.clear()
+        assert show(tokenizer, "d.jsonl") == expected
+        assert path.read_bytes() == whole
+        assert "built again" in caplog.text
+
+
+def test_a_full_disk_is_named_and_leaves_no_cache(tokenizer, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(cache.CacheWriter, "finish", fail)
+    with pytest.raises(RunError, match=r"No space left on device. Set FINETUNE_CACHE") as caught:
+        load(tokenizer, write("d.jsonl", DATA))
+    assert caught.value.exit_status == 1
+    assert {path.suffix for path in (places.cache_folder() / "tokens").iterdir()} <= {".lock"}
+
+
+def test_a_cache_folder_that_cannot_be_made_is_named(tokenizer, monkeypatch):
+    monkeypatch.setenv(places.CACHE_VARIABLE, write("d.jsonl", DATA))
+    with pytest.raises(InputError, match=r"cannot write the token cache.*FINETUNE_CACHE"):
+        load(tokenizer, "d.jsonl")
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(tokenizer, monkeypatch):
+    finish = cache.CacheWriter.finish
+    monkeypatch.setattr(
+        cache.CacheWriter, "finish", lambda *args: (finish(*args), write("d.jsonl", DATA * 2))
+    )
+    with pytest.raises(InputError, match="changed while it was read"):
+        load(tokenizer, write("d.jsonl", DATA))
+    assert not cache_files()
+
+
+@pytest.fixture
+def in_workers(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(workers, "usable_cores", lambda: 3)
+
+
+def test_workers_give_what_one_process_gives(tokenizer, request):
+    write("set/a.jsonl", jsonl(*(chat(WORDS, str(number)) for number in range(200))))
+    write("set/b.txt", WORDS * 3000)
+    alone = show(tokenizer, "set")
+    cache_files()[0].unlink()
+    request.getfixturevalue("in_workers")
+    assert show(tokenizer, "set") == alone
+
+
+def test_the_first_broken_record_is_the_one_named(tokenizer, in_workers):
+    write("set/a.jsonl", DATA * 50 + "{\n" + DATA * 3 + "{\n")
+    write("set/b.json", "[{")
+    with pytest.raises(InputError, match=r"set/a.jsonl:51: "):
+        load(tokenizer, "set")
+
+
+def test_work_runs_in_other_processes_and_a_killed_one_is_reported(in_workers):
+    assert os.getpid() not in workers.map_in_order(lambda _: os.getpid(), range(20))
+    with pytest.raises(RunError, match="was killed"):
+        list(workers.map_in_order(lambda _: os._exit(1), range(20)))

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from finetune.config.schema import LoraConfig
+from finetune.models.linear import Matmul, Projection
+from finetune.models.lora import ADAPTER, add_adapters
+from finetune.models.storage import store
+from finetune.ops.kernels.emulation import emulate_if_missing
+from tests.support import DEVICE, tiny_model
+
+
+@pytest.mark.parametrize(
+    "compiled", [False, *(pytest.param(value, marks=pytest.mark.gpu) for value in (False, True))]
+)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_adapter_far_under_the_outputs_rounding_still_counts(has_bias, compiled):
+    model = tiny_model(attention_bias=has_bias)
+    store(model, torch.bfloat16)
+    add_adapters(model, LoraConfig(rank=4), seed=0)
+    layer = model.to(DEVICE).gpt_neox.layers[0].attention.query_key_value
+    inputs = torch.randn(2, 4096, 64, device=DEVICE)
+    project = Projection([layer], Matmul(torch.bfloat16)).__call__
+    run = torch.compile(project, fullgraph=True) if compiled else project
+    down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+    with torch.no_grad(), emulate_if_missing(torch.bfloat16, DEVICE):
+        before = run(inputs).float()
+        up.normal_(std=1e-4)
+        change = run(inputs).float() - before
+        exact = inputs @ down.T @ up.T * layer.scaling[ADAPTER]
+    assert ((change * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.03)

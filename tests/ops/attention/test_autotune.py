@@ -1,0 +1,100 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from finetune.data.batch import BatchShape
+from finetune.ops.attention import BACKENDS, Problem
+from finetune.ops.attention.autotune import select_backend
+from finetune.ops.attention.base import HALF, Support
+from finetune.ops.attention.remembered import select_fastest
+from finetune.ops.attention.sdpa import Sdpa
+from finetune.ops.attention.trial import Trial
+from finetune.utils.errors import InputError
+from tests.support import rows_of
+
+
+class Leaky(Sdpa):
+    def layout(self, positions):
+        return None
+
+
+class WrongBackward(Sdpa):
+    def attend(self, query, key, *rest):
+        return super().attend(query, 2 * key - key.detach(), *rest)
+
+
+class NanInPadding(Sdpa):
+    def attend(self, *arguments):
+        output = super().attend(*arguments).clone()
+        output[-1, -1] = torch.nan
+        return output
+
+
+class Crashing(Sdpa):
+    def attend(self, *arguments):
+        raise RuntimeError("no kernel image\nand a long trace")
+
+
+class HalfOnly(Sdpa):
+    support = Support(dtypes=HALF)
+
+
+PROBLEM = Problem(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
+ROWS = rows_of([20, 12], [9, 9])
+
+
+def select(wanted, refusals=None):
+    return select_backend(wanted, PROBLEM, ROWS, refusals or {})[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (Leaky, "wrong output"),
+        (WrongBackward, "wrong key gradient"),
+        (NanInPadding, "wrong output: relative error nan"),
+        (Crashing, "RuntimeError: no kernel image"),
+        (HalfOnly, "does not run in float32"),
+        (BACKENDS["xformers"], "needs a CUDA GPU"),
+    ],
+)
+def test_a_faulty_backend_stops_the_run_if_named_and_is_passed_over_in_a_list(
+    kind, reason, monkeypatch, caplog
+):
+    monkeypatch.setitem(BACKENDS, "flash", kind)
+    with pytest.raises(InputError, match=f"flash: {reason}"):
+        select("flash")
+    with caplog.at_level(logging.INFO, "finetune"):
+        assert select(["flash", "eager", "sdpa"]) == "eager"
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("fastest", ["sdpa", "eager"])
+def test_auto_takes_the_fastest_that_is_right_and_logs_the_table(fastest, monkeypatch, caplog):
+    times = {Leaky: 0.1, BACKENDS[fastest]: 1.0}
+    monkeypatch.setitem(BACKENDS, "flash", Leaky)
+    monkeypatch.setattr(Trial, "_time", lambda self, backend, _: times.get(type(backend), 2.0))
+    with caplog.at_level(logging.INFO, "finetune"):
+        assert select("auto") == fastest
+    assert all(f"\n  {name} " in caplog.text for name in BACKENDS)
+
+
+def test_the_fastest_is_remembered_for_its_shape_while_it_is_right(monkeypatch, tmp_path):
+    def choose(fastest, problem=PROBLEM):
+        kind = BACKENDS[fastest]
+        monkeypatch.setattr(Trial, "_time", lambda _, backend, __: 2 - (type(backend) is kind))
+        return select_fastest(problem, ROWS, {}, [None]).name
+
+    assert choose("sdpa") == choose("eager") == "sdpa"
+    for file in (tmp_path / "cache" / "attention").iterdir():
+        file.write_bytes(b"\xff\0")
+    assert choose("eager") == choose("sdpa") == "eager"
+    assert choose("sdpa", replace(PROBLEM, heads=4)) == "sdpa"
+    monkeypatch.setitem(BACKENDS, "eager", Leaky)
+    assert choose("eager") == "sdpa"
+
+
+def test_the_model_can_rule_a_backend_out():
+    assert select("auto", {"sdpa": "it drops the soft cap"}) == "eager"

@@ -1,0 +1,93 @@
+import pytest
+import torch
+from torch.nn.functional import gelu, linear
+
+from tests.support import DEVICE, relative_error
+
+fp8 = pytest.importorskip("finetune.ops.kernels.fp8")
+
+ON_BOTH = pytest.mark.parametrize("_", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+def results(layer, *operands_and_grad):
+    *leaves, grad = (part.clone().requires_grad_() for part in operands_and_grad)
+    outputs = layer(*leaves)
+    return outputs, *torch.autograd.grad(outputs, leaves, grad.to(outputs))
+
+
+def layer_of(weight, bias):
+    return fp8.Layer(weight, bias, fp8.cast(weight.detach()))
+
+
+def ours(inputs, weight, bias):
+    return fp8.fp8_linear(inputs.bfloat16(), layer_of(weight, bias))
+
+
+def operands(magnitude):
+    torch.manual_seed(0)
+    sizes = (2, 136, 96), (160, 96), (160,), (2, 136, 160)
+    inputs, weight, bias, grad = (torch.randn(size, device=DEVICE) for size in sizes)
+    return inputs * magnitude, weight / magnitude, bias, grad * magnitude
+
+
+@ON_BOTH
+@pytest.mark.parametrize("magnitude", [1e-6, 1, 1e6])
+def test_values_and_gradients_are_within_fp8_s_rounding_at_any_scale(magnitude, _):
+    sides = (results(layer, *operands(magnitude)) for layer in (ours, linear))
+    output, inputs_grad, weight_grad, bias_grad = map(relative_error, *sides)
+    # One rounding errs by 2.7% with three bits of fraction, and by 5.3% with two.
+    assert 0.02 < output < 0.045
+    assert max(inputs_grad, weight_grad) < 0.07
+    assert bias_grad < 0.004
+
+
+@pytest.mark.gpu
+def test_it_computes_what_torchao_s_own_layer_does():
+    from torchao.float8.float8_linear import Float8Linear
+
+    inputs, weight, bias, grad = operands(1)
+    layer = Float8Linear.from_float(torch.nn.Linear(*weight.T.shape, device=DEVICE))
+    inputs, weight = inputs.bfloat16().float(), weight.bfloat16().float()
+
+    def theirs(inputs, weight, bias):
+        with torch.autocast("cuda", torch.bfloat16):
+            return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, inputs)
+
+    sides = (results(layer, inputs, weight, bias, grad) for layer in (ours, theirs))
+    assert max(map(relative_error, *sides)) < 0.005
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [fp8.VALUES, fp8.GRADIENTS])
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32])
+def test_the_kernel_casts_as_the_plain_code_does(source, dtype):
+    from finetune.ops.kernels import fp8_triton
+
+    torch.manual_seed(0)
+    matrix = torch.randn(272, 144, device=DEVICE).to(source)
+    scale = torch.tensor(torch.finfo(dtype).max / 2, device=DEVICE)  # so that some saturate
+    *found, sums = fp8_triton.cast_both_ways(matrix, scale, dtype, True, None, None)
+    *expected, total = fp8.cast_both_ways(matrix, scale, dtype)
+    for ours, plain in zip(found, expected, strict=True):
+        assert ours.is_contiguous() and torch.equal(ours.float(), plain.float())
+    assert relative_error(sums.sum(0), total[0]) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_mlp_with_gelu_in_its_casts_is_within_fp8_s_rounding(compiled):
+    from finetune.ops.kernels.gelu_triton import EXACT
+
+    def fused(inputs, *weights):
+        layers = layer_of(*weights[:2]), layer_of(*weights[2:])
+        return fp8.fp8_gelu_mlp(inputs.bfloat16(), *layers, EXACT)
+
+    def plain(inputs, *weights):
+        return linear(gelu(linear(inputs, *weights[:2])), *weights[2:])
+
+    torch.manual_seed(0)
+    sizes = (272, 96), (160, 96), (160,), (96, 160), (96,), (272, 96)
+    inputs, up, *rest = (torch.randn(size, device=DEVICE) for size in sizes)
+    fused = torch.compile(fused, fullgraph=True) if compiled else fused
+    sides = (results(mlp, inputs, up / 10, *rest) for mlp in (fused, plain))
+    assert all(error < 0.1 for error in map(relative_error, *sides))  # five roundings

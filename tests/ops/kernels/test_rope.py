@@ -1,0 +1,95 @@
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+from transformers.models.gpt_neox import modeling_gpt_neox
+from transformers.models.gptj import modeling_gptj
+
+from finetune.ops.kernels import rope
+from finetune.ops.kernels.rope import Heads
+from tests.support import DEVICE, relative_error
+
+rotary_triton = pytest.importorskip("finetune.ops.kernels.rope_triton")
+
+LAYOUTS = {
+    "pythia-14m": Heads(4, 4, 32, 8, by_head=True),
+    "pythia-1.4b": Heads(16, 16, 128, 32, by_head=True),
+    "pythia-2.8b": Heads(3, 3, 80, 20, by_head=True),
+    "neox-20b": Heads(20, 20, 96, 24, by_head=True),
+    "all turned": Heads(2, 2, 16, 16, by_head=True),
+    "smollm2": Heads(9, 3, 64, 64),
+    "llama-8b": Heads(32, 8, 128, 128),
+    "gpt-j": Heads(2, 2, 256, 64, interleaved=True),
+}
+SMALL = LAYOUTS["pythia-14m"]
+# One rounding of the result. Triton's interpreter has no bf16.
+DTYPES = [
+    (torch.float32, 1e-6),
+    (torch.float16, 2**-11),
+    pytest.param(torch.bfloat16, 2**-8, marks=pytest.mark.gpu),
+]
+
+
+def inputs(heads, dtype=torch.float32):
+    torch.manual_seed(0)
+    pairs = heads.turned // 2
+    positions = torch.tensor([[0, 1, 2, 0, 1], [2043, 2044, 2045, 2046, 2047]], device=DEVICE)
+    angles = positions[..., None] / 10000 ** (torch.arange(pairs, device=DEVICE) / pairs)
+    qkv = torch.randn(2, 5, (heads.queries + 2 * heads.keys) * heads.size, device=DEVICE)
+    return qkv.to(dtype), angles.cos(), angles.sin(), heads
+
+
+def stock_split(qkv, cos, sin, heads):
+    if heads.by_head:
+        query, key, value = qkv.view(2, 5, -1, 3 * heads.size).chunk(3, -1)
+    else:
+        widths = [count * heads.size for count in (heads.queries, heads.keys, heads.keys)]
+        query, key, value = (part.reshape(2, 5, -1, heads.size) for part in qkv.split(widths, -1))
+    if not heads.interleaved:
+        tables = (table.repeat(1, 1, 2) for table in (cos, sin))
+        return *modeling_gpt_neox.apply_rotary_pos_emb(query, key, *tables, unsqueeze_dim=2), value
+
+    def turn(part):
+        turned = modeling_gptj.apply_rotary_pos_emb(part[..., : heads.turned], sin, cos)
+        return torch.cat([turned, part[..., heads.turned :]], -1)
+
+    return turn(query), turn(key), value
+
+
+def values_and_gradient(split, qkv, *rest):
+    qkv = qkv.detach().requires_grad_()
+    parts = split(qkv, *rest)
+    torch.manual_seed(1)
+    # Transposed, as an attention kernel may return them, and exact in every dtype.
+    grads = [torch.randn(p.transpose(1, 2).shape).bfloat16().to(p).transpose(1, 2) for p in parts]
+    return *parts, *torch.autograd.grad(parts, qkv, grads)
+
+
+@pytest.mark.parametrize("module", [rope, rotary_triton], ids=["plain", "triton"])
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_values_and_gradient_are_those_of_transformers(module, layout, dtype, tolerance):
+    qkv, *rest = inputs(LAYOUTS[layout], dtype)
+    actual = values_and_gradient(module.rotary_split, qkv, *rest)
+    expected = values_and_gradient(stock_split, qkv.float(), *rest)
+    assert all(part.dtype == dtype for part in actual)
+    assert max(map(relative_error, actual, expected)) < tolerance
+
+
+def test_it_compiles_into_one_graph_that_turns_the_projection_without_a_copy():
+    def projected(split):
+        matrix = torch.randn(3 * 4 * 32, 3 * 4 * 32, generator=torch.manual_seed(2)).to(DEVICE)
+        return lambda hidden, *rest: split(hidden @ matrix, *rest)
+
+    arguments = inputs(SMALL)
+    compiled = torch.compile(projected(rotary_triton.rotary_split), fullgraph=True)
+    actual, [forward, *_] = run_and_get_code(values_and_gradient, compiled, *arguments)
+    expected = values_and_gradient(projected(stock_split), *arguments)
+    assert max(map(relative_error, actual, expected)) < 1e-6
+    assert "finetune.rotate_" in forward
+    assert "_fused_" not in forward  # as the compiler names its own kernels
+
+
+def test_half_precision_tables_are_refused():
+    qkv, cos, sin, heads = inputs(SMALL)
+    with pytest.raises(TypeError, match="fp32"):
+        rotary_triton.rotary_split(qkv, cos.half(), sin.half(), heads)

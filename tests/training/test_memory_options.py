@@ -1,0 +1,128 @@
+"""Each way to save memory, through whole runs."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from finetune.data.batch import collate
+from finetune.models import recompute
+from tests.support import (
+    COMPILED_FP16,
+    SAVERS,
+    assert_as_unbroken,
+    assert_matches_stock,
+    assert_same_losses,
+    curves,
+    flat_gradient,
+    load_stock,
+    make_trainer,
+    relative_error,
+    save_model,
+    series,
+    stock_loss,
+    tiny_model,
+)
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_resumed_run_is_the_unbroken_one(cli, stopped, saver):
+    keys = (*SAVERS[saver], "train.steps=5", "checkpoint.every=1")
+    stopped(3, *keys)
+    assert_as_unbroken(cli, *keys)
+
+
+@pytest.mark.parametrize("key", ["lora.rank=8", "lora.alpha=1", "model.quantization=nf4"])
+def test_a_checkpoint_is_not_resumed_with_another_meaning(cli, stopped, key):
+    stopped(1, "lora.rank=4")
+    status, _, err = cli("train", "lora.rank=4", key, "checkpoint.allow_changes=true")
+    assert (status, f"{key.partition('=')[0]} was" in err) == (2, True)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
+@pytest.mark.parametrize(("blocks", "offload"), [(1, "none"), (2, "activations")])
+def test_recomputed_blocks_give_the_stock_gradient(
+    base, tokenizer, tmp_path, kind, blocks, offload
+):
+    name = save_model(tiny_model(kind, num_hidden_layers=3), tokenizer, tmp_path / "model")
+    keys = {"model.name": name, "memory.checkpointing": blocks, "memory.offload": offload}
+    engine, runs = assert_matches_stock(base | keys).engine, []
+    for index, block in enumerate(recompute.blocks_of(engine.model)):
+        block.parts.activation.register_forward_hook(lambda *_, index=index: runs.append(index))
+    engine.backward(make_trainer(base).sampler.rows(1)[:1])
+    assert runs == [0, 1, 2, *reversed(range(blocks))]
+
+
+def test_an_offloaded_input_is_not_kept_on_the_device(base):
+    def inputs_alive(offload):
+        trainer = make_trainer(base | {"memory.checkpointing": True, "memory.offload": offload})
+        engine, seen = trainer.engine, []
+        for block in recompute.blocks_of(engine.model):
+            block.register_forward_pre_hook(
+                lambda _, inputs: seen.append(StorageWeakRef(inputs[0].untyped_storage()))
+            )
+        loss = engine.model(collate(trainer.sampler.rows(1)[:1], engine.shape, engine.device)).loss
+        assert loss.requires_grad
+        return sum(not storage.expired() for storage in seen)
+
+    assert (inputs_alive("none"), inputs_alive("activations")) == (2, 0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", ["gpt_neox", "llama", "gpt2"])
+def test_bf16_weights_are_exported_as_they_ran(cli, base, tokenizer, tmp_path, kind, precision):
+    name = save_model(tiny_model(kind), tokenizer, tmp_path / "base")
+    keys = (f"model.name={name}", "train.weight_dtype=bf16", f"train.precision={precision}")
+    status, out, err = cli("train", *keys, "--json")
+    assert status == 0, err
+    summary = json.loads(out)
+    assert (summary["parity"]["failed"], summary["parity"]["checks"]) == (0, 2)
+    model = load_stock("run/model", dtype="auto")
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    loss = stock_loss(model, make_trainer(base).corpus.eval).item()
+    slack = 1e-5 if precision == "fp32" else 0.005
+    assert loss == pytest.approx(summary["eval_loss"]["last"], abs=slack)
+
+
+def test_bf16_weights_get_the_stock_gradient(cli, base):
+    assert cli("train", "train.weight_dtype=bf16")[0] == 0
+    keys = base | {"model.name": "run/model", "train.weight_dtype": "bf16"}
+    trainer, stock = make_trainer(keys), load_stock("run/model")
+    rows, ours = trainer.sampler.rows(1), trainer.engine.model.model
+    assert {w.dtype for w in ours.parameters() if w.ndim > 1} == {torch.bfloat16}
+    stock_loss(stock, rows).backward()
+    trainer.engine.backward(rows)
+    assert relative_error(flat_gradient(ours), flat_gradient(stock)) < 2**-7
+
+
+@pytest.mark.parametrize("saver", ["bf16", "8bit", "together"])
+def test_rounded_training_follows_fp32_adamw(cli, saver):
+    assert cli("train", "train.steps=12", "output=fp32")[0] == 0
+    assert cli("train", "train.steps=12", *SAVERS[saver])[0] == 0
+    losses = series(curves(), "eval/loss")
+    assert losses == pytest.approx(series(curves("fp32"), "eval/loss"), abs=0.01)
+    assert losses[-1] < losses[0] - 0.3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("saver", "strategy"),
+    [("lora", "fsdp"), ("qlora", "ddp"), ("offload", "auto"), ("together", "auto")],
+)
+def test_the_compiled_path_trains_and_resumes_on_a_gpu(cli, stopped, during, saver, strategy):
+    keys = [*COMPILED_FP16, "attention.backend=xformers", *SAVERS[saver], "lora.dropout=0"]
+    spread = f"distributed.strategy={strategy}"
+    stopped(3, *keys, spread, "checkpoint.every=2")
+    shutil.rmtree("run/checkpoints/step-3")
+    torch.compiler.reset()
+    graphs, at_first_step = torch._dynamo.utils.counters["stats"], []
+    during(3, lambda _: at_first_step.append(graphs["unique_graphs"]))
+    status, out, err = cli("train", *keys, spread, "--json")
+    assert status == 0, err
+    assert at_first_step == [graphs["unique_graphs"]]
+    assert json.loads(out)["parity"]["failed"] == 0
+    plain = ("train.precision=fp32", "train.block_precision=auto", "train.compile=false")
+    assert cli("train", *keys, *plain, "attention.backend=sdpa", "output=plain")[0] == 0
+    assert_same_losses("run", "plain")

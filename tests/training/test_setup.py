@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from finetune.memory.estimate import Plan
+from finetune.memory.planner import Planner
+from finetune.training import setup
+from finetune.utils.errors import RunError
+from tests.support import DEVICE, make_trainer, save_model, series, tiny_model
+
+
+def test_a_rehearsal_leaves_weights_optimizer_and_random_state_untouched(base, tokenizer, tmp_path):
+    folder = save_model(tiny_model(hidden_dropout=0.2), tokenizer, tmp_path / "model")
+    keys = base | {"model.name": folder, "train.weight_decay": 0.1, "memory.preallocate": False}
+    plain, rehearsed = make_trainer(keys), make_trainer(keys)
+    random = torch.get_device_module(DEVICE) if DEVICE.type == "cuda" else torch
+    before = random.get_rng_state()
+    setup.rehearse(rehearsed.engine, rehearsed.checker, rehearsed.corpus)
+
+    assert torch.equal(random.get_rng_state(), before)
+    weights = list(rehearsed.engine.model.parameters())
+    assert all(map(torch.equal, weights, plain.engine.model.parameters()))
+    for weight in weights:
+        state = rehearsed.engine.optimizer.state[weight]
+        assert len(state) == 3
+        assert not any(tensor.any() for tensor in (weight.grad, *state.values()))
+    plain.train()
+    rehearsed.train()
+    losses = [series(trainer.history.records, "train/loss") for trainer in (plain, rehearsed)]
+    assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+@pytest.mark.gpu
+def test_a_plan_that_runs_out_of_memory_gives_way_to_the_next(base, monkeypatch):
+    rehearse = setup.rehearse
+
+    def greedy(engine, *rest, **options):
+        rehearse(engine, *rest, **options)
+        if engine.shape.rows > 1:
+            torch.empty(2**40, device=DEVICE)
+
+    monkeypatch.setattr(setup, "rehearse", greedy)
+    trainer = make_trainer(base | {"train.compile": True})
+    trainer.train()
+    assert (trainer.engine.shape.rows, trainer.history.failed_checks) == (1, 0)
+    monkeypatch.setattr(Planner, "plans", lambda _: [Plan(3, 0)])
+    with pytest.raises(RunError, match="out of memory"):
+        make_trainer(base)
