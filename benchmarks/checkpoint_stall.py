@@ -20,11 +20,10 @@ from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import random_corpus, random_model
 from finetune.config import apply_overrides
 from finetune.distributed import join_group
-from finetune.memory.allocator import GIB
 from finetune.training.loop import Trainer
 from finetune.training.setup import prepare
-from finetune.utils.device import device_name
-from finetune.utils.settings import request_expandable_segments
+from finetune.utils.device import GIB, device_name
+from finetune.utils.process import request_expandable_segments
 
 QUIET_STEPS = 5
 

@@ -31,9 +31,9 @@ from finetune.data.io.records import Reading
 from finetune.data.load import load_data
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.tokenize.workers import usable_cores
-from finetune.memory.allocator import GIB
 from finetune.models.load import load_tokenizer
-from finetune.utils.places import CACHE_VARIABLE
+from finetune.utils.device import GIB
+from finetune.utils.files import CACHE_VARIABLE
 from finetune.utils.process import in_new_process
 from finetune.utils.text import table
 

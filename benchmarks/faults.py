@@ -22,7 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from finetune.artifacts.metrics import read_metrics
+from finetune.artifacts.history import read_metrics
 from finetune.cli import main
 
 SAMPLE = Path(__file__).resolve().parents[1] / "data" / "orders.jsonl"

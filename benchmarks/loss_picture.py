@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from finetune.artifacts.metrics import read_metrics
+from finetune.artifacts.history import read_metrics
 from finetune.artifacts.report.charts import STYLE, Chart, plot
 
 RUNS = {"finetune": "fast", "stock bf16": "stock-bf16", "stock fp32": "fp32"}

@@ -10,7 +10,7 @@ import argparse
 import torch
 
 from finetune.config import Config, load_config, with_values
-from finetune.memory.advice import BF16, EIGHT_BIT
+from finetune.memory.fit import BF16, EIGHT_BIT
 from finetune.training.inputs import load_inputs
 from finetune.training.loop import Trainer
 from finetune.training.setup import prepare

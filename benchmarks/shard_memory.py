@@ -20,13 +20,12 @@ from finetune.bench.workload import architecture, random_corpus
 from finetune.config import Config, load_config
 from finetune.data.batch import first_rows
 from finetune.distributed import Group
-from finetune.memory.allocator import GIB
 from finetune.models.load import filled_model
 from finetune.training.loop import Trainer
 from finetune.training.setup import prepare
 from finetune.utils.console import console_log
-from finetune.utils.device import device_name
-from finetune.utils.settings import request_expandable_segments
+from finetune.utils.device import GIB, device_name
+from finetune.utils.process import request_expandable_segments
 
 Value = TypeVar("Value")
 

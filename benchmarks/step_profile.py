@@ -9,7 +9,7 @@ from collections import Counter
 
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.config import apply_overrides
-from finetune.utils.settings import request_expandable_segments
+from finetune.utils.process import request_expandable_segments
 from finetune.utils.text import table
 
 WARM_UP_STEPS = 4  # until the card's clock has settled

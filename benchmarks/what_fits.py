@@ -10,9 +10,9 @@ from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import architecture
 from finetune.cli.plan import plan_full_rows
 from finetune.config import apply_overrides, with_values
-from finetune.memory.advice import BF16, EIGHT_BIT, LORA, OFFLOAD, QLORA
-from finetune.memory.allocator import GIB
+from finetune.memory.fit import BF16, EIGHT_BIT, LORA, OFFLOAD, QLORA
 from finetune.memory.planner import Hardware
+from finetune.utils.device import GIB
 
 SIZES_GIB = (16, 24, 48, 80)
 USABLE = 0.92  # a "48 GB" L40S has 44.4 GiB

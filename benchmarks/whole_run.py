@@ -18,8 +18,8 @@ from finetune.bench.options import SHAPES
 from finetune.bench.workload import random_model
 from finetune.cli.train import train
 from finetune.config import Config, apply_overrides, with_values
-from finetune.memory.allocator import GIB
 from finetune.models.load import load_tokenizer
+from finetune.utils.device import GIB
 from finetune.utils.process import in_new_process
 
 STEPS, EXAMPLES = 6, 800

@@ -19,7 +19,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
-from finetune.artifacts.metrics import read_metrics
+from finetune.artifacts.history import read_metrics
 from finetune.artifacts.run_record import read_values
 from finetune.config import apply_overrides, load_config, to_yaml
 from finetune.utils.errors import InputError, ParityError, RunError

@@ -7,7 +7,7 @@ import pytest
 
 from finetune.cli.arguments import parse
 from finetune.config import apply_overrides
-from finetune.config.mappings import mapping_of
+from finetune.config.document import mapping_of
 from finetune.config.schema import dotted_keys
 from tests.support import ROOT
 

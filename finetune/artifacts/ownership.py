@@ -2,7 +2,13 @@
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePath
+
+from finetune.config import Config
+from finetune.utils.errors import InputError
+from finetune.utils.files import expand_path
 
 HEAD_BYTES = 2**16
 # How each file begins, in every version so far.
@@ -29,3 +35,62 @@ def is_foreign(path: Path, name: str | None = None) -> bool:
     with path.open("rb") as file:
         head = file.read(-1 if path.suffix in (".svg", ".yaml") else HEAD_BYTES)
     return not re.match(_SIGNATURES[name or path.name], head, re.DOTALL)
+
+
+# One file of each kind that a run writes, to try a data glob on.
+RUN_FILES = (
+    *("config.yaml", "run.json", "metrics.jsonl", "samples.jsonl", "report.html"),
+    *("model/config.json", "model/README.md", "model/merges.txt"),
+    *("checkpoints/step-1/state.json", "checkpoints/step-1/metrics.jsonl"),
+    *("checkpoints/step-1/tokenizer/tokenizer.json", "wandb/run/files/requirements.txt"),
+)
+
+
+def require_separate(config: Config, written: Sequence[str] = RUN_FILES) -> None:
+    """Raise an InputError if `output` is inside a folder that is read, or would write into one.
+
+    `written` are the files that the command writes under `output`; no data glob may match one.
+    A run that already exists may go on inside its base model's folder.
+    """
+    shown = expand_path(config.output, "output").absolute()
+    output = _real(shown)
+    exists = os.path.lexists(output / "run.json")
+    inputs = [("model.name", config.model.name)]
+    inputs += [("data.train", source.path) for source in config.data.train]
+    inputs += [("data.eval", source.path) for source in config.data.eval or ()]
+    for key, name in inputs:
+        path, is_data = _real(expand_path(name, key)), key != "model.name"
+        folder = f"{path}, the folder of {key}"
+        problem = None
+        if not os.path.lexists(path):
+            if is_data and any(_matches((output / f).parts, path.parts) for f in written):
+                problem = f"would get files that match {name}, the glob of {key}"
+        elif not path.is_dir():
+            continue
+        elif path == output:
+            problem = f"is the folder of {key}"
+        elif path in output.parents and (is_data or not exists):
+            problem = f"lies inside {folder}"
+        elif output in path.parents:
+            is_written = path.relative_to(output).parts[0] in {
+                PurePath(f).parts[0] for f in written
+            }
+            problem = f"holds {folder}" if is_written else None
+        if problem:
+            raise InputError(f"output: {shown} {problem}. Pass output=ANOTHER_FOLDER.")
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Path.resolve raises for a loop of links
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Match a path that need not exist as a recursive `glob.glob` would, skipping hidden names."""
+    if not parts or not pattern:
+        return not parts and not pattern
+    visible = not parts[0].startswith(".") or pattern[0].startswith(".")
+    if pattern[0] == "**":
+        rest = pattern[1:] or ["*"]
+        return _matches(parts, rest) or (visible and _matches(parts[1:], pattern))
+    same = parts[0] == pattern[0] or (visible and fnmatchcase(parts[0], pattern[0]))
+    return same and _matches(parts[1:], pattern[1:])

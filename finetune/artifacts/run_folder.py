@@ -16,8 +16,7 @@ from pydantic import ValidationError
 from finetune.artifacts.checkpoint.store import Checkpoint, Store
 from finetune.artifacts.export import provenance
 from finetune.artifacts.export.integrity import find_damage
-from finetune.artifacts.history import History
-from finetune.artifacts.metrics import MetricsFile
+from finetune.artifacts.history import History, MetricsFile
 from finetune.artifacts.ownership import is_foreign
 from finetune.artifacts.run_record import FORMAT_VERSION, read_values, unreadable
 from finetune.config import Config, to_yaml
@@ -26,7 +25,7 @@ from finetune.data.io.sources import is_hub_name
 from finetune.distributed import Group
 from finetune.utils import durable
 from finetune.utils.errors import InputError
-from finetune.utils.strict_json import to_json, to_lines
+from finetune.utils.text import to_json, to_lines
 
 log = logging.getLogger(__name__)
 

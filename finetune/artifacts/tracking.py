@@ -16,7 +16,7 @@ import wandb
 
 from finetune.artifacts.history import Metrics, Sample
 from finetune.config import Config
-from finetune.config.environment import sweep_run_id
+from finetune.config.load import sweep_run_id
 from finetune.utils.durable import unused
 from finetune.utils.errors import InputError, first_line
 

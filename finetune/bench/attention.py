@@ -14,7 +14,7 @@ from finetune.memory.allocator import release
 from finetune.models import family_of
 from finetune.models.load import empty_model
 from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.trial import Trial
+from finetune.ops.attention.autotune import Trial
 from finetune.utils.device import DTYPE_NAMES, dtype_of, resolve_precision
 
 log = logging.getLogger(__name__)

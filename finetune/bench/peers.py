@@ -22,7 +22,7 @@ from finetune.distributed import join_group
 from finetune.memory.allocator import MemoryMeter, release
 from finetune.models.hf_model import Plain
 from finetune.models.lora import add_adapters
-from finetune.ops.kernels.emulation import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_if_missing
 from finetune.optim.adamw import allocate_state, learning_rate, make_adamw, set_learning_rate
 from finetune.training.throughput import Throughput
 from finetune.utils.device import dtype_of, has_bf16, peak_flops, resolve_precision, synchronize

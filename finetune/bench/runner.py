@@ -7,16 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from finetune.artifacts.overlap import require_separate
-from finetune.artifacts.ownership import is_foreign
+from finetune.artifacts.ownership import is_foreign, require_separate
 from finetune.bench.options import DEFAULTS, PEERS, RANDOM, USUAL_SHAPE, WARM_UP_STEPS
 from finetune.config import Config, apply_overrides
 from finetune.utils.durable import replace_text, writing
 from finetune.utils.errors import InputError, RunError
 from finetune.utils.files import expand_path
-from finetune.utils.process import importing, in_new_process
-from finetune.utils.settings import request_expandable_segments
-from finetune.utils.strict_json import to_json
+from finetune.utils.process import importing, in_new_process, request_expandable_segments
+from finetune.utils.text import to_json
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from finetune.config import Config
 from finetune.data.batch import IGNORED, Example
 from finetune.data.examples import Examples
 from finetune.data.packing.corpus import Corpus, build_corpus
-from finetune.models.finite import require_finite_weights
-from finetune.models.load import filled_model, load_architecture, load_model
+from finetune.models.load import filled_model, load_architecture, load_model, require_finite_weights
 from finetune.models.storage import loading_dtype
 from finetune.training.inputs import load_inputs, require_positions
 from finetune.utils.errors import InputError

@@ -9,8 +9,7 @@ from typing import NoReturn
 
 from finetune.bench.options import add_bench_arguments
 from finetune.utils.files import expand_model_name, expand_path
-from finetune.utils.redact import redact
-from finetune.utils.text import printable
+from finetune.utils.text import printable, redact
 
 COMMANDS = {
     "doctor": "say what works on this machine, and the cure for what does not",

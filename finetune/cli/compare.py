@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from finetune.artifacts.export.load import load_result
-from finetune.artifacts.metrics import read_metrics
-from finetune.artifacts.overlap import RUN_FILES, require_separate
-from finetune.artifacts.ownership import is_foreign
-from finetune.artifacts.report.comparison import comparison_table, write_comparison_report
+from finetune.artifacts.history import read_metrics
+from finetune.artifacts.ownership import RUN_FILES, is_foreign, require_separate
+from finetune.artifacts.report.page import comparison_table, write_comparison_report
 from finetune.artifacts.run_folder import resolved
 from finetune.cli.train import train
 from finetune.config import Config, with_values
@@ -22,8 +21,7 @@ from finetune.utils.device import half_precision
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError
 from finetune.utils.process import in_new_process
-from finetune.utils.strict_json import to_json
-from finetune.utils.text import table
+from finetune.utils.text import table, to_json
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.fit import Tally
 from finetune.models.load import load_architecture, load_tokenizer
 from finetune.training.inputs import can_pack
-from finetune.training.pins import stored_pins
+from finetune.training.resume import stored_pins
 from finetune.utils.errors import InputError
 from finetune.utils.text import printable, table
 

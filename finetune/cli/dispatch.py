@@ -14,11 +14,9 @@ from finetune.cli.train import train
 from finetune.config import apply_overrides, load_config
 from finetune.utils.console import console_log, is_main_process
 from finetune.utils.errors import InputError, ParityError, RunError
-from finetune.utils.process import importing
-from finetune.utils.settings import request_expandable_segments
+from finetune.utils.process import importing, request_expandable_segments
 from finetune.utils.signals import check_in
-from finetune.utils.strict_json import to_json
-from finetune.utils.text import gist, printable
+from finetune.utils.text import gist, printable, to_json
 
 
 class Report(NamedTuple):

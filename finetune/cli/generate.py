@@ -19,8 +19,7 @@ from finetune.distributed import join_group
 from finetune.memory.allocator import available_bytes, release
 from finetune.models.generation import answer
 from finetune.models.load import load_tokenizer, positions_of
-from finetune.models.present import streamed
-from finetune.models.storage import quantize
+from finetune.models.storage import quantize, streamed
 from finetune.models.vocabulary import end_tokens
 from finetune.training.stored import find_stored, open_stored, path_of
 from finetune.utils.device import device_name

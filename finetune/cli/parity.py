@@ -14,7 +14,7 @@ from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_placement
 from finetune.models.dropout import without_dropout
 from finetune.models.hf_model import Stock, usual_attention
-from finetune.ops.kernels.emulation import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_if_missing
 from finetune.parity.check import tails
 from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.metrics import Gradients, Parity, from_gradients

@@ -7,13 +7,19 @@ import torch
 
 from finetune.config import Config
 from finetune.data.batch import BatchShape
-from finetune.memory.advice import list_suggestions, needed_gib, suggestions
-from finetune.memory.allocator import GIB, available_bytes
+from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import Anatomy
-from finetune.memory.fit import describe_room, require_supported, within_limit
+from finetune.memory.fit import (
+    describe_room,
+    list_suggestions,
+    needed_gib,
+    require_supported,
+    suggestions,
+    within_limit,
+)
 from finetune.memory.planner import Hardware, Planner
 from finetune.models.load import empty_model, load_architecture, positions_of
-from finetune.utils.device import peak_flops, resolve_precision
+from finetune.utils.device import GIB, peak_flops, resolve_precision
 from finetune.utils.text import printable, table
 
 ASSUMED_GIB = 80

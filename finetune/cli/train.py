@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from finetune.artifacts.overlap import require_separate
+from finetune.artifacts.ownership import require_separate
 from finetune.config import Config
-from finetune.utils.process import importing
-from finetune.utils.settings import request_expandable_segments
+from finetune.utils.process import importing, request_expandable_segments
 from finetune.utils.signals import Signals
 
 

@@ -1,7 +1,7 @@
 """The run's settings. Nothing here imports torch, so that a typo is answered at once."""
 
+from finetune.config.document import to_yaml
 from finetune.config.load import apply_overrides, load_config, with_values
-from finetune.config.mappings import to_yaml
 from finetune.config.schema import Config
 
 __all__ = ["Config", "apply_overrides", "load_config", "to_yaml", "with_values"]

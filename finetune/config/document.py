@@ -1,11 +1,20 @@
-"""Parse a config's YAML, within limits that keep a mistaken file from taking time or memory."""
+"""Parse a config's YAML, within limits that keep a mistaken file from taking time or memory.
 
+Config keys that take a free-form mapping, such as the chat template's variables.
+
+The schema cannot say what type such a value has, so it gets the type that JSON would give it.
+"""
+
+import json
+import math
 import re
 from collections.abc import Iterator
+from datetime import date
+from typing import Any
 
 import yaml
 
-from finetune.utils.errors import InputError
+from finetune.utils.errors import InputError, first_line
 
 MOST_BYTES = 256 * 1024
 MOST_NESTING = 20
@@ -89,3 +98,91 @@ def entries(node: yaml.MappingNode, source: str) -> Iterator[tuple[str, yaml.Nod
             if entry[0] not in seen:
                 seen.add(entry[0])
                 yield entry
+
+
+MAPPING_KEYS = ("data.template_kwargs",)
+_CONSTANTS = {
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+    **dict.fromkeys(("null", "Null", "NULL", "~", "")),
+}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?\Z")
+
+
+def mapping_of(key: str) -> str | None:
+    """Return the mapping key that `key` is, or is an entry of."""
+    return next((name for name in MAPPING_KEYS if f"{key}.".startswith(f"{name}.")), None)
+
+
+def from_node(node: yaml.Node, key: str, source: str) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [from_node(item, key, source) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        mapping = {}
+        for name, child, origin in entries(node, source):
+            if name in mapping:
+                raise InputError(f"{origin}: {name} is set twice in {key}. Keep one.")
+            mapping[name] = from_node(child, key, source)
+        return mapping
+    # This is the tag that the scalar has if it is neither quoted nor tagged, as by !!str.
+    plain_tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
+    is_quoted = isinstance(node, yaml.ScalarNode) and node.style
+    return node.value if is_quoted or node.tag != plain_tag else _scalar(node.value)
+
+
+def from_text(text: str, key: str, origin: str) -> Any:
+    """Read a command-line value. It is YAML only if it opens with a bracket or a quote."""
+    source = f"{origin}, {key}"
+    if text.startswith(tuple("[{'\"")) and (node := compose(text, source)):
+        return from_node(node, key, source)
+    return _scalar(text)
+
+
+def from_python(value: Any, key: str, origin: str) -> Any:
+    """Return `value` as the run's stored config will hold it. A date becomes text."""
+
+    def encode(other: Any) -> str:
+        if isinstance(other, date):
+            return other.isoformat()
+        raise TypeError(f"it holds a {type(other).__name__}")
+
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, default=encode))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"{origin}: {key} cannot be stored as JSON ({first_line(error)}). Use text, finite "
+            "numbers, booleans, None, lists and dicts."
+        ) from None
+
+
+def with_entry(mapping: Any, key: str, value: Any, origin: str) -> dict[str, Any]:
+    """Return a copy of `mapping` with the entry that the dotted `key` names set to `value`."""
+    path = key.removeprefix(f"{mapping_of(key)}.").split(".")
+    if not all(path) or len(path) > MOST_NESTING // 2:
+        raise InputError(f"{origin}: {key} names no variable. Write {mapping_of(key)}.NAME=VALUE.")
+
+    def put(branch: Any, name: str, *rest: str) -> dict[str, Any]:
+        if not isinstance(branch, dict | None):
+            raise InputError(f"{origin}: {key} is inside a value that is not a mapping.")
+        branch = branch or {}
+        return branch | {name: put(branch.get(name), *rest) if rest else value}
+
+    return put(mapping, *path)
+
+
+def _scalar(text: str) -> Any:
+    if _NUMBER.match(text) and math.isfinite(number := json.loads(text)):
+        return number
+    return _CONSTANTS.get(text, text)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as "1e5", which is a number in JSON but not in PyYAML's YAML 1.1."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-0123456789"))
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    """Write a config's values so that loading them gives the same config."""
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -4,9 +4,11 @@ Scalars stay text until the schema reads them by the key's type. YAML's own gues
 make `1e-5` a string, and a column named `no` a boolean.
 """
 
+import json
 import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +16,13 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from finetune.config import environment, mappings
+from finetune.config import document
 from finetune.config.document import MOST_BYTES, NULL, compose, entries
 from finetune.config.schema import Columns, Config, Source, dotted_keys
 from finetune.config.suggest import suggest
-from finetune.utils.decode import read_text
 from finetune.utils.errors import InputError
-from finetune.utils.places import shipped_folder
-from finetune.utils.redact import redact
+from finetune.utils.files import read_text, shipped_folder
+from finetune.utils.text import redact
 
 _KEYS = dotted_keys()
 _SECTIONS = {key[:end] for key in _KEYS for end, letter in enumerate(key) if letter == "."}
@@ -69,9 +70,9 @@ def apply_overrides(values: Values, overrides: Sequence[str] = ()) -> Config:
 
 def _resolve(settings: Settings, source: str) -> Config:
     """Validate the settings, and fill in those that the environment decides."""
-    output = environment.output_folder(_validate(settings, source).output)
+    output = output_folder(_validate(settings, source).output)
     settings = settings | {"output": Setting(output, source)}
-    if project := environment.default_project(output):
+    if project := default_project(output):
         settings.setdefault("wandb.project", Setting(project, "WANDB_PROJECT"))
     return _validate(settings, source)
 
@@ -79,8 +80,8 @@ def _resolve(settings: Settings, source: str) -> Config:
 def _given(values: Values) -> Settings:
     origin, settings = "config", {}
     for key, value in values.items():
-        if mappings.mapping_of(key):
-            value = mappings.from_python(value, key, origin)
+        if document.mapping_of(key):
+            value = document.from_python(value, key, origin)
         settings[_known(key, origin)] = Setting(value, origin)
     return settings
 
@@ -90,12 +91,12 @@ def _merge(*layers: Settings) -> Settings:
     merged: Settings = {}
     for layer in layers:
         for key, (value, origin) in sorted(layer.items(), key=lambda item: item[0].count(".")):
-            mapping = mappings.mapping_of(key)
+            mapping = document.mapping_of(key)
             if mapping == key and value is None:
                 value = {}
             elif mapping and mapping != key:
                 earlier = merged[mapping].value if mapping in merged else None
-                key, value = mapping, mappings.with_entry(earlier, key, value, origin)
+                key, value = mapping, document.with_entry(earlier, key, value, origin)
             merged[key] = Setting(value, origin)
     return merged
 
@@ -131,8 +132,8 @@ def _walk(node: yaml.Node, section: str, source: str) -> Iterator[tuple[str, Set
         )
     for name, child, origin in entries(node, source):
         key = f"{section}.{name}" if section else name
-        if mappings.mapping_of(key):
-            yield _known(key, origin), Setting(mappings.from_node(child, key, source), origin)
+        if document.mapping_of(key):
+            yield _known(key, origin), Setting(document.from_node(child, key, source), origin)
         elif key not in _SECTIONS:
             yield _known(key, origin), Setting(_value(child, key, origin), origin)
         elif child.tag != NULL:
@@ -174,7 +175,7 @@ def _fields(node: yaml.MappingNode, kind: type[BaseModel], key: str, source: str
 
 
 def _known(key: str, origin: str) -> str:
-    if (mappings.mapping_of(key) or key) in _KEYS:
+    if (document.mapping_of(key) or key) in _KEYS:
         return key
     if key in _SECTIONS:
         raise InputError(f"{origin}: {key} is a section. Set a key in it: {_first_key(key)}.")
@@ -185,7 +186,7 @@ def _parse_overrides(overrides: Sequence[str]) -> Settings:
     origin = "command line"
     settings: Settings = {}
     # A W&B agent writes each value as Python prints it, and a nested parameter as a dict.
-    nulls = ("", "null", "None") if environment.sweep_run_id() else ("", "null")
+    nulls = ("", "null", "None") if sweep_run_id() else ("", "null")
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -196,8 +197,8 @@ def _parse_overrides(overrides: Sequence[str]) -> Settings:
             continue
         value: Any = None if text in nulls else text
         nested = text.startswith("[") or (text.startswith("{") and key in _SOURCE_LISTS)
-        if mappings.mapping_of(key):
-            value = mappings.from_text(text, key, origin)
+        if document.mapping_of(key):
+            value = document.from_text(text, key, origin)
         elif nested and (node := compose(text, f"{origin}, {key}")):
             value = _value(node, key, origin)
         settings[_known(key, origin)] = Setting(value, origin)
@@ -243,3 +244,32 @@ def _explain(error: ValidationError, settings: Settings, source: str) -> str:
         else f"{source}: {key} is required. Add it, or pass {key}=VALUE."
         for key, wanted in complaints.items()
     )
+
+
+def sweep_run_id() -> str | None:
+    """Return the run's id if `wandb agent` started this process."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def output_folder(output: str) -> str:
+    """Return the run's folder. An agent's runs share one `output`, so each gets a subfolder."""
+    run_id = sweep_run_id()
+    if not run_id or Path(output).name == run_id:  # the Python API loads a config twice
+        return output
+    if "/" in run_id or run_id in (".", ".."):
+        raise InputError(f"WANDB_RUN_ID is {run_id!r}, which cannot name a folder. Unset it.")
+    return str(Path(output, run_id))
+
+
+def default_project(output: str) -> str | None:
+    """Return the W&B project for a config that names none.
+
+    A run that resumes in `output` stays in its project, as W&B knows its id only there.
+    """
+    # A damaged run.json is reported when the run opens its folder.
+    with suppress(OSError, ValueError, LookupError, TypeError, RuntimeError):
+        folder = Path(output).expanduser()
+        earlier = json.loads((folder / "run.json").read_bytes())["config"]["wandb"]
+        if any(folder.glob("checkpoints/step-*")) and earlier["mode"] != "disabled":
+            return str(earlier["project"])
+    return os.environ.get("WANDB_PROJECT") or None

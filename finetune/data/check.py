@@ -17,8 +17,7 @@ from finetune.data.chat.turns import holds, squash
 from finetune.data.examples import unmark
 from finetune.data.formats.messages import REASONING, Message
 from finetune.data.formats.records import Chat, Pair
-from finetune.data.lossy import RoundTrip, composed
-from finetune.data.tokenizer import leading_ids
+from finetune.data.tokenizer import RoundTrip, composed, leading_ids
 
 MAX_RECORDS = 32
 MAX_TOKENS = 100_000

@@ -1,17 +1,27 @@
-"""Where the weights are. This class is one process with all of them; its subclasses are several."""
+"""Where the weights are. This class is one process with all of them; its subclasses are several.
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+FSDP2: each process has some rows of every weight, and gathers a block when it runs.
+
+Weights are gathered in fp32, so a block computes just what it would on one GPU.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import zip_longest
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial
+from torch.nn.parallel import DistributedDataParallel
 
-from finetune.distributed.agreement import require_same_tensors
-from finetune.distributed.group import Group
+from finetune.distributed.group import Group, require_backend
 from finetune.models import Family
+from finetune.models.storage import blocks_of, owned_weights, while_running
+from finetune.utils.errors import InputError, RunError
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -88,3 +98,120 @@ class Placement:
             tensor.data = tensor.data.to(self.device).contiguous()
             if self.group.size > 1:
                 dist.broadcast(tensor.data, 0)
+
+
+class Replicated(Placement):
+    name = "ddp"
+    can_retry = False
+
+    def wrap(self, model: Family) -> nn.Module:
+        require_backend(self.device)
+        return DistributedDataParallel(
+            model,
+            init_sync=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=not model.fused,  # such as an expert that got no token
+        )
+
+    @contextmanager
+    def accumulating(self, wrapped: Any, last: bool) -> Iterator[None]:
+        # The compiler would split each block at the buckets' borders. A block is small enough.
+        with (
+            torch._dynamo.config.patch(optimize_ddp=False),
+            nullcontext() if last else wrapped.no_sync(),
+        ):
+            yield
+
+
+class Sharded(Placement):
+    name = "fsdp"
+    sharded = True
+    can_retry = False
+
+    def place(self, model: Family) -> None:
+        require_same_tensors(model, self.group)
+        require_backend(self.device)
+        mesh = init_device_mesh(self.device.type, (self.group.size,))
+        for part in (*_require_blocks(model), model):
+            whole = [weight for weight in part.parameters() if not isinstance(weight, DTensor)]
+            self._receive(whole, part.buffers())
+            fully_shard(part, mesh=mesh, reshard_after_forward=True)
+
+    def lend(self, model: nn.Module, copy: nn.Module) -> None:
+        """The copy gathers its weights by itself, so that it checks FSDP's exchange too."""
+        super().lend(model, copy)
+        taken: set[nn.Module] = set()
+        for part in (*blocks_of(copy), copy):
+            while_running(part, (p for p in owned_weights(part) if p[0] not in taken), _gathered)
+            taken.update(part.modules())
+
+    def combine(self, gradients: Iterable[Tensor]) -> None:
+        """The backward pass has done so."""
+
+    @torch.no_grad()
+    def collect(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        on_host: dict[int, Tensor] = {}  # tied weights stay one tensor
+        for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            on_host[key] = whole.detach().to("cpu" if self.group.is_main else "meta")
+        return {name: on_host[id(tensor)] for name, tensor in state.items()}
+
+
+def _require_blocks(model: Family) -> list[nn.Module]:
+    if not (blocks := blocks_of(model)):
+        raise InputError(
+            f"distributed.strategy: fsdp finds no blocks to shard in a "
+            f"{model.model.config.model_type} model. Use ddp."
+        )
+    return blocks
+
+
+def _gathered(_: nn.Module, shard: Any) -> Tensor:
+    return shard.full_tensor(grad_placements=[Partial()])
+
+
+class _Spec(NamedTuple):
+    kind: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"the {self.kind} {self.name} ({self.dtype}, shape {list(self.shape)})"
+
+
+def require_same_tensors(model: nn.Module, group: Group) -> None:
+    """Raise on every rank unless all have the same weights and buffers, in the same order."""
+    if group.size == 1:
+        return
+    _match_half_buffers(model, group)
+    main, *others = group.gather(_specs(model))
+    for rank, specs in enumerate(others, 1):
+        for expected, found in zip_longest(main, specs, fillvalue="nothing"):
+            if found != expected:
+                raise RunError(
+                    f"the processes have built different models: process {rank} has {found} where "
+                    f"process 0 has {expected}. Give every machine the same config, model files "
+                    "and package versions."
+                ).shared()
+
+
+def _match_half_buffers(model: nn.Module, group: Group) -> None:
+    """Give a buffer the half-precision dtype that it has on the main rank.
+
+    Only that rank loads the checkpoint, in whose dtype some buffers are then made, such as Gemma's
+    embedding scale. The other ranks build the model in fp32.
+    """
+    buffers = dict(model.named_buffers())
+    for name, dtype in group.gather({name: b.dtype for name, b in buffers.items()})[0].items():
+        is_half = dtype in (torch.float16, torch.bfloat16)
+        if is_half and name in buffers and buffers[name].dtype == torch.float32:
+            buffers[name].data = buffers[name].data.to(dtype)
+
+
+def _specs(model: nn.Module) -> list[_Spec]:
+    weights = [
+        _Spec("trained weight" if w.requires_grad else "frozen weight", name, (*w.shape,), w.dtype)
+        for name, w in model.named_parameters()
+    ]
+    return weights + [_Spec("buffer", n, (*b.shape,), b.dtype) for n, b in model.named_buffers()]

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import torch
 
+from finetune.utils.device import GIB
 from finetune.utils.errors import first_line
 
 log = logging.getLogger(__name__)
 
 MIB = 2**20
-GIB = 2**30
 SPARE_SHARE = 0.01
 
 

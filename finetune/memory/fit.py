@@ -1,25 +1,29 @@
 """Fit a run to the devices that it has, or refuse it."""
 
 import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import PreTrainedModel
 
-from finetune.config import Config
+from finetune.config import Config, with_values
 from finetune.data.packing.corpus import Corpus
 from finetune.distributed import Group, Placement
-from finetune.distributed.replicated import Replicated
-from finetune.distributed.sharded import Sharded
-from finetune.memory.advice import explain
-from finetune.memory.allocator import GIB, available_bytes
+from finetune.distributed.strategy import Replicated, Sharded
+from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import Anatomy
-from finetune.memory.planner import Hardware, Planner
-from finetune.utils.device import has_bf16, peak_flops, resolve_precision
+from finetune.memory.planner import RESERVED, SHORTEST_CHECK, Hardware, Planner
+from finetune.utils.device import GIB, has_bf16, peak_flops, resolve_precision
 from finetune.utils.errors import InputError, RunError
 from finetune.utils.host_memory import host_bytes, neighbours
+from finetune.utils.text import table
 
 log = logging.getLogger(__name__)
+
 
 PLACEMENTS = {kind.name: kind for kind in (Placement, Replicated, Sharded)}
 
@@ -100,3 +104,100 @@ def choose_placement(planner: Planner, group: Group) -> Placement:
 def _room(group: Group) -> int | None:
     """On the GPU that has the least. None on a CPU."""
     return min(group.gather(available_bytes(group.device))) if group.device.type == "cuda" else None
+
+
+SUGGESTED_RANK = 16
+LORA = {"lora.rank": SUGGESTED_RANK}
+QLORA = LORA | {"model.quantization": "nf4"}
+BF16, EIGHT_BIT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
+OFFLOAD = {"memory.offload": "all"}
+# Those that change the result least come first.
+SAVERS: tuple[tuple[dict[str, Any], str], ...] = (
+    ({}, "the same result"),
+    ({"distributed.strategy": "fsdp"}, "the same result"),
+    ({"memory.offload": "optimizer"}, "the same result, slower"),
+    (OFFLOAD, "the same result, slower"),
+    (EIGHT_BIT, "rounds the optimizer's state"),
+    (BF16, "rounds the weights"),
+    (BF16 | EIGHT_BIT, "rounds the weights and the optimizer's state"),
+    (BF16 | OFFLOAD, "rounds the weights, slower"),
+    (LORA, "trains adapters only"),
+    (QLORA, "trains adapters on 4-bit weights"),
+    (QLORA | OFFLOAD, "trains adapters on 4-bit weights, slower"),
+)
+
+
+class Suggestion(NamedTuple):
+    settings: dict[str, Any]
+    needed_gib: float
+    effect: str
+
+
+def needed_gib(planner: Planner) -> float:
+    """The least limit under which the planner would start, rounded up."""
+    roomless = replace(planner, hardware=planner.hardware._replace(room=1))
+    peak = planner.footprint.estimate(planner.smallest, roomless.checked_length).peak
+    return math.ceil(100 * RESERVED * peak / GIB) / 100
+
+
+def suggestions(planner: Planner) -> list[Suggestion]:
+    """None of them contains another."""
+    found: list[Suggestion] = []
+    for settings, effect, changed in _variants(planner):
+        is_new = not any(earlier.settings.items() <= settings.items() for earlier in found)
+        if is_new and changed.fits:
+            found.append(Suggestion(settings, needed_gib(changed), effect))
+    return found
+
+
+def _variants(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Planner]]:
+    config = planner.config
+    current = {
+        f"{section}.{key}": value
+        for section in ("model", "train", "lora", "memory", "distributed")
+        for key, value in vars(getattr(config, section)).items()
+    }
+    unpinned = dict.fromkeys(("train.micro_batch_size", "memory.checkpointing"), "auto")
+    for saver, effect in SAVERS:
+        wanted = unpinned | saver | ({"lora.rank": config.lora.rank} if config.lora.rank else {})
+        settings = {key: value for key, value in wanted.items() if current[key] != value}
+        changed = replace(planner, config=with_values(config, settings))
+        if _can_run(changed):
+            yield settings, effect, changed
+    length = planner.shape.length // 2
+    while length >= SHORTEST_CHECK:
+        settings = {"data.max_length": length}
+        longest = min(length, planner.shape.longest_example)
+        shape = replace(planner.shape, length=length, longest_example=longest)
+        if (shorter := replace(planner, shape=shape)).fits:
+            yield settings, "cuts longer examples", shorter
+            return
+        length //= 2
+
+
+def _can_run(planner: Planner) -> bool:
+    config, hardware = planner.config, planner.hardware
+    if planner.refusal or (planner.strategy[0] == "fsdp" and not planner.anatomy.blocks):
+        return False
+    if config.lora.rank and not planner.anatomy.linears:
+        return False
+    return hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
+
+
+def list_suggestions(found: Sequence[Mapping[str, Any]]) -> str:
+    """Each is a `Suggestion` as a dict."""
+    lines = [
+        (
+            " ".join(f"{key}={value}" for key, value in one["settings"].items()),
+            f"{one['needed_gib']:.2f} GiB",
+            one["effect"],
+        )
+        for one in found
+    ]
+    return f"These settings would fit:\n{table(lines)}" if lines else "No setting would fit."
+
+
+def explain(planner: Planner, room: str) -> str:
+    """`room` says what limits the memory."""
+    cure = list_suggestions([one._asdict() for one in suggestions(planner)])
+    return f"this run needs at least {needed_gib(planner):.2f} GiB, and {room}. {cure}"

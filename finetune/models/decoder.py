@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.data.batch import Batch, BatchShape
-from finetune.models import rounding
+from finetune.models import precision
 from finetune.models.block import FusedBlock
 from finetune.models.causal_lm import Family, Part, Recipe, Rounding
 from finetune.models.lora.token_rows import rows_of
@@ -66,7 +66,7 @@ class Fused(Family):
 
     def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding:
         layers = [self.parts(block) for block in self.blocks()]
-        return rounding.measure_rounding(self.model.base_model, layers, input_ids, part)
+        return precision.measure_rounding(self.model.base_model, layers, input_ids, part)
 
     def fuse(self) -> None:
         heads, blocks = self.head_layout(), self.blocks()

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,12 +20,15 @@ from transformers import (
     PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
 )
+from xxhash import xxh3_128_hexdigest
 
 from finetune.models.lora import ADAPTER_CONFIG
 from finetune.models.storage import store
 from finetune.utils.errors import InputError, first_line
+from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
+
 
 _PLAIN_TEXT = "two red ladders, 12 saws\nand a café"
 _CURE = (
@@ -146,3 +150,31 @@ def filled_model(
             values = matrix(name, weight.shape)
         torch.utils.swap_tensors(weight, nn.Parameter(values))
     return model
+
+
+@torch.no_grad()
+def require_finite_weights(model: nn.Module, name: str) -> None:
+    """`name` is `model.name`. The check allocates no mask of a weight's size."""
+    broken = [
+        path
+        for path, weight in model.named_parameters()
+        if weight.numel() and not torch.stack(torch.aminmax(weight)).isfinite().all()
+    ]
+    if broken:
+        raise InputError(
+            f"model.name: the weights of {name!r} hold NaN or infinity, in {listing(broken, 3)}. "
+            "Download the model again, or give a checkpoint from before its training diverged."
+        )
+
+
+DIGESTERS = 8  # each may hold a matrix in fp32
+
+
+def digest_weights(model: nn.Module) -> str:
+    """Whatever dtype they were loaded in. Runs store it, so it must stay as it is."""
+
+    def one(weight: Tensor) -> str:
+        return xxh3_128_hexdigest(weight.detach().float().contiguous().numpy().data)
+
+    with ThreadPoolExecutor(DIGESTERS) as pool:
+        return xxh3_128_hexdigest("".join(sorted(pool.map(one, model.parameters()))).encode())

@@ -1,7 +1,9 @@
 """The formats that a model's matrices are stored in. Biases and norms are always fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -114,3 +116,56 @@ def in_fp32(module: Any, weight: Tensor, device: torch.device) -> Tensor:
         return weight.to(device).float()
     matrix = decode_nf4(weight, module.scales, quantized.shape, torch.float32)
     return matrix.T if isinstance(module, Conv1D) else matrix
+
+
+Place = tuple[nn.Module, str, nn.Parameter]  # a module, its name for a weight, and that weight
+Reader = Callable[[nn.Module, Tensor], Tensor]
+
+
+def while_running(part: nn.Module, places: Iterable[Place], read: Reader) -> ExitStack:
+    """While `part` runs, each place holds what `read` makes of its weight, and gradients flow
+    through that. Closing the result ends it.
+    """
+    held = list(places)
+
+    def present(*_: Any) -> None:
+        for module, name, weight in held:
+            module._parameters[name] = read(module, weight)  # type: ignore[assignment]
+
+    def withdraw(*_: Any) -> None:
+        for module, name, weight in held:
+            module._parameters[name] = weight
+
+    hooks = ExitStack()
+    if held:
+        hooks.enter_context(part.register_forward_pre_hook(present))
+        # A recomputation ends early, with an exception.
+        hooks.enter_context(part.register_forward_hook(withdraw, always_call=True))
+    return hooks
+
+
+def by_block(model: nn.Module, wanted: Callable[[Tensor], bool], read: Reader) -> ExitStack:
+    """`while_running` for the wanted weights of each block, and of each module outside them."""
+    hooks, blocks = ExitStack(), blocks_of(model)
+    owner = {module: block for block in blocks for module in block.modules()}
+    parts: dict[nn.Module, list[Place]] = {}
+    for place in owned_weights(model):
+        if wanted(place[2]):
+            parts.setdefault(owner.get(place[0], place[0]), []).append(place)
+    for part, places in parts.items():
+        hooks.enter_context(while_running(part, places, read))
+    return hooks
+
+
+@contextmanager
+def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """A model in host memory can run on `device` in fp32, without gradients, however large it is.
+
+    Its vectors move there for good. Its matrices are there as copies, one block's at a time.
+    """
+    for vector in (weight for weight in model.parameters() if weight.ndim <= 1):
+        vector.data = vector.data.to(device)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+    with by_block(model, lambda weight: weight.ndim > 1, partial(in_fp32, device=device)):
+        yield

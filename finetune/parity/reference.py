@@ -17,9 +17,8 @@ from finetune.data.batch import IGNORED, Example
 from finetune.distributed import Group, Placement
 from finetune.distributed.strategy import aliases
 from finetune.models.dropout import without_dropout
-from finetune.models.present import by_block
 from finetune.models.recompute import set_checkpointing
-from finetune.models.storage import blocks_of, in_fp32
+from finetune.models.storage import blocks_of, by_block, in_fp32
 
 
 class Reference:

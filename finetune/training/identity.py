@@ -13,12 +13,11 @@ from finetune.artifacts.export.provenance import Base, Origin, describe_origin
 from finetune.artifacts.history import History
 from finetune.config import Config
 from finetune.config.schema import dotted_keys
-from finetune.models.digest import digest_weights
+from finetune.models.load import digest_weights
 from finetune.models.storage import loading_dtype
 from finetune.training.inputs import Inputs
 from finetune.utils.device import DTYPE_NAMES
-from finetune.utils.strict_json import to_json
-from finetune.utils.text import listing
+from finetune.utils.text import listing, to_json
 
 Identity = dict[str, Any]
 

@@ -14,18 +14,17 @@ from finetune.distributed import Group, join_group
 from finetune.memory.fit import plan_run, require_host_room
 from finetune.memory.planner import Planner
 from finetune.models import FAMILIES
-from finetune.models.finite import require_finite_weights
-from finetune.models.isolation import is_known_to_leak
+from finetune.models.hf_model import is_known_to_leak
 from finetune.models.load import (
     empty_model,
     load_architecture,
     load_model,
     load_tokenizer,
     positions_of,
+    require_finite_weights,
 )
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
-from finetune.models.lora.token_rows import require_plain
-from finetune.models.lora.untrained import TrainedToken, tokens_to_train
+from finetune.models.lora.token_rows import TrainedToken, require_plain, tokens_to_train
 from finetune.models.storage import loading_dtype
 from finetune.models.vocabulary import add_end_tokens, add_tokens
 from finetune.utils.device import resolve_precision

@@ -13,7 +13,7 @@ from finetune.artifacts.checkpoint.store import State
 from finetune.artifacts.export.companions import collect_companions
 from finetune.artifacts.export.save import Result
 from finetune.artifacts.history import Metrics
-from finetune.artifacts.report.run import write_run_report
+from finetune.artifacts.report.page import write_run_report
 from finetune.artifacts.report.summary import summarize
 from finetune.artifacts.run_folder import RunFolder
 from finetune.artifacts.tracking import Mode, Tracker, resolve_mode
@@ -27,8 +27,7 @@ from finetune.training.exporter import Exporter
 from finetune.training.identity import identify, origin_of
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
-from finetune.training.pins import stored_pins
-from finetune.training.resume import Start, as_before, find_start, with_token_rows
+from finetune.training.resume import Start, as_before, find_start, stored_pins, with_token_rows
 from finetune.training.setup import prepare
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line

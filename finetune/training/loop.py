@@ -12,14 +12,14 @@ from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.memory.allocator import MemoryMeter
 from finetune.optim.adamw import learning_rate
+from finetune.parity.check import Schedule
 from finetune.parity.metrics import Parity
-from finetune.parity.schedule import Schedule
 from finetune.training.checkpoint_manager import Guard
 from finetune.training.setup import Prepared
 from finetune.training.throughput import Throughput
+from finetune.utils.console import Progress
 from finetune.utils.device import seed_step, synchronize
 from finetune.utils.errors import ParityError, RunError
-from finetune.utils.progress import Progress
 
 log = logging.getLogger(__name__)
 

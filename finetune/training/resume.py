@@ -1,21 +1,26 @@
 """What a command should do with what its folder already holds. Deciding changes nothing."""
 
+import datetime
+import json
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from finetune.artifacts.checkpoint.store import Checkpoint
+from finetune.artifacts.checkpoint.store import STATE, Checkpoint, Store
 from finetune.artifacts.history import History, best_step
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config import Config, with_values
 from finetune.config.schema import dotted_keys
-from finetune.models.lora.untrained import TrainedToken
+from finetune.data.pins import Pins
+from finetune.models.lora.token_rows import TrainedToken
 from finetune.training.corrections import Correction, find_correction, is_format_1
 from finetune.training.identity import Identity, changes, differences
 from finetune.training.inputs import Inputs
 from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
+
 
 # These decide what each step sees, or what the saved tensors mean. The data is compared by content.
 FIXED = (
@@ -151,3 +156,33 @@ def as_before(config: Config, checkpoint: Checkpoint | None, device_name: str) -
     names = dict.fromkeys([choices["attention"], *others, "sdpa", "eager"])
     log.info("attention: trying %s first, as before the checkpoint", choices["attention"])
     return with_values(config, {"attention.backend": list(names)})
+
+
+def stored_pins(config: Config) -> Pins | None:
+    """Return the pins of the run in `config.output`, or None if a run there would start anew.
+
+    A file that cannot be read is passed over here. Resuming verifies it, and says what is wrong.
+    """
+    run = Path(config.output).expanduser()
+    store = Store(run / "checkpoints")
+    try:
+        states = [store.path(step) / STATE for step in reversed(store.steps())]
+    except (OSError, ValueError):
+        return None
+    for path in (*states, run / "run.json"):
+        try:
+            values = json.loads(path.read_bytes())
+            if values.get("status", "finished") == "finished":
+                return pins_of(values["identity"], run)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            continue
+    return None
+
+
+def pins_of(identity: dict[str, Any], run: Path) -> Pins:
+    """A run of format 1 stored none. Its template saw the day on which it wrote its config."""
+    if "pins" in identity:
+        return Pins.model_validate(identity["pins"])
+    if not (config := run / "config.yaml").is_file():
+        return Pins()
+    return Pins(template_date=datetime.date.fromtimestamp(config.stat().st_mtime))

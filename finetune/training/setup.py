@@ -21,12 +21,10 @@ from finetune.models.causal_lm import Recipe
 from finetune.models.lora import adapter_choices, add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.precision import block_dtypes, centre, choose_block_precision
-from finetune.models.present import streamed
 from finetune.models.recompute import set_checkpointing
-from finetune.models.storage import quantize, store
+from finetune.models.storage import quantize, store, streamed
 from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.autotune import Selection, select_backend
-from finetune.ops.attention.remembered import select_fastest
+from finetune.ops.attention.autotune import Selection, select_backend, select_fastest
 from finetune.optim.adamw import allocate_state
 from finetune.parity.check import Checker
 from finetune.parity.reference import Reference

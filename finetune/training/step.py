@@ -12,7 +12,7 @@ from finetune.config import Config
 from finetune.data.batch import Batch, BatchShape, Row, count_trained, micro_batches
 from finetune.distributed import Placement
 from finetune.models import Family
-from finetune.ops.kernels.emulation import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_if_missing
 from finetune.optim.adamw import by_dtype, make_adamw, set_learning_rate, step_unless
 from finetune.optim.loss_scale import LossScale
 from finetune.utils.device import peak_flops

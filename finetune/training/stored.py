@@ -1,6 +1,7 @@
 """Find and open what a run has trained: its result, or one of its checkpoints."""
 
 import logging
+import math
 from pathlib import Path
 
 from transformers import GenerationConfig, PreTrainedModel
@@ -18,21 +19,22 @@ from finetune.artifacts.export.companions import Files, collect_companions, read
 from finetune.artifacts.export.load import finding_base, holds_result, load_base, load_result
 from finetune.artifacts.export.provenance import FILE, Origin, read_origin
 from finetune.artifacts.export.save import Result
+from finetune.artifacts.history import best_step, read_metrics
 from finetune.artifacts.run_folder import stored_config
 from finetune.config import Config, with_values
 from finetune.models.load import load_architecture, load_tokenizer
 from finetune.models.lora import rebuild_adapters
 from finetune.models.vocabulary import add_tokens
-from finetune.training.best import find_best
 from finetune.training.corrections import may_differ_by_date
 from finetune.training.identity import architecture_changes, architecture_of, origin_of
 from finetune.training.inputs import Inputs, load_inputs
-from finetune.training.pins import pins_of
-from finetune.utils.decode import read_text
+from finetune.training.resume import pins_of
 from finetune.utils.errors import InputError
+from finetune.utils.files import read_text
 from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
+
 
 Stored = Path | Checkpoint  # a path is a folder with a model or an adapter
 
@@ -185,3 +187,62 @@ def _changed(checkpoint: Checkpoint, what: str) -> InputError:
         f"{checkpoint.path}: {what} has changed since the run. A checkpoint of format 1 takes its "
         "template and end tokens from there, so put back what the run was trained on."
     )
+
+
+def find_best(run: Path) -> Path | Checkpoint:
+    """Return the kept weights with the lowest held-out loss in the run's present history.
+
+    A step's number does not identify weights, as a run can be rolled back and trained again. So a
+    model or a checkpoint counts only if its own record has the losses that metrics.jsonl has.
+    """
+    if not (run / "metrics.jsonl").is_file():
+        raise InputError(f"--best: {run} has no metrics.jsonl. Give a run's output folder.")
+    records = read_metrics(run)
+    losses = {r["step"]: r["eval/loss"] for r in records if r.get("eval/loss") is not None}
+    models = {}
+    for folder in (*sorted(run.glob("model-step-*")), run / "model"):
+        if (origin := read_origin(folder)) and origin.eval_loss.get(origin.step) is not None:
+            if origin.agrees_with(losses):
+                models[origin.step] = folder
+            else:
+                _pass_over(folder)
+    store = Store(run / "checkpoints")
+    kept = {*models, *store.steps()}
+    while (step := best_step(losses, kept)) is not None:
+        if found := models.get(step) or _own_checkpoint(store.path(step), step, records):
+            _announce_best(step, losses)
+            return found
+        kept.remove(step)
+    raise InputError(
+        f"--best: no step that {run} has kept has a held-out loss. Leave --best out, or train "
+        "with held-out data and checkpoint.keep_best=true."
+    )
+
+
+def _own_checkpoint(path: Path, step: int, records: list[dict[str, float]]) -> Checkpoint | None:
+    """Open a checkpoint if it is of the history in `records`, and give it that step's record.
+
+    Its own lacks the held-out loss if a stop cut the evaluation short.
+    """
+    checkpoint = require_checkpoint(path, step)
+    history, by_step = checkpoint.state.history, {record["step"]: record for record in records}
+    for own in history.records:
+        for key in own.keys() & {"train/loss", "eval/loss"}:
+            if math.isfinite(own[key]) and own[key] != by_step.get(own["step"], {}).get(key):
+                _pass_over(path)
+                return None
+    history.records[-1]["eval/loss"] = by_step[step]["eval/loss"]
+    return checkpoint
+
+
+def _pass_over(path: Path) -> None:
+    log.info("--best: passing over %s, which is from a history that was rolled back", path.name)
+
+
+def _announce_best(step: int, losses: dict[int, float]) -> None:
+    log.info("--best: step %d, with a held-out loss of %.4f", step, losses[step])
+    if (overall := best_step(losses, losses)) is not None and losses[overall] < losses[step]:
+        why = "which was not kept, as checkpoint.keep_best was off" if overall else "the base model"
+        log.warning(
+            "--best: the loss was lower, %.4f, at step %d, %s", losses[overall], overall, why
+        )

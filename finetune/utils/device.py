@@ -11,6 +11,7 @@ import torch
 from finetune.utils.errors import InputError, RunError
 from finetune.utils.gpus import Fault, are_hidden, why_unused
 
+GIB = 2**30
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 INSTALL_TORCHAO = "Install torchao 0.18 with pip."

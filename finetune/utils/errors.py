@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from finetune.utils.redact import redact
+from finetune.utils.text import redact
 
 
 class RunError(Exception):

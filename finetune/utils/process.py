@@ -64,3 +64,14 @@ def _with_log(work: Callable[..., Result], *arguments: Any) -> Result:
     finally:
         if (parent := multiprocessing.parent_process()) and not parent.is_alive():
             os._exit(1)  # or it would wait for more work for ever
+
+
+VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def request_expandable_segments() -> bool:
+    """Ask for one growing segment, in which freed blocks merge. The user's own setting wins."""
+    if any(os.environ.get(variable) for variable in VARIABLES):
+        return False
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return True

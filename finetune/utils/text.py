@@ -1,7 +1,25 @@
 """Writing text for a terminal."""
 
+import json
+import math
+import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY")
+SHORTEST = 8  # a shorter value is no key, and would match ordinary text
+HIDDEN = "[hidden]"
+# The Hub's tokens, W&B's keys, and the login in a URL.
+_KEYS = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bwandb_v1_\w{30,}|(?<=://)[^/\s@]+(?=@)")
+
+
+def redact(text: str) -> str:
+    for variable in VARIABLES:
+        if len(secret := os.environ.get(variable, "").strip()) >= SHORTEST:
+            text = text.replace(secret, HIDDEN)
+    return _KEYS.sub(HIDDEN, text)
+
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -32,3 +50,20 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    return json.dumps(_finite(value), allow_nan=False, indent=indent)
+
+
+def to_lines(records: Iterable[Any]) -> str:
+    return "".join(to_json(record) + "\n" for record in records)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

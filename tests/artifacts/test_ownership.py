@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.artifacts.overlap import require_separate
-from finetune.artifacts.ownership import is_foreign
+from finetune.artifacts.ownership import is_foreign, require_separate
 from finetune.utils import durable
 from finetune.utils.errors import InputError
 from tests.support import ROOT, checkpoints, make_config, snapshot, weights

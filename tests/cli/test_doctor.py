@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from finetune.ops.attention import BACKENDS
-from finetune.ops.attention.sdpa import Sdpa
+from finetune.ops.attention.pytorch import Sdpa
 
 
 @pytest.fixture

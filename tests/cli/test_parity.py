@@ -8,7 +8,7 @@ import torch
 
 from finetune.models.block import FusedBlock
 from finetune.models.specs.neox import NeoX
-from finetune.ops.attention.sdpa import Sdpa
+from finetune.ops.attention.pytorch import Sdpa
 from finetune.ops.kernels import cross_entropy
 from finetune.training.step import Engine
 from tests.support import PYTHIA, SAMPLE

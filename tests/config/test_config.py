@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from finetune.config import load_config
-from finetune.config.mappings import mapping_of
+from finetune.config.document import mapping_of
 from finetune.config.schema import BackendName, Source, dotted_keys
 from finetune.config.suggest import HINTS
 from finetune.ops.attention import BACKENDS

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from finetune.bench.workload import architecture
 from finetune.cli.plan import plan_full_rows
 from finetune.config import with_values
-from finetune.memory.advice import needed_gib, suggestions
 from finetune.memory.estimate import Plan
+from finetune.memory.fit import needed_gib, suggestions
 from finetune.memory.planner import Hardware
 from tests.support import make_config
 

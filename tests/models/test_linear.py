@@ -5,7 +5,7 @@ from finetune.config.schema import LoraConfig
 from finetune.models.linear import Matmul, Projection
 from finetune.models.lora import ADAPTER, add_adapters
 from finetune.models.storage import store
-from finetune.ops.kernels.emulation import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_if_missing
 from tests.support import DEVICE, tiny_model
 
 

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from finetune.artifacts.checkpoint.store import checksum
-from finetune.training.pins import stored_pins
+from finetune.training.resume import stored_pins
 from tests.support import ROOT, curves, make_config, snapshot
 
 ALLOW = "checkpoint.allow_changes=true"

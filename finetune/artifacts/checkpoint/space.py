@@ -10,7 +10,8 @@ from typing import IO
 
 from finetune.artifacts.checkpoint.store import Store
 from finetune.config.schema import CheckpointConfig
-from finetune.memory.allocator import GIB, MIB
+from finetune.memory.allocator import MIB
+from finetune.utils.device import GIB
 from finetune.utils.durable import ASIDE, DISK_FULL
 from finetune.utils.errors import RunError
 

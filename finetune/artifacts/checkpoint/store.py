@@ -19,7 +19,7 @@ from finetune.artifacts.history import History, best_step
 from finetune.optim.loss_scale import LossScale
 from finetune.utils import durable
 from finetune.utils.errors import InputError
-from finetune.utils.strict_json import to_json, to_lines
+from finetune.utils.text import to_json, to_lines
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from finetune.artifacts.export.integrity import require_whole
 from finetune.artifacts.export.provenance import Base, read_origin
 from finetune.artifacts.export.save import Result
-from finetune.models.digest import digest_weights
-from finetune.models.load import load_architecture, load_model, load_tokenizer
+from finetune.models.load import digest_weights, load_architecture, load_model, load_tokenizer
 from finetune.models.lora import ADAPTER_CONFIG, load_adapter
 from finetune.utils.device import DTYPES
 from finetune.utils.errors import InputError, first_line

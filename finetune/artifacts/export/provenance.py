@@ -9,15 +9,14 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel
 
 from finetune.artifacts.history import History
-from finetune.artifacts.report.regression import find_regression
-from finetune.artifacts.report.summary import summarize
+from finetune.artifacts.report.summary import find_regression, summarize
 from finetune.config import Config
 from finetune.config.schema import dotted_values
 from finetune.data.chat.prompt import PromptFormat
 from finetune.data.io.sources import is_hub_name
 from finetune.data.load import Loaded
-from finetune.utils.decode import read_text
 from finetune.utils.errors import InputError
+from finetune.utils.files import read_text
 
 FILE = "finetune.json"
 FORMAT_VERSION = 2

@@ -21,16 +21,16 @@ from finetune.artifacts.export.companions import (
     Files,
     carried_over,
     collect_companions,
+    make_portable,
     no_progress_bars,
 )
 from finetune.artifacts.export.integrity import list_files
-from finetune.artifacts.export.portable import make_portable
 from finetune.artifacts.export.provenance import FILE, FORMAT_VERSION, Origin
 from finetune.models.lora import save_adapter, saved_weights
 from finetune.utils import durable
 from finetune.utils.device import DTYPES, all_finite
 from finetune.utils.errors import InputError, RunError, first_line
-from finetune.utils.strict_json import to_json
+from finetune.utils.text import to_json
 
 log = logging.getLogger(__name__)
 

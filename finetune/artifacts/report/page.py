@@ -7,14 +7,14 @@ from typing import Any, Literal
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from finetune.artifacts.history import Sample
+from finetune.artifacts.history import History, Sample
 from finetune.artifacts.ownership import is_foreign
 from finetune.artifacts.report.charts import Records, draw_charts
+from finetune.artifacts.report.summary import describe, describe_path
 from finetune.config import Config
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import RunError
-from finetune.utils.redact import redact
-from finetune.utils.text import printable
+from finetune.utils.text import printable, redact
 
 
 def write_page(
@@ -53,3 +53,80 @@ def write_page(
     if is_foreign(path):
         raise RunError(f"cannot write {path}: a file of yours has that name.")
     replace_text(path, printable(redact(page)))
+
+
+def write_run_report(
+    path: Path, config: Config, summary: dict[str, Any], history: History, problem: str
+) -> None:
+    """`problem` is why the run ended early, if it did."""
+    tone: Literal["good", "bad", "neutral"] = "bad"
+    parity = summary.get("parity")
+    if summary["status"] == "stopped" and not (parity and parity["failed"]):
+        tone, verdict = "neutral", problem
+    elif problem:
+        verdict = f"The run stopped: {problem}"
+    elif not parity:
+        tone, verdict = "neutral", "The run finished. Parity was not checked."
+    elif parity["failed"]:
+        verdict = (
+            "The run left the reference in {failed} of {checks} parity checks. "
+            "Run finetune parity to find the culprit."
+        ).format(**parity)
+    else:
+        tone, verdict = "good", "The run matched the reference in every parity check."
+    if notes := sum(len(source["notes"]) for source in summary.get("data", ())):
+        verdict += f" The data has {notes} warning{'s' * (notes > 1)}, listed below."
+        tone = "bad" if tone == "bad" else "neutral"
+    if warning := summary.get("warning"):
+        verdict = f"{warning} {verdict}"
+        tone = "bad" if summary["got_worse"] or tone == "bad" else "neutral"
+    write_page(
+        path,
+        config,
+        title=f"Run {path.parent.name}",
+        verdict=verdict,
+        tone=tone,
+        figures=describe(summary),
+        runs={"": history.records},
+        samples=history.samples,
+        choices=summary["choices"],
+    )
+
+
+def comparison_table(report: dict[str, Any]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [
+        ("", "held-out loss in fp32", "parity", "tokens/s", "reserved GiB", "rows at once", "path")
+    ]
+    for name, run in report["runs"].items():
+        parity, memory = run.get("parity"), run.get("memory")
+        rows.append(
+            (
+                name,
+                f"{run['held_out_loss']:.4f}",
+                f"passed {parity['checks'] - parity['failed']} of {parity['checks']}"
+                if parity
+                else "-",
+                f"{run['tokens_per_s']:,.0f}",
+                f"{memory['reserved_gib']:.2f}" if memory else "-",
+                str(run["choices"]["micro_batch_size"]),
+                describe_path(run["choices"]),
+            )
+        )
+    return rows
+
+
+def write_comparison_report(
+    path: Path, config: Config, report: dict[str, Any], curves: Mapping[str, Records]
+) -> None:
+    """The first run is the fast path, whose choices are shown."""
+    fast = next(iter(report["runs"].values()))
+    write_page(
+        path,
+        config,
+        title=f"Comparison {path.parent.name}",
+        verdict=report["verdict"],
+        tone="good" if report["passed"] and not fast.get("got_worse") else "bad",
+        figures=comparison_table(report),
+        runs=curves,
+        choices=fast["choices"],
+    )

@@ -17,8 +17,8 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from finetune.cli.doctor.finding import Finding, attempt
+from finetune.utils.files import CACHE_VARIABLE, cache_folder
 from finetune.utils.gpus import SHARED_MEMORY, Gpu, lacks_shared_memory, list_gpus
-from finetune.utils.places import CACHE_VARIABLE, cache_folder
 from finetune.utils.text import printable, table
 
 NEEDED = ("torch", "transformers", "accelerate", "wandb")

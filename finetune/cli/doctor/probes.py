@@ -9,7 +9,7 @@ import torch
 from finetune.cli.doctor.finding import Finding, attempt
 from finetune.data.batch import BatchShape, Example
 from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.trial import Trial
+from finetune.ops.attention.autotune import Trial
 from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
 from finetune.utils.device import (
     INSTALL_TORCHAO,

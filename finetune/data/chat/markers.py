@@ -20,8 +20,7 @@ from finetune.data.chat.render import (
     probe_calls,
 )
 from finetune.data.formats.messages import Message
-from finetune.data.splice import BREAK, require_unicode
-from finetune.data.tokenizer import any_of, special_pattern
+from finetune.data.tokenizer import BREAK, any_of, require_unicode, special_pattern
 
 TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 # These mark a part of an answer, and keep their tokens when a message holds them.

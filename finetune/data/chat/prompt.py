@@ -6,8 +6,7 @@ from typing import Literal
 from transformers import PreTrainedTokenizerBase
 
 from finetune.data.chat.template import Template
-from finetune.data.splice import Piece, Splicer
-from finetune.data.tokenizer import leading_ids
+from finetune.data.tokenizer import Piece, Splicer, leading_ids
 from finetune.utils.errors import BadRecord, InputError
 
 PromptFormat = Literal["chat", "raw"]

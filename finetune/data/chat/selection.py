@@ -16,8 +16,8 @@ from finetune.config.schema import DataConfig
 from finetune.data.chat.render import Renderer, TemplateSource
 from finetune.data.io.sources import is_hub_name
 from finetune.data.tokenizer import leading_ids
-from finetune.utils.decode import read_text
 from finetune.utils.errors import InputError, first_line
+from finetune.utils.files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from finetune.data.chat.turns import Turns
 from finetune.data.findings import Finding
 from finetune.data.formats.messages import Message
 from finetune.data.formats.records import Chat
-from finetune.data.splice import BREAK
-from finetune.data.tokenizer import any_of
+from finetune.data.tokenizer import BREAK, any_of
 from finetune.utils.errors import BadRecord
 
 Pieces = list[str]  # untrained and trained text by turns, starting with untrained

@@ -7,8 +7,15 @@ That form has `role` and `content`, a string, and may have `reasoning`, `tool_ca
 from typing import Any
 
 from finetune.data.findings import Finding
-from finetune.data.io.cells import as_flag, as_list, as_object, as_text, optional, required
-from finetune.data.io.json_values import with_numbers
+from finetune.data.io.cells import (
+    as_flag,
+    as_list,
+    as_object,
+    as_text,
+    optional,
+    required,
+    with_numbers,
+)
 from finetune.data.io.layouts import normal_name
 from finetune.utils.errors import BadRecord
 

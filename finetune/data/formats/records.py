@@ -1,19 +1,31 @@
 """Turn a record into what it teaches: a prompt with its completion, or a conversation."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from finetune.config.schema import template_variables
+from finetune.config.schema import Columns, template_variables
+from finetune.data.findings import Finding
 from finetune.data.formats.messages import REASONING, Message, MessageReader, read_tools
 from finetune.data.io import layouts
-from finetune.data.io.cells import as_list, as_object, as_text, optional, optional_text, required
-from finetune.data.io.json_values import parse_json, with_numbers
-from finetune.data.io.layouts import Layout
+from finetune.data.io.cells import (
+    as_flag,
+    as_list,
+    as_object,
+    as_text,
+    optional,
+    optional_text,
+    parse_json,
+    required,
+    with_numbers,
+)
+from finetune.data.io.layouts import Layout, Names, find_name, normal_name
 from finetune.data.io.records import MOST_CHARACTERS, TOO_LARGE
 from finetune.utils.errors import BadRecord
 
-Columns = dict[str, Any]
+Cells = dict[str, Any]
 
 
 class Pair(NamedTuple):
@@ -36,7 +48,7 @@ class Chat(NamedTuple):
 Sample = Pair | Chat
 
 
-def columns_of(content: Columns | str) -> Columns:
+def columns_of(content: Cells | str) -> Cells:
     value = parse_json(content) if isinstance(content, str) else content
     if _holds_messages(value):
         return {"messages": value}
@@ -45,7 +57,7 @@ def columns_of(content: Columns | str) -> Columns:
     return value
 
 
-def _cell(record: Columns, name: str) -> str:
+def _cell(record: Cells, name: str) -> str:
     return as_text(required(record, (name,)), name)
 
 
@@ -53,17 +65,17 @@ def _joined(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part.strip())
 
 
-def _prompt(record: Columns, layout: Layout) -> str:
+def _prompt(record: Cells, layout: Layout) -> str:
     if len(layout.prompt) == 1:
         return _cell(record, layout.prompt[0])
     return _joined(*(optional_text(record, (name,)) for name in layout.prompt))
 
 
-def _text(record: Columns, layout: Layout, _: MessageReader) -> list[Sample]:
+def _text(record: Cells, layout: Layout, _: MessageReader) -> list[Sample]:
     return [Pair(None, _cell(record, layout.answer))]
 
 
-def _completion(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
+def _completion(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     is_side = layout.answer.casefold() in layouts.PAIR and _holds_messages(
         optional(record, (layout.answer,))
     )
@@ -80,7 +92,7 @@ def _exchange(question: str, answer: str) -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
-def _alpaca(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
+def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     history = []
     for pair in as_list(optional(record, layouts.HISTORY) or [], "history"):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -107,7 +119,7 @@ def _alpaca(record: Columns, layout: Layout, reader: MessageReader) -> list[Samp
     return samples
 
 
-def _chat(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample]:
+def _chat(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     answer = required(record, (layout.answer,))
     if not layout.prompt:
         return [_conversation(record, layout, *reader.read(answer, layout.answer))]
@@ -125,7 +137,7 @@ def _chat(record: Columns, layout: Layout, reader: MessageReader) -> list[Sample
 
 
 def _conversation(
-    record: Columns, layout: Layout, messages: list[Message], trained: list[bool]
+    record: Cells, layout: Layout, messages: list[Message], trained: list[bool]
 ) -> Chat:
     if layout.reasoning:
         _add_reasoning(record, layout.reasoning, messages)
@@ -140,7 +152,7 @@ def _conversation(
     return Chat(messages, trained, read_tools(optional(record, layouts.TOOLS)), _variables(record))
 
 
-def _add_reasoning(record: Columns, column: str, messages: list[Message]) -> None:
+def _add_reasoning(record: Cells, column: str, messages: list[Message]) -> None:
     required(record, (column,))
     if (reasoning := optional_text(record, (column,))).strip():
         if not messages or messages[-1]["role"] != "assistant" or REASONING in messages[-1]:
@@ -151,7 +163,7 @@ def _add_reasoning(record: Columns, column: str, messages: list[Message]) -> Non
         messages[-1][REASONING] = reasoning
 
 
-def _variables(record: Columns) -> dict[str, Any]:
+def _variables(record: Cells) -> dict[str, Any]:
     if not (given := optional(record, layouts.VARIABLES)) or given != given:
         return {}
     # Parquet gives every record all keys, with null for those that it lacked.
@@ -163,9 +175,73 @@ def _variables(record: Columns) -> dict[str, Any]:
         raise BadRecord(f"{layouts.VARIABLES[0]!r} must hold {error}. Remove it.") from None
 
 
-FORMATS: dict[str, Callable[[Columns, Layout, MessageReader], list[Sample]]] = {
+FORMATS: dict[str, Callable[[Cells, Layout, MessageReader], list[Sample]]] = {
     "text": _text,
     "completion": _completion,
     "alpaca": _alpaca,
     "chat": _chat,
 }
+
+
+_LABELS = ("label", "kto_tag")
+_NEGATIVE = ("no", "bad", "wrong", "incorrect", "rejected", "undesirable", "-1")  # or a class
+# Columns that are likely to bear on what is trained, however short their values are.
+_TELLING = {
+    *(*layouts.SYSTEM, *layouts.ALPACA_INPUT, *layouts.HISTORY, *layouts.TOOLS),
+    *(*layouts.VARIABLES, "instruction", "passage", "choices", "options", "reasoning"),
+    *("weight", "loss", "loss_mask"),
+}
+# Three words, or a phrase in a script that has no spaces (Thai, kana and Han).
+_PROSE = re.compile(r"[^\W\d_]\S*+\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{6}")
+
+
+@lru_cache(maxsize=4096)
+def unused_columns(layout: Layout, named: Columns, names: Names) -> Names:
+    used = {*layout.columns, *map(normal_name, named.ignore or ())}
+    return tuple(name for name in names if normal_name(name) not in used)
+
+
+def holds_pair(record: dict[str, Any], unused: Names) -> bool:
+    """Return True if the layout leaves out both sides of a preference pair."""
+    sides = (find_name(unused, (side,)) for side in layouts.PAIR)
+    return len(unused) > 1 and all(name and record[name] for name in sides)
+
+
+def unused_text(record: dict[str, Any], unused: Names) -> list[Finding]:
+    findings = []
+    if holds_pair(record, unused):
+        findings.append(Finding("preference_pair"))
+        unused = tuple(name for name in unused if normal_name(name) not in layouts.PAIR)
+    for name in unused:
+        condemns = normal_name(name) in _LABELS and str(record[name]).lower() in _NEGATIVE
+        if condemns or _holds_text(record[name], normal_name(name) in _TELLING):
+            findings.append(Finding("unused_column", name))
+    return findings
+
+
+def _holds_text(value: Any, however_short: bool) -> bool:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_holds_text(item, however_short) for item in items)
+    if isinstance(value, str):
+        return bool(value.strip() if however_short else _PROSE.search(value))
+    return however_short and value is not None and value == value
+
+
+def read_label(record: dict[str, Any], layout: Layout, named: Columns, unused: Names) -> str:
+    """Say what the record's label calls its answer: "good", "bad", "zero", "other" or "".
+
+    A 0 may be a verdict or the number of a class, which only the source's other labels can tell.
+    A column that `data.columns.label` names is always a verdict.
+    """
+    if named.label:
+        if (flag := as_flag(optional(record, (named.label,)))) is None:
+            raise BadRecord(f"{named.label!r}, the label, must be true or false. Mend it.")
+        return "good" if flag else "bad"
+    if layout.format == "text" or not (name := find_name(unused, _LABELS)):
+        return ""
+    if (value := record[name]) is None or value == "":
+        return ""
+    if (flag := as_flag(value)) is None:
+        return "other"
+    return "good" if flag else "bad" if str(value).strip().lower() == "false" else "zero"

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from finetune.data.io.json_values import parse_json
+from finetune.data.io.cells import parse_json
 from finetune.data.io.layouts import distinct_names
 from finetune.data.io.records import MOST_CHARACTERS, TOO_LARGE, Reading, Record
 from finetune.utils.errors import BadRecord

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from finetune.data.io.records import NOT_TEXT, Passage, Reading, Record
 from finetune.data.io.table import header_delimiter, read_table
-from finetune.utils.decode import find_undecoded
+from finetune.utils.files import find_undecoded
 
 PASSAGE_CHARACTERS = 2**16
 _JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')

@@ -17,7 +17,7 @@ from finetune.data.io.files import File, file_at
 from finetune.data.pins import Pins
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError, RunError, first_line
-from finetune.utils.places import cache_folder
+from finetune.utils.files import cache_folder
 from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)

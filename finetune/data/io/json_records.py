@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from finetune.data.io.json_values import TOO_DEEP, describe_error
+from finetune.data.io.cells import TOO_DEEP, describe_error
 from finetune.data.io.records import (
     MOST_CHARACTERS,
     NOT_TEXT,
@@ -14,8 +14,8 @@ from finetune.data.io.records import (
     Record,
     bounded_lines,
 )
-from finetune.utils.decode import find_undecoded
 from finetune.utils.errors import BadRecord
+from finetune.utils.files import find_undecoded
 
 BUFFER_CHARACTERS = 2**20
 _SKIMMER = json.JSONDecoder(parse_int=str, parse_float=str)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TextIO
 
 from finetune.data.io.files import File
 from finetune.data.io.layouts import Detector
-from finetune.utils.decode import WESTERN, find_encoding, open_text
 from finetune.utils.errors import BadRecord, InputError
+from finetune.utils.files import WESTERN, find_encoding, open_text
 
 MOST_CHARACTERS = 2**25  # in one record; a text file has no limit
 TOO_LARGE = (

@@ -15,8 +15,8 @@ from finetune.data.io.records import (
     Record,
     bounded_lines,
 )
-from finetune.utils.decode import find_undecoded
 from finetune.utils.errors import BadRecord
+from finetune.utils.files import find_undecoded
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any of them unquoted

@@ -11,7 +11,7 @@ from finetune.data.io.files import File
 from finetune.data.io.layouts import Detector, Layout
 from finetune.data.io.readers import READERS
 from finetune.data.io.records import Passage, Reading, Record
-from finetune.data.splice import Splicer
+from finetune.data.tokenizer import Splicer
 from finetune.utils.errors import BadRecord, InputError
 
 BLOCK_CHARACTERS = 2**17

@@ -28,10 +28,10 @@ from finetune.data.tokenize.cache import Cached, CacheWriter, locked, read_cache
 from finetune.data.tokenize.encode import Encoder, Kind
 from finetune.data.tokenize.workers import map_in_order
 from finetune.data.tokenizer import leading_ids
-from finetune.utils import decode
+from finetune.utils import files
+from finetune.utils.console import byte_bar
 from finetune.utils.errors import InputError, RunError
-from finetune.utils.places import cache_folder
-from finetune.utils.progress import byte_bar
+from finetune.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +167,7 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
 def _code() -> list[str]:
     """A mended reader must not be served what the old one read."""
     package = Path(__file__).parents[1]
-    sources = [*sorted(package.rglob("*.py")), Path(decode.__file__)]
+    sources = [*sorted(package.rglob("*.py")), Path(files.__file__)]
     return [
         *(p.read_text("utf-8") for p in sources),
         version("tokenizers"),

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from finetune.data.tokenize.encode import SEQUENCES
 from finetune.utils.durable import DISK_FULL
 from finetune.utils.errors import InputError, RunError
-from finetune.utils.places import CACHE_VARIABLE
+from finetune.utils.files import CACHE_VARIABLE
 
 FORMAT_VERSION = 1
 _NUMBER = struct.Struct("<I")

@@ -17,15 +17,23 @@ from finetune.data.chat.template import Pieces, Template
 from finetune.data.check import Specimen
 from finetune.data.examples import mark
 from finetune.data.findings import REASONING_LEFT_OUT, Finding, Findings
-from finetune.data.formats.columns import holds_pair, read_label, unused_columns, unused_text
 from finetune.data.formats.messages import REASONING, MessageReader
-from finetune.data.formats.records import FORMATS, Chat, Columns, Pair, Sample, columns_of
+from finetune.data.formats.records import (
+    FORMATS,
+    Cells,
+    Chat,
+    Pair,
+    Sample,
+    columns_of,
+    holds_pair,
+    read_label,
+    unused_columns,
+    unused_text,
+)
 from finetune.data.io import layouts
 from finetune.data.io.layouts import Detector
-from finetune.data.lossy import RoundTrip
-from finetune.data.splice import BREAK, Piece, Splicer, require_unicode
 from finetune.data.tokenize.blocks import Block, Item, Part
-from finetune.data.tokenizer import leading_ids
+from finetune.data.tokenizer import BREAK, Piece, RoundTrip, Splicer, leading_ids, require_unicode
 from finetune.utils.errors import BadRecord, InputError
 
 Runs = list[list[int]]  # untrained and trained tokens by turns, starting with untrained
@@ -161,7 +169,7 @@ class Encoder:
         drafts = filter(None, made)
         return [d._replace(findings=tuple(findings)) for d in drafts] if findings else list(drafts)
 
-    def _admits(self, item: Item, record: Columns, samples: list[Sample], result: Encoded) -> bool:
+    def _admits(self, item: Item, record: Cells, samples: list[Sample], result: Encoded) -> bool:
         """Look at the columns that the layout leaves out. False if they call the answer bad."""
         named, layout = self.detector.columns, item.layout
         chat = samples[0] if samples and isinstance(samples[0], Chat) else None

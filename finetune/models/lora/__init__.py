@@ -25,7 +25,7 @@ from finetune.models.lora.peft_format import (
     token_layers,
     unwrap,
 )
-from finetune.models.lora.untrained import TrainedToken
+from finetune.models.lora.token_rows import TrainedToken
 from finetune.models.storage import TRAINED_IN_FULL, block_linears
 from finetune.models.vocabulary import add_tokens, resize_vocabulary
 from finetune.utils.errors import InputError

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.ops.attention.base import HALF, Backend, Problem, Support
-from finetune.ops.attention.borders import segment_offsets
+from finetune.ops.attention.base import HALF, Backend, Problem, Support, segment_offsets
 
 INSTALL = "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12"
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import modeling_utils
 
-from finetune.artifacts.checkpoint import snapshot, space, tensors
+from finetune.artifacts.checkpoint import saver, space, tensors
 from finetune.artifacts.checkpoint.store import Store
-from finetune.artifacts.metrics import MetricsFile
+from finetune.artifacts.history import MetricsFile
 from finetune.config.schema import CheckpointConfig
 from finetune.utils.errors import RunError
 from tests import support
@@ -51,7 +51,7 @@ def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
 
 
 def test_a_host_without_room_for_a_copy_saves_all_the_same(cli, stopped, monkeypatch):
-    monkeypatch.setattr(snapshot, "host_bytes", lambda: 1000)
+    monkeypatch.setattr(saver, "host_bytes", lambda: 1000)
     assert "training will wait for each save" in stopped(3, *KEYS)
     shutil.rmtree("run/checkpoints/step-3")
     assert_as_unbroken(cli, *KEYS)

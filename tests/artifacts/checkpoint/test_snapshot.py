@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import torch
 
-from finetune.artifacts.checkpoint.snapshot import Snapshot
+from finetune.artifacts.checkpoint.saver import Snapshot
 
 
 def test_the_copy_is_awaited_on_the_ranks_own_gpu(monkeypatch):

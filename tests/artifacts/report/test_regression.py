@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from finetune.artifacts.history import History
-from finetune.artifacts.report.regression import find_regression
+from finetune.artifacts.report.summary import find_regression
 from tests.support import read_page
 
 

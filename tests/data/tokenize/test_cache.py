@@ -8,7 +8,7 @@ import pytest
 
 from finetune.data.tokenize import blocks, cache, workers
 from finetune.data.tokenize.encode import Encoder
-from finetune.utils import places
+from finetune.utils import files
 from finetune.utils.errors import InputError, RunError
 from tests.data.chat.test_template import HEADED, with_template
 from tests.data.support import WORDS, chat, jsonl, load, show, write
@@ -21,7 +21,7 @@ def is_cached(tokenizer, name="d.jsonl", **config):
 
 
 def cache_files():
-    return list((places.cache_folder() / "tokens").glob("*.tokens"))
+    return list((files.cache_folder() / "tokens").glob("*.tokens"))
 
 
 def test_a_second_start_tokenizes_nothing(tokenizer, monkeypatch):
@@ -73,11 +73,11 @@ def test_a_full_disk_is_named_and_leaves_no_cache(tokenizer, monkeypatch):
     with pytest.raises(RunError, match=r"No space left on device. Set FINETUNE_CACHE") as caught:
         load(tokenizer, write("d.jsonl", DATA))
     assert caught.value.exit_status == 1
-    assert {path.suffix for path in (places.cache_folder() / "tokens").iterdir()} <= {".lock"}
+    assert {path.suffix for path in (files.cache_folder() / "tokens").iterdir()} <= {".lock"}
 
 
 def test_a_cache_folder_that_cannot_be_made_is_named(tokenizer, monkeypatch):
-    monkeypatch.setenv(places.CACHE_VARIABLE, write("d.jsonl", DATA))
+    monkeypatch.setenv(files.CACHE_VARIABLE, write("d.jsonl", DATA))
     with pytest.raises(InputError, match=r"cannot write the token cache.*FINETUNE_CACHE"):
         load(tokenizer, "d.jsonl")
 

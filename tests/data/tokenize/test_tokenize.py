@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
-from finetune.data import splice
 from finetune.data.io import document
 from finetune.utils.errors import InputError
 from tests.data.support import WORDS, encode, load, trained_text, write
@@ -79,7 +78,7 @@ def test_a_text_that_is_tokenized_in_parts_has_the_tokens_of_the_whole(any_token
     text = "".join(parts) + "end"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(document, "PASSAGE_CHARACTERS", size)
-        patch.setattr(splice, "LONGEST_PART", size)
+        patch.setattr("finetune.data.tokenizer.LONGEST_PART", size)
         [from_file] = load(any_tokenizer, write("d.txt", text), max_length=9999).train
         [(from_record, _)], _ = encode(any_tokenizer, {"text": text}, max_length=9999)
     assert from_file.input_ids.tolist() == from_record == [*any_tokenizer(text).input_ids, 0]

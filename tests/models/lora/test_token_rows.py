@@ -13,8 +13,12 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from benchmarks import answers_stop
 from finetune.models.lora import rebuild_adapters, saved_weights, trained_tokens
-from finetune.models.lora.token_rows import require_plain
-from finetune.models.lora.untrained import MAX_HEAD_DISTANCE, MAX_INPUT_DISTANCE, relative_distances
+from finetune.models.lora.token_rows import (
+    MAX_HEAD_DISTANCE,
+    MAX_INPUT_DISTANCE,
+    relative_distances,
+    require_plain,
+)
 from finetune.models.vocabulary import add_tokens
 from finetune.training.inputs import load_inputs
 from finetune.utils.errors import InputError

@@ -6,11 +6,9 @@ import torch
 
 from finetune.data.batch import BatchShape
 from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.autotune import select_backend
+from finetune.ops.attention.autotune import Trial, select_backend, select_fastest
 from finetune.ops.attention.base import HALF, Support
-from finetune.ops.attention.remembered import select_fastest
-from finetune.ops.attention.sdpa import Sdpa
-from finetune.ops.attention.trial import Trial
+from finetune.ops.attention.pytorch import Sdpa
 from finetune.utils.errors import InputError
 from tests.support import rows_of
 

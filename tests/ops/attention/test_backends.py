@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from finetune.data.batch import BatchShape, collate
 from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.borders import segment_offsets, visible
-from finetune.ops.attention.trial import Trial
+from finetune.ops.attention.autotune import Trial
+from finetune.ops.attention.base import segment_offsets, visible
 from tests.support import DEVICE, rows_of
 
 PACKED = BatchShape(3, 320, 200, 4), rows_of([200, 3, 117], [64, 2, 130, 50])

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from finetune.utils.errors import RunError
-from finetune.utils.redact import redact
+from finetune.utils.text import redact
 from tests.support import snapshot
 
 TOKEN = "hf_" + "aB3" * 12

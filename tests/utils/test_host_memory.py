@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.utils import cgroups
+from finetune.utils import host_memory
 from finetune.utils.host_memory import host_bytes
 
 MIB = 2**20
@@ -15,7 +15,7 @@ VERSIONS = {
 def mount(monkeypatch, version, own, root, groups):
     """Lay out a hierarchy. `groups` has each folder's limit, usage and page cache, in MiB."""
     line, kind, unlimited = VERSIONS[version]
-    monkeypatch.setattr(cgroups, "PROC", Path())
+    monkeypatch.setattr(host_memory, "PROC", Path())
     Path("cgroup").write_text(f"5:pids:/elsewhere\n{line.format(own)}\n")
     Path("mountinfo").write_text(
         "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
@@ -47,4 +47,4 @@ def test_the_limit_of_a_container_counts(monkeypatch, version, own, root):
 
 def test_without_a_limit_the_hosts_free_memory_counts(monkeypatch):
     mount(monkeypatch, 2, "/user", "/", {"user": (None, 5, 0)})
-    assert (cgroups.free_bytes(), host_bytes() > 100 * MIB) == (None, True)
+    assert (host_memory.free_bytes(), host_bytes() > 100 * MIB) == (None, True)

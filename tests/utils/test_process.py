@@ -1,6 +1,6 @@
 import pytest
 
-from finetune.utils.settings import VARIABLES, request_expandable_segments
+from finetune.utils.process import VARIABLES, request_expandable_segments
 
 
 @pytest.mark.parametrize("variable", VARIABLES)
