@@ -16,7 +16,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from finetune.config import Config, apply_overrides
-from finetune.data.batch import IGNORED
+from finetune.data.batch import IGNORE_INDEX
 from finetune.models.lora import save_adapter, saved_weights, set_trained_tokens
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Trainer
@@ -49,7 +49,7 @@ def train(inputs: Inputs, with_rows: bool, folder: Path) -> float:
     state = {name: weight.detach() for name, weight in saved_weights(model).items()}
     save_adapter(model, state, config.model.name, folder)
     inputs.tokenizer.save_pretrained(folder)
-    return prepared.engine.evaluate(inputs.corpus.eval)["eval/loss"]
+    return prepared.runner.evaluate(inputs.corpus.eval)["eval/loss"]
 
 
 def count_stops(inputs: Inputs, folder: Path, answers: int, max_new_tokens: int) -> tuple[int, int]:
@@ -59,7 +59,7 @@ def count_stops(inputs: Inputs, folder: Path, answers: int, max_new_tokens: int)
     ends, stopped = inputs.data.end_tokens, 0
     examples = list(inputs.corpus.eval.examples)[:answers]
     for input_ids, labels in examples:
-        prompt = torch.tensor(input_ids[None, : np.argmax(labels != IGNORED)]).long()
+        prompt = torch.tensor(input_ids[None, : np.argmax(labels != IGNORE_INDEX)]).long()
         [whole] = model.generate(
             input_ids=prompt.to(model.device),
             attention_mask=torch.ones_like(prompt, device=model.device),

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from finetune.artifacts.checkpoint.saver import Saver, restore
-from finetune.artifacts.checkpoint.store import State, Store
+from finetune.artifacts.checkpoint.saver import CheckpointWriter, restore
+from finetune.artifacts.checkpoint.store import CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import state_bytes
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import random_corpus, random_model
@@ -33,8 +33,12 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
     corpus = random_corpus("full", config)
     model = random_model(shape, config, group.device)
     trainer = Trainer(config, corpus, prepare(config, corpus, model, group))
-    engine, history, store = trainer.engine, trainer.history, Store(folder / "checkpoints")
-    saver = Saver(store, 1, engine)
+    runner, history, store = (
+        trainer.runner,
+        trainer.history,
+        CheckpointStore(folder / "checkpoints"),
+    )
+    saver = CheckpointWriter(store, 1, runner)
 
     def step() -> float:
         start = time.perf_counter()
@@ -57,10 +61,10 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
         print(f"{label}: stall {stall_s:.2f} s over {len(steps)} steps, usually of {usual_s:.3f} s")
 
     def save(label: str) -> None:
-        beside(label, lambda: saver.save(State({}, {}, {}, None, engine.loss_scale, history)))
+        beside(label, lambda: saver.save(TrainState({}, {}, {}, None, runner.loss_scale, history)))
         print(f"  written in {saver.write_s:.1f} s")
 
-    size = state_bytes(engine) / GIB
+    size = state_bytes(runner) / GIB
     print(f"{device_name(group.device)}, {shape}: a checkpoint has {size:.1f} GiB")
     trainer.memory.metrics()
     save("straight from the device")
@@ -71,7 +75,7 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
     checkpoint = store.newest_whole()
     assert checkpoint
     verified = time.perf_counter()
-    restore(checkpoint, engine)
+    restore(checkpoint, runner)
     print(
         f"verified in {verified - start:.1f} s, restored in {time.perf_counter() - verified:.1f} s"
     )

@@ -24,8 +24,8 @@ DEFAULTS = [
 def train(config: Config, fp8: bool) -> str:
     inputs = load_inputs(config)
     prepared = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
-    model = prepared.engine.model
-    model.tune(replace(model.recipe, fp8=fp8))
+    model = prepared.runner.model
+    model.apply_kernels(replace(model.kernels, fp8=fp8))
     trainer = Trainer(config, replace(inputs.corpus, eval=Rows.of([])), prepared)
     trainer.train()
     checks = [record for record in trainer.history.records if "parity/tokens" in record]

@@ -32,10 +32,10 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Unanimous(Group):
-    def gather(self, value: Value) -> list[Value]:
-        return [value] * self.size
+    def all_gather(self, value: Value) -> list[Value]:
+        return [value] * self.world_size
 
-    def most(self, number: float) -> float:
+    def all_reduce_max(self, number: float) -> float:
         return number
 
 
@@ -64,10 +64,11 @@ def measure(shape: str, processes: int, overrides: list[str]) -> str:
     if prepared.checker:
         prepared.checker.check(first_rows(trainer.sampler.rows(2), config.parity.tokens, processes))
     trainer.train_step(2)
-    trainer.engine.evaluate(corpus.eval)
+    trainer.runner.evaluate(corpus.eval)
     return (
-        f"{device_name(device)}, {shape} as 1 of {processes}: {trainer.engine.shape.rows} rows at "
-        f"once; {setup:.1f} GiB allocated before step 1; {trainer.memory.metrics()}"
+        f"{device_name(device)}, {shape} as 1 of {processes}: "
+        f"micro-batches of {trainer.runner.shape.batch_size}; "
+        f"{setup:.1f} GiB allocated before step 1; {trainer.memory.metrics()}"
     )
 
 

@@ -13,8 +13,8 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from finetune.artifacts.export.provenance import Base, describe_origin
-from finetune.artifacts.export.save import Result, save_result
+from finetune.artifacts.export.provenance import Base, describe_provenance
+from finetune.artifacts.export.save import TrainedModel, save_result
 from finetune.config import apply_overrides
 from finetune.data.batch import Example
 from finetune.training.inputs import load_inputs
@@ -35,7 +35,7 @@ COMPILED_FP16 = (
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-SAVERS = {
+MEMORY_OPTIONS = {
     "lora": ("lora.rank=4", "lora.dropout=0.1"),
     "qlora": ("lora.rank=4", "model.quantization=nf4"),
     "bf16": ("train.weight_dtype=bf16",),
@@ -94,13 +94,15 @@ def save_trained(trainer, folder):
     inputs = load_inputs(config := trainer.config)
     base = Base(name=config.model.name, dtype="fp32", digest="")
     choices = dict.fromkeys(("precision", "block_precision"), "fp32")
-    origin = describe_origin(config, base, inputs.data, choices, trainer.history)
-    save_result(Result(trainer.engine.model.model, inputs.tokenizer, origin), Path(folder))
+    provenance = describe_provenance(config, base, inputs.data, choices, trainer.history)
+    save_result(
+        TrainedModel(trainer.runner.model.model, inputs.tokenizer, provenance), Path(folder)
+    )
 
 
 def spoil_gradients(trainer):
     """Until the returned hook is removed. It is on a vector, as matmuls add past any hook."""
-    vector = next(weight for weight in trainer.engine.model.parameters() if weight.ndim == 1)
+    vector = next(weight for weight in trainer.runner.model.parameters() if weight.ndim == 1)
     return vector.register_hook(lambda grad: grad * torch.nan)
 
 
@@ -192,8 +194,8 @@ def assert_matches_stock(keys):
     stock = load_stock(keys["model.name"])
     expected = stock_loss(stock, rows)
     expected.backward()
-    assert abs(trainer.engine.backward(rows) - expected.item()) < 1e-5
-    assert relative_error(flat_gradient(trainer.engine.model.model), flat_gradient(stock)) < 1e-4
+    assert abs(trainer.runner.backward(rows) - expected.item()) < 1e-5
+    assert relative_error(flat_gradient(trainer.runner.model.model), flat_gradient(stock)) < 1e-4
     return trainer
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from finetune.artifacts.checkpoint.store import Checkpoint, Store
+from finetune.artifacts.checkpoint.store import Checkpoint, CheckpointStore
 from finetune.artifacts.export import provenance
 from finetune.artifacts.export.integrity import find_damage
 from finetune.artifacts.history import History, MetricsFile
@@ -56,7 +56,7 @@ class RunFolder(ExitStack):
         self.path = Path(config.output).expanduser().absolute()
         self.model = self.path / "model"
         self.report = self.path / "report.html"
-        self.checkpoints = Store(self.path / "checkpoints")
+        self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.settings = resolved(config)
         self.config = self.stored_config(self.settings)
@@ -85,11 +85,11 @@ class RunFolder(ExitStack):
             self._stopping.touch()
 
     def require_shared(self, group: Group) -> None:
-        if group.size == 1:
+        if group.world_size == 1:
             return
-        probe = self.path / f".probe-{group.gather(secrets.token_hex(8))[0]}"
+        probe = self.path / f".probe-{group.all_gather(secrets.token_hex(8))[0]}"
         group.on_main(probe.touch)
-        seen = group.gather(probe.exists())
+        seen = group.all_gather(probe.exists())
         group.on_main(probe.unlink)
         if not all(seen):
             raise InputError(
@@ -120,7 +120,7 @@ class RunFolder(ExitStack):
     def holds_model_of(self, history: History) -> bool:
         """Return True if `model/` is whole, and is what the run saved at the end of `history`."""
         try:
-            saved = provenance.read_origin(self.model)
+            saved = provenance.read_provenance(self.model)
         except InputError:
             return False
         if not saved or saved.dtype or saved.kind == "merged model" or saved.step != history.step:
@@ -133,7 +133,7 @@ class RunFolder(ExitStack):
             return
         name = "model-damaged"
         with suppress(InputError):
-            if saved := provenance.read_origin(self.model):
+            if saved := provenance.read_provenance(self.model):
                 name = f"model-step-{saved.step}"
         kept = self.model.rename(durable.unused(self.path / name))
         log.info("output: the earlier model is now %s", kept)

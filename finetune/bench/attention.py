@@ -11,10 +11,10 @@ from finetune.bench.workload import Workload, random_corpus
 from finetune.config import Config, with_values
 from finetune.distributed import join_group
 from finetune.memory.allocator import release
-from finetune.models import family_of
+from finetune.models import wrap_model
 from finetune.models.load import empty_model
-from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.autotune import Trial
+from finetune.ops.attention import BACKENDS, AttentionSpec
+from finetune.ops.attention.autotune import Autotuner
 from finetune.utils.device import DTYPE_NAMES, dtype_of, resolve_precision
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,9 @@ def time_attention(
     """Every call has about as many tokens as the longest row. Only a right result gets a time."""
     device = join_group().device
     lengths = sorted(lengths or ATTENTION_LENGTHS[: None if device.type == "cuda" else 1])
-    model = family_of(empty_model(workload.architecture(config)))
+    model = wrap_model(empty_model(workload.architecture(config)))
     dtype = dtype_of(resolve_precision(config.train.precision, device))
-    group, times = model.heads // model.key_heads, []
+    group, times = model.num_heads // model.num_kv_heads, []
     for kind, examples in KINDS.items():
         for length in lengths:
             log.info("attention: %s rows of %d tokens", kind, length)
@@ -38,8 +38,10 @@ def time_attention(
             keys = {"data.max_length": length, "train.batch_size": rows, "train.steps": 4}
             corpus = random_corpus(examples, with_values(config, keys | {"data.packing": True}))
             shape = corpus.shape(rows)
-            problem = Problem(shape, model.heads, model.head_size, dtype, device, group=group)
-            trial = Trial(problem, corpus.train[:rows])
+            spec = AttentionSpec(
+                shape, model.num_heads, model.head_dim, dtype, device, gqa_groups=group
+            )
+            trial = Autotuner(spec, corpus.train[:rows])
             for name, backend in BACKENDS.items():
                 times.append(
                     {"rows": kind, "length": length} | trial.run(backend, True).figures(name)
@@ -49,9 +51,9 @@ def time_attention(
             release()
     return {
         "tokens": lengths[-1],
-        "heads": model.heads,
-        "key_heads": model.key_heads,
-        "head_size": model.head_size,
+        "heads": model.num_heads,
+        "key_heads": model.num_kv_heads,
+        "head_size": model.head_dim,
         "precision": DTYPE_NAMES[dtype],
         "times": times,
     }

@@ -15,12 +15,12 @@ from finetune.bench.options import Peer
 from finetune.bench.result import Result, summarize
 from finetune.bench.workload import Workload
 from finetune.config import Config, with_values
-from finetune.data.batch import BatchShape, Row, count_trained, micro_batches
+from finetune.data.batch import BatchShape, Row, count_trained_tokens, micro_batches
 from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
 from finetune.memory.allocator import MemoryMeter, release
-from finetune.models.hf_model import Plain
+from finetune.models.hf_model import BaselineCausalLM
 from finetune.models.lora import add_adapters
 from finetune.ops.kernels.matmul import emulate_if_missing
 from finetune.optim.adamw import allocate_state, learning_rate, make_adamw, set_learning_rate
@@ -73,7 +73,7 @@ class Loop:
         allocate_state(self.optimizer)
 
     def backward(self, rows: Sequence[Row], shape: BatchShape) -> Tensor:
-        total, trained = torch.zeros((), device=self.device), count_trained(rows)
+        total, trained = torch.zeros((), device=self.device), count_trained_tokens(rows)
         count = torch.tensor(trained, device=self.device)
         for batch, _ in micro_batches(rows, shape, self.device):
             parts = [part.clone() for part in batch[:3]]
@@ -113,7 +113,7 @@ def run_peer(config: Config, workload: Workload, started: float, peer: Peer) -> 
     corpus, loop = workload.corpus(config), Loop(config, workload, peer)
     size, searched_s = _best_size(loop, corpus)
     sampler, shape = Sampler(corpus.train, config.train), corpus.shape(size)
-    throughput = Throughput(Plain(loop.model), peak_flops(loop.device, loop.dtype))
+    throughput = Throughput(BaselineCausalLM(loop.model), peak_flops(loop.device, loop.dtype))
     memory, records, first_step_s = MemoryMeter(loop.device), [], 0.0
     for step in range(1, sampler.steps + 1):
         start = time.perf_counter()
@@ -141,14 +141,14 @@ def _best_size(loop: Loop, corpus: Corpus) -> tuple[int, float]:
     for power in range(loop.compiled, rows.bit_length()):
         shape = corpus.shape(2**power)
         try:
-            loop.backward(corpus.train[: shape.rows], shape).item()
+            loop.backward(corpus.train[: shape.batch_size], shape).item()
             start = time.perf_counter()
             warmed = warmed or start
-            loop.backward([*corpus.train[: shape.rows]] * PROBED_BATCHES, shape).item()
+            loop.backward([*corpus.train[: shape.batch_size]] * PROBED_BATCHES, shape).item()
         except torch.OutOfMemoryError:
             break
         each_s = (time.perf_counter() - start) / PROBED_BATCHES
-        step_s[shape.rows] = each_s * math.ceil(rows / shape.rows)
+        step_s[shape.batch_size] = each_s * math.ceil(rows / shape.batch_size)
     loop.optimizer.zero_grad()
     release()
     log.info("seconds a step by rows at once: %s", {n: round(s, 3) for n, s in step_s.items()})

@@ -10,7 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from finetune.bench.options import SHAPES
 from finetune.config import Config
-from finetune.data.batch import IGNORED, Example
+from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.data.examples import Examples
 from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.models.load import filled_model, load_architecture, load_model, require_finite_weights
@@ -100,7 +100,7 @@ def random_corpus(lengths: str, config: Config, vocabulary: int = 50304) -> Corp
                 )
             input_ids = random.integers(vocabulary, size=length, dtype=np.int32)
             labels = input_ids.copy()
-            labels[0] = IGNORED
+            labels[0] = IGNORE_INDEX
             made.append(Example(input_ids, labels))
             tokens += length
         return Examples.of(made)

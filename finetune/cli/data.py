@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune.config import Config, with_values
 from finetune.data.account import describe_changes, describe_check
-from finetune.data.batch import IGNORED, Example
+from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.data.examples import Examples
 from finetune.data.load import Loaded, load_data
 from finetune.data.packing.corpus import build_corpus
@@ -30,7 +30,7 @@ from finetune.utils.text import printable, table
 
 EXAMPLES_SHOWN = 3
 SPAN_CHARACTERS = 400
-MOST_BINS = 12
+MAX_BINS = 12
 BAR_WIDTH = 40
 _DUMPED_LINE = re.compile(rb'\{"input_ids": \[[\d, ]*\], "labels": \[[-\d, ]*\]\}\r?\n')
 GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
@@ -48,14 +48,14 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
     if dump:
         _dump(data, dump)
     training = data.sources[: len(config.data.train)]
-    lengths, row_length = data.train.lengths, corpus.shape(1).length
+    lengths, row_length = data.train.lengths, corpus.shape(1).seq_len
     stops = list(dict.fromkeys([*data.end_tokens, tokenizer.eos_token_id]))
     fills = corpus.train.lengths / row_length
     return {
         **{count.name: sum(source[count.name] for source in training) for count in fields(Tally)},
         "examples": len(lengths),
         "tokens": sum(source["tokens"] for source in training),
-        "trained_tokens": data.train.count_trained(),
+        "trained_tokens": data.train.count_trained_tokens(),
         "shortest": int(lengths.min()),
         "median": int(np.median(lengths)),
         "longest": int(lengths.max()),
@@ -84,7 +84,7 @@ def _shown(examples: Examples) -> Examples:
 def _spans(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     ids, spans, end, before = example.input_ids.tolist(), [], 0, ""
-    for trained, run in groupby((example.labels != IGNORED).tolist()):
+    for trained, run in groupby((example.labels != IGNORE_INDEX).tolist()):
         start, end = end, end + len(list(run))
         # With all before it, since a span decoded alone may lose its first space.
         text = decode(ids[:end])
@@ -96,7 +96,7 @@ def _spans(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[dict[st
 
 def _histogram(lengths: NDArray[np.int32]) -> list[dict[str, int]]:
     shortest, longest = int(lengths.min()), int(lengths.max())
-    width = 1 << ((longest - shortest) // MOST_BINS).bit_length()
+    width = 1 << ((longest - shortest) // MAX_BINS).bit_length()
     edges = range((shortest - 1) // width * width + 1, longest + width + 1, width)
     counts = np.histogram(lengths, edges)[0].tolist()
     return [

@@ -16,7 +16,7 @@ from finetune.utils.console import console_log, is_main_process
 from finetune.utils.errors import InputError, ParityError, RunError
 from finetune.utils.process import importing, request_expandable_segments
 from finetune.utils.signals import check_in
-from finetune.utils.text import gist, printable, to_json
+from finetune.utils.text import printable, shorten_text, to_json
 
 
 class Report(NamedTuple):
@@ -51,8 +51,8 @@ def _run(args: Namespace) -> tuple[int, str]:
             raise InputError(f"{name} runs as one process. Start it as: finetune {name} ...")
         if name not in TAKE_KEYS and args.overrides:
             raise InputError(
-                f"{name} takes no config keys, and {gist(args.overrides[0])} is left over. Put "
-                "text with spaces in quotes."
+                f"{name} takes no config keys, and {shorten_text(args.overrides[0])} is left "
+                "over. Put text with spaces in quotes."
             )
         expand_paths(args)
         found, render, exit_status = _COMMANDS[name](args)

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 
 from finetune.artifacts.export.hub import push, require_pushable
 from finetune.artifacts.export.integrity import require_whole
-from finetune.artifacts.export.provenance import FILE, Origin, read_origin
-from finetune.artifacts.export.save import Result, copy_result, save_result
+from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
+from finetune.artifacts.export.save import TrainedModel, copy_result, save_result
 from finetune.models.lora import merge_adapters
 from finetune.models.storage import block_linears
 from finetune.ops.kernels.dither import dithered
@@ -39,56 +39,61 @@ def export(
     elif public:
         raise InputError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
     stored = find_stored(source, best)
-    origin = _require_origin(stored) if isinstance(stored, Path) else None
+    provenance = _require_origin(stored) if isinstance(stored, Path) else None
     # An adapter's config names its base, so it is written anew if that has moved.
-    is_copy = origin and not (merge or dtype or (base_model and origin.kind == "adapter"))
+    is_copy = provenance and not (merge or dtype or (base_model and provenance.kind == "adapter"))
     if not target and not (hub_name and is_copy):
         raise InputError("export needs a folder to write. Add --to DIR.")
     if target:
         _prepare_target(target := target.resolve(), path_of(stored))
-    if origin and is_copy:
-        require_whole(path_of(stored), origin)
+    if provenance and is_copy:
+        require_whole(path_of(stored), provenance)
         if base_model:
             log.info("--base-model: this is a whole model, so its base is not loaded")
         if target:
-            copy_result(path_of(stored), _with_base(origin, base_model), target)
+            copy_result(path_of(stored), _with_base(provenance, base_model), target)
     else:
         assert target
-        origin = _write(stored, target, merge, dtype, base_model)
+        provenance = _write(stored, target, merge, dtype, base_model)
     target = target or path_of(stored)
     return {
         "source": str(path_of(stored)),
         "path": str(target),
-        "kind": origin.kind,
-        "dtype": origin.dtype,
-        "step": origin.step,
-        "eval_loss": origin.eval_loss.get(origin.step),
+        "kind": provenance.kind,
+        "dtype": provenance.dtype,
+        "step": provenance.step,
+        "eval_loss": provenance.eval_loss.get(provenance.step),
         "url": push(target, hub_name, public) if hub_name else None,
     }
 
 
 def _write(
     stored: Stored, target: Path, merge: bool, dtype: str | None, base_model: str | None
-) -> Origin:
-    model, tokenizer, origin = result = open_stored(stored, base_model)
-    assert origin
-    files, origin = companions_of(stored, result, base_model), _with_base(origin, base_model)
-    if merge and origin.kind == "adapter":
+) -> Provenance:
+    model, tokenizer, provenance = result = open_stored(stored, base_model)
+    assert provenance
+    files, provenance = (
+        companions_of(stored, result, base_model),
+        _with_base(provenance, base_model),
+    )
+    if merge and provenance.kind == "adapter":
         merge_adapters(model)
-        origin.kind, origin.dtype = "merged model", None
+        provenance.kind, provenance.dtype = "merged model", None
     elif merge:
         log.info("--merge: this is a whole model, so there is nothing to merge")
-    if dtype := dtype or origin.dtype:
-        _convert(model, dtype, origin.kind == "adapter")
-        origin.dtype = dtype
-    return save_result(Result(model, tokenizer, origin), target, files=files)
+    if dtype := dtype or provenance.dtype:
+        _convert(model, dtype, provenance.kind == "adapter")
+        provenance.dtype = dtype
+    return save_result(TrainedModel(model, tokenizer, provenance), target, files=files)
 
 
-def _with_base(origin: Origin, base_model: str | None) -> Origin:
+def _with_base(provenance: Provenance, base_model: str | None) -> Provenance:
     """Name the base model by its new place. A Hub name holds everywhere, and so it stays."""
-    if not base_model or not Path(origin.base.name).is_absolute():
-        return origin
-    return origin.model_copy(update={"base": origin.base.model_copy(update={"name": base_model})})
+    if not base_model or not Path(provenance.base.name).is_absolute():
+        return provenance
+    return provenance.model_copy(
+        update={"base": provenance.base.model_copy(update={"name": base_model})}
+    )
 
 
 def _convert(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
@@ -102,12 +107,12 @@ def _convert(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
         raise InputError("--dtype: some weights are too large for fp16. Use bf16 or fp32.")
 
 
-def _require_origin(folder: Path) -> Origin:
-    if not (origin := read_origin(folder)):
+def _require_origin(folder: Path) -> Provenance:
+    if not (provenance := read_provenance(folder)):
         raise InputError(
             f"{folder} holds no run, and no {FILE} of one. Give a run's output folder."
         )
-    return origin
+    return provenance
 
 
 def _prepare_target(target: Path, source: Path) -> None:

@@ -15,7 +15,7 @@ from finetune.config import Config, apply_overrides, with_values
 from finetune.config.schema import dotted_values
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.sampler import Sampler
-from finetune.models.load import load_architecture, positions_of
+from finetune.models.load import load_architecture, max_positions
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError
@@ -23,7 +23,7 @@ from finetune.utils.text import printable
 
 log = logging.getLogger(__name__)
 
-MOST_ROWS, FEWEST_STEPS_AN_EPOCH = 32, 40
+MAX_ROWS, MIN_STEPS_AN_EPOCH = 32, 40
 TOKENS_FOR_ONE_EPOCH = 10**7  # with fewer, there are two
 SHORTEST_ROW = 256
 EVALUATIONS = 8
@@ -61,7 +61,7 @@ def init(given: dict[str, Any], overrides: Sequence[str], target: Path) -> dict[
     def choose(values: dict[str, Any]) -> Config:
         return with_values(config, {key: v for key, v in values.items() if key not in named})
 
-    positions = positions_of(load_architecture(config.model.name)) or math.inf
+    positions = max_positions(load_architecture(config.model.name)) or math.inf
     config = choose({"data.max_length": min(config.data.max_length, positions)})
     inputs = load_inputs(config)
     kinds = {found["kind"] for source in inputs.data.sources for found in source["findings"]}
@@ -73,15 +73,15 @@ def init(given: dict[str, Any], overrides: Sequence[str], target: Path) -> dict[
     corpus, length = inputs.corpus, config.data.max_length
     tokens, shape = int(corpus.train.lengths.sum()), corpus.shape(1)
     # A small file of short examples would make too few rows, and so too few steps.
-    least = max(shape.longest_example, SHORTEST_ROW)
-    while shape.packed and tokens // length < FEWEST_STEPS_AN_EPOCH and length // 2 >= least:
+    least = max(shape.max_seqlen, SHORTEST_ROW)
+    while shape.packed and tokens // length < MIN_STEPS_AN_EPOCH and length // 2 >= least:
         length //= 2
     if (config := choose({"data.max_length": length})) != inputs.config:
         corpus = build_corpus(inputs.data.train, inputs.data.eval, config)
     rows = len(corpus.train)
-    size = 2 ** (max(rows // FEWEST_STEPS_AN_EPOCH, 1).bit_length() - 1)
+    size = 2 ** (max(rows // MIN_STEPS_AN_EPOCH, 1).bit_length() - 1)
     epochs = 1 if tokens >= TOKENS_FOR_ONE_EPOCH else 2
-    config = choose({"train.batch_size": min(size, MOST_ROWS), "train.epochs": epochs})
+    config = choose({"train.batch_size": min(size, MAX_ROWS), "train.epochs": epochs})
 
     plan = forecast(config, processes=1)
     memory = "It needs at least {needed_gib:.1f} GiB, and {memory_reason}.".format(**plan)

@@ -8,16 +8,16 @@ import torch
 
 from finetune.artifacts.report.summary import describe_path
 from finetune.config import Config, with_values
-from finetune.data.batch import Example, Row, count_trained, first_rows
-from finetune.distributed import Placement, join_group
+from finetune.data.batch import Example, Row, count_trained_tokens, first_rows
+from finetune.distributed import ParallelStrategy, join_group
 from finetune.memory.allocator import probe_allocator, release
-from finetune.memory.fit import choose_placement
+from finetune.memory.fit import choose_strategy
 from finetune.models.dropout import without_dropout
-from finetune.models.hf_model import Stock, usual_attention
+from finetune.models.hf_model import HFCausalLM, default_attention
 from finetune.ops.kernels.matmul import emulate_if_missing
 from finetune.parity.check import tails
 from finetune.parity.culprit import SWAPS, find_culprits
-from finetune.parity.metrics import Gradients, Parity, from_gradients
+from finetune.parity.metrics import Gradients, ParityResult, from_gradients
 from finetune.parity.reference import Reference
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.setup import equip, plan_placed, prepare, set_formats
@@ -27,7 +27,7 @@ from finetune.utils.text import table
 
 log = logging.getLogger(__name__)
 
-STOCK_FP16_GAIN = 1024.0
+STOCK_FP16_LOSS_SCALE = 1024.0
 
 
 def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, Any]:
@@ -48,8 +48,8 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
     longest = inputs.plan().checked_length
-    rows = tails(first_rows(corpus.train, tokens, group.size), longest)
-    examples, tokens = [example for row in rows for example in row], count_trained(rows)
+    rows = tails(first_rows(corpus.train, tokens, group.world_size), longest)
+    examples, tokens = [example for row in rows for example in row], count_trained_tokens(rows)
     half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
     stock_half = _stock_half(inputs, examples, DTYPES[half])
@@ -57,27 +57,27 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
 
     stock = inputs.load_model()
     prepared = prepare(config, corpus, stock, group)
-    engine, limits = prepared.engine, config.limits
+    runner, limits = prepared.runner, config.limits
     assert prepared.checker
     log.info("parity: running the reference")
-    reference = _set_aside(prepared.checker.reference.differentiate(examples), engine.placement)
+    reference = _set_aside(prepared.checker.reference.differentiate(examples), runner.strategy)
 
-    def measure(laid_out: Sequence[Row]) -> Parity:
-        engine.zero_grad()
-        with without_dropout(engine.model):
-            loss = engine.backward(laid_out)
-        return from_gradients((loss, engine.gradients()), reference, tokens, engine.placement)
+    def measure(laid_out: Sequence[Row]) -> ParityResult:
+        runner.zero_grad()
+        with without_dropout(runner.model):
+            loss = runner.backward(laid_out)
+        return from_gradients((loss, runner.gradients()), reference, tokens, runner.strategy)
 
-    def describe(parity: Parity) -> dict[str, Any]:
+    def describe(parity: ParityResult) -> dict[str, Any]:
         return parity.figures() | {"passed": not parity.faults(limits)}
 
-    beside = describe(from_gradients(stock_half, reference, tokens, engine.placement))
+    beside = describe(from_gradients(stock_half, reference, tokens, runner.strategy))
     del stock_half
     log.info("parity: running the fast path")
     parity = measure(rows)
     report = describe(parity) | {
         "faults": parity.faults(limits),
-        "stock": beside | {"precision": half, "attention": usual_attention(stock)},
+        "stock": beside | {"precision": half, "attention": default_attention(stock)},
         "choices": prepared.choices,
         "culprits": [],
         "trials": [],
@@ -90,7 +90,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         )
     if report["faults"]:
         offload = config.memory.offloads("activations")
-        finding = find_culprits(engine.model, rows, measure, limits, offload)
+        finding = find_culprits(runner.model, rows, measure, limits, offload)
         report["culprits"] = finding.culprits
         report["trials"] = [{"swapped": parts} | describe(p) for parts, p in finding.trials]
     return report
@@ -102,21 +102,25 @@ def _stock_half(
     """What a usual trainer computes: the checkpoint as it is, uncentred, SDPA, and autocast."""
     config, stock = inputs.config, inputs.load_model()
     planner = plan_placed(config, inputs.corpus, stock, inputs.group)
-    placement = choose_placement(planner, inputs.group)
-    set_formats(stock, config, placement.device, keep_originals=False)
-    usual = equip(Stock(stock), planner, placement, checked=True)
+    strategy = choose_strategy(planner, inputs.group)
+    set_formats(stock, config, strategy.device, keep_originals=False)
+    usual = equip(HFCausalLM(stock), planner, strategy, checked=True)
     assert usual
-    usual.model.set_attn_implementation(usual_attention(stock))
-    gain = STOCK_FP16_GAIN if dtype == torch.float16 else 1.0
-    with emulate_if_missing(dtype, placement.device):
-        loss, grads = usual.differentiate(examples, gain, dtype=dtype)
-    return _set_aside((loss, {name: grad.div_(gain) for name, grad in grads.items()}), placement)
+    usual.model.set_attn_implementation(default_attention(stock))
+    grad_scale = STOCK_FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
+    with emulate_if_missing(dtype, strategy.device):
+        loss, grads = usual.differentiate(examples, grad_scale, dtype=dtype)
+    return _set_aside(
+        (loss, {name: grad.div_(grad_scale) for name, grad in grads.items()}), strategy
+    )
 
 
-def _set_aside(side: tuple[float, Gradients], placement: Placement) -> tuple[float, Gradients]:
+def _set_aside(
+    side: tuple[float, Gradients], strategy: ParallelStrategy
+) -> tuple[float, Gradients]:
     """The device has room for one set of gradients."""
     loss, grads = side
-    return loss, grads if placement.sharded else {name: grad.cpu() for name, grad in grads.items()}
+    return loss, grads if strategy.sharded else {name: grad.cpu() for name, grad in grads.items()}
 
 
 def _quantization(
@@ -128,7 +132,7 @@ def _quantization(
     """Both sides are the reference, so no kernel has a part in this."""
     with reference.unquantized():
         exact = reference.differentiate(examples)
-        return from_gradients(quantized, exact, tokens, reference.placement).figures()
+        return from_gradients(quantized, exact, tokens, reference.strategy).figures()
 
 
 def render(report: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import torch
 from finetune.config import Config
 from finetune.data.batch import BatchShape
 from finetune.memory.allocator import available_bytes
-from finetune.memory.dims import Anatomy
+from finetune.memory.dims import ModelDims
 from finetune.memory.fit import (
     describe_room,
     list_suggestions,
@@ -18,7 +18,7 @@ from finetune.memory.fit import (
     within_limit,
 )
 from finetune.memory.planner import Hardware, Planner
-from finetune.models.load import empty_model, load_architecture, positions_of
+from finetune.models.load import empty_model, load_architecture, max_positions
 from finetune.utils.device import GIB, peak_flops, resolve_precision
 from finetune.utils.text import printable, table
 
@@ -28,10 +28,10 @@ ASSUMED_GIB = 80
 def plan_full_rows(config: Config, architecture: Any, hardware: Hardware) -> Planner:
     """For the worst data: examples that each fill a row."""
     length = config.data.max_length
-    longest = min(length, positions_of(architecture) or length)
+    longest = min(length, max_positions(architecture) or length)
     shape = BatchShape(1, length, longest, math.ceil(length / longest))
-    anatomy = Anatomy.of(empty_model(architecture), config)
-    planner = Planner(config, anatomy, architecture.dtype, hardware, shape, config.train.batch_size)
+    dims = ModelDims.of(empty_model(architecture), config)
+    planner = Planner(config, dims, architecture.dtype, hardware, shape, config.train.batch_size)
     require_supported(planner)
     return planner
 
@@ -51,7 +51,7 @@ def forecast(config: Config, processes: int) -> dict[str, Any]:
     parts = planner.estimate(plan)
     return {
         "model": config.model.name,
-        "weights": planner.anatomy.weights,
+        "weights": planner.dims.weights,
         "trained_weights": footprint.trained_weights,
         "memory_gib": (hardware.room or 0) / GIB,
         "memory_reason": describe_room(planner)
@@ -62,8 +62,8 @@ def forecast(config: Config, processes: int) -> dict[str, Any]:
         "precision": precision,
         "fits": planner.fits,
         "batch_size": config.train.batch_size,
-        "row_length": planner.shape.length,
-        "blocks": planner.anatomy.blocks,
+        "row_length": planner.shape.seq_len,
+        "blocks": planner.dims.blocks,
         **plan._asdict(),
         "checked_length": planner.checked_length if config.parity.every else 0,
         "estimate_gib": {k: v / GIB for k, v in (parts._asdict() | {"peak": parts.peak}).items()},

@@ -16,9 +16,9 @@ import yaml
 
 from finetune.utils.errors import InputError, first_line
 
-MOST_BYTES = 256 * 1024
-MOST_NESTING = 20
-MOST_VALUES = 50_000  # with every alias written out
+MAX_BYTES = 256 * 1024
+MAX_NESTING = 20
+MAX_VALUES = 50_000  # with every alias written out
 NULL = "tag:yaml.org,2002:null"
 # Web pages leave these where YAML needs a space: in the indentation, or after a dash or a key.
 _HARD_SPACE = re.compile(r"^ *+(- )?(-|[\w.]++:)? *+\xa0", re.MULTILINE)
@@ -67,14 +67,14 @@ def _require_bounded(text: str, source: str) -> None:
             values, deepest = values + held, max(deepest, len(unclosed) + levels)
         elif isinstance(event, yaml.ScalarEvent):
             values += 1
-        if deepest > MOST_NESTING:
+        if deepest > MAX_NESTING:
             raise InputError(
-                f"{origin}: nested deeper than the limit of {MOST_NESTING} levels. Flatten it."
+                f"{origin}: nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
             )
-        if values > MOST_VALUES:
+        if values > MAX_VALUES:
             raise InputError(
                 f"{origin}: with its aliases written out, this passes the limit of "
-                f"{MOST_VALUES:,} values. Use fewer aliases."
+                f"{MAX_VALUES:,} values. Use fewer aliases."
             )
 
 
@@ -158,7 +158,7 @@ def from_python(value: Any, key: str, origin: str) -> Any:
 def with_entry(mapping: Any, key: str, value: Any, origin: str) -> dict[str, Any]:
     """Return a copy of `mapping` with the entry that the dotted `key` names set to `value`."""
     path = key.removeprefix(f"{mapping_of(key)}.").split(".")
-    if not all(path) or len(path) > MOST_NESTING // 2:
+    if not all(path) or len(path) > MAX_NESTING // 2:
         raise InputError(f"{origin}: {key} names no variable. Write {mapping_of(key)}.NAME=VALUE.")
 
     def put(branch: Any, name: str, *rest: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from finetune.config import document
-from finetune.config.document import MOST_BYTES, NULL, compose, entries
+from finetune.config.document import MAX_BYTES, NULL, compose, entries
 from finetune.config.schema import Columns, Config, Source, dotted_keys
 from finetune.config.suggest import suggest
 from finetune.utils.errors import InputError
@@ -52,7 +52,7 @@ def load_config(
     """
     path = _find(name)
     settings: Settings = {}
-    root = compose(read_text(path, MOST_BYTES), str(path))
+    root = compose(read_text(path, MAX_BYTES), str(path))
     for key, setting in _walk(root, "", str(path)) if root else ():
         if key in settings:
             raise InputError(f"{setting.origin}: {key} is set twice. Keep one.")

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-IGNORED = -100
+IGNORE_INDEX = -100
 SAMPLED_TOKENS = 256
 TILE = 128  # the block of tokens that attention and matmul kernels work on
 
@@ -29,8 +29,8 @@ def count_tokens(rows: Sequence[Row]) -> int:
     return sum(len(example.input_ids) for row in rows for example in row)
 
 
-def count_trained(rows: Sequence[Row]) -> int:
-    return sum(int((example.labels[1:] != IGNORED).sum()) for row in rows for example in row)
+def count_trained_tokens(rows: Sequence[Row]) -> int:
+    return sum(int((example.labels[1:] != IGNORE_INDEX).sum()) for row in rows for example in row)
 
 
 def first_rows(rows: Sequence[Row], trained_tokens: int, fewest: int = 1) -> list[Row]:
@@ -38,7 +38,7 @@ def first_rows(rows: Sequence[Row], trained_tokens: int, fewest: int = 1) -> lis
     taken = []
     for row in rows:
         taken.append(row)
-        trained_tokens -= count_trained([row])
+        trained_tokens -= count_trained_tokens([row])
         if trained_tokens <= 0 and len(taken) >= fewest:
             break
     return taken
@@ -48,19 +48,21 @@ def first_rows(rows: Sequence[Row], trained_tokens: int, fewest: int = 1) -> lis
 class BatchShape:
     """Bounds that hold for every batch of a run, so that no tensor ever changes size."""
 
-    rows: int
-    length: int
-    longest_example: int
-    most_examples: int  # in one row
+    batch_size: int
+    seq_len: int
+    max_seqlen: int
+    max_examples_per_row: int  # in one row
 
     @property
     def packed(self) -> bool:
-        return self.most_examples > 1
+        return self.max_examples_per_row > 1
 
     @property
-    def most_segments(self) -> int:
+    def max_segments(self) -> int:
         """In one batch. A segment is an example, or a piece of padding no longer than one."""
-        return self.rows * (self.most_examples + math.ceil(self.length / self.longest_example))
+        return self.batch_size * (
+            self.max_examples_per_row + math.ceil(self.seq_len / self.max_seqlen)
+        )
 
 
 class Batch(NamedTuple):
@@ -72,11 +74,11 @@ class Batch(NamedTuple):
 
 
 def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Batch:
-    """Lay up to `shape.rows` rows out in the fixed shape. The rest is padding."""
-    block = np.zeros(SAMPLED_TOKENS + 4 * shape.rows * shape.length, np.int64)
-    input_ids, targets, positions, order = block[SAMPLED_TOKENS:].reshape(4, shape.rows, -1)
-    targets.fill(IGNORED)
-    padding = np.arange(shape.length) % shape.longest_example
+    """Lay up to `shape.batch_size` rows out in the fixed shape. The rest is padding."""
+    block = np.zeros(SAMPLED_TOKENS + 4 * shape.batch_size * shape.seq_len, np.int64)
+    input_ids, targets, positions, order = block[SAMPLED_TOKENS:].reshape(4, shape.batch_size, -1)
+    targets.fill(IGNORE_INDEX)
+    padding = np.arange(shape.seq_len) % shape.max_seqlen
     positions[:] = padding
     for index, row in enumerate(rows):
         end = 0
@@ -85,15 +87,15 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
             input_ids[index, start:end] = example.input_ids
             targets[index, start : end - 1] = example.labels[1:]
             positions[index, start:end] = np.arange(end - start)
-        positions[index, end:] = padding[: shape.length - end]
-    if len(trained := np.flatnonzero(targets != IGNORED)):
+        positions[index, end:] = padding[: shape.seq_len - end]
+    if len(trained := np.flatnonzero(targets != IGNORE_INDEX)):
         block[:SAMPLED_TOKENS] = trained[np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS]
-    order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORED)])
+    order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORE_INDEX)])
     whole = torch.from_numpy(block)
     if device.type == "cuda":
         whole = whole.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
     whole = whole.to(device, non_blocking=True)
-    parts = whole[SAMPLED_TOKENS:].view(4, shape.rows, -1)
+    parts = whole[SAMPLED_TOKENS:].view(4, shape.batch_size, -1)
     scored = parts[3].flatten()[: math.ceil(len(trained) / TILE) * TILE]
     return Batch(parts[0], parts[1], parts[2], whole[:SAMPLED_TOKENS], scored)
 
@@ -102,7 +104,7 @@ def micro_batches(
     rows: Sequence[Row], shape: BatchShape, device: torch.device, rank: int = 0, processes: int = 1
 ) -> Iterator[tuple[Batch, bool]]:
     """One process's, each with whether it is the last. All have as many, if need be of padding."""
-    stride = shape.rows * processes
+    stride = shape.batch_size * processes
     for start in range(0, len(rows), stride):
         own = rows[start + rank : start + stride : processes]
         yield collate(own, shape, device), start + stride >= len(rows)

@@ -7,7 +7,7 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.data.batch import IGNORED, Example, Row
+from finetune.data.batch import IGNORE_INDEX, Example, Row
 
 # An example is `length` tokens from `start`. If `lead` is not -1, the token there replaces the
 # first: a prompt that was cut keeps its BOS. The first `untrained` tokens are not trained.
@@ -37,7 +37,7 @@ class Examples:
         places["length"] = [len(example.input_ids) for example in examples]
         places["start"] = np.cumsum(places["length"]) - places["length"]
         places["lead"], places["untrained"] = -1, 1
-        marked = [mark(ids, labels != IGNORED) for ids, labels in examples]
+        marked = [mark(ids, labels != IGNORE_INDEX) for ids, labels in examples]
         return cls([np.concatenate([np.zeros(0, np.int32), *marked])], places)
 
     @property
@@ -47,7 +47,7 @@ class Examples:
     def take(self, which: NDArray[Any] | slice) -> Self:
         return replace(self, places=self.places[which])
 
-    def count_trained(self) -> int:
+    def count_trained_tokens(self) -> int:
         if self.train_all:
             return int(self.lengths.sum(dtype=np.int64)) - len(self)
         return sum(
@@ -64,8 +64,8 @@ class Examples:
         input_ids = unmark(marked)
         if lead >= 0:
             input_ids[0] = unmark(self.stores[source][lead])
-        labels = input_ids.copy() if self.train_all else np.where(marked < 0, IGNORED, marked)
-        labels[: 1 if self.train_all else untrained] = IGNORED
+        labels = input_ids.copy() if self.train_all else np.where(marked < 0, IGNORE_INDEX, marked)
+        labels[: 1 if self.train_all else untrained] = IGNORE_INDEX
         return Example(input_ids, labels)
 
     def __iter__(self) -> Iterator[Example]:

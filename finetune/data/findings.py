@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from finetune.utils.text import gist
+from finetune.utils.text import shorten_text
 
 MAX_SUBJECTS = 12  # of one kind; any further ones are counted together
 _OTHERS = "\0others"
@@ -109,7 +109,9 @@ class Findings:
 def describe_finding(finding: Finding, count: int, first: str) -> str:
     """`first` names the file and line of the first occurrence."""
     unit, what, fix = _MESSAGES[finding.kind]
-    subject = "(various others)" if finding.subject == _OTHERS else gist(finding.subject, 60)
+    subject = (
+        "(various others)" if finding.subject == _OTHERS else shorten_text(finding.subject, 60)
+    )
     switch = "Set the template's variable for thinking in data.template_kwargs"
     if finding.subject:
         switch = f"Set data.template_kwargs.{finding.subject}=true, and no record's to false"

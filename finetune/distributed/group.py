@@ -33,7 +33,7 @@ class Group:
 
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     channel: dist.ProcessGroup | None = None  # None for one process
 
     @property
@@ -42,27 +42,27 @@ class Group:
 
     def with_new_channel(self) -> Self:
         """For another thread, whose messages must not mix with this one's."""
-        if self.size == 1:
+        if self.world_size == 1:
             return self
         return replace(self, channel=dist.new_group(backend="gloo", timeout=PATIENCE))
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Each process's `value`, by rank."""
-        values = [value] * self.size
-        if self.size > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value, self.channel)
         return values
 
-    def most(self, number: float) -> float:
-        if self.size == 1:
+    def all_reduce_max(self, number: float) -> float:
+        if self.world_size == 1:
             return number
         largest = torch.tensor(number, dtype=torch.float64)
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.channel)
         return largest.item()
 
-    def take_turns(self, items: Sequence[Value]) -> tuple[Sequence[Value], int]:
+    def shard(self, items: Sequence[Value]) -> tuple[Sequence[Value], int]:
         """This process's share of `items`, and the size of the largest share."""
-        return items[self.rank :: self.size], math.ceil(len(items) / self.size)
+        return items[self.rank :: self.world_size], math.ceil(len(items) / self.world_size)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -70,15 +70,15 @@ class Group:
         failure: RunError | OSError | None = None
         # Once all are here, none can be waiting for a peer that is stuck elsewhere. So after a
         # signal the watchdog may let the body, and the wait for the slowest, take any time.
-        self.most(0)
+        self.all_reduce_max(0)
         with watchdog.saving():
             try:
                 yield
             except (RunError, OSError) as error:
-                if self.size == 1:
+                if self.world_size == 1:
                     raise
                 failure = error
-            failures = self.gather(failure)
+            failures = self.all_gather(failure)
         for rank, found in enumerate(failures):
             if found:
                 kind = type(found) if isinstance(found, RunError) else RunError
@@ -90,7 +90,7 @@ class Group:
         with self.together():
             if self.is_main:
                 result = work()
-        return self.gather(result)[0]
+        return self.all_gather(result)[0]
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class Group:
         try:
             yield
         except BaseException as error:
-            if self.size > 1 and not getattr(error, "is_shared", False):
+            if self.world_size > 1 and not getattr(error, "is_shared", False):
                 atexit.unregister(_leave)  # it could wait for a process that waits for this one
             lost = isinstance(error, RuntimeError) and "gloo" in str(error)
             if not lost and not isinstance(error, dist.DistError):
@@ -135,13 +135,13 @@ def _join() -> Group:
     # It has transformers wait for the other processes while loading, which only the main one does.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
-    neighbours, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-    if not on_cpu and neighbours > gpus and not dist.is_initialized():
+    local_world_size, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if not on_cpu and local_world_size > gpus and not dist.is_initialized():
         raise InputError(
-            f"{neighbours} processes were launched on a machine with {gpus} GPU(s). "
+            f"{local_world_size} processes were launched on a machine with {gpus} GPU(s). "
             f"Pass --num_processes {gpus} to accelerate launch."
         )
-    if not on_cpu and neighbours > 1:
+    if not on_cpu and local_world_size > 1:
         spare_shared_memory()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         watchdog.start()
@@ -154,7 +154,7 @@ def _join() -> Group:
             f"cannot join the other processes ({first_line(error)})\nStart them with accelerate "
             "launch. On several machines, set GLOO_SOCKET_IFNAME to the network that links them."
         ) from None
-    if (announced := os.environ.get("WORLD_SIZE", str(group.size))) != str(group.size):
+    if (announced := os.environ.get("WORLD_SIZE", str(group.world_size))) != str(group.world_size):
         raise InputError(
             f"WORLD_SIZE is {announced}, but no launcher has started this process. Start it with "
             "accelerate launch --multi_gpu, or unset WORLD_SIZE."

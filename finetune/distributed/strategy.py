@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune.distributed.group import Group, require_backend
-from finetune.models import Family
+from finetune.models import CausalLM
 from finetune.models.storage import blocks_of, owned_weights, while_running
 from finetune.utils.errors import InputError, RunError
 
@@ -34,7 +34,7 @@ def aliases(model: nn.Module) -> dict[int, nn.Parameter]:
     return {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in model.parameters()}
 
 
-class Placement:
+class ParallelStrategy:
     name: ClassVar[str] = "single"
     sharded: ClassVar[bool] = False
     # Whether work that ran out of memory can be tried again. Others would be left waiting for it.
@@ -44,7 +44,7 @@ class Placement:
         self.group = group
         self.device = group.device
 
-    def place(self, model: Family) -> None:
+    def place(self, model: CausalLM) -> None:
         """From the main process's model, and from those without weights that the others have."""
         require_same_tensors(model, self.group)
         self._receive(model.parameters(), model.buffers())
@@ -60,7 +60,7 @@ class Placement:
         for name, buffer in copy.named_buffers():
             buffer.data = placed[name].clone()
 
-    def wrap(self, model: Family) -> nn.Module:
+    def wrap(self, model: CausalLM) -> nn.Module:
         """What to call in training. Its gradients are the mean of all processes'."""
         return model
 
@@ -70,13 +70,13 @@ class Placement:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over the processes, in place."""
-        if self.group.size > 1:
+        if self.group.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def whole(self, sums: Tensor) -> Tensor:
         """From sums over what this process holds to those over the model, the same in all."""
-        return self.sum(sums) if self.sharded else self.sum(sums) / self.group.size
+        return self.sum(sums) if self.sharded else self.sum(sums) / self.group.world_size
 
     def combine(self, gradients: Iterable[Tensor]) -> None:
         """Make each process's gradients of a lent copy the sum of all processes'."""
@@ -96,15 +96,15 @@ class Placement:
                 )
                 torch.utils.swap_tensors(tensor, room)
             tensor.data = tensor.data.to(self.device).contiguous()
-            if self.group.size > 1:
+            if self.group.world_size > 1:
                 dist.broadcast(tensor.data, 0)
 
 
-class Replicated(Placement):
+class DDPStrategy(ParallelStrategy):
     name = "ddp"
     can_retry = False
 
-    def wrap(self, model: Family) -> nn.Module:
+    def wrap(self, model: CausalLM) -> nn.Module:
         require_backend(self.device)
         return DistributedDataParallel(
             model,
@@ -123,15 +123,15 @@ class Replicated(Placement):
             yield
 
 
-class Sharded(Placement):
+class FSDPStrategy(ParallelStrategy):
     name = "fsdp"
     sharded = True
     can_retry = False
 
-    def place(self, model: Family) -> None:
+    def place(self, model: CausalLM) -> None:
         require_same_tensors(model, self.group)
         require_backend(self.device)
-        mesh = init_device_mesh(self.device.type, (self.group.size,))
+        mesh = init_device_mesh(self.device.type, (self.group.world_size,))
         for part in (*_require_blocks(model), model):
             whole = [weight for weight in part.parameters() if not isinstance(weight, DTensor)]
             self._receive(whole, part.buffers())
@@ -157,7 +157,7 @@ class Sharded(Placement):
         return {name: on_host[id(tensor)] for name, tensor in state.items()}
 
 
-def _require_blocks(model: Family) -> list[nn.Module]:
+def _require_blocks(model: CausalLM) -> list[nn.Module]:
     if not (blocks := blocks_of(model)):
         raise InputError(
             f"distributed.strategy: fsdp finds no blocks to shard in a "
@@ -182,10 +182,10 @@ class _Spec(NamedTuple):
 
 def require_same_tensors(model: nn.Module, group: Group) -> None:
     """Raise on every rank unless all have the same weights and buffers, in the same order."""
-    if group.size == 1:
+    if group.world_size == 1:
         return
     _match_half_buffers(model, group)
-    main, *others = group.gather(_specs(model))
+    main, *others = group.all_gather(_specs(model))
     for rank, specs in enumerate(others, 1):
         for expected, found in zip_longest(main, specs, fillvalue="nothing"):
             if found != expected:
@@ -203,7 +203,7 @@ def _match_half_buffers(model: nn.Module, group: Group) -> None:
     embedding scale. The other ranks build the model in fp32.
     """
     buffers = dict(model.named_buffers())
-    for name, dtype in group.gather({name: b.dtype for name, b in buffers.items()})[0].items():
+    for name, dtype in group.all_gather({name: b.dtype for name, b in buffers.items()})[0].items():
         is_half = dtype in (torch.float16, torch.bfloat16)
         if is_half and name in buffers and buffers[name].dtype == torch.float32:
             buffers[name].data = buffers[name].data.to(dtype)

@@ -6,12 +6,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config import Config
-from finetune.models import family_of, lora
+from finetune.models import lora, wrap_model
 from finetune.models.lora.also_train import also_trained, weights_of
 from finetune.models.storage import block_linears, blocks_of, storable
 
 
-class Beside(NamedTuple):
+class ExtraTrainables(NamedTuple):
     """What a LoRA run trains beside its adapters. Sizes count weights."""
 
     matrices: int = 0  # of `lora.also_train`
@@ -38,14 +38,14 @@ class Beside(NamedTuple):
         )
 
 
-class Anatomy(NamedTuple):
+class ModelDims(NamedTuple):
     """Sizes count weights, not bytes."""
 
     fused: bool
-    layers: int
+    num_layers: int
     blocks: int  # the layers that can be recomputed or sharded
-    width: int
-    heads: int
+    hidden_size: int
+    num_heads: int
     query_width: int  # of all heads
     key_width: int
     mlp_width: int
@@ -61,12 +61,12 @@ class Anatomy(NamedTuple):
     outside_blocks: int
     adapted: int  # the inputs and outputs of the layers that LoRA would adapt
     adapted_inputs: int
-    beside: Beside
+    beside: ExtraTrainables
 
     @classmethod
     def of(cls, stock: PreTrainedModel, config: Config) -> Self:
         """Before the model is quantized or adapted."""
-        model = family_of(stock, config.train.fast_path)
+        model = wrap_model(stock, config.train.fast_path)
         sizes, weights = stock.config.get_text_config(), stock.num_parameters()
         blocks = [_count(block) for block in blocks_of(stock)]
         linears = {path: layer.weight.numel() for path, layer in block_linears(stock).items()}
@@ -75,13 +75,13 @@ class Anatomy(NamedTuple):
         in_full = weights_of(also_trained(stock, config.lora).values())
         return cls(
             fused=model.fused,
-            layers=model.layers,
+            num_layers=model.num_layers,
             blocks=len(blocks),
-            width=model.width,
-            heads=model.heads,
-            query_width=model.heads * model.head_size,
-            key_width=model.key_heads * model.head_size,
-            mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * model.width,
+            hidden_size=model.hidden_size,
+            num_heads=model.num_heads,
+            query_width=model.num_heads * model.head_dim,
+            key_width=model.num_kv_heads * model.head_dim,
+            mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * model.hidden_size,
             gated=any("gate" in path for path in linears),
             parallel=getattr(sizes, "use_parallel_residual", sizes.model_type == "gptj"),
             vocabulary=sizes.vocab_size,
@@ -94,12 +94,12 @@ class Anatomy(NamedTuple):
             outside_blocks=weights - sum(blocks),
             adapted=sum(sum(lora.features(layer)) for layer in adapted),
             adapted_inputs=sum(lora.features(layer)[0] for layer in adapted),
-            beside=Beside.of(stock, config),
+            beside=ExtraTrainables.of(stock, config),
         )
 
     @property
     def head(self) -> int:
-        return self.vocabulary * self.width
+        return self.vocabulary * self.hidden_size
 
 
 def _count(module: nn.Module) -> int:

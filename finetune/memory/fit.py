@@ -12,20 +12,20 @@ from transformers import PreTrainedModel
 
 from finetune.config import Config, with_values
 from finetune.data.packing.corpus import Corpus
-from finetune.distributed import Group, Placement
-from finetune.distributed.strategy import Replicated, Sharded
+from finetune.distributed import Group, ParallelStrategy
+from finetune.distributed.strategy import DDPStrategy, FSDPStrategy
 from finetune.memory.allocator import available_bytes
-from finetune.memory.dims import Anatomy
+from finetune.memory.dims import ModelDims
 from finetune.memory.planner import RESERVED, SHORTEST_CHECK, Hardware, Planner
 from finetune.utils.device import GIB, has_bf16, peak_flops, resolve_precision
 from finetune.utils.errors import InputError, RunError
-from finetune.utils.host_memory import host_bytes, neighbours
+from finetune.utils.host_memory import host_bytes, local_world_size
 from finetune.utils.text import table
 
 log = logging.getLogger(__name__)
 
 
-PLACEMENTS = {kind.name: kind for kind in (Placement, Replicated, Sharded)}
+STRATEGIES = {kind.name: kind for kind in (ParallelStrategy, DDPStrategy, FSDPStrategy)}
 
 
 def plan_run(
@@ -44,13 +44,13 @@ def plan_run(
         within_limit(_room(group), config),
         device.type == "cuda",
         resolve_precision(config.train.precision, device),
-        group.size,
+        group.world_size,
         parse_flag_from_env("ACCELERATE_USE_FSDP"),
         group.on_main(lambda: peak_flops(device)),
     )
-    anatomy = Anatomy.of(stock, config)
+    dims = ModelDims.of(stock, config)
     rows = min(config.train.batch_size, len(corpus.train))
-    planner = Planner(config, anatomy, published, hardware, corpus.shape(1), rows)
+    planner = Planner(config, dims, published, hardware, corpus.shape(1), rows)
     require_supported(planner)
     if not planner.fits:
         raise RunError(f"out of memory: {explain(planner, describe_room(planner))}").shared()
@@ -77,7 +77,7 @@ def require_supported(planner: Planner) -> None:
 
 
 def require_host_room(planner: Planner) -> None:
-    needed = planner.footprint.offloaded_bytes(planner.plans()[0]) * neighbours()
+    needed = planner.footprint.offloaded_bytes(planner.plans()[0]) * local_world_size()
     if needed > (free := host_bytes()):
         raise RunError(
             f"memory.offload: it needs {needed / GIB:.1f} GiB of host memory, and "
@@ -85,25 +85,29 @@ def require_host_room(planner: Planner) -> None:
         )
 
 
-def choose_placement(planner: Planner, group: Group) -> Placement:
+def choose_strategy(planner: Planner, group: Group) -> ParallelStrategy:
     name, why = planner.strategy
-    if name == Placement.name:
-        return Placement(group)
-    log.info("processes: %d, with %s, as %s", group.size, name, why)
+    if name == ParallelStrategy.name:
+        return ParallelStrategy(group)
+    log.info("processes: %d, with %s, as %s", group.world_size, name, why)
     batch_size = planner.config.train.batch_size
-    if idle := -batch_size % group.size:
+    if idle := -batch_size % group.world_size:
         log.warning(
             "train.batch_size: %d rows do not split evenly over %d processes. %d take no longer",
             batch_size,
-            group.size,
+            group.world_size,
             batch_size + idle,
         )
-    return PLACEMENTS[name](group)
+    return STRATEGIES[name](group)
 
 
 def _room(group: Group) -> int | None:
     """On the GPU that has the least. None on a CPU."""
-    return min(group.gather(available_bytes(group.device))) if group.device.type == "cuda" else None
+    return (
+        min(group.all_gather(available_bytes(group.device)))
+        if group.device.type == "cuda"
+        else None
+    )
 
 
 SUGGESTED_RANK = 16
@@ -112,7 +116,7 @@ QLORA = LORA | {"model.quantization": "nf4"}
 BF16, EIGHT_BIT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
 OFFLOAD = {"memory.offload": "all"}
 # Those that change the result least come first.
-SAVERS: tuple[tuple[dict[str, Any], str], ...] = (
+MEMORY_OPTIONS: tuple[tuple[dict[str, Any], str], ...] = (
     ({}, "the same result"),
     ({"distributed.strategy": "fsdp"}, "the same result"),
     ({"memory.offload": "optimizer"}, "the same result, slower"),
@@ -158,17 +162,17 @@ def _variants(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Planner]]
         for key, value in vars(getattr(config, section)).items()
     }
     unpinned = dict.fromkeys(("train.micro_batch_size", "memory.checkpointing"), "auto")
-    for saver, effect in SAVERS:
+    for saver, effect in MEMORY_OPTIONS:
         wanted = unpinned | saver | ({"lora.rank": config.lora.rank} if config.lora.rank else {})
         settings = {key: value for key, value in wanted.items() if current[key] != value}
         changed = replace(planner, config=with_values(config, settings))
         if _can_run(changed):
             yield settings, effect, changed
-    length = planner.shape.length // 2
+    length = planner.shape.seq_len // 2
     while length >= SHORTEST_CHECK:
         settings = {"data.max_length": length}
-        longest = min(length, planner.shape.longest_example)
-        shape = replace(planner.shape, length=length, longest_example=longest)
+        longest = min(length, planner.shape.max_seqlen)
+        shape = replace(planner.shape, seq_len=length, max_seqlen=longest)
         if (shorter := replace(planner, shape=shape)).fits:
             yield settings, "cuts longer examples", shorter
             return
@@ -177,9 +181,9 @@ def _variants(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Planner]]
 
 def _can_run(planner: Planner) -> bool:
     config, hardware = planner.config, planner.hardware
-    if planner.refusal or (planner.strategy[0] == "fsdp" and not planner.anatomy.blocks):
+    if planner.refusal or (planner.strategy[0] == "fsdp" and not planner.dims.blocks):
         return False
-    if config.lora.rank and not planner.anatomy.linears:
+    if config.lora.rank and not planner.dims.linears:
         return False
     return hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
 

@@ -9,8 +9,8 @@ import torch
 
 from finetune.config import Config
 from finetune.data.batch import BatchShape
-from finetune.memory.dims import Anatomy
-from finetune.memory.estimate import Estimate, Footprint, Plan
+from finetune.memory.dims import ModelDims
+from finetune.memory.estimate import MemoryEstimate, MemoryModel, MicroBatchPlan
 from finetune.models.storage import matrix_dtype
 
 # The share of the memory that a plan may fill by estimate. Several processes get no second try.
@@ -25,7 +25,7 @@ FP8_MULTIPLE = 16  # of every side of a matmul
 # Tokens times width that keep a GPU busy while the host launches the next kernels. More are no
 # faster. The bounds are in tokens.
 BUSY_ELEMENTS = 2**26
-FEWEST_BUSY_TOKENS, MOST_TOKENS = 16384, 65536
+MIN_BUSY_TOKENS, MAX_TOKENS = 16384, 65536
 # A micro-batch takes as long as the slower of two: the host, which launches each block's kernels,
 # and the GPU, which also passes over the weights once, at the price of some tokens.
 LAUNCH_S_PER_BLOCK, ADAPTED_LAUNCH_S_PER_BLOCK = 0.003, 0.006
@@ -48,7 +48,7 @@ class Planner:
     """All of it is arithmetic, so it needs no device and no weights."""
 
     config: Config
-    anatomy: Anatomy
+    dims: ModelDims
     published: torch.dtype | None  # the checkpoint's
     hardware: Hardware
     shape: BatchShape  # of one row
@@ -57,7 +57,7 @@ class Planner:
     @property
     def compiled(self) -> bool:
         wanted = self.config.train.compile
-        return self.hardware.on_gpu and self.anatomy.fused if wanted == "auto" else wanted
+        return self.hardware.on_gpu and self.dims.fused if wanted == "auto" else wanted
 
     @property
     def unshardable(self) -> str | None:
@@ -77,7 +77,7 @@ class Planner:
             return "single", "there is one process"
         if self.unshardable:
             return "ddp", f"{self.unshardable} rules fsdp out"
-        peak = self._footprint("ddp").estimate(Plan(1, 0), SHORTEST_CHECK).peak
+        peak = self._footprint("ddp").estimate(MicroBatchPlan(1, 0), SHORTEST_CHECK).peak
         if peak <= self._budget:
             return "ddp", "the model fits on one device"
         return "fsdp", "the model does not fit on one device"
@@ -85,11 +85,11 @@ class Planner:
     @property
     def refusal(self) -> str | None:
         """Why the settings cannot work on this model, in any amount of memory."""
-        config, anatomy = self.config, self.anatomy
+        config, dims = self.config, self.dims
         checkpointing = config.memory.checkpointing
         if config.model.quantization != "none" and not config.lora.rank:
             return "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
-        if config.train.weight_dtype == "bf16" and not anatomy.storable:
+        if config.train.weight_dtype == "bf16" and not dims.storable:
             return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
         if self.hardware.precision == "fp8" and (need := self._fp8_lacks):
             return f"train.precision: fp8 needs {need}. Use auto."
@@ -98,12 +98,12 @@ class Planner:
                 f"{self.unshardable}: fsdp needs all of a block's weights in one dtype, and biases "
                 "and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
             )
-        if checkpointing != "auto" and checkpointing > anatomy.blocks:
+        if checkpointing != "auto" and checkpointing > dims.blocks:
             return (
-                f"memory.checkpointing: the model has {anatomy.blocks} blocks to recompute. "
+                f"memory.checkpointing: the model has {dims.blocks} blocks to recompute. "
                 "Use auto, or at most that number."
             )
-        if config.memory.offload == "activations" and not (checkpointing and anatomy.blocks):
+        if config.memory.offload == "activations" and not (checkpointing and dims.blocks):
             return (
                 "memory.offload: the activations that it moves are the inputs of recomputed "
                 "blocks, and there are none. Set memory.checkpointing=auto, or memory.offload=none."
@@ -112,45 +112,53 @@ class Planner:
 
     @property
     def _fp8_lacks(self) -> str | None:
-        model = self.anatomy
+        model = self.dims
         if self.config.lora.rank:
             return "matrices that are trained, which LoRA's base is not"
         if not model.fused:
             return "a model on the fast path, and this one runs its own forward"
-        sizes = model.width, model.mlp_width, model.query_width, model.key_width, self.shape.length
+        sizes = (
+            model.hidden_size,
+            model.mlp_width,
+            model.query_width,
+            model.key_width,
+            self.shape.seq_len,
+        )
         if any(size % FP8_MULTIPLE for size in sizes):
             return f"data.max_length and the model's widths to be multiples of {FP8_MULTIPLE}"
         return None
 
     @cached_property
-    def footprint(self) -> Footprint:
+    def footprint(self) -> MemoryModel:
         return self._footprint(self.strategy[0])
 
     @cached_property
     def checked_length(self) -> int:
         """The tokens of an example that a parity check has room for."""
-        length = self.shape.longest_example
+        length = self.shape.max_seqlen
         while length // 2 >= SHORTEST_CHECK:
-            parts = self.footprint.estimate(Plan(1, 0), length)
+            parts = self.footprint.estimate(MicroBatchPlan(1, 0), length)
             if parts._replace(activations=0).peak <= self._budget:
                 break
             length //= 2
         return length
 
-    def estimate(self, plan: Plan) -> Estimate:
+    def estimate(self, plan: MicroBatchPlan) -> MemoryEstimate:
         return self.footprint.estimate(plan, self.checked_length)
 
     @cached_property
-    def smallest(self) -> Plan:
-        return Plan(min(self._sizes()), max(self._recomputed()))
+    def smallest(self) -> MicroBatchPlan:
+        return MicroBatchPlan(min(self._sizes()), max(self._recomputed()))
 
     @property
     def fits(self) -> bool:
         return RESERVED * self.estimate(self.smallest).peak <= (self.hardware.room or math.inf)
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[MicroBatchPlan]:
         """Each is smaller than the one before, and the last is the smallest there is."""
-        every = [Plan(size, blocks) for size in self._sizes() for blocks in self._recomputed()]
+        every = [
+            MicroBatchPlan(size, blocks) for size in self._sizes() for blocks in self._recomputed()
+        ]
         chosen, most = [], math.inf
         for plan in sorted(every, key=self.cost):
             parts = self.estimate(plan)
@@ -159,14 +167,14 @@ class Planner:
                 most = STEP_DOWN * parts.activations
         return list(dict.fromkeys([*chosen, self.smallest]))
 
-    def cost(self, plan: Plan) -> float:
+    def cost(self, plan: MicroBatchPlan) -> float:
         """A step's seconds, roughly. A short last micro-batch is padded, and costs as much."""
-        model, frozen = self.anatomy, bool(self.config.lora.rank)
-        passes = model.layers + plan.checkpointing
+        model, frozen = self.dims, bool(self.config.lora.rank)
+        passes = model.num_layers + plan.checkpointing
         host = passes * (ADAPTED_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK)
-        tokens = plan.micro_batch_size * self.shape.length
+        tokens = plan.micro_batch_size * self.shape.seq_len
         tokens += TOKENS_PER_WEIGHT_BYTE * self.footprint.matrices.itemsize
-        per_token = (4 if frozen else 6) * (model.layers * model.largest_block + model.head)
+        per_token = (4 if frozen else 6) * (model.num_layers * model.largest_block + model.head)
         per_token += 2 * plan.checkpointing * model.largest_block
         device = tokens * per_token / (USUAL_MFU * (self.hardware.flops or USUAL_FLOPS))
         # The two never overlap fully.
@@ -181,13 +189,13 @@ class Planner:
         can_retry = self.hardware.processes == 1 and self.config.memory.preallocate
         return (FULL if can_retry else FULL_WITHOUT_RETRY) * (self.hardware.room or math.inf)
 
-    def _footprint(self, strategy: str) -> Footprint:
+    def _footprint(self, strategy: str) -> MemoryModel:
         matrices = matrix_dtype(self.config, self.published)
-        return Footprint(
+        return MemoryModel(
             self.config,
-            self.anatomy,
+            self.dims,
             torch.float32 if strategy == "fsdp" else matrices,
-            self.shape.length,
+            self.shape.seq_len,
             self.hardware.precision,
             self.compiled,
             self.hardware.on_gpu,
@@ -200,13 +208,13 @@ class Planner:
             return [min(wanted, self._own_rows)]
         if not self.hardware.on_gpu:
             return [1]
-        tokens = min(max(BUSY_ELEMENTS // self.anatomy.width, FEWEST_BUSY_TOKENS), MOST_TOKENS)
-        sizes = range(1, min(max(tokens // self.shape.length, 1), self._own_rows) + 1)
+        tokens = min(max(BUSY_ELEMENTS // self.dims.hidden_size, MIN_BUSY_TOKENS), MAX_TOKENS)
+        sizes = range(1, min(max(tokens // self.shape.seq_len, 1), self._own_rows) + 1)
         # Of those that need as many micro-batches, the smallest.
         return sorted({math.ceil(self._own_rows / math.ceil(self._own_rows / s)) for s in sizes})
 
     def _recomputed(self) -> range:
-        wanted, blocks = self.config.memory.checkpointing, self.anatomy.blocks
+        wanted, blocks = self.config.memory.checkpointing, self.dims.blocks
         if wanted == "auto":
             # Sharded blocks that kept their rounded weights would add up to a whole model.
             if not (self.strategy[0] == "fsdp" and self.footprint.rounded_weights):

@@ -9,11 +9,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from finetune.models.causal_lm import Recipe
+from finetune.models.causal_lm import KernelConfig
 from finetune.models.linear import Matmul, Projection
-from finetune.models.specs.base import Parts, normalize
-from finetune.ops.attention import Backend
-from finetune.ops.kernels.rope import Heads, RotarySplit, rotate
+from finetune.models.specs.base import BlockModules, normalize
+from finetune.ops.attention import AttentionBackend
+from finetune.ops.kernels.rope import QKVLayout, SplitQKVRoPE, rotate
 from finetune.utils.device import has_triton, is_hopper
 
 
@@ -24,42 +24,46 @@ class FusedBlock(GradientCheckpointingLayer):
     autocast: the compiler applies the caller's autocast to the whole backward pass.
     """
 
-    def __init__(self, stock: nn.Module, parts: Parts, heads: Heads) -> None:
+    def __init__(self, stock: nn.Module, parts: BlockModules, heads: QKVLayout) -> None:
         super().__init__()
         for name, module in stock.named_children():
             self.add_module(name, module)
         self.parts = parts
         self.heads = heads
 
-    def tune(self, recipe: Recipe, backend: Backend, split: RotarySplit) -> None:
-        parts, problem = self.parts, backend.problem
+    def apply_kernels(
+        self, kernels: KernelConfig, backend: AttentionBackend, split: SplitQKVRoPE
+    ) -> None:
+        parts, spec = self.parts, backend.spec
         self.backend = backend
         self.split = split
-        self.compiled = recipe.compiled
+        self.compiled = kernels.compiled
         # Kept for the backward pass, the rounded weights of all blocks would be a whole model.
         is_narrow = any(weight.dtype != torch.float32 for weight in self.parameters())
-        self.keeps_rounded = not (recipe.sharded or is_narrow)
-        usual = Matmul(recipe.dtype, recipe.compiled and not self.keeps_rounded, recipe.in_place)
+        self.keeps_rounded = not (kernels.sharded or is_narrow)
+        usual = Matmul(kernels.dtype, kernels.compiled and not self.keeps_rounded, kernels.in_place)
         attention, mlp = (
-            replace(usual, dtype=dtype, fp8=recipe.fp8 and dtype == torch.bfloat16)
-            for dtype in (problem.dtype, recipe.mlp_dtype)
+            replace(usual, dtype=dtype, fp8=kernels.fp8 and dtype == torch.bfloat16)
+            for dtype in (spec.dtype, kernels.mlp_dtype)
         )
         self.qkv, self.out = Projection(parts.qkv, attention), Projection([parts.out], attention)
         self.up, self.down = Projection(parts.up, mlp), Projection([parts.down], mlp)
-        self.gelu_fit = self._fit_for_gelu_kernel(problem.device)
+        self.gelu_fit = self._fit_for_gelu_kernel(spec.device)
         is_swiglu = len(parts.up) == 2 and isinstance(parts.activation, SiLUActivation)
         self.swiglu = None
-        if is_swiglu and recipe.compiled and has_triton(problem.device):
+        if is_swiglu and kernels.compiled and has_triton(spec.device):
             from finetune.ops.kernels.swiglu_triton import swiglu
 
             self.swiglu = swiglu
         # Where a constant in the QKV output matters. In unturned keys, softmax ignores it.
         heads = self.heads
-        matters = torch.ones((heads.queries + 2 * heads.keys) * heads.size, device=problem.device)
-        heads.views(matters)[1][:, heads.turned :] = 0
+        matters = torch.ones(
+            (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim, device=spec.device
+        )
+        heads.views(matters)[1][:, heads.rotary_dim :] = 0
         self.register_buffer("matters", matters, persistent=False)
         self._compiled_call_impl = None
-        if recipe.compiled:
+        if kernels.compiled:
             self.compile(fullgraph=True, dynamic=False)
 
     def projections(self) -> tuple[Projection, ...]:
@@ -100,7 +104,7 @@ class FusedBlock(GradientCheckpointingLayer):
             )
         else:
             query, key, value = self.split(qkv, *tables, heads)
-        dropout = self.backend.problem.dropout if parts.attention.training else 0.0
+        dropout = self.backend.spec.dropout if parts.attention.training else 0.0
         return self.out(self.backend.attend(query, key, value, layout, dropout).flatten(2))
 
     def _mlp(self, normed: Tensor, sample: Tensor | None) -> Tensor:

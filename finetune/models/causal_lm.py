@@ -10,26 +10,26 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, BatchShape
-from finetune.ops.attention import Backend
-from finetune.ops.kernels.cross_entropy import Scores
+from finetune.ops.attention import AttentionBackend
+from finetune.ops.kernels.cross_entropy import LossOutput
 
 Part = Literal["attention", "mlp"]  # of a block
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelConfig:
     """What a model runs with. The search for a culprit changes one part at a time."""
 
     attention: str
-    backend: Backend  # its problem holds the batch's shape and the dtype of the attention's matmuls
+    backend: AttentionBackend
     mlp_dtype: torch.dtype
     dtype: torch.dtype  # of all other matmuls
     compiled: bool
     sharded: bool = False  # then a weight must not outlive its block's forward pass
     in_place: bool = False  # matmuls add to the weights' gradients, which no hook then sees
     fp8: bool = False  # for those of the blocks' matmuls that would be in bf16
-    stock_rotary: bool = False
-    stock_loss: bool = False
+    reference_rope: bool = False
+    reference_loss: bool = False
 
 
 class Rounding(NamedTuple):
@@ -40,23 +40,23 @@ class Rounding(NamedTuple):
     largest: float  # the largest value that enters or leaves a matmul of that part
 
 
-class Family(nn.Module, ABC):
+class CausalLM(nn.Module, ABC):
     """The root module. It holds a stock model, and scores a batch with it."""
 
     # Whether it has kernels of ours. If so, `train.compile: auto` compiles it on a GPU.
     fused: ClassVar[bool]
     centres: ClassVar[bool] = False  # whether `centre` changes weights
-    recipe: Recipe
+    kernels: KernelConfig
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
         config = model.config.get_text_config()
-        self.layers: int = config.num_hidden_layers
-        self.width: int = config.hidden_size
-        self.heads: int = getattr(config, "num_attention_heads", 1)
-        self.key_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
-        self.head_size: int = getattr(config, "head_dim", None) or self.width // self.heads
+        self.num_layers: int = config.num_hidden_layers
+        self.hidden_size: int = config.hidden_size
+        self.num_heads: int = getattr(config, "num_attention_heads", 1)
+        self.num_kv_heads: int = getattr(config, "num_key_value_heads", None) or self.num_heads
+        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.num_heads
         self.attention_dropout: float = getattr(config, "attention_dropout", 0.0)
 
     @abstractmethod
@@ -76,12 +76,12 @@ class Family(nn.Module, ABC):
         return None
 
     def fuse(self) -> None:
-        """Swap in code of ours. Call once, on the weights as they will be stored, before `tune`
-        and before any hook is put on the modules.
+        """Swap in code of ours. Call once, on the weights as they will be stored, before
+        `apply_kernels` and before any hook is put on the modules.
         """
 
     @abstractmethod
-    def tune(self, recipe: Recipe) -> str:
+    def apply_kernels(self, kernels: KernelConfig) -> str:
         """Put the model on the fast path, and say what was done. May be called again."""
 
     def weights_fixed(self) -> AbstractContextManager[None]:
@@ -89,5 +89,5 @@ class Family(nn.Module, ABC):
         return nullcontext()
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Scores:
+    def forward(self, batch: Batch) -> LossOutput:
         """Score `batch` in the recipe's precision."""

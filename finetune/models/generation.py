@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from finetune.models.load import positions_of
+from finetune.models.load import max_positions
 
 CONTEXT_TOKENS = 8  # decoded with an answer, which alone might lose its first space
 
@@ -24,7 +24,7 @@ def answer(
     tokenizer: PreTrainedTokenizerBase,
     prompt: list[int],
     device: torch.device,
-    most_tokens: int,
+    max_new_tokens: int,
     ends: set[int],
     temperature: float = 0.0,
     write: Callable[[str], Any] = len,
@@ -48,11 +48,11 @@ def answer(
         written = max(written, len(whole))
         return torch.tensor([stops(new[-1] in ends)], device=sequences.device)
 
-    room = (positions_of(model.config) or len(prompt) + most_tokens) - len(prompt)
+    room = (max_positions(model.config) or len(prompt) + max_new_tokens) - len(prompt)
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
     # The model's own settings would fill in for any that are left out, such as a penalty.
     own = model.generation_config
-    model.generation_config = GenerationConfig(max_new_tokens=min(most_tokens, room), **sampling)
+    model.generation_config = GenerationConfig(max_new_tokens=min(max_new_tokens, room), **sampling)
     try:
         ids = torch.tensor([prompt], device=device)
         sequences = model.eval().generate(

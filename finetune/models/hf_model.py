@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.data.batch import Batch
-from finetune.models.causal_lm import Family, Recipe
+from finetune.models.causal_lm import CausalLM, KernelConfig
 from finetune.models.linear import Matmul, Projection
 from finetune.models.load import filled_model
 from finetune.models.specs.base import hooked
 from finetune.models.storage import LINEARS, blocks_of
 from finetune.ops.attention import BACKENDS
-from finetune.ops.kernels.cross_entropy import Scores, logits_loss
+from finetune.ops.kernels.cross_entropy import LossOutput, logits_loss
 from finetune.utils.errors import InputError
 
 
-def usual_attention(model: PreTrainedModel) -> str:
+def default_attention(model: PreTrainedModel) -> str:
     # transformers' SDPA path drops a soft cap on the scores without a word.
     capped = getattr(model.config, "attn_logit_softcapping", None)
     return "sdpa" if model._supports_sdpa and not capped else "eager"
@@ -32,12 +32,12 @@ def _run_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
     return Projection([layer], Matmul(dtype))(inputs)
 
 
-class Stock(Family):
+class HFCausalLM(CausalLM):
     fused = False
     runs_adapters = True  # or else peft does, where it can
 
     def refusals(self) -> dict[str, str]:
-        own = dict.fromkeys((usual_attention(self.model), "eager"))
+        own = dict.fromkeys((default_attention(self.model), "eager"))
         kind = self.model.config.model_type
         reason = f"this {kind} model runs with its own {' or '.join(own)} attention"
         return {name: reason for name in BACKENDS if name not in own}
@@ -54,24 +54,24 @@ class Stock(Family):
             ):
                 module.forward = partial(_run_linear, module)
 
-    def tune(self, recipe: Recipe) -> str:
-        self.model.set_attn_implementation(recipe.attention)
-        packed = recipe.backend.problem.shape.packed
-        self.recipe = replace(recipe, dtype=torch.float32)
-        if packed and leaks(self.eval()._logits, recipe.backend.problem.device):
+    def apply_kernels(self, kernels: KernelConfig) -> str:
+        self.model.set_attn_implementation(kernels.attention)
+        packed = kernels.backend.spec.shape.packed
+        self.kernels = replace(kernels, dtype=torch.float32)
+        if packed and leaks(self.eval()._logits, kernels.backend.spec.device):
             raise InputError(
                 f"data.packing: a {self.model.config.model_type} model lets packed examples see "
                 "each other. Set data.packing=false."
             ).shared()
-        self.recipe = recipe
-        if recipe.compiled:
+        self.kernels = kernels
+        if kernels.compiled:
             for block in blocks_of(self.model):
                 block.compile(dynamic=False)
         apart = ", which keeps packed examples apart" if packed else ""
-        return f"the model's own forward with its {recipe.attention} attention{apart}"
+        return f"the model's own forward with its {kernels.attention} attention{apart}"
 
-    def forward(self, batch: Batch) -> Scores:
-        dtype = self.recipe.dtype
+    def forward(self, batch: Batch) -> LossOutput:
+        dtype = self.kernels.dtype
         # transformers masks across examples where positions restart, given no mask and no cache.
         with torch.autocast(batch.input_ids.device.type, dtype, enabled=dtype != torch.float32):
             output = self.model(
@@ -87,7 +87,7 @@ class Stock(Family):
         return outputs[0].logits
 
 
-class Plain(Stock):
+class BaselineCausalLM(HFCausalLM):
     """Any model with `train.fast_path=false`."""
 
     runs_adapters = False

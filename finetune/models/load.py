@@ -70,7 +70,7 @@ def load_architecture(name: str) -> PreTrainedConfig:
     return architecture
 
 
-def positions_of(architecture: PreTrainedConfig) -> int | None:
+def max_positions(architecture: PreTrainedConfig) -> int | None:
     """The most tokens that the model takes, if it says."""
     return getattr(architecture.get_text_config(), "max_position_embeddings", None)
 

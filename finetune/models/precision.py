@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finetune.models.causal_lm import Family, Part, Rounding
-from finetune.models.specs.base import Parts, hooked
+from finetune.models.causal_lm import CausalLM, Part, Rounding
+from finetune.models.specs.base import BlockModules, hooked
 from finetune.utils.device import dtype_of
 from finetune.utils.errors import InputError, RunError
 
@@ -20,16 +20,16 @@ _LADDER: tuple[tuple[Part, str, str], ...] = (
 # A run's precision, and another that its blocks can have.
 _MIXES = (("bf16", FP16_ATTENTION), ("bf16", "fp16"), ("fp8", FP16_ATTENTION))
 # Through QKV, freshly initialised models stay well under this, and Pythia is well over it.
-MOST_MISPLACED = 0.005
+MAX_MISPLACED = 0.005
 # An eighth of fp16's largest number, which leaves room for other data and for training.
 FP16_SAFE = 8192
 PROOF_TOKENS = 256
 # Several times the fp32 rounding of a model whose offsets are still in place.
-MOST_LOSS_CHANGE = 0.002
+MAX_LOSS_CHANGE = 0.002
 
 
 @torch.no_grad()
-def centre(model: Family, input_ids: Tensor) -> str:
+def centre(model: CausalLM, input_ids: Tensor) -> str:
     """The reference shares the centred weights, so centring is checked here, by itself."""
     if not model.centres:
         return model.centre(input_ids)
@@ -37,7 +37,7 @@ def centre(model: Family, input_ids: Tensor) -> str:
     before = model.model(proof, labels=proof, use_cache=False).loss.item()
     done = model.centre(input_ids)
     after = model.model(proof, labels=proof, use_cache=False).loss.item()
-    if abs(after - before) > MOST_LOSS_CHANGE:
+    if abs(after - before) > MAX_LOSS_CHANGE:
         raise RunError(
             f"centring changed the loss from {before:.4f} to {after:.4f}, and should not. "
             "Set train.fast_path=false to train this model as it is."
@@ -46,7 +46,7 @@ def centre(model: Family, input_ids: Tensor) -> str:
 
 
 def choose_block_precision(
-    model: Family, wanted: str, precision: str, input_ids: Tensor
+    model: CausalLM, wanted: str, precision: str, input_ids: Tensor
 ) -> tuple[str, str]:
     """The blocks' precision and the reason. `wanted` is `train.block_precision`."""
     if wanted == precision or (wanted == "auto" and precision not in ("bf16", "fp8")):
@@ -75,7 +75,7 @@ def block_dtypes(block_precision: str) -> tuple[torch.dtype, torch.dtype]:
     return dtype_of(block_precision), dtype_of(block_precision)
 
 
-def _measure(model: Family, input_ids: Tensor, usual: str) -> tuple[str, str]:
+def _measure(model: CausalLM, input_ids: Tensor, usual: str) -> tuple[str, str]:
     """fp16 draws more power than bf16, which slows a GPU, so a part gets it only if it must."""
     chosen, findings = usual, []
     for part, name, cure in _LADDER:
@@ -84,13 +84,13 @@ def _measure(model: Family, input_ids: Tensor, usual: str) -> tuple[str, str]:
             return chosen, "as the model runs its own forward"
         findings.append(f"{rounding.misplaced:.2%} through {name} (worst: layer {rounding.layer})")
         found = f"bf16 misplaces attention by {' and by '.join(findings)}"
-        if rounding.misplaced <= MOST_MISPLACED:
+        if rounding.misplaced <= MAX_MISPLACED:
             break
         if rounding.largest > FP16_SAFE:
             overflow = f"values of {rounding.largest:,.0f} there would overflow fp16"
             return chosen, f"although {found}: {overflow}"
         chosen = cure
-    return chosen, f"as {found}, and {MOST_MISPLACED:.1%} is allowed"
+    return chosen, f"as {found}, and {MAX_MISPLACED:.1%} is allowed"
 
 
 MEASURED_QUERIES = 128
@@ -98,7 +98,7 @@ MEASURED_QUERIES = 128
 
 @torch.no_grad()
 def measure_rounding(
-    body: nn.Module, layers: Sequence[Parts], input_ids: Tensor, part: Part
+    body: nn.Module, layers: Sequence[BlockModules], input_ids: Tensor, part: Part
 ) -> Rounding:
     """In `attention`, each layer's QKV projection is rounded alone, on its exact input.
 

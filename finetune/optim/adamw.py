@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from finetune.config.schema import Config, TrainConfig
 from finetune.distributed import local
 from finetune.models.lora import token_rows
-from finetune.optim.low_memory import CompactAdamW
+from finetune.optim.low_memory import LowMemoryAdamW
 from finetune.utils.device import synchronize
 
 
@@ -28,7 +28,7 @@ def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
     offload = config.memory.offloads("optimizer")
     if config.trains_in_bf16 or config.moments != "fp32" or offload:
         compiled = weights[0].is_cuda and train.compile is not False
-        return CompactAdamW(groups, train, config.moments, offload, compiled)
+        return LowMemoryAdamW(groups, train, config.moments, offload, compiled)
     return torch.optim.AdamW(groups, train.lr, train.betas, train.eps, fused=True)
 
 
@@ -39,7 +39,7 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
 
 def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
     """Update with the gradients over `divisor`. Both tensors are scalars on the device."""
-    if isinstance(optimizer, CompactAdamW):
+    if isinstance(optimizer, LowMemoryAdamW):
         if not skip.item():
             weights = (w for group in optimizer.param_groups for w in group["params"])
             for grads in by_dtype(w.grad for w in weights if w.grad is not None):

@@ -27,7 +27,7 @@ COMPILED_CHUNK, GPU_CHUNK, CPU_CHUNK = 2**24, 2**22, 2**17
 OFFLOADED_CHUNK = 2**22
 
 
-class CompactAdamW(torch.optim.Optimizer):
+class LowMemoryAdamW(torch.optim.Optimizer):
     """Biases and norms are few, and keep fp32 moments on the device."""
 
     def __init__(

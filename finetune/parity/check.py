@@ -6,12 +6,12 @@ from typing import Literal
 
 import torch
 
-from finetune.data.batch import IGNORED, Example, Row, count_trained
+from finetune.data.batch import IGNORE_INDEX, Example, Row, count_trained_tokens
 from finetune.memory.allocator import release
 from finetune.models.dropout import without_dropout
-from finetune.parity.metrics import Parity, from_squares, squares
+from finetune.parity.metrics import ParityResult, from_squares, squares
 from finetune.parity.reference import Reference
-from finetune.training.step import Engine
+from finetune.training.step import StepRunner
 from finetune.utils.device import keep_random_state
 
 log = logging.getLogger(__name__)
@@ -20,26 +20,26 @@ log = logging.getLogger(__name__)
 SHORTEST_CUT = 16
 
 
-class Checker:
-    def __init__(self, engine: Engine, reference: Reference, longest: int) -> None:
+class ParityChecker:
+    def __init__(self, runner: StepRunner, reference: Reference, longest: int) -> None:
         """`longest`: how many of an example's tokens the plan has room to compare."""
-        self.engine = engine
+        self.runner = runner
         self.reference = reference
-        self.longest = engine.shape.longest_example
+        self.longest = runner.shape.max_seqlen
         if longest < self.longest:
             self._shorten(longest)
 
-    def check(self, rows: Sequence[Row]) -> Parity:
+    def check(self, rows: Sequence[Row]) -> ParityResult:
         """Call between steps. It leaves the gradients zero, and changes nothing else."""
         while True:
             try:
-                with keep_random_state(self.engine.device), without_dropout(self.engine.model):
+                with keep_random_state(self.runner.device), without_dropout(self.runner.model):
                     return self._compare(tails(rows, self.longest))
             except torch.OutOfMemoryError:
-                if self.longest <= SHORTEST_CUT or not self.engine.placement.can_retry:
+                if self.longest <= SHORTEST_CUT or not self.runner.strategy.can_retry:
                     raise
             finally:
-                self.engine.zero_grad()
+                self.runner.zero_grad()
             release()
             self._shorten(self.longest // 2)
 
@@ -49,28 +49,30 @@ class Checker:
             "parity: to fit in memory, checks use the last %d tokens of each example", longest
         )
 
-    def _compare(self, rows: Sequence[Row]) -> Parity:
+    def _compare(self, rows: Sequence[Row]) -> ParityResult:
         """Every weight's gradient is compared, yet no second copy of them is ever held.
 
         The training's own buffers take ours, then minus the reference's, then ours on top.
         """
-        engine, placement, tokens = self.engine, self.engine.placement, count_trained(rows)
-        engine.zero_grad()
-        loss = engine.backward(rows)
-        ours = squares(engine.gradients(), placement)
-        engine.zero_grad()
+        runner, strategy, tokens = self.runner, self.runner.strategy, count_trained_tokens(rows)
+        runner.zero_grad()
+        loss = runner.backward(rows)
+        ours = squares(runner.gradients(), strategy)
+        runner.zero_grad()
 
-        gain = engine.gain(rows)
+        grad_scale = runner.grad_scale(rows)
         examples = [example for row in rows for example in row]
-        reference_loss, buffers = self.reference.differentiate(examples, -gain, engine.gradients())
-        theirs = squares(buffers, placement, gain)
+        reference_loss, buffers = self.reference.differentiate(
+            examples, -grad_scale, runner.gradients()
+        )
+        theirs = squares(buffers, strategy, grad_scale)
 
-        engine.accumulate(rows, gain)
-        errors = squares(buffers, placement, gain)
+        runner.accumulate(rows, grad_scale)
+        errors = squares(buffers, strategy, grad_scale)
         parity = from_squares(loss, reference_loss, ours, theirs, errors, tokens)
         if not self.reference.is_quantized:
             return parity
-        unquantized_loss = engine.group.on_main(lambda: self._score_unquantized(examples))
+        unquantized_loss = runner.group.on_main(lambda: self._score_unquantized(examples))
         return parity._replace(quantization_loss_delta=reference_loss - unquantized_loss)
 
     def _score_unquantized(self, examples: Sequence[Example]) -> float:
@@ -85,16 +87,16 @@ def tails(rows: Sequence[Row], length: int) -> list[Row]:
 def _tail(example: Example, length: int) -> Example:
     """The end of an example is the part that is trained."""
     labels = example.labels[-length:].copy()
-    labels[0] = IGNORED
+    labels[0] = IGNORE_INDEX
     return Example(example.input_ids[-length:], labels)
 
 
-FEWEST_STEPS = 100
+MIN_STEPS = 100
 # The time that a check may take, as a share of the training since the one before.
 TIME_SHARE = 0.01
 
 
-class Schedule:
+class ParitySchedule:
     """The first step, the last step, and those that `parity.every` asks for.
 
     A check changes nothing in a run, so `auto` is free to go by the clock.
@@ -117,7 +119,7 @@ class Schedule:
         waited = step - self._last_step
         # With less than that to go, the check of the last step stands in for this one.
         room_for_another = self._steps - step >= waited / 2
-        return waited >= FEWEST_STEPS and training_s >= self._due_at_s and room_for_another
+        return waited >= MIN_STEPS and training_s >= self._due_at_s and room_for_another
 
     def checked(self, step: int, training_s: float, check_s: float) -> None:
         self._last_step = step

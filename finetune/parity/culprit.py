@@ -12,11 +12,11 @@ from finetune.config.schema import Limits
 from finetune.data.batch import Row
 from finetune.data.examples import Rows
 from finetune.data.packing.corpus import Corpus
-from finetune.models import Family
-from finetune.models.causal_lm import Recipe
+from finetune.models import CausalLM
+from finetune.models.causal_lm import KernelConfig
 from finetune.models.recompute import checkpointed_blocks, set_checkpointing
 from finetune.ops.attention import BACKENDS
-from finetune.parity.metrics import Parity
+from finetune.parity.metrics import ParityResult
 
 log = logging.getLogger(__name__)
 
@@ -35,34 +35,34 @@ SWAPS = {
 
 class Finding(NamedTuple):
     culprits: list[str]  # empty if the fault stays with every part swapped
-    trials: list[tuple[list[str], Parity]]  # the parts swapped, and the result
+    trials: list[tuple[list[str], ParityResult]]  # the parts swapped, and the result
 
 
 def find_culprits(
-    model: Family,
+    model: CausalLM,
     rows: Sequence[Row],
-    measure: Callable[[Sequence[Row]], Parity],
+    measure: Callable[[Sequence[Row]], ParityResult],
     limits: Limits,
     offload: bool,
 ) -> Finding:
     """`measure` compares `model`, as it is tuned then, with the reference. Spoils the tuning."""
-    recipe = model.recipe
+    kernels = model.kernels
     checkpointed = checkpointed_blocks(model)
     trials = []
 
     def passes(parts: list[str]) -> bool:
         log.info("parity: trying %s", ", ".join(SWAPS[part] for part in parts))
-        changed, laid_out = _swap(recipe, rows, parts)
-        model.tune(changed)
+        changed, laid_out = _swap(kernels, rows, parts)
+        model.apply_kernels(changed)
         # Plain attention would otherwise keep every layer's scores.
-        blocks = model.layers if changed.attention == "eager" else checkpointed
+        blocks = model.num_layers if changed.attention == "eager" else checkpointed
         set_checkpointing(model, blocks, offload)
-        with torch.compiler.set_stance("force_eager") if recipe.compiled else nullcontext():
+        with torch.compiler.set_stance("force_eager") if kernels.compiled else nullcontext():
             trials.append((parts, measure(laid_out)))
         return not trials[-1][1].faults(limits)
 
     # A fault that outlives the compiler is hunted without it, which spares compiling each trial.
-    if recipe.compiled and passes(["compile"]):
+    if kernels.compiled and passes(["compile"]):
         return Finding(["compile"], trials)
     parts = _parts_in_use(model)
     for part in parts:
@@ -78,41 +78,41 @@ def find_culprits(
     return Finding(parts, trials)
 
 
-def _parts_in_use(model: Family) -> list[str]:
-    recipe = model.recipe
+def _parts_in_use(model: CausalLM) -> list[str]:
+    kernels = model.kernels
     in_use = {
-        "packing": recipe.backend.problem.shape.packed,
+        "packing": kernels.backend.spec.shape.packed,
         "rotary": model.fused,
         "loss": model.fused,
-        "attention": recipe.attention != "eager",
-        "precision": recipe.dtype != torch.float32,
+        "attention": kernels.attention != "eager",
+        "precision": kernels.dtype != torch.float32,
     }
     return [part for part in SWAPS if in_use.get(part)]
 
 
 def _swap(
-    recipe: Recipe, rows: Sequence[Row], parts: Collection[str]
-) -> tuple[Recipe, Sequence[Row]]:
-    problem = recipe.backend.problem
+    kernels: KernelConfig, rows: Sequence[Row], parts: Collection[str]
+) -> tuple[KernelConfig, Sequence[Row]]:
+    spec = kernels.backend.spec
     if "packing" in parts:
         rows = [[example] for row in rows for example in row]
-        unpacked = Corpus(Rows.of(rows), Rows.of([]), problem.shape.length)
-        problem = replace(problem, shape=unpacked.shape(problem.shape.rows))
+        unpacked = Corpus(Rows.of(rows), Rows.of([]), spec.shape.seq_len)
+        spec = replace(spec, shape=unpacked.shape(spec.shape.batch_size))
     if "precision" in parts:
-        problem = replace(problem, dtype=torch.float32)
-    name = recipe.attention
-    if "attention" in parts or BACKENDS[name].support.refusal(problem):
+        spec = replace(spec, dtype=torch.float32)
+    name = kernels.attention
+    if "attention" in parts or BACKENDS[name].support.refusal(spec):
         name = "eager"
-    changed = Recipe(
+    changed = KernelConfig(
         name,
-        BACKENDS[name](problem),
-        torch.float32 if "precision" in parts else recipe.mlp_dtype,
-        torch.float32 if "precision" in parts else recipe.dtype,
+        BACKENDS[name](spec),
+        torch.float32 if "precision" in parts else kernels.mlp_dtype,
+        torch.float32 if "precision" in parts else kernels.dtype,
         compiled=False,
-        sharded=recipe.sharded,
-        in_place=recipe.in_place,
-        fp8=recipe.fp8,
-        stock_rotary="rotary" in parts,
-        stock_loss="loss" in parts,
+        sharded=kernels.sharded,
+        in_place=kernels.in_place,
+        fp8=kernels.fp8,
+        reference_rope="rotary" in parts,
+        reference_loss="loss" in parts,
     )
     return changed, rows

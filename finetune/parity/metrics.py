@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.config.schema import Limits
-from finetune.distributed import Placement, local
+from finetune.distributed import ParallelStrategy, local
 
 Gradients = Mapping[str, Tensor]
 Squares = Mapping[str, float]  # the squared norm of each weight's gradient
@@ -21,7 +21,7 @@ _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 NEGLIGIBLE_SHARE = 1e-4
 
 
-class Parity(NamedTuple):
+class ParityResult(NamedTuple):
     loss: float
     reference_loss: float
     loss_delta: float
@@ -58,15 +58,17 @@ class Parity(NamedTuple):
         return [fault for fault, passed in tests.items() if not passed]
 
 
-def squares(grads: Gradients, placement: Placement, gain: float = 1.0) -> dict[str, float]:
-    """Of the gradients divided by `gain`."""
-    totals = _totals({name: _square(grad) for name, grad in grads.items()}, placement)
-    return {name: square / gain**2 for name, square in totals.items()}
+def squares(
+    grads: Gradients, strategy: ParallelStrategy, grad_scale: float = 1.0
+) -> dict[str, float]:
+    """Of the gradients divided by `grad_scale`."""
+    totals = _totals({name: _square(grad) for name, grad in grads.items()}, strategy)
+    return {name: square / grad_scale**2 for name, square in totals.items()}
 
 
-def _totals(own: Mapping[str, Tensor], placement: Placement) -> dict[str, float]:
-    sums = torch.stack([square.to(placement.device) for square in own.values()])
-    return dict(zip(own, placement.whole(sums).tolist(), strict=True))
+def _totals(own: Mapping[str, Tensor], strategy: ParallelStrategy) -> dict[str, float]:
+    sums = torch.stack([square.to(strategy.device) for square in own.values()])
+    return dict(zip(own, strategy.whole(sums).tolist(), strict=True))
 
 
 def _square(grad: Tensor) -> Tensor:
@@ -80,25 +82,25 @@ def from_gradients(
     ours: tuple[float, Gradients],
     reference: tuple[float, Gradients],
     tokens: int,
-    placement: Placement,
-) -> Parity:
+    strategy: ParallelStrategy,
+) -> ParityResult:
     """Each side is a loss and its gradients, which may be in host memory."""
     (loss, grads), (reference_loss, expected) = ours, reference
 
     def error(name: str) -> Tensor:
         found = [
-            local(side[name]).to(placement.device) for side in (grads, expected) if name in side
+            local(side[name]).to(strategy.device) for side in (grads, expected) if name in side
         ]
         return found[0] - found[1] if len(found) == 2 else found[0]
 
     errors = {name: _square(error(name)) for name in {**expected, **grads}}
-    sides = squares(grads, placement), squares(expected, placement)
-    return from_squares(loss, reference_loss, *sides, _totals(errors, placement), tokens)
+    sides = squares(grads, strategy), squares(expected, strategy)
+    return from_squares(loss, reference_loss, *sides, _totals(errors, strategy), tokens)
 
 
 def from_squares(
     loss: float, reference_loss: float, ours: Squares, theirs: Squares, errors: Squares, tokens: int
-) -> Parity:
+) -> ParityResult:
     """The lengths of two gradients and of their difference fix the angle between them."""
     norm, expected, error = (np.sqrt(sum(side.values())) for side in (ours, theirs, errors))
     sizes = _by_layer(theirs)
@@ -111,7 +113,7 @@ def from_squares(
         }
     # A NaN spreads towards the input, so the last layer that has one is nearest to its source.
     worst = max(reversed(layers), key=lambda k: math.inf if math.isnan(layers[k]) else layers[k])
-    return Parity(
+    return ParityResult(
         loss=loss,
         reference_loss=reference_loss,
         loss_delta=loss - reference_loss,

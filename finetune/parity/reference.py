@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from finetune.data.batch import IGNORED, Example
-from finetune.distributed import Group, Placement
+from finetune.data.batch import IGNORE_INDEX, Example
+from finetune.distributed import Group, ParallelStrategy
 from finetune.distributed.strategy import aliases
 from finetune.models.dropout import without_dropout
 from finetune.models.recompute import set_checkpointing
@@ -28,32 +28,32 @@ class Reference:
         The copy's weights share memory with the original's, which are those that get exported.
         """
         self.model = copy.deepcopy(model, aliases(model))
-        self.placement = Placement(Group(model.device))
+        self.strategy = ParallelStrategy(Group(model.device))
         self.is_quantized = any(hasattr(module, "quantized") for module in model.modules())
         self._uses_originals = False
         # Eager attention would otherwise keep every layer's scores.
         set_checkpointing(self.model, len(blocks_of(model)))
 
-    def follow(self, model: PreTrainedModel, placement: Placement) -> None:
+    def follow(self, model: PreTrainedModel, strategy: ParallelStrategy) -> None:
         """The original has been placed. From now on the processes share the examples."""
-        placement.lend(model, self.model)
-        self.placement = placement
+        strategy.lend(model, self.model)
+        self.strategy = strategy
         by_block(self.model, lambda weight: weight.dtype != torch.float32, self._widen)
 
     @contextmanager
     def unquantized(self) -> Iterator[None]:
         """In the main process alone, which has them: the same adapters on the published weights."""
-        shared, self.placement = self.placement, Placement(Group(self.placement.device))
+        shared, self.strategy = self.strategy, ParallelStrategy(Group(self.strategy.device))
         self._uses_originals = True
         try:
             yield
         finally:
-            self.placement, self._uses_originals = shared, False
+            self.strategy, self._uses_originals = shared, False
 
     def _widen(self, module: Any, weight: Tensor) -> Tensor:
         if self._uses_originals and hasattr(module, "quantized"):
-            return module.quantized.original.to(self.placement.device).float()
-        return in_fp32(module, weight, self.placement.device)
+            return module.quantized.original.to(self.strategy.device).float()
+        return in_fp32(module, weight, self.strategy.device)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> float:
@@ -65,11 +65,11 @@ class Reference:
     def differentiate(
         self,
         examples: Sequence[Example],
-        gain: float = 1.0,
+        grad_scale: float = 1.0,
         into: Mapping[str, Tensor] | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> tuple[float, dict[str, Tensor]]:
-        """The mean loss, and its gradient times `gain`, by the weights' names.
+        """The mean loss, and its gradient times `grad_scale`, by the weights' names.
 
         The gradient goes into the zeros of `into`, if given, and then takes no memory.
         Another `dtype` makes this stock mixed precision, which is no reference.
@@ -81,22 +81,22 @@ class Reference:
         try:
             with without_dropout(self.model), _full_fp32():
                 for share in self._shares(examples, dtype):
-                    (share * gain).backward()
+                    (share * grad_scale).backward()
                     shares.append(share.item())
             grads = {name: w.grad for name, w in weights.items() if w.grad is not None}
-            self.placement.combine(grads.values())
+            self.strategy.combine(grads.values())
             return self._total(shares), grads
         finally:
             self.model.zero_grad(set_to_none=True)
 
     def _total(self, shares: list[float]) -> float:
-        return sum(self.placement.group.gather(sum(shares)))
+        return sum(self.strategy.group.all_gather(sum(shares)))
 
     def _shares(self, examples: Sequence[Example], dtype: torch.dtype) -> Iterator[Tensor]:
         """Each example's part of the mean loss. A process with too few makes up with zeros."""
-        device = self.placement.device
-        counts = [int((example.labels[1:] != IGNORED).sum()) for example in examples]
-        own, most = self.placement.group.take_turns(list(zip(examples, counts, strict=True)))
+        device = self.strategy.device
+        counts = [int((example.labels[1:] != IGNORE_INDEX).sum()) for example in examples]
+        own, most = self.strategy.group.shard(list(zip(examples, counts, strict=True)))
         for example, count in [*own, (examples[0], 0)][:most]:
             ids, labels = (torch.tensor(part, dtype=torch.long, device=device) for part in example)
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

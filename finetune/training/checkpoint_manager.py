@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from finetune.artifacts.checkpoint.saver import Saver
-from finetune.artifacts.checkpoint.store import State, Store
+from finetune.artifacts.checkpoint.saver import CheckpointWriter
+from finetune.artifacts.checkpoint.store import CheckpointStore, TrainState
 from finetune.artifacts.history import History, best_step
 from finetune.config import Config
-from finetune.training.step import Engine
+from finetune.training.step import StepRunner
 from finetune.utils.errors import RunError, Stop
 from finetune.utils.signals import Signals
 
@@ -21,23 +21,23 @@ AUTO_WRITES_APART = 4
 SAVE_MARGIN = 1.5
 
 
-class Guard:
+class CheckpointManager:
     def __init__(
         self,
         config: Config,
-        engine: Engine,
-        store: Store,
+        runner: StepRunner,
+        store: CheckpointStore,
         signals: Signals,
-        state: Callable[[], State],
+        state: Callable[[], TrainState],
     ) -> None:
         """`state` gives the run's present one."""
         self.stop: Stop | None = None
         self._config = config.checkpoint
         self._deadline = signals.started + 60 * (config.train.max_minutes or float("inf"))
-        self._group = engine.group
+        self._group = runner.group
         self._signals = signals
         self._state = state
-        self._saver = Saver(store, self._config.keep, engine)
+        self._saver = CheckpointWriter(store, self._config.keep, runner)
         self._saved_step = state().history.step
         self._saved_at = self._asked_at = time.monotonic()
         self._longest_wait_s = 0.0
@@ -51,8 +51,8 @@ class Guard:
     def must_stop(self) -> bool:
         if not self.stop:
             own = self._own_reason()
-            if self._group.most(own is not None):
-                self.stop = next(filter(None, self._group.gather(own)))
+            if self._group.all_reduce_max(own is not None):
+                self.stop = next(filter(None, self._group.all_gather(own)))
         return self.stop is not None
 
     def after_step(self, history: History) -> None:
@@ -69,13 +69,13 @@ class Guard:
         every = self._config.every
         if every == "auto":
             interval = max(AUTO_INTERVAL_S, AUTO_WRITES_APART * self._saver.write_s)
-            elapsed = self._group.most((time.monotonic() - self._saved_at) / interval)
+            elapsed = self._group.all_reduce_max((time.monotonic() - self._saved_at) / interval)
             near, due = elapsed >= 0.5, elapsed >= 1
         else:
             near, due = every > 0, every > 0 and history.step // every > self._saved_step // every
         if self._config.keep_best and "eval/loss" in history.records[-1]:
             best = best_step(history.eval_losses(), range(1, history.step + 1))
-            if self._group.most(best == history.step):
+            if self._group.all_reduce_max(best == history.step):
                 near = due = True
         if near and not self._has_snapshot:
             self._saver.allocate_snapshot()

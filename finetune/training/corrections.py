@@ -48,7 +48,7 @@ def find_correction(inputs: Inputs, then: Identity) -> Correction | None:
         return None
     if digest != then["rows"]:
         return Correction("its chat template saw a date that the run did not store", steps)
-    before, now = data.train.count_trained(), inputs.data.train.count_trained()
+    before, now = data.train.count_trained_tokens(), inputs.data.train.count_trained_tokens()
     return Correction(
         f"this version corrects how its data becomes tokens, and gives {len(inputs.data.train):,} "
         f"examples with {now:,} trained tokens where the run had {len(data.train):,} with "

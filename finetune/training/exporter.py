@@ -4,13 +4,13 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from finetune.artifacts.checkpoint.space import Reserve, extra_bytes
-from finetune.artifacts.export.provenance import Origin, read_origin
-from finetune.artifacts.export.save import Result, rehearse_save, save_result, write_labels
+from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
+from finetune.artifacts.export.provenance import Provenance, read_provenance
+from finetune.artifacts.export.save import TrainedModel, dry_run_save, save_result, write_labels
 from finetune.artifacts.history import History
 from finetune.artifacts.run_folder import RunFolder
 from finetune.models.lora import saved_weights
-from finetune.training.step import Engine
+from finetune.training.step import StepRunner
 from finetune.utils import durable
 from finetune.utils.errors import RunError, first_line
 
@@ -23,30 +23,30 @@ class Exporter:
     All processes call its methods together, as sharded weights have to be gathered.
     """
 
-    def __init__(self, engine: Engine, result: Result, folder: RunFolder) -> None:
-        assert result.origin
+    def __init__(self, runner: StepRunner, result: TrainedModel, folder: RunFolder) -> None:
+        assert result.provenance
         self.is_saved = False
-        self._origin: Origin = result.origin
-        self._engine, self._group = engine, engine.group
+        self._provenance: Provenance = result.provenance
+        self._runner, self._group = runner, runner.group
         self._result, self._folder = result, folder
         self._files = dict(folder.checkpoints.companions)
-        self._reserve: Reserve | None = None
+        self._reserve: DiskReservation | None = None
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Try the save before step 1: an adapter in full, and a whole model without its tensors."""
-        is_adapter = self._origin.kind == "adapter"
+        is_adapter = self._provenance.kind == "adapter"
         weights = saved_weights(self._result.model) if is_adapter else {}
-        state = self._engine.placement.collect(weights)
-        self._group.on_main(lambda: rehearse_save(self._result, state, self._files))
+        state = self._runner.strategy.collect(weights)
+        self._group.on_main(lambda: dry_run_save(self._result, state, self._files))
 
     def reserve(self) -> None:
         """Hold the model's disk space, for a run that has no checkpoint to fall back on."""
         size = sum(
-            weight.numel() * weight.element_size() for weight in self._engine.weights.values()
+            weight.numel() * weight.element_size() for weight in self._runner.weights.values()
         )
         size += extra_bytes(self._folder.checkpoints)
         if self._group.is_main:
-            self._reserve = Reserve(self._folder.path, size)
+            self._reserve = DiskReservation(self._folder.path, size)
             with suppress(OSError):  # there may be room again by the end
                 self._reserve.hold()
 
@@ -78,8 +78,11 @@ class Exporter:
     def _save(self, history: History, rescue: Path | None) -> None:
         log.info("step %d: saving the model", history.step)
         self.close()
-        state = self._engine.placement.collect(saved_weights(self._result.model))
-        result, folder = self._result._replace(origin=self._origin.at(history)), self._folder
+        state = self._runner.strategy.collect(saved_weights(self._result.model))
+        result, folder = (
+            self._result._replace(provenance=self._provenance.at(history)),
+            self._folder,
+        )
 
         def write() -> None:
             try:
@@ -95,7 +98,7 @@ class Exporter:
 
     def _relabel(self, history: History, folder: Path) -> None:
         try:
-            if saved := read_origin(folder):
+            if saved := read_provenance(folder):
                 write_labels(saved.at(history), folder)
         except RunError as error:
             log.warning("the model's card lacks the last evaluation: %s", error)

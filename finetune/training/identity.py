@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from transformers import PreTrainedModel
 
-from finetune.artifacts.export.provenance import Base, Origin, describe_origin
+from finetune.artifacts.export.provenance import Base, Provenance, describe_provenance
 from finetune.artifacts.history import History
 from finetune.config import Config
 from finetune.config.schema import dotted_keys
@@ -53,18 +53,20 @@ def architecture_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [_change(key, old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]]
 
 
-def origin_of(
+def provenance_of(
     config: Config, inputs: Inputs, identity: Identity, choices: dict[str, Any]
-) -> Origin:
+) -> Provenance:
     """Describe a run before its first step. `config` has the whole path of a local model."""
     dtype = DTYPE_NAMES[loading_dtype(config, inputs.architecture.dtype)]
     base = {"name": config.model.name, "dtype": dtype, "digest": identity["weights"]}
-    origin = describe_origin(config, Base.model_validate(base), inputs.data, choices, History())
+    provenance = describe_provenance(
+        config, Base.model_validate(base), inputs.data, choices, History()
+    )
     rows = inputs.corpus.train
     could_pack = len(rows) > 1 and np.sort(rows.lengths)[:2].sum() <= config.data.max_length
     if could_pack and rows.sizes.max() == 1:  # the run turned it off, or it was never on
-        origin.settings["data.packing"] = False
-    return origin
+        provenance.settings["data.packing"] = False
+    return provenance
 
 
 def differences(then: Identity, now: Identity, earlier: Config, config: Config) -> list[str]:

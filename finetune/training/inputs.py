@@ -20,7 +20,7 @@ from finetune.models.load import (
     load_architecture,
     load_model,
     load_tokenizer,
-    positions_of,
+    max_positions,
     require_finite_weights,
 )
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
@@ -38,7 +38,7 @@ class Prompts(NamedTuple):
 
     tokens: dict[str, list[int]]
     tokenizer: PreTrainedTokenizerBase
-    most_tokens: int  # of an answer
+    max_new_tokens: int  # of an answer
 
 
 class Inputs(NamedTuple):
@@ -129,7 +129,7 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
         )
         _require_fit(data, corpus, architecture)
         prompts = _prompts(config, tokenizer, data, architecture)
-    if group.size > 1 and len(set(group.gather(corpus.digest))) > 1:
+    if group.world_size > 1 and len(set(group.all_gather(corpus.digest))) > 1:
         raise InputError(
             "data.train: the processes have read different data. Give every machine the same files."
         ).shared()
@@ -145,7 +145,7 @@ def _prompts(
         text = prompt
         if form == "chat":
             text = render_prompt(tokenizer, prompt, None, asker, data.pins.template_date)
-        tokens[prompt] = encode_prompt(tokenizer, text, form, positions_of(architecture), asker)
+        tokens[prompt] = encode_prompt(tokenizer, text, form, max_positions(architecture), asker)
     return Prompts(tokens, tokenizer, config.eval.max_new_tokens) if tokens else None
 
 
@@ -163,8 +163,8 @@ def can_pack(config: Config, architecture: PreTrainedConfig) -> bool:
 
 
 def require_positions(corpus: Corpus, architecture: PreTrainedConfig) -> None:
-    longest = corpus.shape(1).longest_example
-    if longest > (positions := positions_of(architecture) or longest):
+    longest = corpus.shape(1).max_seqlen
+    if longest > (positions := max_positions(architecture) or longest):
         raise InputError(
             f"data.max_length: an example has {longest} tokens, but the model has {positions} "
             f"positions. Set data.max_length={positions}."

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from finetune.artifacts.checkpoint.saver import restore
 from finetune.artifacts.checkpoint.space import require_space
-from finetune.artifacts.checkpoint.store import State
+from finetune.artifacts.checkpoint.store import TrainState
 from finetune.artifacts.export.companions import collect_companions
-from finetune.artifacts.export.save import Result
+from finetune.artifacts.export.save import TrainedModel
 from finetune.artifacts.history import Metrics
 from finetune.artifacts.report.page import write_run_report
 from finetune.artifacts.report.summary import summarize
@@ -22,9 +22,9 @@ from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
 from finetune.memory.allocator import probe_allocator
 from finetune.models.lora import trained_tokens
-from finetune.training.checkpoint_manager import Guard
+from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.exporter import Exporter
-from finetune.training.identity import identify, origin_of
+from finetune.training.identity import identify, provenance_of
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
 from finetune.training.resume import Start, as_before, find_start, stored_pins, with_token_rows
@@ -47,7 +47,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
             raise InputError(
                 "checkpoint.keep_best needs held-out data. Set data.eval or data.eval_fraction."
             ).shared()
-        if group.size == 1 and group.device.type == "cuda" and torch.cuda.device_count() > 1:
+        if group.world_size == 1 and group.device.type == "cuda" and torch.cuda.device_count() > 1:
             log.warning("this run uses one GPU. For all, start it with accelerate launch")
         with group.together():
             if group.is_main:
@@ -110,28 +110,36 @@ class Job:
             config, start.checkpoint, group.on_main(lambda: device_name(group.device))
         )
         prepared = prepare(settled, corpus, model, group, inputs.prompts)
-        self.engine, self.choices, self.history = prepared.engine, prepared.choices, start.history
+        self.runner, self.choices, self.history = prepared.runner, prepared.choices, start.history
         if start.checkpoint:
-            restore(start.checkpoint, self.engine)
+            restore(start.checkpoint, self.runner)
             if (before := start.checkpoint.state.choices["attention"]) != self.choices["attention"]:
                 log.warning(
                     "attention: %s, where the run had %s", self.choices["attention"], before
                 )
         wandb_id = start.checkpoint.state.wandb_id if start.checkpoint else None
         self.tracker = Tracker(wandb_id, self.history.samples)
-        self.origin = origin_of(folder.config, inputs, start.identity, self.choices)
-        result = Result(self.engine.model.model, inputs.tokenizer, self.origin)
-        self.exporter = Exporter(self.engine, result, folder)
-        self.guard = Guard(config, self.engine, folder.checkpoints, signals, self._state)
+        self.provenance = provenance_of(folder.config, inputs, start.identity, self.choices)
+        result = TrainedModel(self.runner.model.model, inputs.tokenizer, self.provenance)
+        self.exporter = Exporter(self.runner, result, folder)
+        self.checkpoint_manager = CheckpointManager(
+            config, self.runner, folder.checkpoints, signals, self._state
+        )
         self.trainer = Trainer(
-            config, corpus, prepared, self._publish, self.history, self.guard, self._save_early
+            config,
+            corpus,
+            prepared,
+            self._publish,
+            self.history,
+            self.checkpoint_manager,
+            self._save_early,
         )
 
     def run(self, mode: Mode) -> dict[str, Any]:
         exit_status, together = RunError.exit_status, False
         try:
-            with closing(self.guard), closing(self.exporter):
-                self.exporter.rehearse()
+            with closing(self.checkpoint_manager), closing(self.exporter):
+                self.exporter.dry_run()
                 self.group.on_main(lambda: self._begin(mode))
                 if not self.inputs.config.checkpoint.keep:
                     self.exporter.reserve()
@@ -145,7 +153,7 @@ class Job:
         finally:
             self.tracker.finish(exit_status)
             if together:
-                self.group.gather(None)  # a launcher ends all processes once one has failed
+                self.group.all_gather(None)  # a launcher ends all processes once one has failed
 
     def _begin(self, mode: Mode) -> None:
         finished = self.trainer.finished_records()
@@ -178,20 +186,20 @@ class Job:
     def _save_checkpoint(self) -> None:
         """Write the last checkpoint. If that fails, the model can still be saved."""
         try:
-            self.guard.save_and_close()
+            self.checkpoint_manager.save_and_close()
         except RunError as error:
             log.warning("the last checkpoint was not saved: %s", error)
 
     def _fail(self, error: RunError) -> NoReturn:
-        self.guard.close()
+        self.checkpoint_manager.close()
         error.args = (f"{error} {self._way_on()}".strip(),)
         self._conclude_if_possible("failed", str(error))
         raise error from None
 
     def _stop(self) -> dict[str, Any]:
-        assert self.guard.stop
-        reason, exit_status = self.guard.stop
-        self.guard.save_and_close()
+        assert self.checkpoint_manager.stop
+        reason, exit_status = self.checkpoint_manager.stop
+        self.checkpoint_manager.save_and_close()
         message = f"{reason} {self._way_on() or 'No checkpoint was saved.'}"
         if not exit_status:
             log.info("%s", message)
@@ -211,15 +219,15 @@ class Job:
             f"{stop} The weights so far are in {self.folder.model}."
         ).shared() from None
 
-    def _state(self) -> State:
-        return State(
+    def _state(self) -> TrainState:
+        return TrainState(
             self.folder.settings,
             self.start.identity,
             self.choices,
             self.tracker.run_id,
-            self.engine.loss_scale,
+            self.runner.loss_scale,
             self.history,
-            self.origin.model_dump(mode="json"),
+            self.provenance.model_dump(mode="json"),
             self.inputs.data.new_tokens,
             self.start.pinned_step,
         )
@@ -233,7 +241,7 @@ class Job:
                 if self.history.has_answered(metrics["step"]):
                     self.folder.write_samples(self.history)
         except RunError as error:
-            self.guard.report(error)
+            self.checkpoint_manager.report(error)
 
     def _way_on(self) -> str:
         steps = self.folder.checkpoints.steps()

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from finetune.artifacts.history import History, Metrics
 from finetune.config import Config
-from finetune.data.batch import count_tokens, count_trained, first_rows
+from finetune.data.batch import count_tokens, count_trained_tokens, first_rows
 from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.memory.allocator import MemoryMeter
 from finetune.optim.adamw import learning_rate
-from finetune.parity.check import Schedule
-from finetune.parity.metrics import Parity
-from finetune.training.checkpoint_manager import Guard
-from finetune.training.setup import Prepared
+from finetune.parity.check import ParitySchedule
+from finetune.parity.metrics import ParityResult
+from finetune.training.checkpoint_manager import CheckpointManager
+from finetune.training.setup import TrainingSetup
 from finetune.training.throughput import Throughput
 from finetune.utils.console import Progress
 from finetune.utils.device import seed_step, synchronize
@@ -23,7 +23,7 @@ from finetune.utils.errors import ParityError, RunError
 
 log = logging.getLogger(__name__)
 
-MOST_SKIPS_IN_A_ROW = 12
+MAX_SKIPS_IN_A_ROW = 12
 
 
 class ParityStop(ParityError):
@@ -43,10 +43,10 @@ class Trainer:
         self,
         config: Config,
         corpus: Corpus,
-        prepared: Prepared,
+        prepared: TrainingSetup,
         publish: Callable[[Metrics, bool], None] = lambda *_: None,
         history: History | None = None,
-        guard: Guard | None = None,
+        checkpoint_manager: CheckpointManager | None = None,
         after_last_step: Callable[[], None] = lambda: None,
     ) -> None:
         """`publish` gets each step's metrics, with the key `step`, and whether they are final.
@@ -56,17 +56,19 @@ class Trainer:
         """
         self.config = config
         self.corpus = corpus
-        self.engine = prepared.engine
+        self.runner = prepared.runner
         self.checker = prepared.checker
-        self.prompter = prepared.prompter
+        self.sample_generator = prepared.sample_generator
         self.publish = publish
         self.history = history or History()
-        self.guard = guard
+        self.checkpoint_manager = checkpoint_manager
         self.after_last_step = after_last_step
         self.sampler = Sampler(corpus.train, config.train)
-        self.schedule = Schedule(config.parity.every, self.sampler.steps, self.history.step + 1)
-        self.throughput = Throughput(self.engine.model, self.engine.peak_flops)
-        self.memory = MemoryMeter(self.engine.device)
+        self.schedule = ParitySchedule(
+            config.parity.every, self.sampler.steps, self.history.step + 1
+        )
+        self.throughput = Throughput(self.runner.model, self.runner.peak_flops)
+        self.memory = MemoryMeter(self.runner.device)
 
     def train(self) -> bool:
         """From where the history ends. False if the guard stopped it before the end."""
@@ -77,7 +79,7 @@ class Trainer:
             self._record(last)
             if history.step:
                 self._stop_if_diverged(history.step)
-        with Progress(steps, history.step, self.engine.group.is_main) as progress:
+        with Progress(steps, history.step, self.runner.group.is_main) as progress:
             while history.step < steps and not self._must_stop():
                 step = history.step + 1
                 metrics = self._check_parity(step) | self.train_step(step)
@@ -86,8 +88,8 @@ class Trainer:
                 self._record({"step": step, **metrics}, self.memory.metrics)
                 progress.advance(metrics["train/loss"], metrics["perf/tokens_per_s"])
                 self._stop_if_diverged(step)
-                if self.guard and step < steps:
-                    self.guard.after_step(history)
+                if self.checkpoint_manager and step < steps:
+                    self.checkpoint_manager.after_step(history)
         return history.step == steps and not self._lacks_evaluation(history.records[-1])
 
     def finished_records(self) -> list[Metrics]:
@@ -98,9 +100,9 @@ class Trainer:
         start = time.perf_counter()
         rows = self.sampler.rows(step)
         rate = learning_rate(step, self.sampler.steps, self.config.train)
-        seed_step(self.engine.device, self.config.train.seed, step, self.engine.group.rank)
-        loss, grad_norm, taken = self.engine.step(rows, rate)
-        synchronize(self.engine.device)
+        seed_step(self.runner.device, self.config.train.seed, step, self.runner.group.rank)
+        loss, grad_norm, taken = self.runner.step(rows, rate)
+        synchronize(self.runner.device)
         seconds = time.perf_counter() - start
 
         self.history.step = step
@@ -112,7 +114,7 @@ class Trainer:
             log.warning("step %d skipped: its loss or gradient is not finite", step)
         return {
             "train/loss": loss,
-            "train/tokens": count_trained(rows),
+            "train/tokens": count_trained_tokens(rows),
             "train/lr": rate,
             "train/grad_norm": grad_norm,
             **self.throughput.metrics(rows, seconds),
@@ -132,7 +134,7 @@ class Trainer:
             log.warning("train.warmup_steps: the warm-up lasts the whole run")
 
     def _must_stop(self) -> bool:
-        return bool(self.guard and self.guard.must_stop())
+        return bool(self.checkpoint_manager and self.checkpoint_manager.must_stop())
 
     def _lacks_evaluation(self, record: Metrics) -> bool:
         return self._lacks_loss(record) or self._lacks_answers(record["step"])
@@ -143,7 +145,7 @@ class Trainer:
 
     def _lacks_answers(self, step: float) -> bool:
         is_due = self._evaluates_at(step)
-        return is_due and bool(self.prompter) and not self.history.has_answered(step)
+        return is_due and bool(self.sample_generator) and not self.history.has_answered(step)
 
     def _evaluates_at(self, step: float) -> bool:
         steps = self.sampler.steps
@@ -153,11 +155,11 @@ class Trainer:
         """Evaluate if that is due. A record of the last one's step takes its place."""
         step, records = int(record["step"]), self.history.records
         if self._lacks_loss(record):
-            record = record | self.engine.evaluate(self.corpus.eval, self._must_stop)
+            record = record | self.runner.evaluate(self.corpus.eval, self._must_stop)
             if "eval/loss" in record:
                 log.info("step %d: held-out loss %.4f", step, record["eval/loss"])
-        if self.prompter and self._lacks_answers(step):
-            self.history.samples += self.prompter.samples(step, self._must_stop)
+        if self.sample_generator and self._lacks_answers(step):
+            self.history.samples += self.sample_generator.samples(step, self._must_stop)
         if records and records[-1]["step"] == step:
             records.pop()
         records.append(record | memory())
@@ -166,11 +168,11 @@ class Trainer:
     def _check_parity(self, step: int) -> Metrics:
         """On the step's first rows, and the weights that it is about to update."""
         tokens, training_s = self.config.parity.tokens, self.history.training_seconds
-        group = self.engine.group  # whose clocks differ
-        if not self.checker or not group.most(self.schedule.is_due(step, training_s)):
+        group = self.runner.group  # whose clocks differ
+        if not self.checker or not group.all_reduce_max(self.schedule.is_due(step, training_s)):
             return {}
         start = time.perf_counter()
-        parity = self.checker.check(first_rows(self.sampler.rows(step), tokens, group.size))
+        parity = self.checker.check(first_rows(self.sampler.rows(step), tokens, group.world_size))
         seconds = time.perf_counter() - start
         self.schedule.checked(step, training_s, seconds)
         self.history.parity_seconds += seconds
@@ -192,7 +194,7 @@ class Trainer:
             )
         return parity.metrics() | {"parity/seconds": seconds}
 
-    def _fail_parity(self, step: int, parity: Parity, faults: str) -> None:
+    def _fail_parity(self, step: int, parity: ParityResult, faults: str) -> None:
         message = f"step {step}: parity failed: {faults}. `finetune parity` names the culprit."
         # A reference that is not finite means diverged weights, which are not worth saving.
         if self.config.parity.on_fail == "stop" and math.isfinite(parity.reference_loss):
@@ -204,7 +206,7 @@ class Trainer:
         ended = step == self.sampler.steps
         last = self.history.records[-1]
         losses_finite = math.isfinite(last["train/loss"] + last.get("eval/loss", 0))
-        if self.history.skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.sampler.steps) or (
+        if self.history.skips_in_a_row >= min(MAX_SKIPS_IN_A_ROW, self.sampler.steps) or (
             ended and not losses_finite
         ):
             raise Diverged(

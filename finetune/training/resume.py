@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.artifacts.checkpoint.store import STATE, Checkpoint, Store
+from finetune.artifacts.checkpoint.store import STATE, Checkpoint, CheckpointStore
 from finetune.artifacts.history import History, best_step
 from finetune.artifacts.run_folder import RunFolder
 from finetune.config import Config, with_values
@@ -164,7 +164,7 @@ def stored_pins(config: Config) -> Pins | None:
     A file that cannot be read is passed over here. Resuming verifies it, and says what is wrong.
     """
     run = Path(config.output).expanduser()
-    store = Store(run / "checkpoints")
+    store = CheckpointStore(run / "checkpoints")
     try:
         states = [store.path(step) / STATE for step in reversed(store.steps())]
     except (OSError, ValueError):

@@ -9,13 +9,13 @@ from finetune.models.generation import Answer, answer
 from finetune.models.vocabulary import end_tokens
 from finetune.parity.reference import Reference
 from finetune.training.inputs import Prompts
-from finetune.utils.text import gist
+from finetune.utils.text import shorten_text
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Prompter:
+class SampleGenerator:
     """Every process answers, as sharded weights have to be gathered for each token."""
 
     reference: Reference
@@ -23,22 +23,26 @@ class Prompter:
 
     def samples(self, step: int, must_stop: Callable[[], bool]) -> list[Sample]:
         """Empty if `must_stop`, which is asked after each token, said so."""
-        group, ends = self.reference.placement.group, set(end_tokens(self.reference.model))
+        group, ends = self.reference.strategy.group, set(end_tokens(self.reference.model))
         samples = []
         for prompt, ids in self.prompts.tokens.items():
-            given = self._answer(ids, ends, lambda ended: must_stop() or bool(group.most(ended)))
+            given = self._answer(
+                ids, ends, lambda ended: must_stop() or bool(group.all_reduce_max(ended))
+            )
             if must_stop():
                 return []
-            log.info("step %d: %s -> %s", step, gist(prompt), gist(given.text))
+            log.info("step %d: %s -> %s", step, shorten_text(prompt), shorten_text(given.text))
             samples.append(
                 Sample(step=step, prompt=prompt, answer=given.text, finished=given.finished)
             )
         return samples
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """The worst case: the longest prompt, and an answer that never ends."""
         self._answer(max(self.prompts.tokens.values(), key=len), set(), bool)
 
     def _answer(self, ids: list[int], ends: set[int], stops: Callable[[bool], bool]) -> Answer:
-        prompts, model, device = self.prompts, self.reference.model, self.reference.placement.device
-        return answer(model, prompts.tokenizer, ids, device, prompts.most_tokens, ends, stops=stops)
+        prompts, model, device = self.prompts, self.reference.model, self.reference.strategy.device
+        return answer(
+            model, prompts.tokenizer, ids, device, prompts.max_new_tokens, ends, stops=stops
+        )

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from finetune.config import Config
-from finetune.data.batch import Batch, BatchShape, Row, count_trained, micro_batches
-from finetune.distributed import Placement
-from finetune.models import Family
+from finetune.data.batch import Batch, BatchShape, Row, count_trained_tokens, micro_batches
+from finetune.distributed import ParallelStrategy
+from finetune.models import CausalLM
 from finetune.ops.kernels.matmul import emulate_if_missing
 from finetune.optim.adamw import by_dtype, make_adamw, set_learning_rate, step_unless
 from finetune.optim.loss_scale import LossScale
@@ -20,27 +20,27 @@ from finetune.utils.device import peak_flops
 CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     loss: float
     grad_norm: float  # before clipping
     taken: bool
 
 
-class Engine:
+class StepRunner:
     """`weights` are those that are trained. A gradient has its weight's dtype.
 
     Every process is given all rows, works on its share, and gets the result for all.
     """
 
-    def __init__(self, model: Family, config: Config, placement: Placement) -> None:
+    def __init__(self, model: CausalLM, config: Config, strategy: ParallelStrategy) -> None:
         self.model = model
-        self.placement = placement
-        self.group = placement.group
-        self.device = placement.device
+        self.strategy = strategy
+        self.group = strategy.group
+        self.device = strategy.device
         self.weights: dict[str, Tensor] = {
             name: w for name, w in model.model.named_parameters() if w.requires_grad
         }
-        self._wrapped = placement.wrap(model)
+        self._wrapped = strategy.wrap(model)
         self.optimizer = make_adamw(model, config)
         self.max_grad_norm = config.train.max_grad_norm or math.inf
         self.loss_scale = LossScale()
@@ -48,70 +48,72 @@ class Engine:
 
     @property
     def shape(self) -> BatchShape:
-        return self.model.recipe.backend.problem.shape
+        return self.model.kernels.backend.spec.shape
 
     @property
     def peak_flops(self) -> float | None:
         """Of all devices in half precision, if the run uses that and the rate is known."""
-        each = peak_flops(self.device, self.model.recipe.dtype)
-        return each and each * self.group.size
+        each = peak_flops(self.device, self.model.kernels.dtype)
+        return each and each * self.group.world_size
 
     def gradients(self) -> dict[str, Tensor]:
         """By the stock model's names."""
         return {name: w.grad for name, w in self.weights.items() if w.grad is not None}
 
-    def step(self, rows: Sequence[Row], rate: float) -> Step:
+    def step(self, rows: Sequence[Row], rate: float) -> StepResult:
         """Differentiate, clip and update, unless the loss or a gradient is not finite.
 
         The device decides that, so the host waits for it only once, when all is queued.
         """
         set_learning_rate(self.optimizer, rate)
 
-        def update(loss: Tensor, norm: Tensor, gain: float) -> None:
+        def update(loss: Tensor, norm: Tensor, grad_scale: float) -> None:
             clipping = ((norm + CLIP_EPS) / self.max_grad_norm).clamp(min=1)
-            step_unless(~(loss + norm).isfinite(), self.optimizer, (gain * clipping).float())
+            step_unless(~(loss + norm).isfinite(), self.optimizer, (grad_scale * clipping).float())
             self.zero_grad()
 
         loss, norm = self._scaled_backward(rows, update)
         taken = math.isfinite(loss + norm)
         if taken and self.last_scale:
             self.loss_scale.accept(self.last_scale)
-        return Step(loss, norm, taken)
+        return StepResult(loss, norm, taken)
 
     def backward(self, rows: Sequence[Row]) -> float:
         """The mean loss of `rows`. The gradients must be zero, and become this loss's."""
         loss, _ = self._scaled_backward(rows)
-        if (gain := self.gain(rows)) != 1:
+        if (grad_scale := self.grad_scale(rows)) != 1:
             for grads in by_dtype(self.gradients().values()):
-                torch._foreach_div_(grads, gain)
+                torch._foreach_div_(grads, grad_scale)
         return loss
 
-    def accumulate(self, rows: Sequence[Row], gain: float) -> Tensor:
-        """The mean loss of `rows`. Its gradient, times `gain`, is added to the weights'.
+    def accumulate(self, rows: Sequence[Row], grad_scale: float) -> Tensor:
+        """The mean loss of `rows`. Its gradient, times `grad_scale`, is added to the weights'.
 
         Each micro-batch's summed loss is divided by the trained tokens of all rows, so the split
         into micro-batches and processes does not matter.
         """
-        trained_tokens = count_trained(rows)
+        trained_tokens = count_trained_tokens(rows)
         total = torch.zeros((), device=self.device)
         with self.model.weights_fixed():
             for batch, last in self._micro_batches(rows):
-                with self._matmuls(), self.placement.accumulating(self._wrapped, last):
+                with self._matmuls(), self.strategy.accumulating(self._wrapped, last):
                     loss = self._wrapped(batch).loss / trained_tokens
-                    (loss * (gain * self.group.size)).backward()  # the processes' are averaged
+                    (
+                        loss * (grad_scale * self.group.world_size)
+                    ).backward()  # the processes' are averaged
                 total += loss.detach()
-        return self.placement.sum(total)
+        return self.strategy.sum(total)
 
-    def gain(self, rows: Sequence[Row]) -> float:
+    def grad_scale(self, rows: Sequence[Row]) -> float:
         """The factor on the mean loss of `rows` that amounts to the last backward's loss scale."""
-        return self.last_scale * count_trained(rows) / self.group.size or 1.0
+        return self.last_scale * count_trained_tokens(rows) / self.group.world_size or 1.0
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, bool]]:
-        return micro_batches(rows, self.shape, self.device, self.group.rank, self.group.size)
+        return micro_batches(rows, self.shape, self.device, self.group.rank, self.group.world_size)
 
     def _matmuls(self) -> AbstractContextManager[Any]:
-        recipe = self.model.recipe
-        return nullcontext() if recipe.compiled else emulate_if_missing(recipe.dtype, self.device)
+        kernels = self.model.kernels
+        return nullcontext() if kernels.compiled else emulate_if_missing(kernels.dtype, self.device)
 
     def _scaled_backward(
         self, rows: Sequence[Row], then: Callable[[Tensor, Tensor, float], None] = lambda *_: None
@@ -119,15 +121,15 @@ class Engine:
         """The loss and its gradient's norm. After each attempt, `then` gets both, still on the
         device, and the gain that the weights' gradients carry.
         """
-        recipe = self.model.recipe
-        has_fp16 = torch.float16 in (recipe.dtype, recipe.backend.problem.dtype)
+        kernels = self.model.kernels
+        has_fp16 = torch.float16 in (kernels.dtype, kernels.backend.spec.dtype)
         for attempt, scale in enumerate(self.loss_scale.attempts() if has_fp16 else [0.0]):
             if attempt:
                 self.zero_grad()
             self.last_scale = scale
-            gain = self.gain(rows)
-            figures = self.accumulate(rows, gain).double(), self._gradient_norm() / gain
-            then(*figures, gain)
+            grad_scale = self.grad_scale(rows)
+            figures = self.accumulate(rows, grad_scale).double(), self._gradient_norm() / grad_scale
+            then(*figures, grad_scale)
             loss, norm = torch.stack(figures).tolist()
             if math.isfinite(norm) or not math.isfinite(loss):  # no scale mends the forward pass
                 break
@@ -138,7 +140,7 @@ class Engine:
         for grads in by_dtype(self.gradients().values()):
             norms += torch._foreach_norm(grads, dtype=torch.float32)
         own = torch.linalg.vector_norm(torch.stack(norms))
-        return self.placement.whole(own.double().square()).sqrt()
+        return self.strategy.whole(own.double().square()).sqrt()
 
     def zero_grad(self) -> None:
         # The gradients stay allocated, so that every micro-batch uses memory alike.
@@ -162,7 +164,7 @@ class Engine:
                     totals += torch.stack([loss.double(), correct.double()])
         finally:
             self.model.train()
-        loss, accuracy = self.placement.sum(totals) / count_trained(rows)
+        loss, accuracy = self.strategy.sum(totals) / count_trained_tokens(rows)
         return {
             "eval/loss": loss.item(),
             "eval/perplexity": loss.exp().item(),

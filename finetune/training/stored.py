@@ -10,15 +10,15 @@ from finetune.artifacts.checkpoint.store import (
     COMPANIONS,
     MANIFEST,
     Checkpoint,
-    Store,
+    CheckpointStore,
     require_checkpoint,
     step_of,
 )
 from finetune.artifacts.checkpoint.tensors import read_weights
 from finetune.artifacts.export.companions import Files, collect_companions, read_files
 from finetune.artifacts.export.load import finding_base, holds_result, load_base, load_result
-from finetune.artifacts.export.provenance import FILE, Origin, read_origin
-from finetune.artifacts.export.save import Result
+from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
+from finetune.artifacts.export.save import TrainedModel
 from finetune.artifacts.history import best_step, read_metrics
 from finetune.artifacts.run_folder import stored_config
 from finetune.config import Config, with_values
@@ -26,7 +26,7 @@ from finetune.models.load import load_architecture, load_tokenizer
 from finetune.models.lora import rebuild_adapters
 from finetune.models.vocabulary import add_tokens
 from finetune.training.corrections import may_differ_by_date
-from finetune.training.identity import architecture_changes, architecture_of, origin_of
+from finetune.training.identity import architecture_changes, architecture_of, provenance_of
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.resume import pins_of
 from finetune.utils.errors import InputError
@@ -56,7 +56,7 @@ def find_stored(source: Path, best: bool = False) -> Stored:
             return folder
     if step := step_of(source):
         return require_checkpoint(source, step)
-    if checkpoint := Store(source / "checkpoints").newest_whole():
+    if checkpoint := CheckpointStore(source / "checkpoints").newest_whole():
         log.info("this run has no result yet, so this is its checkpoint %s", checkpoint.path.name)
         return checkpoint
     raise InputError(
@@ -65,14 +65,14 @@ def find_stored(source: Path, best: bool = False) -> Stored:
     )
 
 
-def open_stored(stored: Stored, base_model: str | None = None) -> Result:
+def open_stored(stored: Stored, base_model: str | None = None) -> TrainedModel:
     """Load a result or a checkpoint on the CPU. `base_model` is where its base is now."""
     if isinstance(stored, Path):
         return load_result(stored, base_model)
     config, state = stored_config(stored.state.config, stored.path), stored.state
     rebuild = _rebuild_format_1 if stored.version == 1 else _rebuild
-    model, tokenizer, origin = rebuild(stored, config, base_model)
-    assert origin
+    model, tokenizer, provenance = rebuild(stored, config, base_model)
+    assert provenance
     trained = read_weights(stored.path, stored.parts)
     if config.lora.rank:
         rebuild_adapters(model, config.lora, state.choices)
@@ -84,42 +84,49 @@ def open_stored(stored: Stored, base_model: str | None = None) -> Result:
         )
     for name, weight in weights.items():
         weight.data = trained[name].view(weight.shape)
-    return Result(model, tokenizer, origin.at(state.history))
+    return TrainedModel(model, tokenizer, provenance.at(state.history))
 
 
-def companions_of(stored: Stored, result: Result, base_model: str | None) -> Files:
+def companions_of(stored: Stored, result: TrainedModel, base_model: str | None) -> Files:
     """Return the files that go beside the weights of `result`, which is `stored` opened."""
-    model, tokenizer, origin = result
-    assert origin
+    model, tokenizer, provenance = result
+    assert provenance
     if isinstance(stored, Checkpoint) and stored.version > 1:
         return read_files(stored.path / COMPANIONS)
-    has_all = isinstance(stored, Path) and origin.version > 1 and origin.kind != "adapter"
-    source = str(stored) if has_all else base_model or origin.base.name
-    return collect_companions(model, tokenizer, source, origin.prompt_format == "chat")
+    has_all = isinstance(stored, Path) and provenance.version > 1 and provenance.kind != "adapter"
+    source = str(stored) if has_all else base_model or provenance.base.name
+    return collect_companions(model, tokenizer, source, provenance.prompt_format == "chat")
 
 
-def _rebuild(checkpoint: Checkpoint, config: Config, base_model: str | None) -> Result:
+def _rebuild(checkpoint: Checkpoint, config: Config, base_model: str | None) -> TrainedModel:
     """Return the model as it was before step 1, with the checkpoint's tokenizer and end tokens."""
-    origin, folder = Origin.model_validate(checkpoint.state.origin), checkpoint.path / COMPANIONS
-    model = _load_base(checkpoint, origin, base_model)
+    provenance, folder = (
+        Provenance.model_validate(checkpoint.state.origin),
+        checkpoint.path / COMPANIONS,
+    )
+    model = _load_base(checkpoint, provenance, base_model)
     if not config.lora.rank:  # an adapter's are added by `rebuild_adapters`
         add_tokens(model, checkpoint.state.new_tokens, config.train.seed)
     model.generation_config = GenerationConfig.from_pretrained(folder)
-    return Result(model, load_tokenizer(str(folder)), origin)
+    return TrainedModel(model, load_tokenizer(str(folder)), provenance)
 
 
-def _load_base(checkpoint: Checkpoint, origin: Origin, base_model: str | None) -> PreTrainedModel:
-    model = load_base(origin.base, base_model)
+def _load_base(
+    checkpoint: Checkpoint, provenance: Provenance, base_model: str | None
+) -> PreTrainedModel:
+    model = load_base(provenance.base, base_model)
     then = checkpoint.state.identity["architecture"]
     if changed := architecture_changes(then, architecture_of(model)):
         raise InputError(
-            f"the config.json of {base_model or origin.base.name} has changed since the run: "
+            f"the config.json of {base_model or provenance.base.name} has changed since the run: "
             f"{listing(changed, 3)}. Put it back, or pass --base-model PATH."
         )
     return model
 
 
-def _rebuild_format_1(checkpoint: Checkpoint, config: Config, base_model: str | None) -> Result:
+def _rebuild_format_1(
+    checkpoint: Checkpoint, config: Config, base_model: str | None
+) -> TrainedModel:
     """As `_rebuild`, for a checkpoint without a tokenizer. Its data and template are read again."""
     name, state = base_model or config.model.name, checkpoint.state
     with finding_base(config.model.name, base_model):
@@ -135,9 +142,9 @@ def _rebuild_format_1(checkpoint: Checkpoint, config: Config, base_model: str | 
         ) from None
     _require_same_tokens(checkpoint, inputs)
     _require_same_template(checkpoint, config)
-    origin = origin_of(config, inputs, state.identity, state.choices)
-    model = inputs.load_model(_load_base(checkpoint, origin, base_model))
-    return Result(model, inputs.tokenizer, origin)
+    provenance = provenance_of(config, inputs, state.identity, state.choices)
+    model = inputs.load_model(_load_base(checkpoint, provenance, base_model))
+    return TrainedModel(model, inputs.tokenizer, provenance)
 
 
 def _require_same_tokens(checkpoint: Checkpoint, inputs: Inputs) -> None:
@@ -178,8 +185,8 @@ def _require_same_template(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def _is_format_1(folder: Path) -> bool:
-    origin = read_origin(folder)
-    return bool(origin and origin.version == 1)
+    provenance = read_provenance(folder)
+    return bool(provenance and provenance.version == 1)
 
 
 def _changed(checkpoint: Checkpoint, what: str) -> InputError:
@@ -201,12 +208,14 @@ def find_best(run: Path) -> Path | Checkpoint:
     losses = {r["step"]: r["eval/loss"] for r in records if r.get("eval/loss") is not None}
     models = {}
     for folder in (*sorted(run.glob("model-step-*")), run / "model"):
-        if (origin := read_origin(folder)) and origin.eval_loss.get(origin.step) is not None:
-            if origin.agrees_with(losses):
-                models[origin.step] = folder
+        if (provenance := read_provenance(folder)) and provenance.eval_loss.get(
+            provenance.step
+        ) is not None:
+            if provenance.agrees_with(losses):
+                models[provenance.step] = folder
             else:
                 _pass_over(folder)
-    store = Store(run / "checkpoints")
+    store = CheckpointStore(run / "checkpoints")
     kept = {*models, *store.steps()}
     while (step := best_step(losses, kept)) is not None:
         if found := models.get(step) or _own_checkpoint(store.path(step), step, records):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from finetune.data.batch import Row, count_tokens
-from finetune.models import Family
+from finetune.models import CausalLM
 
 
 class Throughput:
@@ -11,7 +11,7 @@ class Throughput:
     causal attention.
     """
 
-    def __init__(self, model: Family, peak_flops: float | None) -> None:
+    def __init__(self, model: CausalLM, peak_flops: float | None) -> None:
         """`peak_flops`: of all devices together, in half precision."""
         matrices = {weight for weight in model.parameters() if weight.ndim > 1}
         embedding = model.model.get_input_embeddings().weight
@@ -21,7 +21,7 @@ class Throughput:
             w.numel() * (6 if w.requires_grad else 4) * (1 if w.is_floating_point() else 2)
             for w in matrices  # a byte of codes holds two weights
         )
-        self._per_pair = 6 * model.layers * model.heads * model.head_size
+        self._per_pair = 6 * model.num_layers * model.num_heads * model.head_dim
         self._peak = peak_flops
 
     def metrics(self, rows: Sequence[Row], seconds: float) -> dict[str, float]:

@@ -123,14 +123,14 @@ def find_undecoded(text: str) -> int:
         return match.start() if (match := _UNDECODED.search(text)) else -1
 
 
-def read_text(path: Path, most_bytes: int = -1) -> str:
+def read_text(path: Path, max_bytes: int = -1) -> str:
     """A small file, whole. It may be a pipe."""
     try:
         with path.open("rb") as file:
-            content = file.read(most_bytes)
+            content = file.read(max_bytes)
             if file.read(1):
                 raise InputError(
-                    f"{path}: larger than the limit of {most_bytes // 1024} KiB. "
+                    f"{path}: larger than the limit of {max_bytes // 1024} KiB. "
                     "Check that this is the file you meant."
                 )
         encoding = find_encoding(lambda: io.BytesIO(content))

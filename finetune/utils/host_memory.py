@@ -87,7 +87,7 @@ def host_bytes() -> int:
     return available if allowed is None else min(available, allowed)
 
 
-def neighbours() -> int:
+def local_world_size() -> int:
     """The processes that share this host."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 

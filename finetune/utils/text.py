@@ -33,7 +33,7 @@ def _spelled(code: int) -> str:
     return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
-def gist(text: str, most: int = 100) -> str:
+def shorten_text(text: str, most: int = 100) -> str:
     """A user's text in quotes, on one short line."""
     return repr(text if len(text) <= most else f"{text[: most - 3]}...")
 

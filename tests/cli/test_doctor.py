@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from finetune.ops.attention import BACKENDS
-from finetune.ops.attention.pytorch import Sdpa
+from finetune.ops.attention.pytorch import SdpaAttention
 
 
 @pytest.fixture
@@ -65,7 +65,9 @@ def test_a_gpu_that_torch_cannot_use_fails_with_the_reason(
 
 
 def test_wrong_values_and_a_cache_that_cannot_be_written_are_found(doctor, monkeypatch, no_cuda):
-    monkeypatch.setattr(Sdpa, "attend", lambda _, query, key, value, *__: query + key + value)
+    monkeypatch.setattr(
+        SdpaAttention, "attend", lambda _, query, key, value, *__: query + key + value
+    )
     Path("file").touch()
     monkeypatch.setenv("FINETUNE_CACHE", "file/cache")
     status, found = doctor()

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from tests.support import (
     DEVICE,
-    SAVERS,
+    MEMORY_OPTIONS,
     checkpoints,
     load_adapted,
     load_stock,
@@ -51,7 +51,7 @@ def test_a_merged_model_is_the_adapter_on_the_base_in_fp32(
 
 
 @pytest.mark.parametrize(
-    "keys", [("data.special_tokens=<new>",), SAVERS["qlora"], SAVERS["together"]]
+    "keys", [("data.special_tokens=<new>",), MEMORY_OPTIONS["qlora"], MEMORY_OPTIONS["together"]]
 )
 def test_the_last_checkpoint_exports_as_the_runs_own_result(cli, export, keys):
     assert cli("train", *keys)[0] == 0
@@ -100,10 +100,10 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(cli, export, tin
 @pytest.fixture
 def overfitting(monkeypatch):
     """The held-out loss is lowest at step 2."""
-    from finetune.training.step import Engine
+    from finetune.training.step import StepRunner
 
     losses = iter([5.0, 4.0, 3.0, 3.5, 3.7, 3.6, 3.9])
-    monkeypatch.setattr(Engine, "evaluate", lambda *_: {"eval/loss": next(losses)})
+    monkeypatch.setattr(StepRunner, "evaluate", lambda *_: {"eval/loss": next(losses)})
     return "train.steps=6", "eval.every=1", "train.schedule=constant"
 
 
@@ -118,7 +118,7 @@ def test_the_best_step_is_kept_through_a_resume_and_exported(cli, stopped, expor
     assert "3.0000 at step 2" in Path("best/model/README.md").read_text()
     short = "train.steps=2", "train.schedule=constant", "data.eval_fraction=0.2", "output=short"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("finetune.training.step.Engine.evaluate", lambda *_: {"eval/loss": 1.0})
+        patch.setattr("finetune.training.step.StepRunner.evaluate", lambda *_: {"eval/loss": 1.0})
         assert cli("train", *short)[0] == 0
     assert weights("best") == weights("short")
 

@@ -8,9 +8,9 @@ import torch
 
 from finetune.models.block import FusedBlock
 from finetune.models.specs.neox import NeoX
-from finetune.ops.attention.pytorch import Sdpa
+from finetune.ops.attention.pytorch import SdpaAttention
 from finetune.ops.kernels import cross_entropy
-from finetune.training.step import Engine
+from finetune.training.step import StepRunner
 from tests.support import PYTHIA, SAMPLE
 
 
@@ -29,17 +29,19 @@ def flip_gradient(tensor):
 
 def on_tuning(patch, spoil):
     """Plant a fault after the backend's own trial, which would otherwise catch it first."""
-    tune = NeoX.tune
+    apply_kernels = NeoX.apply_kernels
 
-    def spoil_and_tune(self, recipe):
-        spoil(self.model.gpt_neox, recipe.backend)
-        return tune(self, recipe)
+    def spoil_and_tune(self, kernels):
+        spoil(self.model.gpt_neox, kernels.backend)
+        return apply_kernels(self, kernels)
 
-    patch.setattr(NeoX, "tune", spoil_and_tune)
+    patch.setattr(NeoX, "apply_kernels", spoil_and_tune)
 
 
 def leak(patch):
-    on_tuning(patch, lambda *_: patch.setattr(Sdpa, "layout", lambda self, positions: None))
+    on_tuning(
+        patch, lambda *_: patch.setattr(SdpaAttention, "layout", lambda self, positions: None)
+    )
 
 
 def wrong_rotary_base(patch):
@@ -50,12 +52,12 @@ def wrong_rotary_base(patch):
 
 
 def wrong_attention_backward(patch):
-    attend = Sdpa.attend
+    attend = SdpaAttention.attend
 
     def wrong(self, query, key, *rest):
         return attend(self, query, flip_gradient(key), *rest)
 
-    on_tuning(patch, lambda *_: patch.setattr(Sdpa, "attend", wrong))
+    on_tuning(patch, lambda *_: patch.setattr(SdpaAttention, "attend", wrong))
 
 
 def wrong_loss_backward(patch):
@@ -141,13 +143,13 @@ def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkey
     def spoil(body, _):
         spoiled.extend(body.layers[1].parameters())
 
-    def losing(self, rows, gain):
-        loss = accumulate(self, rows, gain)
+    def losing(self, rows, grad_scale):
+        loss = accumulate(self, rows, grad_scale)
         torch._foreach_zero_([weight.grad for weight in spoiled])
         return loss
 
-    spoiled, accumulate = [], Engine.accumulate
-    monkeypatch.setattr(Engine, "accumulate", losing)
+    spoiled, accumulate = [], StepRunner.accumulate
+    monkeypatch.setattr(StepRunner, "accumulate", losing)
     on_tuning(monkeypatch, spoil)
     status, out, _ = cli("parity", "--tokens=100")
     assert status == 3

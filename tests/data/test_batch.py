@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from finetune.data.batch import BatchShape, Example, collate, count_tokens, count_trained
+from finetune.data.batch import BatchShape, Example, collate, count_tokens, count_trained_tokens
 
 
 def example(ids, labels):
@@ -14,7 +14,7 @@ def test_positions_restart_and_no_target_crosses_a_border():
     assert batch.input_ids[0, :6].tolist() == [5, 6, 0, 7, 8, 0]
     assert batch.targets.tolist() == [[6, 0, -100, -100, 0, -100, -100, -100], [-100] * 8]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]] * 2
-    assert (count_tokens([row]), count_trained([row])) == (6, 3)
+    assert (count_tokens([row]), count_trained_tokens([row])) == (6, 3)
 
 
 def test_the_sample_spreads_over_the_tokens_with_a_target():

@@ -25,7 +25,7 @@ def test_a_group_of_one_passes_its_first_check(base):
 
 def test_the_launchers_fsdp_flag_is_obeyed(base, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    assert make_trainer(base).engine.placement.name == "fsdp"
+    assert make_trainer(base).runner.strategy.name == "fsdp"
 
 
 @pytest.mark.parametrize("name", ["pythia-6.9b", "neox-20b"])
@@ -37,11 +37,11 @@ def test_the_configs_for_eight_gpus_shard_and_split_evenly(name):
 def kept_weights(base, keys):
     """The half-precision tensors of a weight's shape that a forward pass keeps."""
     trainer, kept = make_trainer(base | {"train.precision": "bf16", "parity.every": 0} | keys), []
-    engine = trainer.engine
-    shapes = {tuple(sorted(w.shape)) for w in engine.weights.values() if w.ndim > 1}
-    batch = collate(trainer.sampler.rows(1)[:1], engine.shape, engine.device)
+    runner = trainer.runner
+    shapes = {tuple(sorted(w.shape)) for w in runner.weights.values() if w.ndim > 1}
+    batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        engine.model(batch)
+        runner.model(batch)
     return [t for t in kept if t.element_size() == 2 and tuple(sorted(t.shape)) in shapes]
 
 

@@ -12,8 +12,8 @@ import torch
 from finetune.cli import main
 from tests.processes import ON_CPU, PATIENCE_S, PYTHON, free_port, run, several, training, under_way
 from tests.support import (
+    MEMORY_OPTIONS,
     PYTHIA,
-    SAVERS,
     assert_same_losses,
     checkpoints,
     curves,
@@ -95,8 +95,8 @@ def test_several_processes_resume_bit_for_bit(base, tokenizer, strategy):
 @pytest.mark.parametrize(
     ("keys", "strategy"),
     [
-        (SAVERS["qlora"], "ddp"),
-        (SAVERS["together"], "ddp"),
+        (MEMORY_OPTIONS["qlora"], "ddp"),
+        (MEMORY_OPTIONS["together"], "ddp"),
         (("lora.rank=3", "train.optimizer_state=8bit", "memory.offload=all"), "fsdp"),
     ],
 )

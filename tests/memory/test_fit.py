@@ -14,8 +14,8 @@ from finetune.memory import fit
 from finetune.optim.adamw import ensure_state
 from finetune.training import inputs
 from tests.support import (
+    MEMORY_OPTIONS,
     PYTHIA,
-    SAVERS,
     curves,
     make_config,
     make_trainer,
@@ -69,17 +69,17 @@ def test_plan_says_what_would_fit_and_exits_1(cli):
     assert cli("plan", *keys, *settings)[0] == 0
 
 
-@pytest.mark.parametrize("saver", ["none", *SAVERS])
+@pytest.mark.parametrize("saver", ["none", *MEMORY_OPTIONS])
 def test_the_estimate_of_what_stays_is_what_a_run_holds(base, saver):
-    named = dict(key.split("=") for key in SAVERS.get(saver, ()))
+    named = dict(key.split("=") for key in MEMORY_OPTIONS.get(saver, ()))
     planner = inputs.load_inputs(make_config(base | named)).plan()
-    engine = make_trainer(base | named).engine
-    ensure_state(engine.optimizer)
+    runner = make_trainer(base | named).runner
+    ensure_state(runner.optimizer)
     parts = planner.estimate(planner.smallest)
-    assert parts.weights == sum(weight.nbytes for weight in engine.model.parameters())
-    assert parts.gradients == sum(grad.nbytes for grad in engine.gradients().values())
+    assert parts.weights == sum(weight.nbytes for weight in runner.model.parameters())
+    assert parts.gradients == sum(grad.nbytes for grad in runner.gradients().values())
     # Rows this short have more scales a weight than those of a real model.
-    assert planner.footprint.checkpoint_bytes == pytest.approx(state_bytes(engine), rel=0.03)
+    assert planner.footprint.checkpoint_bytes == pytest.approx(state_bytes(runner), rel=0.03)
 
 
 @pytest.mark.parametrize("name", ["train", "parity"])
@@ -123,8 +123,14 @@ def test_offloading_is_refused_where_the_host_has_no_room(cli, no_weights, monke
     ("keys", "complaint"),
     [
         (["model.quantization=nf4"], "model.quantization: .* Set lora.rank=16"),
-        ([*SAVERS["qlora"], "distributed.strategy=fsdp"], "model.quantization: fsdp needs .*ddp"),
-        ([*SAVERS["bf16"], "distributed.strategy=fsdp"], "train.weight_dtype: fsdp needs .*ddp"),
+        (
+            [*MEMORY_OPTIONS["qlora"], "distributed.strategy=fsdp"],
+            "model.quantization: fsdp needs .*ddp",
+        ),
+        (
+            [*MEMORY_OPTIONS["bf16"], "distributed.strategy=fsdp"],
+            "train.weight_dtype: fsdp needs .*ddp",
+        ),
         (["lora.rank=4", "lora.targets=q_proj"], "lora.targets: .*q_proj.* query_key_value, dense"),
         (["lora.rank=4", "lora.also_train=wte"], "lora.also_train: .*wte.* embed_in, .*lm_head"),
         (["lora.rank=4", "lora.also_train=layers"], "lora.also_train: .* no layer .*layers"),
@@ -152,7 +158,7 @@ def test_a_model_that_reads_its_matrices_itself_keeps_them_in_fp32(cli, tokenize
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", [[], SAVERS["qlora"], SAVERS["together"]])
+@pytest.mark.parametrize("keys", [[], MEMORY_OPTIONS["qlora"], MEMORY_OPTIONS["together"]])
 def test_the_allocator_holds_a_run_to_its_limit(cli, keys):
     Path("long.txt").write_text(" ".join(map(str, range(30000))))
     real = (f"model.name={PYTHIA}", "data.train=long.txt", "data.max_length=2048", "train.lr=1e-5")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from finetune.bench.workload import architecture
 from finetune.cli.plan import plan_full_rows
 from finetune.config import with_values
-from finetune.memory.estimate import Plan
+from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.fit import needed_gib, suggestions
 from finetune.memory.planner import Hardware
 from tests.support import make_config
@@ -35,8 +35,8 @@ def planner(gib, keys=(), shape="pythia-1.4b", rows=32, **hardware):
 
 def test_less_memory_means_fewer_rows_and_then_some_recomputed_blocks():
     roomy, middling, tight = (planner(gib).plans()[0] for gib in (78, 40, 24.5))
-    assert roomy == Plan(16, 0)
-    assert middling == Plan(4, 0)
+    assert roomy == MicroBatchPlan(16, 0)
+    assert middling == MicroBatchPlan(4, 0)
     assert 0 < tight.checkpointing < 24
 
 
@@ -44,23 +44,25 @@ def test_less_memory_means_fewer_rows_and_then_some_recomputed_blocks():
     ("shape", "rows"), [("pythia-14m", 32), ("pythia-410m", 32), ("pythia-1.4b", 16)]
 )
 def test_a_narrow_model_takes_more_rows_at_once(shape, rows):
-    assert planner(78, shape=shape, rows=64).plans()[0] == Plan(rows, 0)
+    assert planner(78, shape=shape, rows=64).plans()[0] == MicroBatchPlan(rows, 0)
 
 
 @pytest.mark.parametrize(("rows", "at_once"), [(20, 10), (28, 14), (3, 3)])
 def test_a_step_is_split_evenly(rows, at_once):
-    assert planner(78, rows=rows).plans()[0] == Plan(at_once, 0)
+    assert planner(78, rows=rows).plans()[0] == MicroBatchPlan(at_once, 0)
 
 
 @given(st.floats(24, 80), st.integers(1, 70), st.sampled_from([{}, COMPACT, QLORA]))
 def test_the_first_plan_is_the_fastest_that_fits_and_each_next_one_is_smaller(gib, rows, keys):
     fitted = planner(gib, keys, rows=rows)
     plans = fitted.plans()
-    assert plans[-1] == Plan(1, 24)
+    assert plans[-1] == MicroBatchPlan(1, 24)
     assert all(fitted.estimate(plan).peak <= gib * GIB for plan in plans)
     sizes = [fitted.estimate(plan).activations for plan in plans]
     assert all(later < earlier for earlier, later in pairwise(sizes))
-    others = [Plan(size, blocks) for size in range(1, min(rows, 8) + 1) for blocks in range(25)]
+    others = [
+        MicroBatchPlan(size, blocks) for size in range(1, min(rows, 8) + 1) for blocks in range(25)
+    ]
     faster = [plan for plan in others if fitted.cost(plan) < fitted.cost(plans[0])]
     assert all(fitted.estimate(plan).peak > 0.95 * gib * GIB for plan in faster)
 
@@ -68,7 +70,7 @@ def test_the_first_plan_is_the_fastest_that_fits_and_each_next_one_is_smaller(gi
 @pytest.mark.parametrize(("named", "blocks"), [(False, 0), (True, 24), ("1", 1), ("7", 7)])
 def test_what_the_user_named_is_never_changed(named, blocks):
     keys = {"train.micro_batch_size": 16, "memory.checkpointing": named}
-    assert planner(16, keys).plans() == [Plan(16, blocks)]
+    assert planner(16, keys).plans() == [MicroBatchPlan(16, blocks)]
 
 
 def test_a_gpu_that_outruns_its_host_gets_more_rows_and_recomputes_for_them():
@@ -78,8 +80,10 @@ def test_a_gpu_that_outruns_its_host_gets_more_rows_and_recomputes_for_them():
 
 
 def test_a_cpu_takes_one_row_unless_told_otherwise():
-    assert planner(None, on_gpu=False).plans()[0] == Plan(1, 0)
-    assert planner(None, {"train.micro_batch_size": 3}, on_gpu=False).plans()[0] == Plan(3, 0)
+    assert planner(None, on_gpu=False).plans()[0] == MicroBatchPlan(1, 0)
+    assert planner(None, {"train.micro_batch_size": 3}, on_gpu=False).plans()[0] == MicroBatchPlan(
+        3, 0
+    )
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,9 @@ def assert_every_gradient_is_near(keys, tolerance):
     rows, stock = trainer.sampler.rows(1), load_stock(keys["model.name"])
     expected = stock_loss(stock, rows)
     expected.backward()
-    assert trainer.engine.model.fused
-    assert trainer.engine.backward(rows) == pytest.approx(expected.item(), abs=tolerance / 10)
-    ours = trainer.engine.gradients()
+    assert trainer.runner.model.fused
+    assert trainer.runner.backward(rows) == pytest.approx(expected.item(), abs=tolerance / 10)
+    ours = trainer.runner.gradients()
     for name, weight in stock.named_parameters():
         assert relative_error(ours[name], weight.grad) < tolerance, name
     return trainer
@@ -61,7 +61,7 @@ def assert_every_gradient_is_near(keys, tolerance):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_weight_has_the_stock_model_s_gradient(keys_for, name, packing):
     trainer = assert_every_gradient_is_near(keys_for(name) | {"data.packing": packing}, 1e-4)
-    assert trainer.engine.shape.packed == packing
+    assert trainer.runner.shape.packed == packing
 
 
 @pytest.mark.parametrize("blocks", ["bf16", "fp16"])
@@ -79,7 +79,7 @@ def test_the_first_small_updates_of_a_bf16_checkpoint_reach_the_loss(base, token
     rows = trainer.sampler.rows(1)
     before = trainer.checker.check(rows)
     for _ in range(2):
-        trainer.engine.step(rows, 5e-5)
+        trainer.runner.step(rows, 5e-5)
     after = trainer.checker.check(rows)
     gained = before.reference_loss - after.reference_loss
     assert before.loss - after.loss == pytest.approx(gained, rel=0.15)
@@ -87,7 +87,7 @@ def test_the_first_small_updates_of_a_bf16_checkpoint_reach_the_loss(base, token
 
 @pytest.mark.parametrize(("name", "windows"), [("mistral", [8]), ("qwen2", [None, 8])])
 def test_each_layer_has_its_own_window(keys_for, name, windows):
-    assert list(make_trainer(keys_for(name)).engine.model.backends) == windows
+    assert list(make_trainer(keys_for(name)).runner.model.backends) == windows
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gptj"])
@@ -95,7 +95,7 @@ def test_all_blocks_share_one_graph(keys_for, name):
     counters.clear()
     trainer = assert_matches_stock(keys_for(name) | {"train.compile": True})
     assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
-    assert trainer.engine.shape.packed
+    assert trainer.runner.shape.packed
 
 
 @pytest.mark.parametrize("name", DISTINCT)

@@ -29,7 +29,7 @@ def keys_for(base, tokenizer, tmp_path):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_another_family_trains_through_its_own_forward(keys_for, model_type, caplog):
     with caplog.at_level("INFO"):
-        assert assert_matches_stock(keys_for(model_type)).engine.shape.packed
+        assert assert_matches_stock(keys_for(model_type)).runner.shape.packed
     assert re.search("own forward .* keeps packed examples apart", caplog.text)
 
 
@@ -41,7 +41,7 @@ def test_a_backend_that_the_model_cannot_use_stops_the_run(keys_for):
 
 @pytest.mark.parametrize("model_type", ["bloom", "falcon"])
 def test_a_model_that_cannot_keep_examples_apart_is_not_packed(keys_for, model_type, caplog):
-    assert not assert_matches_stock(keys_for(model_type)).engine.shape.packed
+    assert not assert_matches_stock(keys_for(model_type)).runner.shape.packed
     assert f"data.packing: turned off, as a {model_type} model" in caplog.text
 
 

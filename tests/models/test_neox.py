@@ -35,7 +35,7 @@ def test_packed_rows_give_the_loss_and_gradient_of_examples_run_alone(
     base, tokenizer, tmp_path, changes
 ):
     folder = save_model(tiny_model(**changes), tokenizer, tmp_path / "model")
-    assert assert_matches_stock(base | {"model.name": folder}).engine.shape.packed
+    assert assert_matches_stock(base | {"model.name": folder}).runner.shape.packed
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_packed_rows_give_the_loss_and_gradient_of_examples_run_alone(
 )
 def test_settings_do_not_change_the_gradient(base, keys):
     trainer = assert_matches_stock(base | keys)
-    assert trainer.engine.model.model.is_gradient_checkpointing == ("memory.checkpointing" in keys)
+    assert trainer.runner.model.model.is_gradient_checkpointing == ("memory.checkpointing" in keys)
 
 
 def test_packed_rows_of_real_pythia_match_the_stock_model(base):
@@ -53,8 +53,8 @@ def test_packed_rows_of_real_pythia_match_the_stock_model(base):
     rows, stock = trainer.sampler.rows(1), load_stock(PYTHIA)
     expected = stock_loss(stock, rows)
     expected.backward()
-    assert trainer.engine.backward(rows) == pytest.approx(expected.item(), abs=1e-4)
-    assert relative_error(flat_gradient(trainer.engine.model.model), flat_gradient(stock)) < 0.01
+    assert trainer.runner.backward(rows) == pytest.approx(expected.item(), abs=1e-4)
+    assert relative_error(flat_gradient(trainer.runner.model.model), flat_gradient(stock)) < 0.01
 
 
 def test_all_blocks_share_one_graph_and_nothing_compiles_after_step_1(base):
@@ -81,8 +81,8 @@ def test_centring_on_the_batch_keeps_every_weight_s_gradient(
     trainer = make_trainer(base | CURED | {"model.name": folder, "train.block_precision": blocks})
     rows, stock = trainer.sampler.rows(1), load_stock(folder)
     stock_loss(stock, rows).backward()
-    trainer.engine.backward(rows)
-    ours = trainer.engine.gradients()
+    trainer.runner.backward(rows)
+    ours = trainer.runner.gradients()
     for name, weight in stock.named_parameters():
         assert relative_error(ours[name], weight.grad) < 0.02, name
 
@@ -92,9 +92,9 @@ def test_compiled_blocks_keep_their_dtypes_in_the_backward_pass(base, blocks, bf
     keys = {"train.compile": True, "data.max_length": 128, "train.block_precision": blocks}
     trainer = make_trainer(base | CURED | keys)
     rows = trainer.sampler.rows(1)[:1]
-    trainer.engine.backward(rows)  # the compiler's tracing stays out of the profile
+    trainer.runner.backward(rows)  # the compiler's tracing stays out of the profile
     with torch.profiler.profile(record_shapes=True) as profile:
-        trainer.engine.backward(rows)
+        trainer.runner.backward(rows)
     names = "aten::mm", "aten::addmm", "finetune::add_product_"
     matmuls = [event for event in profile.events() if event.name in names]
     others = {VOCABULARY, 1}  # the head's, and those of a mean

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector as to_vector
 
-from finetune.models import family_of
+from finetune.models import wrap_model
 from finetune.models.load import load_tokenizer
 from finetune.models.specs.neox import NeoX
 from finetune.utils.errors import InputError, RunError
@@ -27,14 +27,14 @@ def check(trainer):
 
 
 def block_dtypes(trainer):
-    recipe = trainer.engine.model.recipe
-    return recipe.backend.problem.dtype, recipe.mlp_dtype
+    kernels = trainer.runner.model.kernels
+    return kernels.backend.spec.dtype, kernels.mlp_dtype
 
 
 def test_centring_changes_the_weights_and_not_the_function():
     ids = load_tokenizer(PYTHIA)(SAMPLE.read_text()[:900], return_tensors="pt").input_ids.to(DEVICE)
     stock, centred = load_stock(PYTHIA), load_stock(PYTHIA)
-    family_of(centred).centre(ids[:, :100])
+    wrap_model(centred).centre(ids[:, :100])
     with torch.no_grad():
         before, after = (model.double()(ids).logits for model in (stock, centred))
     assert after.mean(-1).abs().max() < 1e-4 < before.mean(-1).abs().mean()
@@ -44,7 +44,7 @@ def test_centring_changes_the_weights_and_not_the_function():
 
 def test_centring_that_changes_the_function_stops_the_run(base, monkeypatch):
     layout = NeoX.head_layout
-    monkeypatch.setattr(NeoX, "head_layout", lambda self: layout(self)._replace(turned=0))
+    monkeypatch.setattr(NeoX, "head_layout", lambda self: layout(self)._replace(rotary_dim=0))
     with pytest.raises(RunError, match="centring changed the loss"):
         make_trainer(base | {"model.name": PYTHIA})
 
@@ -79,7 +79,7 @@ def test_the_cure_holds_when_weight_decay_undoes_the_centring(base, precision):
     decay = {"train.lr": 1e-4, "train.weight_decay": 300, "train.steps": 6}
     trainer = make_trainer(base | keys | decay | {"parity.every": 6})
     # Decay shrinks the weights that make the keys' offset, but not the bias that cancels it.
-    weight = trainer.engine.model.model.gpt_neox.layers[-1].attention.query_key_value.weight
+    weight = trainer.runner.model.model.gpt_neox.layers[-1].attention.query_key_value.weight
     before = weight.norm().item()
     trainer.train()
     assert weight.norm().item() < 0.92 * before

@@ -8,12 +8,12 @@ CURED = {"train.precision": "bf16", "train.block_precision": "fp16", "parity.eve
 
 def test_an_overflow_repeats_the_step_and_loses_none(base, caplog):
     plain, overflowing = make_trainer(base | CURED), make_trainer(base | CURED)
-    overflowing.engine.loss_scale.value = 2.0**20
+    overflowing.runner.loss_scale.value = 2.0**20
     plain.train()
     with caplog.at_level("INFO"):
         overflowing.train()
     assert "the step was repeated" in caplog.text
-    assert 1 < overflowing.engine.loss_scale.value < 2.0**20
+    assert 1 < overflowing.runner.loss_scale.value < 2.0**20
     assert (overflowing.history.skipped_steps, overflowing.history.failed_checks) == (0, 0)
     for key in ("train/loss", "train/grad_norm"):
         ours, expected = (series(t.history.records, key) for t in (overflowing, plain))
@@ -24,7 +24,7 @@ def test_a_step_that_no_scale_mends_is_skipped_and_keeps_the_scale(base):
     trainer = make_trainer(base | CURED)
     spoil_gradients(trainer)
     trainer.train_step(1)
-    assert (trainer.history.skipped_steps, trainer.engine.loss_scale) == (1, LossScale())
+    assert (trainer.history.skipped_steps, trainer.runner.loss_scale) == (1, LossScale())
 
 
 def test_the_scale_grows_back():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from finetune.config.schema import Limits
 from finetune.memory.allocator import release
-from finetune.parity.check import Schedule
+from finetune.parity.check import ParitySchedule
 from tests.support import (
     PYTHIA,
     flat_gradient,
@@ -29,12 +29,12 @@ def check(trainer):
 @pytest.mark.parametrize("keys", [{}, {"train.precision": "bf16", "train.block_precision": "fp16"}])
 def test_the_figures_are_those_of_a_separately_loaded_stock_model(base, keys):
     trainer = make_trainer(base | keys)
-    trainer.engine.model.recipe.backend.layout = lambda positions: None  # a leak
+    trainer.runner.model.kernels.backend.layout = lambda positions: None  # a leak
     parity = check(trainer)
     rows, stock = trainer.sampler.rows(1), load_stock(base["model.name"])
-    loss, reference_loss = trainer.engine.backward(rows), stock_loss(stock, rows)
+    loss, reference_loss = trainer.runner.backward(rows), stock_loss(stock, rows)
     reference_loss.backward()
-    models = trainer.engine.model.model, stock
+    models = trainer.runner.model.model, stock
     ours, theirs = (flat_gradient(model).double() for model in models)
     cosine, ratio = torch.cosine_similarity(ours, theirs, 0), ours.norm() / theirs.norm()
     expected = (loss, reference_loss, loss - reference_loss, cosine, ratio)
@@ -69,7 +69,7 @@ def test_dropout_that_a_block_applies_by_itself_is_off_for_the_check_alone(
     name = save_model(model, tokenizer, tmp_path / "m")
     trainer = make_trainer(base | {"model.name": name, "data.packing": False})
     assert check(trainer).worst_layer_error < 1e-3
-    assert trainer.engine.model.model.model.decoder.layers[0].dropout == 0.2
+    assert trainer.runner.model.model.model.decoder.layers[0].dropout == 0.2
 
 
 def test_the_check_follows_the_weights(base, tokenizer, tmp_path):
@@ -100,7 +100,7 @@ def test_the_check_holds_no_second_copy_of_the_gradients(base):
             lambda weight, name=name: seen.update({name: weakref.ref(weight.grad)})
         )
     check(trainer)
-    own = trainer.engine.gradients()
+    own = trainer.runner.gradients()
     assert seen.keys() == own.keys()
     assert all(seen[name]() is grad for name, grad in own.items())
 
@@ -118,7 +118,7 @@ def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base,
     assert 0 < cut.tokens < whole.tokens
     assert cut.faults(Limits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
     assert f"the last {trainer.checker.longest} tokens of each example" in caplog.text
-    assert not flat_gradient(trainer.engine.model.model).any()
+    assert not flat_gradient(trainer.runner.model.model).any()
 
 
 @pytest.mark.gpu
@@ -144,7 +144,7 @@ def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path, caplog
 
 def checked_steps(every, steps, check_s):
     """Each step takes a second."""
-    schedule, checked = Schedule(every, steps), []
+    schedule, checked = ParitySchedule(every, steps), []
     for step in range(1, steps + 1):
         if schedule.is_due(step, step - 1):
             schedule.checked(step, step - 1, check_s)

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.config.schema import Limits
-from finetune.distributed import Group, Placement
-from finetune.parity.metrics import Parity, from_gradients
+from finetune.distributed import Group, ParallelStrategy
+from finetune.parity.metrics import ParityResult, from_gradients
 
-ALONE = Placement(Group(torch.device("cpu")))
+ALONE = ParallelStrategy(Group(torch.device("cpu")))
 
 NAMES = ("embed.weight", "layers.0.a.weight", "layers.0.b.bias", "layers.10.a.weight")
 
@@ -52,4 +52,4 @@ def test_a_loss_that_is_not_a_number_fails():
 
 
 def test_nan_fails_every_limit():
-    assert len(Parity(*[math.nan] * 6, "layers.0", 1).faults(Limits())) == 4
+    assert len(ParityResult(*[math.nan] * 6, "layers.0", 1).faults(Limits())) == 4

@@ -11,8 +11,8 @@ import pytest
 from transformers import GenerationConfig, PreTrainedModel
 
 from finetune.artifacts.checkpoint import tensors
-from finetune.training.samples import Prompter
-from finetune.training.step import Engine
+from finetune.training.samples import SampleGenerator
+from finetune.training.step import StepRunner
 from tests.support import load_stock, read_metrics, save_model, tiny_model, weights
 
 
@@ -119,9 +119,9 @@ def test_a_last_checkpoint_that_fails_does_not_cost_the_model(cli, in_last_step)
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "expected"),
     [
-        (Engine, "evaluate", broken, 1),
-        (Prompter, "samples", broken, 1),
-        (Engine, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM) or {}, 143),
+        (StepRunner, "evaluate", broken, 1),
+        (SampleGenerator, "samples", broken, 1),
+        (StepRunner, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM) or {}, 143),
     ],
 )
 def test_the_model_is_saved_before_the_last_evaluation(
@@ -137,6 +137,6 @@ def test_the_model_is_saved_before_the_last_evaluation(
 
 
 def test_a_model_whose_last_evaluation_is_not_finite_is_not_kept(cli, in_last_step):
-    in_last_step(Engine, "evaluate", lambda *_: {"eval/loss": float("nan")})
+    in_last_step(StepRunner, "evaluate", lambda *_: {"eval/loss": float("nan")})
     status, _, err = cli("train")
     assert (status, "diverged" in err, list(Path("run").glob("model*"))) == (1, True, [])

@@ -65,7 +65,7 @@ def test_real_pythia_follows_a_plain_loop_for_any_micro_batch(base):
 @pytest.mark.parametrize("rows", [1, 3])
 def test_evaluation_counts_each_token_once(base, rows):
     trainer = make_trainer(base | {"train.micro_batch_size": rows, "data.packing": False})
-    metrics = trainer.engine.evaluate(trainer.corpus.eval)
+    metrics = trainer.runner.evaluate(trainer.corpus.eval)
     expected = stock_loss(load_stock(base["model.name"]), trainer.corpus.eval).item()
     assert metrics["eval/loss"] == pytest.approx(expected, abs=1e-5)
     assert metrics["eval/perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
@@ -74,7 +74,7 @@ def test_evaluation_counts_each_token_once(base, rows):
 def test_bf16_loses_no_small_update(base):
     def movement(precision):
         trainer = make_trainer(base | {"train.precision": precision, "train.lr": 1e-6})
-        weight = trainer.engine.model.model.gpt_neox.layers[0].mlp.dense_h_to_4h.weight
+        weight = trainer.runner.model.model.gpt_neox.layers[0].mlp.dense_h_to_4h.weight
         before = weight.detach().clone()
         trainer.train()
         return weight.detach() - before
@@ -128,7 +128,7 @@ def test_evaluation_and_parity_come_first_last_and_at_their_intervals(base):
 
 def test_a_step_that_is_not_finite_is_skipped_and_many_end_the_run(base, caplog):
     trainer = make_trainer(base | {"train.steps": 40, "parity.every": 0})
-    weight = next(trainer.engine.model.parameters())
+    weight = next(trainer.runner.model.parameters())
     before = weight.detach().clone()
     hook = spoil_gradients(trainer)
     with pytest.raises(RunError, match="step 12: the run has diverged"):
@@ -146,7 +146,7 @@ def test_the_host_waits_for_the_gpu_once_a_step(base):
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="called a synchronizing") as caught:
-            trainer.engine.step(trainer.sampler.rows(1), 1e-3)
+            trainer.runner.step(trainer.sampler.rows(1), 1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(caught) == 1

@@ -11,7 +11,7 @@ from finetune.data.batch import collate
 from finetune.models import recompute
 from tests.support import (
     COMPILED_FP16,
-    SAVERS,
+    MEMORY_OPTIONS,
     assert_as_unbroken,
     assert_matches_stock,
     assert_same_losses,
@@ -27,9 +27,9 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("saver", SAVERS)
+@pytest.mark.parametrize("saver", MEMORY_OPTIONS)
 def test_a_resumed_run_is_the_unbroken_one(cli, stopped, saver):
-    keys = (*SAVERS[saver], "train.steps=5", "checkpoint.every=1")
+    keys = (*MEMORY_OPTIONS[saver], "train.steps=5", "checkpoint.every=1")
     stopped(3, *keys)
     assert_as_unbroken(cli, *keys)
 
@@ -48,22 +48,22 @@ def test_recomputed_blocks_give_the_stock_gradient(
 ):
     name = save_model(tiny_model(kind, num_hidden_layers=3), tokenizer, tmp_path / "model")
     keys = {"model.name": name, "memory.checkpointing": blocks, "memory.offload": offload}
-    engine, runs = assert_matches_stock(base | keys).engine, []
-    for index, block in enumerate(recompute.blocks_of(engine.model)):
+    runner, runs = assert_matches_stock(base | keys).runner, []
+    for index, block in enumerate(recompute.blocks_of(runner.model)):
         block.parts.activation.register_forward_hook(lambda *_, index=index: runs.append(index))
-    engine.backward(make_trainer(base).sampler.rows(1)[:1])
+    runner.backward(make_trainer(base).sampler.rows(1)[:1])
     assert runs == [0, 1, 2, *reversed(range(blocks))]
 
 
 def test_an_offloaded_input_is_not_kept_on_the_device(base):
     def inputs_alive(offload):
         trainer = make_trainer(base | {"memory.checkpointing": True, "memory.offload": offload})
-        engine, seen = trainer.engine, []
-        for block in recompute.blocks_of(engine.model):
+        runner, seen = trainer.runner, []
+        for block in recompute.blocks_of(runner.model):
             block.register_forward_pre_hook(
                 lambda _, inputs: seen.append(StorageWeakRef(inputs[0].untyped_storage()))
             )
-        loss = engine.model(collate(trainer.sampler.rows(1)[:1], engine.shape, engine.device)).loss
+        loss = runner.model(collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)).loss
         assert loss.requires_grad
         return sum(not storage.expired() for storage in seen)
 
@@ -90,17 +90,17 @@ def test_bf16_weights_get_the_stock_gradient(cli, base):
     assert cli("train", "train.weight_dtype=bf16")[0] == 0
     keys = base | {"model.name": "run/model", "train.weight_dtype": "bf16"}
     trainer, stock = make_trainer(keys), load_stock("run/model")
-    rows, ours = trainer.sampler.rows(1), trainer.engine.model.model
+    rows, ours = trainer.sampler.rows(1), trainer.runner.model.model
     assert {w.dtype for w in ours.parameters() if w.ndim > 1} == {torch.bfloat16}
     stock_loss(stock, rows).backward()
-    trainer.engine.backward(rows)
+    trainer.runner.backward(rows)
     assert relative_error(flat_gradient(ours), flat_gradient(stock)) < 2**-7
 
 
 @pytest.mark.parametrize("saver", ["bf16", "8bit", "together"])
 def test_rounded_training_follows_fp32_adamw(cli, saver):
     assert cli("train", "train.steps=12", "output=fp32")[0] == 0
-    assert cli("train", "train.steps=12", *SAVERS[saver])[0] == 0
+    assert cli("train", "train.steps=12", *MEMORY_OPTIONS[saver])[0] == 0
     losses = series(curves(), "eval/loss")
     assert losses == pytest.approx(series(curves("fp32"), "eval/loss"), abs=0.01)
     assert losses[-1] < losses[0] - 0.3
@@ -112,7 +112,7 @@ def test_rounded_training_follows_fp32_adamw(cli, saver):
     [("lora", "fsdp"), ("qlora", "ddp"), ("offload", "auto"), ("together", "auto")],
 )
 def test_the_compiled_path_trains_and_resumes_on_a_gpu(cli, stopped, during, saver, strategy):
-    keys = [*COMPILED_FP16, "attention.backend=xformers", *SAVERS[saver], "lora.dropout=0"]
+    keys = [*COMPILED_FP16, "attention.backend=xformers", *MEMORY_OPTIONS[saver], "lora.dropout=0"]
     spread = f"distributed.strategy={strategy}"
     stopped(3, *keys, spread, "checkpoint.every=2")
     shutil.rmtree("run/checkpoints/step-3")

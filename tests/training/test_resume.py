@@ -10,12 +10,12 @@ import pytest
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from finetune.artifacts.checkpoint.store import Checkpoint, State
+from finetune.artifacts.checkpoint.store import Checkpoint, TrainState
 from finetune.artifacts.history import History
 from finetune.optim.loss_scale import LossScale
 from finetune.training import checkpoint_manager
 from finetune.training.resume import as_before
-from finetune.training.step import Engine
+from finetune.training.step import StepRunner
 from tests.processes import run
 from tests.support import (
     COMPILED_FP16,
@@ -78,7 +78,7 @@ def test_the_loss_scale_and_a_skipped_step_carry_over(cli, stopped, during):
         hooks = []
         during(1, lambda trainer: hooks.append(spoil_gradients(trainer)))
         during(2, lambda _: hooks.pop().remove())
-        during(3, lambda trainer: setattr(trainer.engine, "loss_scale", LossScale(2**-9, 497)))
+        during(3, lambda trainer: setattr(trainer.runner, "loss_scale", LossScale(2**-9, 497)))
 
     keys = ("train.precision=bf16", "train.block_precision=fp16", "parity.every=0")
     disturb()
@@ -93,7 +93,7 @@ def test_the_loss_scale_and_a_skipped_step_carry_over(cli, stopped, during):
 
 @pytest.mark.parametrize("step", [0, 4, 10])
 def test_an_evaluation_that_a_stop_cut_short_is_made_up(cli, monkeypatch, step):
-    keys, evaluate, calls = ("eval.every=4", "wandb.mode=offline"), Engine.evaluate, []
+    keys, evaluate, calls = ("eval.every=4", "wandb.mode=offline"), StepRunner.evaluate, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -101,7 +101,7 @@ def test_an_evaluation_that_a_stop_cut_short_is_made_up(cli, monkeypatch, step):
             signal.raise_signal(signal.SIGTERM)
         return evaluate(*arguments)
 
-    monkeypatch.setattr(Engine, "evaluate", interrupted)
+    monkeypatch.setattr(StepRunner, "evaluate", interrupted)
     assert cli("train", *keys, "memory.preallocate=false")[0] == 143
     assert "eval/loss" not in read_metrics()[-1]
     if not step:
@@ -246,7 +246,7 @@ def test_a_checkpoint_that_no_step_has_left_does_not_replace_the_one_before(cli,
 )
 def test_weights_that_are_not_finite_are_never_saved(cli, during, value):
     def spoil_an_unused_row(trainer):
-        trainer.engine.model.model.get_input_embeddings().weight.data[1, 0] = value
+        trainer.runner.model.model.get_input_embeddings().weight.data[1, 0] = value
 
     during(3, spoil_an_unused_row)
     status, _, err = cli("train", "checkpoint.every=2", "parity.every=0")
@@ -308,7 +308,7 @@ def test_auto_keeps_the_backend_that_it_took_although_another_was_a_little_faste
     times = {"cudnn": 1.02, "flash": 1.0, "flex": 1.5}
     trials = [{"backend": name, "milliseconds": ms, "failure": None} for name, ms in times.items()]
     choices = {"device": "GPU", "attention": "cudnn", "attention_trials": trials}
-    state = State(config.model_dump(), {}, choices, None, LossScale(), History())
+    state = TrainState(config.model_dump(), {}, choices, None, LossScale(), History())
     resumed = as_before(config, Checkpoint(Path(), 1, state), "GPU")
     assert resumed.attention.backend == ["cudnn", "flash", "flex", "sdpa", "eager"]
 

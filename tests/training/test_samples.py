@@ -6,8 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from finetune.training.samples import Prompter
-from tests.support import SAVERS, curves, read_metrics, read_page, read_wandb, series, weights
+from finetune.training.samples import SampleGenerator
+from tests.support import (
+    MEMORY_OPTIONS,
+    curves,
+    read_metrics,
+    read_page,
+    read_wandb,
+    series,
+    weights,
+)
 
 PROMPT = "<script>Note:</script>"
 KEYS = f"eval.prompts=['{PROMPT}', Record]", "eval.max_new_tokens=6", "eval.every=2"
@@ -36,7 +44,7 @@ def test_answers_reach_the_folder_the_report_and_wandb_and_change_nothing(cli):
 
 @pytest.mark.parametrize("saver", ["lora", "qlora", "bf16"])
 def test_the_last_answer_is_the_saved_model_s(cli, command, saver):
-    keys = *KEYS, *SAVERS[saver], "parity.every=0", "data.eval_fraction=0", "train.lr=2e-2"
+    keys = *KEYS, *MEMORY_OPTIONS[saver], "parity.every=0", "data.eval_fraction=0", "train.lr=2e-2"
     assert cli("train", *keys)[0] == 0
     found = command("generate", "run", "--prompt=Record", "--max-new-tokens=6", "--json")[1]
     assert json.loads(found)["answer"] == samples()[-1]["answer"] != samples()[1]["answer"]
@@ -44,15 +52,15 @@ def test_the_last_answer_is_the_saved_model_s(cli, command, saver):
 
 def test_answers_that_a_stop_cut_short_are_made_up(cli, monkeypatch):
     assert cli("train", *KEYS, "output=unbroken")[0] == 0
-    whole = Prompter.samples
+    whole = SampleGenerator.samples
 
-    def interrupted(prompter, step, must_stop):
+    def interrupted(sample_generator, step, must_stop):
         if step == 2:
             signal.raise_signal(signal.SIGTERM)
-        return whole(prompter, step, must_stop)
+        return whole(sample_generator, step, must_stop)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Prompter, "samples", interrupted)
+        patch.setattr(SampleGenerator, "samples", interrupted)
         assert cli("train", *KEYS)[0] == 143
     assert samples() == samples("unbroken")[:2]
     assert cli("train", *KEYS)[0] == 0

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from finetune.memory.estimate import Plan
+from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.planner import Planner
 from finetune.training import setup
 from finetune.utils.errors import RunError
@@ -14,13 +14,13 @@ def test_a_rehearsal_leaves_weights_optimizer_and_random_state_untouched(base, t
     plain, rehearsed = make_trainer(keys), make_trainer(keys)
     random = torch.get_device_module(DEVICE) if DEVICE.type == "cuda" else torch
     before = random.get_rng_state()
-    setup.rehearse(rehearsed.engine, rehearsed.checker, rehearsed.corpus)
+    setup.warm_up(rehearsed.runner, rehearsed.checker, rehearsed.corpus)
 
     assert torch.equal(random.get_rng_state(), before)
-    weights = list(rehearsed.engine.model.parameters())
-    assert all(map(torch.equal, weights, plain.engine.model.parameters()))
+    weights = list(rehearsed.runner.model.parameters())
+    assert all(map(torch.equal, weights, plain.runner.model.parameters()))
     for weight in weights:
-        state = rehearsed.engine.optimizer.state[weight]
+        state = rehearsed.runner.optimizer.state[weight]
         assert len(state) == 3
         assert not any(tensor.any() for tensor in (weight.grad, *state.values()))
     plain.train()
@@ -31,17 +31,17 @@ def test_a_rehearsal_leaves_weights_optimizer_and_random_state_untouched(base, t
 
 @pytest.mark.gpu
 def test_a_plan_that_runs_out_of_memory_gives_way_to_the_next(base, monkeypatch):
-    rehearse = setup.rehearse
+    warm_up = setup.warm_up
 
-    def greedy(engine, *rest, **options):
-        rehearse(engine, *rest, **options)
-        if engine.shape.rows > 1:
+    def greedy(runner, *rest, **options):
+        warm_up(runner, *rest, **options)
+        if runner.shape.batch_size > 1:
             torch.empty(2**40, device=DEVICE)
 
-    monkeypatch.setattr(setup, "rehearse", greedy)
+    monkeypatch.setattr(setup, "warm_up", greedy)
     trainer = make_trainer(base | {"train.compile": True})
     trainer.train()
-    assert (trainer.engine.shape.rows, trainer.history.failed_checks) == (1, 0)
-    monkeypatch.setattr(Planner, "plans", lambda _: [Plan(3, 0)])
+    assert (trainer.runner.shape.batch_size, trainer.history.failed_checks) == (1, 0)
+    monkeypatch.setattr(Planner, "plans", lambda _: [MicroBatchPlan(3, 0)])
     with pytest.raises(RunError, match="out of memory"):
         make_trainer(base)

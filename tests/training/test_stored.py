@@ -9,8 +9,8 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from finetune.artifacts.checkpoint.store import checksum
-from finetune.artifacts.export.provenance import read_origin
-from finetune.training.step import Engine
+from finetune.artifacts.export.provenance import read_provenance
+from finetune.training.step import StepRunner
 from tests.support import ROOT, checkpoints, load_adapted, save_model, tiny_model, weights
 
 TEMPLATE = (
@@ -69,7 +69,7 @@ def test_a_checkpoint_of_format_1_exports_until_its_data_changes(command, format
     status, _, err = command("export", format_1, "--to=out")
     assert (status, "--base-model" in err) == (2, True)
     assert command("export", format_1, "--to=out", "--base-model=moved")[0] == 0
-    assert read_origin(Path("out")).step == 3
+    assert read_provenance(Path("out")).step == 3
     data = Path("data.jsonl")
     data.write_text(data.read_text().replace("1", "2"))
     status, _, err = command("export", format_1, "--to=other", "--base-model=moved")
@@ -160,7 +160,7 @@ def test_a_damaged_result_is_found_with_the_way_out(cli, command, monkeypatch, k
 
 def test_the_best_checkpoint_outlives_extensions_without_keep_best(cli, monkeypatch):
     losses = iter([5.0, 3.0, 4.0, 4.1, 4.2, 4.3, 4.4])
-    monkeypatch.setattr(Engine, "evaluate", lambda *_: {"eval/loss": next(losses)})
+    monkeypatch.setattr(StepRunner, "evaluate", lambda *_: {"eval/loss": next(losses)})
     keys = "eval.every=1", "checkpoint.keep=1", "memory.preallocate=false"
     assert cli("train", *keys, "train.steps=2", "checkpoint.keep_best=true")[0] == 0
     for steps in (4, 6):
@@ -170,7 +170,7 @@ def test_the_best_checkpoint_outlives_extensions_without_keep_best(cli, monkeypa
 
 def test_the_best_is_never_taken_from_a_history_that_was_rolled_back(cli, command, monkeypatch):
     losses = iter([5.0, 4.5, 4.4, 4.3, 3.0, 3.5])
-    monkeypatch.setattr(Engine, "evaluate", lambda *_: {"eval/loss": next(losses)})
+    monkeypatch.setattr(StepRunner, "evaluate", lambda *_: {"eval/loss": next(losses)})
     keys = "eval.every=1", "checkpoint.every=1", "checkpoint.keep=9", "memory.preallocate=false"
     assert cli("train", *keys, "train.steps=1")[0] == cli("train", *keys, "train.steps=3")[0] == 0
     shutil.move("run/checkpoints/step-3", "abandoned")

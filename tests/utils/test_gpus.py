@@ -50,11 +50,11 @@ def test_an_old_driver_stops_a_command_that_would_use_the_cpu(cli, command, tiny
 def test_the_cpu_can_be_chosen_on_purpose(old_driver, monkeypatch, variable, value, stops):
     monkeypatch.setenv(variable, value)
     with pytest.raises(RunError, match="needs driver 580") if stops else nullcontext():
-        assert join_group().size == 1
+        assert join_group().world_size == 1
 
 
 def test_work_that_runs_no_model_needs_no_usable_gpu(cli, old_driver):
-    assert join_group(needs_device=False).size == 1
+    assert join_group(needs_device=False).world_size == 1
     assert cli("plan")[0] == 0
 
 

@@ -12,32 +12,32 @@ import torch
 from torch import Tensor
 
 from finetune.artifacts.checkpoint import tensors
-from finetune.artifacts.checkpoint.space import Reserve, extra_bytes
-from finetune.artifacts.checkpoint.store import Checkpoint, State, Store
+from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
+from finetune.artifacts.checkpoint.store import Checkpoint, CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import KINDS, Tensors, pieces
 from finetune.optim.adamw import ensure_state, set_updates
-from finetune.training.step import Engine
+from finetune.training.step import StepRunner
 from finetune.utils import durable
 from finetune.utils.device import GIB, all_finite
 from finetune.utils.errors import RunError, first_line
-from finetune.utils.host_memory import HostArena, host_bytes, neighbours
+from finetune.utils.host_memory import HostArena, host_bytes, local_world_size
 
 log = logging.getLogger(__name__)
 
 
-MOST_OF_HOST = 0.6
+MAX_OF_HOST = 0.6
 
 
-class Snapshot:
-    def __init__(self, engine: Engine) -> None:
-        self._device = engine.device
-        self._stream = torch.cuda.Stream(engine.device) if engine.device.type == "cuda" else None
-        self._room = MOST_OF_HOST * host_bytes() / neighbours()
+class HostSnapshot:
+    def __init__(self, runner: StepRunner) -> None:
+        self._device = runner.device
+        self._stream = torch.cuda.Stream(runner.device) if runner.device.type == "cuda" else None
+        self._room = MAX_OF_HOST * host_bytes() / local_world_size()
         self._copies: dict[str, list[Tensor]] = {}
-        self._arena = HostArena(engine.device)
+        self._arena = HostArena(runner.device)
         self._copied = torch.cuda.Event(blocking=True) if self._stream else None
         # The next step only reads the weights until its update, so the copy runs beside it.
-        engine.optimizer.register_step_pre_hook(lambda *_: self._hold_update())
+        runner.optimizer.register_step_pre_hook(lambda *_: self._hold_update())
 
     def __bool__(self) -> bool:
         return bool(self._copies)
@@ -92,34 +92,34 @@ class Snapshot:
 SLOW_DISK_BYTES_PER_S = 200e6
 
 
-def restore(checkpoint: Checkpoint, engine: Engine) -> None:
+def restore(checkpoint: Checkpoint, runner: StepRunner) -> None:
     """The weights are the centred ones, so centring is restored with them."""
     history = checkpoint.state.history
-    ensure_state(engine.optimizer)
+    ensure_state(runner.optimizer)
     # Format 1 has no token rows. They start as the base model's, with moments of zero.
     fresh = {
-        name for name in engine.weights if checkpoint.version == 1 and name.endswith(".token_rows")
+        name for name in runner.weights if checkpoint.version == 1 and name.endswith(".token_rows")
     }
-    with engine.group.together():
-        tensors.read_parts(checkpoint.path, checkpoint.parts, engine, fresh)
-    set_updates(engine.optimizer, history.step - history.skipped_steps)
-    engine.loss_scale = replace(checkpoint.state.loss_scale)
+    with runner.group.together():
+        tensors.read_parts(checkpoint.path, checkpoint.parts, runner, fresh)
+    set_updates(runner.optimizer, history.step - history.skipped_steps)
+    runner.loss_scale = replace(checkpoint.state.loss_scale)
 
 
-class Saver:
+class CheckpointWriter:
     """Its jobs run one after the other, and in the same order in every process."""
 
-    def __init__(self, store: Store, keep: int, engine: Engine) -> None:
-        ensure_state(engine.optimizer)
-        size = tensors.state_bytes(engine) + extra_bytes(store)
+    def __init__(self, store: CheckpointStore, keep: int, runner: StepRunner) -> None:
+        ensure_state(runner.optimizer)
+        size = tensors.state_bytes(runner) + extra_bytes(store)
         self.store = store
         self.write_s = 0.0  # of the last checkpoint
         self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
         self._keep = keep
-        self._engine = engine
-        self._group = engine.group.with_new_channel()
-        self._snapshot = Snapshot(engine)
-        self._reserve = Reserve(store.folder.parent, size)
+        self._runner = runner
+        self._group = runner.group.with_new_channel()
+        self._snapshot = HostSnapshot(runner)
+        self._reserve = DiskReservation(store.folder.parent, size)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._last_job: Future[None] | None = None
         self.failure: RunError | None = None  # of the first job that failed
@@ -137,7 +137,7 @@ class Saver:
         parts = self._parts()
         self._submit(lambda: self._snapshot.allocate(parts))
 
-    def save(self, state: State) -> None:
+    def save(self, state: TrainState) -> None:
         """Returns as soon as training can go on."""
         self.wait()
         parts = self._parts()
@@ -172,11 +172,11 @@ class Saver:
         self._reserve.release()
 
     def _parts(self) -> dict[str, dict[str, torch.Tensor]]:
-        return {kind: tensors.own_part(self._engine, kind) for kind in KINDS}
+        return {kind: tensors.own_part(self._runner, kind) for kind in KINDS}
 
     def _require_finite(self, parts: Mapping[str, Tensors], step: int) -> None:
         finite = all_finite(tensor for part in parts.values() for tensor in part.values())
-        if self._engine.group.most(not finite):
+        if self._runner.group.all_reduce_max(not finite):
             raise RunError(
                 f"step {step}: the run has diverged, and its weights are not finite. "
                 "Lower train.lr."
@@ -195,7 +195,7 @@ class Saver:
 
         self._last_job = self._thread.submit(run)
 
-    def _write(self, state: State, parts: Mapping[str, Tensors]) -> None:
+    def _write(self, state: TrainState, parts: Mapping[str, Tensors]) -> None:
         group, start = self._group, time.perf_counter()
         path = self.store.path(state.history.step)
         folder = durable.aside(path)
@@ -215,10 +215,10 @@ class Saver:
                 folder.mkdir(parents=True, exist_ok=True)
             with group.together(), durable.writing(path), ThreadPoolExecutor(len(KINDS)) as pool:
                 own = list(pool.map(write, KINDS))
-            digests = dict(pair for pairs in group.gather(own) for pair in pairs)
+            digests = dict(pair for pairs in group.all_gather(own) for pair in pairs)
             with group.together(), durable.writing(path):
                 if group.is_main:
-                    self.store.seal(state, group.size, digests)
+                    self.store.seal(state, group.world_size, digests)
         finally:
             if group.is_main:
                 shutil.rmtree(folder, ignore_errors=True)

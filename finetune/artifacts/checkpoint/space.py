@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from finetune.artifacts.checkpoint.store import Store
+from finetune.artifacts.checkpoint.store import CheckpointStore
 from finetune.config.schema import CheckpointConfig
 from finetune.memory.allocator import MIB
 from finetune.utils.device import GIB
@@ -19,13 +19,17 @@ from finetune.utils.errors import RunError
 EXTRA_BYTES = 16 * MIB
 
 
-def extra_bytes(store: Store) -> int:
+def extra_bytes(store: CheckpointStore) -> int:
     """Return the room that a checkpoint or a model needs beside its tensors."""
     return EXTRA_BYTES + sum(map(len, store.companions.values()))
 
 
 def require_space(
-    store: Store, config: CheckpointConfig, state_bytes: int, model_bytes: int, steps: range
+    store: CheckpointStore,
+    config: CheckpointConfig,
+    state_bytes: int,
+    model_bytes: int,
+    steps: range,
 ) -> None:
     """For the rest of the run, which has `steps` to go. The sizes are those of the tensors."""
     each, model = state_bytes + extra_bytes(store), model_bytes + extra_bytes(store)
@@ -55,7 +59,7 @@ def _size(count: int) -> str:
     return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
 
 
-class Reserve:
+class DiskReservation:
     """Keeps other programs from filling the room that the next checkpoint needs.
 
     Its file has no name, so the room is free again however the process ends.

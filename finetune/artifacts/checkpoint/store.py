@@ -32,7 +32,7 @@ _TENSORS = re.compile(rf"({'|'.join(KINDS)})-[0-9]+\.safetensors")
 
 
 @dataclass(frozen=True)
-class State:
+class TrainState:
     """All but the tensors. The rate, the rows and the random state follow from the step."""
 
     config: dict[str, Any]
@@ -51,11 +51,11 @@ class State:
 class Checkpoint:
     path: Path
     parts: int
-    state: State
+    state: TrainState
     version: int = FORMAT_VERSION
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """A checkpoint is not as it was written."""
 
 
@@ -64,7 +64,7 @@ def step_of(path: Path) -> int | None:
     return int(name[1]) if (name := _NAME.fullmatch(path.name)) else None
 
 
-class Store:
+class CheckpointStore:
     """It removes and renames only what finetune wrote, though users may add files of their own."""
 
     def __init__(self, folder: Path) -> None:
@@ -99,7 +99,7 @@ class Store:
         for step in reversed(self.steps()):
             try:
                 return open_checkpoint(self.path(step), step)
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 log.warning("%s is damaged, and is passed over: %s", self.path(step), damage)
         return None
 
@@ -110,7 +110,7 @@ class Store:
         for unfinished in self.leftovers():
             shutil.rmtree(unfinished)
 
-    def seal(self, state: State, parts: int, digests: dict[str, str]) -> None:
+    def seal(self, state: TrainState, parts: int, digests: dict[str, str]) -> None:
         """Complete the folder that holds the tensors' files, and give it its name."""
         path = self.path(state.history.step)
         folder = durable.aside(path)
@@ -193,15 +193,15 @@ def open_checkpoint(path: Path, step: int) -> Checkpoint:
             found = pool.map(checksum, (path / name for name in names))
             for name, digest in zip(names, found, strict=True):
                 if digest != digests[name]:
-                    raise Damaged(f"{name} fails its checksum")
+                    raise DamagedCheckpoint(f"{name} fails its checksum")
         state = _read_state(path)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         # Any other error, such as a lack of permission, says nothing of the content.
-        raise Damaged(f"{Path(error.filename).name} is missing") from None
+        raise DamagedCheckpoint(f"{Path(error.filename).name} is missing") from None
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise Damaged(f"{MANIFEST} cannot be read") from None
+        raise DamagedCheckpoint(f"{MANIFEST} cannot be read") from None
     if state.history.step != step:
-        raise Damaged(f"it holds step {state.history.step}")
+        raise DamagedCheckpoint(f"it holds step {state.history.step}")
     return Checkpoint(path, parts, state, manifest["version"])
 
 
@@ -209,18 +209,18 @@ def require_checkpoint(path: Path, step: int) -> Checkpoint:
     """Open a checkpoint that the user named, for which damage is an InputError."""
     try:
         return open_checkpoint(path, step)
-    except Damaged as damage:
+    except DamagedCheckpoint as damage:
         raise InputError(f"{path} is damaged: {damage}. Give another.") from None
 
 
-def _read_state(path: Path) -> State:
+def _read_state(path: Path) -> TrainState:
     values = json.loads((path / STATE).read_bytes())
     records = [
         {key: math.nan if value is None else value for key, value in json.loads(line).items()}
         for line in (path / METRICS).read_bytes().splitlines()
     ]
     return replace(
-        State(**{f.name: values[f.name] for f in fields(State) if f.name in values}),
+        TrainState(**{f.name: values[f.name] for f in fields(TrainState) if f.name in values}),
         loss_scale=LossScale(**values["loss_scale"]),
         history=History(records, **values["history"]),
     )

@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import yaml
 
-from finetune.artifacts.export.provenance import Origin
+from finetune.artifacts.export.provenance import Provenance
 from finetune.artifacts.report.summary import describe_parity, number
 from finetune.utils.text import printable
 
@@ -26,48 +26,48 @@ _KINDS = {
 }
 
 
-def render_card(origin: Origin) -> str:
+def render_card(provenance: Provenance) -> str:
     """A base model or data on the user's disk is named without its folder."""
-    base = PurePath(origin.base.name)
-    on_hub, is_adapter = not base.is_absolute(), origin.kind == "adapter"
+    base = PurePath(provenance.base.name)
+    on_hub, is_adapter = not base.is_absolute(), provenance.kind == "adapter"
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
-        "base_model": origin.base.name if on_hub else None,
-        "datasets": list(dict.fromkeys(data.name for data in origin.data if data.on_hub)),
+        "base_model": provenance.base.name if on_hub else None,
+        "datasets": list(dict.fromkeys(data.name for data in provenance.data if data.on_hub)),
     }
-    name = _text(origin.base.name if on_hub else base.name)
-    about = _KINDS[origin.kind].format(name)
-    if origin.dtype:
-        about += f" It was saved in {origin.dtype} after the figures below were measured."
-    if origin.kind == "merged model" and origin.was_quantized:
+    name = _text(provenance.base.name if on_hub else base.name)
+    about = _KINDS[provenance.kind].format(name)
+    if provenance.dtype:
+        about += f" It was saved in {provenance.dtype} after the figures below were measured."
+    if provenance.kind == "merged model" and provenance.was_quantized:
         about += " The figures are those of the adapter on 4-bit weights, before the merge."
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---",
         f"# {name}, fine-tuned",
         f"{about} The base model's licence applies, and so do those of the data.",
-        *([f"**{origin.warning}**"] if origin.warning else []),
-        _PROMPTING[origin.prompt_format],
+        *([f"**{provenance.warning}**"] if provenance.warning else []),
+        _PROMPTING[provenance.prompt_format],
         *([_LOADING_AN_ADAPTER] if is_adapter else []),
         "## Training",
-        "\n".join(["| | |", "|---|---|", *(f"| {a} | {b} |" for a, b in _figures(origin))]),
+        "\n".join(["| | |", "|---|---|", *(f"| {a} | {b} |" for a, b in _figures(provenance))]),
         "A parity check compares the loss and the gradient of training with those of the stock "
         "transformers model in fp32.",
         "## Settings",
-        f"```yaml\n{yaml.safe_dump(origin.settings, sort_keys=False)}```",
+        f"```yaml\n{yaml.safe_dump(provenance.settings, sort_keys=False)}```",
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _figures(origin: Origin) -> list[tuple[str, str]]:
-    rows = [("steps", f"{origin.step:,}")]
-    for data in origin.data:
+def _figures(provenance: Provenance) -> list[tuple[str, str]]:
+    rows = [("steps", f"{provenance.step:,}")]
+    for data in provenance.data:
         size = f"{data.examples:,} examples, {data.tokens:,} tokens"
         rows.append(("held-out data" if data.held_out else "data", f"{_text(data.name)}: {size}"))
-    losses = origin.eval_loss
+    losses = provenance.eval_loss
     ends = sorted({min(losses), max(losses)}) if losses else []
     measured = ", ".join(f"{number(losses[step], '.4f')} at step {step:,}" for step in ends)
-    parity = describe_parity(origin.parity.model_dump() if origin.parity else None)
+    parity = describe_parity(provenance.parity.model_dump() if provenance.parity else None)
     return [*rows, ("held-out loss", measured or "not measured"), ("parity", parity)]
 
 

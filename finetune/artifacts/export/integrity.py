@@ -7,8 +7,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from finetune.artifacts.checkpoint.store import Store, checksum
-from finetune.artifacts.export.provenance import Origin
+from finetune.artifacts.checkpoint.store import CheckpointStore, checksum
+from finetune.artifacts.export.provenance import Provenance
 from finetune.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from finetune.utils.errors import InputError
 
@@ -24,30 +24,30 @@ def list_files(folder: Path) -> dict[str, str | None]:
     }
 
 
-def find_damage(folder: Path, origin: Origin) -> str | None:
+def find_damage(folder: Path, provenance: Provenance) -> str | None:
     """Return what is wrong with a result that finetune wrote, or None if it is whole."""
-    return next(_faults(folder, origin), None)
+    return next(_faults(folder, provenance), None)
 
 
-def require_whole(folder: Path, origin: Origin) -> None:
+def require_whole(folder: Path, provenance: Provenance) -> None:
     """Raise an InputError for a damaged result, with the command that exports its checkpoint."""
-    if not (damage := find_damage(folder, origin)):
+    if not (damage := find_damage(folder, provenance)):
         return
-    store = Store(folder.parent / "checkpoints")
+    store = CheckpointStore(folder.parent / "checkpoints")
     cure = "Copy it again, or export one of the run's checkpoints."
     if steps := store.steps():
-        checkpoint = store.path(origin.step if origin.step in steps else steps[-1])
+        checkpoint = store.path(provenance.step if provenance.step in steps else steps[-1])
         cure = f"Use a checkpoint: finetune export {shlex.quote(str(checkpoint))} --to DIR"
     raise InputError(f"{folder} is damaged: {damage}. {cure}")
 
 
-def _faults(folder: Path, origin: Origin) -> Iterator[str]:
-    is_adapter = origin.kind == "adapter"
+def _faults(folder: Path, provenance: Provenance) -> Iterator[str]:
+    is_adapter = provenance.kind == "adapter"
     weights = [ADAPTER_WEIGHTS if is_adapter else "model.safetensors"]
     configs = [ADAPTER_CONFIG if is_adapter else "config.json", "tokenizer_config.json"]
     optional = ("tokenizer.json", "generation_config.json", INDEX)
     configs += [name for name in optional if (folder / name).exists()]
-    for name in sorted({*configs, *origin.files}):
+    for name in sorted({*configs, *provenance.files}):
         if not (folder / name).is_file():
             yield f"{name} is missing"
     for name in configs:
@@ -65,6 +65,6 @@ def _faults(folder: Path, origin: Origin) -> Iterator[str]:
             yield f"{name} is missing"
         except SafetensorError:
             yield f"{name} is cut short, or is no safetensors file"
-    for name, expected in origin.files.items():
+    for name, expected in provenance.files.items():
         if expected and checksum(folder / name) != expected:
             yield f"{name} fails its checksum"

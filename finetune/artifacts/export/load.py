@@ -9,8 +9,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from finetune.artifacts.export.integrity import require_whole
-from finetune.artifacts.export.provenance import Base, read_origin
-from finetune.artifacts.export.save import Result
+from finetune.artifacts.export.provenance import Base, read_provenance
+from finetune.artifacts.export.save import TrainedModel
 from finetune.models.load import digest_weights, load_architecture, load_model, load_tokenizer
 from finetune.models.lora import ADAPTER_CONFIG, load_adapter
 from finetune.utils.device import DTYPES
@@ -70,15 +70,17 @@ def named_base(folder: Path) -> str | None:
         raise InputError(f"{path} names no base model. Set base_model_name_or_path.") from None
 
 
-def load_result(folder: Path, base_model: str | None = None) -> Result:
+def load_result(folder: Path, base_model: str | None = None) -> TrainedModel:
     """On the CPU. An adapter is put on its base model, and not merged."""
-    if origin := read_origin(folder):
-        require_whole(folder, origin)
+    if provenance := read_provenance(folder):
+        require_whole(folder, provenance)
     base = named_base(folder)
     if base is None:
         load_architecture(str(folder))
-        return Result(load_model(str(folder)), load_tokenizer(str(folder)), origin)
-    model = load_base(origin.base, base_model) if origin else load_named_base(base, base_model)
+        return TrainedModel(load_model(str(folder)), load_tokenizer(str(folder)), provenance)
+    model = (
+        load_base(provenance.base, base_model) if provenance else load_named_base(base, base_model)
+    )
     try:
         load_adapter(model, folder)
         if (folder / "generation_config.json").exists():
@@ -89,6 +91,6 @@ def load_result(folder: Path, base_model: str | None = None) -> Result:
             "checkpoints."
         ) from None
     has_tokenizer = (folder / "tokenizer_config.json").exists()
-    return Result(
-        model, load_tokenizer(str(folder) if has_tokenizer else base_model or base), origin
+    return TrainedModel(
+        model, load_tokenizer(str(folder) if has_tokenizer else base_model or base), provenance
     )

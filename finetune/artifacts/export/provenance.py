@@ -48,7 +48,7 @@ class Checks(BaseModel):
     worst_grad_cosine: float | None
 
 
-class Origin(BaseModel):
+class Provenance(BaseModel):
     version: int = FORMAT_VERSION
     kind: Literal["model", "adapter", "merged model"]
     dtype: str | None = None  # if it was converted after training
@@ -89,9 +89,9 @@ class Origin(BaseModel):
         return self.settings.get("model.quantization") == "nf4"
 
 
-def describe_origin(
+def describe_provenance(
     config: Config, base: Base, data: Loaded, choices: dict[str, Any], history: History
-) -> Origin:
+) -> Provenance:
     settings = {
         key: value
         for key, value in dotted_values(config).items()
@@ -109,7 +109,7 @@ def describe_origin(
         )
         for source in data.sources
     ]
-    return Origin(
+    return Provenance(
         kind="adapter" if config.lora.rank else "model",
         base=base,
         prompt_format=data.prompt_format,
@@ -126,7 +126,7 @@ def _name(path: str) -> str:
     return PurePath(path).name.encode(errors="replace").decode() or path
 
 
-def read_origin(folder: Path) -> Origin | None:
+def read_provenance(folder: Path) -> Provenance | None:
     """None for a folder that finetune did not write."""
     if not (path := folder / FILE).exists():
         return None
@@ -134,7 +134,7 @@ def read_origin(folder: Path) -> Origin | None:
         values = json.loads(read_text(path))
         if values["version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer version of finetune. Upgrade it.")
-        return Origin.model_validate(values)
+        return Provenance.model_validate(values)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(
             f"{path} is damaged. Export one of the run's checkpoints, which writes it anew."

@@ -25,7 +25,7 @@ from finetune.artifacts.export.companions import (
     no_progress_bars,
 )
 from finetune.artifacts.export.integrity import list_files
-from finetune.artifacts.export.provenance import FILE, FORMAT_VERSION, Origin
+from finetune.artifacts.export.provenance import FILE, FORMAT_VERSION, Provenance
 from finetune.models.lora import save_adapter, saved_weights
 from finetune.utils import durable
 from finetune.utils.device import DTYPES, all_finite
@@ -35,34 +35,34 @@ from finetune.utils.text import to_json
 log = logging.getLogger(__name__)
 
 
-class Result(NamedTuple):
+class TrainedModel(NamedTuple):
     model: PreTrainedModel  # with its adapters, if it has any
     tokenizer: PreTrainedTokenizerBase
-    origin: Origin | None  # None if finetune did not train it
+    provenance: Provenance | None  # None if finetune did not train it
 
 
 def save_result(
-    result: Result,
+    result: TrainedModel,
     folder: Path,
     state: Mapping[str, Tensor] | None = None,
     files: Files | None = None,
     rescue: Path | None = None,
-) -> Origin:
+) -> Provenance:
     """Write `folder`, which appears whole or not at all, and return the origin that it holds.
 
     A sharded model needs its gathered `saved_weights` as `state`. `files` are its companions. If
     anything fails once the weights are written, they are kept in the folder `rescue`, if given.
     """
-    model, tokenizer, origin = result
-    assert origin
+    model, tokenizer, provenance = result
+    assert provenance
     state = {name: weight.detach() for name, weight in (state or saved_weights(model)).items()}
     if not all_finite(state[name] for name, _ in model.named_parameters() if name in state):
         raise RunError("the weights are not finite, so no model was saved. Lower train.lr.")
-    files = files or collect_companions(model, tokenizer, None, origin.prompt_format == "chat")
+    files = files or collect_companions(model, tokenizer, None, provenance.prompt_format == "chat")
     with durable.writing(folder), durable.staging(folder) as aside:
-        _write_weights(model, state, origin, aside)
+        _write_weights(model, state, provenance, aside)
         try:
-            origin = _write_metadata(origin, files, aside)
+            provenance = _write_metadata(provenance, files, aside)
             durable.commit(folder)
         except Exception as error:
             if not rescue or not aside.exists():
@@ -71,16 +71,16 @@ def save_result(
             raise RunError(
                 f"cannot complete {folder} ({first_line(error)}). Its weights are in {kept}."
             ) from None
-    return origin
+    return provenance
 
 
-def rehearse_save(result: Result, state: Mapping[str, Tensor], files: Files) -> None:
+def dry_run_save(result: TrainedModel, state: Mapping[str, Tensor], files: Files) -> None:
     """Do all that `save_result` does, with only the tensors in `state`, and keep nothing."""
-    assert result.origin
+    assert result.provenance
     try:
         with tempfile.TemporaryDirectory(prefix="finetune-") as scratch, durable.writing(scratch):
-            _write_weights(result.model, state, result.origin, Path(scratch))
-            _write_metadata(result.origin, files, Path(scratch))
+            _write_weights(result.model, state, result.provenance, Path(scratch))
+            _write_metadata(result.provenance, files, Path(scratch))
     except RunError:
         raise
     except Exception as error:  # transformers, peft and safetensors share no base class
@@ -90,35 +90,37 @@ def rehearse_save(result: Result, state: Mapping[str, Tensor], files: Files) -> 
         ) from None
 
 
-def write_labels(origin: Origin, folder: Path) -> None:
+def write_labels(provenance: Provenance, folder: Path) -> None:
     """Write finetune.json and the model card. A model is whole without its card."""
-    durable.replace_text(folder / FILE, to_json(origin.model_dump(mode="json"), indent=2) + "\n")
+    durable.replace_text(
+        folder / FILE, to_json(provenance.model_dump(mode="json"), indent=2) + "\n"
+    )
     try:
-        durable.replace_text(folder / card.FILE, card.render_card(origin))
+        durable.replace_text(folder / card.FILE, card.render_card(provenance))
     except Exception as error:
         log.warning("the model card was not written (%s)", first_line(error))
 
 
-def copy_result(source: Path, origin: Origin, folder: Path) -> None:
+def copy_result(source: Path, provenance: Provenance, folder: Path) -> None:
     """Copy a result. One of format 1 gains the base model's files that it was saved without."""
     with durable.writing(folder), durable.staging(folder) as aside:
         unfinished = shutil.ignore_patterns(f"*{durable.ASIDE}")
         shutil.copytree(source, aside, ignore=unfinished, dirs_exist_ok=True)
-        if origin.version == 1:
-            files = carried_over(origin.base.name, origin.prompt_format == "chat")
+        if provenance.version == 1:
+            files = carried_over(provenance.base.name, provenance.prompt_format == "chat")
             _write_files(
-                origin, {n: f for n, f in files.items() if not (aside / n).exists()}, aside
+                provenance, {n: f for n, f in files.items() if not (aside / n).exists()}, aside
             )
         durable.commit(folder)
 
 
 def _write_weights(
-    model: PreTrainedModel, state: Mapping[str, Tensor], origin: Origin, folder: Path
+    model: PreTrainedModel, state: Mapping[str, Tensor], provenance: Provenance, folder: Path
 ) -> None:
     """Write the tensors and the config that goes with them, and leave `model` as it was."""
-    if origin.kind == "adapter":
+    if provenance.kind == "adapter":
         with _plain_errors():
-            save_adapter(model, state, origin.base.name, folder)
+            save_adapter(model, state, provenance.base.name, folder)
         return
     config = model.config
     before = model.generation_config, config.dtype, config.architectures
@@ -149,18 +151,20 @@ def _without_ties(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: state[name].contiguous() for name in names.values()}
 
 
-def _write_metadata(origin: Origin, files: Files, folder: Path) -> Origin:
-    _write_files(origin, files, folder)
-    origin = origin.model_copy(update={"version": FORMAT_VERSION, "files": list_files(folder)})
-    write_labels(origin, folder)
-    return origin
+def _write_metadata(provenance: Provenance, files: Files, folder: Path) -> Provenance:
+    _write_files(provenance, files, folder)
+    provenance = provenance.model_copy(
+        update={"version": FORMAT_VERSION, "files": list_files(folder)}
+    )
+    write_labels(provenance, folder)
+    return provenance
 
 
-def _write_files(origin: Origin, files: Files, folder: Path) -> None:
+def _write_files(provenance: Provenance, files: Files, folder: Path) -> None:
     durable.write_files({name: files[name] for name in files if name != BASE_CONFIG}, folder)
-    if origin.kind != "adapter":
+    if provenance.kind != "adapter":
         # Matrices that were trained in bf16 load as fp32, or the biases would be rounded too.
-        dtype = str(DTYPES[origin.dtype or "fp32"]).removeprefix("torch.")
+        dtype = str(DTYPES[provenance.dtype or "fp32"]).removeprefix("torch.")
         make_portable(folder / "config.json", dtype, json.loads(files.get(BASE_CONFIG, b"{}")))
 
 

@@ -16,7 +16,7 @@ Records = Sequence[Mapping[str, Any]]
 
 # Told apart with the common kinds of colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73")
-MOST_MARKERS = 40
+MAX_MARKERS = 40
 # Fixed, since a layout engine draws every chart twice.
 MARGINS = {"left": 0.15, "right": 0.98, "bottom": 0.15, "top": 0.95}
 STYLE: Any = {
@@ -70,7 +70,7 @@ def plot(axes: Axes, chart: Chart, runs: Mapping[str, Records]) -> None:
                 color=colour,
                 # Curves that agree hide each other, so the first is wider and lies beneath.
                 linewidth=2.4 if order == 0 and len(runs) > 1 else 1.2,
-                marker="o" if len(steps) <= MOST_MARKERS else "",
+                marker="o" if len(steps) <= MAX_MARKERS else "",
                 markersize=3,
                 label=f"{run} {name}".strip(),
             )

@@ -8,8 +8,8 @@ import torch
 
 from finetune.cli.doctor.finding import Finding, attempt
 from finetune.data.batch import BatchShape, Example
-from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.autotune import Trial
+from finetune.ops.attention import BACKENDS, AttentionSpec
+from finetune.ops.attention.autotune import Autotuner
 from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
 from finetune.utils.device import (
     INSTALL_TORCHAO,
@@ -53,12 +53,12 @@ def _compile(device: torch.device) -> str:
 def _backends(device: torch.device) -> Iterator[Finding]:
     precision = resolve_precision("auto", device)
     shape = BatchShape(1, 512, max(LENGTHS), len(LENGTHS))
-    problem = Problem(shape, 4, 64, dtype_of(precision), device)
+    spec = AttentionSpec(shape, 4, 64, dtype_of(precision), device)
     row = [Example(*np.zeros((2, length), np.int32)) for length in LENGTHS]
-    trial = Trial(problem, [row])
+    trial = Autotuner(spec, [row])
     for name, kind in BACKENDS.items():
         failure = trial.run(kind, timed=False).failure
-        cure = "Rent such a GPU." if kind.support.refusal(problem) else kind.cure
+        cure = "Rent such a GPU." if kind.support.refusal(spec) else kind.cure
         detail = failure or f"values and gradients are right in {precision}"
         yield Finding(f"{name} attention", not failure, detail, cure if failure else "")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from finetune.config.document import MOST_BYTES
+from finetune.config.document import MAX_BYTES
 from finetune.config.schema import DataConfig
 from finetune.data.chat.render import Renderer, TemplateSource
 from finetune.data.io.sources import is_hub_name
@@ -83,7 +83,7 @@ def _find(tokenizer: PreTrainedTokenizerBase, wanted: str) -> ChosenTemplate:
     if os.path.isdir(path):  # noqa: PTH112  (Path's own raises for too long a name)
         return _of_model(path)
     try:
-        return ChosenTemplate(read_text(Path(path), MOST_BYTES), f"the template in {wanted}")
+        return ChosenTemplate(read_text(Path(path), MAX_BYTES), f"the template in {wanted}")
     except (InputError, ValueError) as error:
         raise InputError(f"data.chat_template: {str(error)[:300]} {_CHOICES}") from None
 

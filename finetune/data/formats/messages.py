@@ -23,7 +23,7 @@ Message = dict[str, Any]
 
 REASONING = "reasoning"
 # A conversation is rendered once for each answer, so its cost grows with the square of this.
-MOST_MESSAGES = 2000
+MAX_MESSAGES = 2000
 _CALL = "call"
 _SPELLINGS = {
     "system": ("system", "developer"),
@@ -58,8 +58,8 @@ class MessageReader:
         The first `given` of them are a prompt, and are not trained whatever their role.
         """
         items = as_list(value, column)
-        if len(items) > MOST_MESSAGES:
-            raise BadRecord(f"more messages than the limit of {MOST_MESSAGES:,}. Split the record.")
+        if len(items) > MAX_MESSAGES:
+            raise BadRecord(f"more messages than the limit of {MAX_MESSAGES:,}. Split the record.")
         messages, trained = list[Message](), list[bool]()
         for number, item in enumerate(items, 1):
             try:

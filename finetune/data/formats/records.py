@@ -22,7 +22,7 @@ from finetune.data.io.cells import (
     with_numbers,
 )
 from finetune.data.io.layouts import Layout, Names, find_name, normal_name
-from finetune.data.io.records import MOST_CHARACTERS, TOO_LARGE
+from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE
 from finetune.utils.errors import BadRecord
 
 Cells = dict[str, Any]
@@ -106,7 +106,7 @@ def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample
         answers = ("output", *layouts.ANSWERS)
     instruction = _prompt(record, layout)
     shared = len(instruction) + sum(len(turn["content"]) for turn in history)
-    if len(instances) * shared > MOST_CHARACTERS:
+    if len(instances) * shared > MAX_CHARACTERS:
         raise BadRecord(f"with its instruction before each instance, {TOO_LARGE}")
     taken = set(map(layouts.normal_name, layout.prompt))
     inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in taken]

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from finetune.data.io.cells import parse_json
 from finetune.data.io.layouts import distinct_names
-from finetune.data.io.records import MOST_CHARACTERS, TOO_LARGE, Reading, Record
+from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE, Reading, Record
 from finetune.utils.errors import BadRecord
 
 BATCH_ROWS = 256
@@ -49,7 +49,7 @@ def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
             for cells in zip(*map(_cells, batch.columns), strict=True):
                 number += 1
                 try:
-                    if size > MOST_CHARACTERS and _characters(cells) > MOST_CHARACTERS:
+                    if size > MAX_CHARACTERS and _characters(cells) > MAX_CHARACTERS:
                         raise BadRecord(TOO_LARGE)
                     cleaned = (c(v) if c else v for c, v in zip(cleaners, cells, strict=True))
                     yield Record(number, dict(zip(keys, cleaned, strict=True)), size // len(batch))

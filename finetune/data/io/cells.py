@@ -7,8 +7,8 @@ from finetune.data.io.layouts import Names, find_name
 from finetune.utils.errors import BadRecord
 from finetune.utils.text import listing
 
-MOST_NESTING = 64
-TOO_DEEP = f"nested deeper than the limit of {MOST_NESTING} levels. Flatten it."
+MAX_NESTING = 64
+TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 
 
 class Number(str):
@@ -40,7 +40,7 @@ def parse_json(text: str, column: str | None = None) -> Any:
         ) from None
     except RecursionError:
         raise BadRecord(TOO_DEEP) from None
-    if text.count("[") + text.count("{") > MOST_NESTING:
+    if text.count("[") + text.count("{") > MAX_NESTING:
         _require_shallow(value)
     return value
 
@@ -51,7 +51,7 @@ def describe_error(error: json.JSONDecodeError) -> str:
 
 def _require_shallow(value: Any) -> None:
     level = [value]
-    for _ in range(MOST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         if not (level := [item for item in level if isinstance(item, list | dict)]):
             return
         level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from finetune.data.io.cells import TOO_DEEP, describe_error
 from finetune.data.io.records import (
-    MOST_CHARACTERS,
+    MAX_CHARACTERS,
     NOT_TEXT,
     TOO_LARGE,
     Reading,
@@ -100,7 +100,7 @@ class _Values:
                 raise self._error(TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 if error.pos > len(self.buffer) - 16 or error.msg.startswith("Unterminated"):
-                    if len(self.buffer) - self.place > MOST_CHARACTERS:
+                    if len(self.buffer) - self.place > MAX_CHARACTERS:
                         raise self._error(TOO_LARGE) from None
                     if self._fill():
                         continue
@@ -109,7 +109,7 @@ class _Values:
         record = _record(self.line, self.buffer[self.place : end])
         self._advance(end)
         return (
-            record if record.size <= MOST_CHARACTERS else Record(record.line, BadRecord(TOO_LARGE))
+            record if record.size <= MAX_CHARACTERS else Record(record.line, BadRecord(TOO_LARGE))
         )
 
     def _peek(self) -> str:

@@ -12,9 +12,9 @@ from finetune.data.io.layouts import Detector
 from finetune.utils.errors import BadRecord, InputError
 from finetune.utils.files import WESTERN, find_encoding, open_text
 
-MOST_CHARACTERS = 2**25  # in one record; a text file has no limit
+MAX_CHARACTERS = 2**25  # in one record; a text file has no limit
 TOO_LARGE = (
-    f"the record is larger than the limit of {MOST_CHARACTERS:,} characters. "
+    f"the record is larger than the limit of {MAX_CHARACTERS:,} characters. "
     "Split it, or save it as a .txt file."
 )
 NOT_TEXT = (
@@ -69,10 +69,10 @@ class Reading:
 
 def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
     """Each line with its number. One past the limit is None, and is never held whole."""
-    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
-        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
             yield number, None
             while line and not line.endswith("\n"):
-                line = file.readline(MOST_CHARACTERS)
+                line = file.readline(MAX_CHARACTERS)
         else:
             yield number, line

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TextIO
 
 from finetune.data.io.layouts import distinct_names, normal_name
 from finetune.data.io.records import (
-    MOST_CHARACTERS,
+    MAX_CHARACTERS,
     NOT_TEXT,
     TOO_LARGE,
     Reading,
@@ -20,7 +20,7 @@ from finetune.utils.files import find_undecoded
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any of them unquoted
-MOST_TITLE_LINES = 30
+MAX_TITLE_LINES = 30
 SAMPLE_LINES = 50
 
 
@@ -31,9 +31,9 @@ class Header(NamedTuple):
 
 
 def read_table(reading: Reading) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     with reading.text() as file:
-        head = list(islice(_lines(file, reading), MOST_TITLE_LINES + SAMPLE_LINES))
+        head = list(islice(_lines(file, reading), MAX_TITLE_LINES + SAMPLE_LINES))
     if not "".join(head).strip():
         return
     header = _find_header(head, reading)
@@ -71,7 +71,7 @@ def _filled(cells: Iterable[str]) -> int:
 
 def _find_header(head: list[str], reading: Reading) -> Header:
     found = []
-    for index, line in enumerate(head[:MOST_TITLE_LINES]):
+    for index, line in enumerate(head[:MAX_TITLE_LINES]):
         for delimiter in DELIMITERS:
             names = _split(line, delimiter)
             # One name alone could be a cell of a table whose header we do not know.
@@ -109,12 +109,12 @@ def _is_spaced(lines: list[str], delimiter: str, reading: Reading) -> bool:
 
 
 def _no_header(head: list[str], reading: Reading) -> Exception:
-    for number, line in enumerate(head[:MOST_TITLE_LINES], 1):
+    for number, line in enumerate(head[:MAX_TITLE_LINES], 1):
         if find_undecoded(line) >= 0:
             return reading.error(number, NOT_TEXT)
     rows = [
         (number, max((_split(line, delimiter) for delimiter in DELIMITERS), key=len))
-        for number, line in enumerate(head[:MOST_TITLE_LINES], 1)
+        for number, line in enumerate(head[:MAX_TITLE_LINES], 1)
         if line.strip()
     ]
     number, names = next((row for row in rows if _filled(row[1]) > 1), rows[0] if rows else (1, []))
@@ -147,7 +147,7 @@ def _records(reading: Reading, header: Header) -> Iterator[Record]:
                 continue
             if not (text := "".join(cells)).strip():
                 continue
-            if len(text) > MOST_CHARACTERS:
+            if len(text) > MAX_CHARACTERS:
                 yield Record(line, BadRecord(TOO_LARGE))
             elif find_undecoded(text) >= 0:
                 yield Record(line, BadRecord(NOT_TEXT))

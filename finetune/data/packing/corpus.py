@@ -32,10 +32,10 @@ class Corpus:
         parts = [part for part in (self.train, self.eval) if part]
         longest_row = max(int(part.lengths.max()) for part in parts)
         return BatchShape(
-            rows=rows,
-            length=min(self.max_length, math.ceil(longest_row / TILE) * TILE),
-            longest_example=max(int(part.examples.lengths.max()) for part in parts),
-            most_examples=max(int(part.sizes.max()) for part in parts),
+            batch_size=rows,
+            seq_len=min(self.max_length, math.ceil(longest_row / TILE) * TILE),
+            max_seqlen=max(int(part.examples.lengths.max()) for part in parts),
+            max_examples_per_row=max(int(part.sizes.max()) for part in parts),
         )
 
     @cached_property
@@ -79,7 +79,7 @@ def _rows(examples: Examples, config: DataConfig) -> Rows:
     return Rows(examples.take(np.asarray(order)), np.asarray(sizes))
 
 
-MOST_GROWTH = 100  # of an epoch, through weights
+MAX_GROWTH = 100  # of an epoch, through weights
 _PROBES = 8
 
 
@@ -109,10 +109,10 @@ def weigh(examples: Examples, sources: Sequence[Source], random: np.random.Gener
     weights = np.array([source.weight for source in sources])
     with np.errstate(all="ignore"):
         passes = weights / tokens / (weights / tokens).min()
-    if not passes @ tokens <= MOST_GROWTH * tokens.sum():
+    if not passes @ tokens <= MAX_GROWTH * tokens.sum():
         raise InputError(
             f"data.train: these weights would repeat {sources[passes.argmax()].path} "
-            f"{passes.max():,.0f} times, and make an epoch more than {MOST_GROWTH} times the data. "
+            f"{passes.max():,.0f} times, and make an epoch more than {MAX_GROWTH} times the data. "
             "Bring them nearer to the sources' sizes."
         )
     chosen = []

@@ -13,7 +13,7 @@ from finetune.data.tokenize.cache import Cached
 from finetune.data.tokenize.encode import Kind
 from finetune.utils.errors import InputError
 
-MOST_NAMED = 5
+MAX_NAMED = 5
 
 
 @dataclass
@@ -87,7 +87,7 @@ def fit(cached: Cached, files: Sequence[File], config: DataConfig, bos: int | No
     changes = {"split": split, "cut": cut, "dropped_overlong": overlong & (pieces == 0)}
     for name, changed in changes.items():
         setattr(tally, name, int(changed.sum()))
-        fitted.first[name] = list(map(origin, np.flatnonzero(changed)[:MOST_NAMED]))
+        fitted.first[name] = list(map(origin, np.flatnonzero(changed)[:MAX_NAMED]))
     tally.dropped_empty += int((lengths < 2).sum())
     return fitted
 

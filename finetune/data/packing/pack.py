@@ -7,7 +7,7 @@ from itertools import islice
 
 LOOKAHEAD = 1024
 # A row with more than this share free gives its last examples back, and tries combinations.
-MOST_FREE = 0.01
+MAX_FREE = 0.01
 GIVEN_BACK, TRIED = 8, 48
 
 
@@ -44,7 +44,7 @@ def pack(lengths: Iterable[int], capacity: int) -> Iterator[list[int]]:
             break
         shortest = waiting.by_length[0][0]
         if room < shortest:
-            if room > MOST_FREE * capacity:
+            if room > MAX_FREE * capacity:
                 row = _refill(row, room, waiting)
             yield [index for index, _ in row]
             row, room = [], capacity

@@ -16,8 +16,8 @@ from finetune.utils.errors import BadRecord, InputError
 
 BLOCK_CHARACTERS = 2**17
 RECORD_OVERHEAD = 32  # in characters, so that a block of tiny records stays small too
-MOST_RECORDS_BEFORE_A_LAYOUT = 100
-MOST_NOTES = 20
+MAX_RECORDS_BEFORE_A_LAYOUT = 100
+MAX_NOTES = 20
 DOCUMENT = Layout("text", (), "a whole file")
 
 
@@ -91,14 +91,14 @@ class Blocks:
             cut = len(text) if content.last else self.splicer.last_border(text)
             yield Item(index, line, DOCUMENT, Part(context, text[:cut], content.last)), size
             context, rest = self.splicer.context(text[:cut]), text[cut:]
-        self.notes += [(index, note) for note in reading.notes[: MOST_NOTES - len(self.notes)]]
+        self.notes += [(index, note) for note in reading.notes[: MAX_NOTES - len(self.notes)]]
 
     def _find_layout(
         self, records: Iterator[Record], reading: Reading
     ) -> tuple[Layout | None, list[Record]]:
         """A file's first whole record decides for all. Returns the records that this took, too."""
         seen, complaint = [], None
-        patience = 1 if self.config.on_error == "stop" else MOST_RECORDS_BEFORE_A_LAYOUT
+        patience = 1 if self.config.on_error == "stop" else MAX_RECORDS_BEFORE_A_LAYOUT
         for record in islice(records, patience):
             seen.append(record)
             if isinstance(record.content, Passage):

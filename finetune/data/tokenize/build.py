@@ -35,7 +35,7 @@ from finetune.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 
-MOST_BROKEN_NAMED = 5
+MAX_BROKEN_NAMED = 5
 
 
 class Builder:
@@ -112,7 +112,7 @@ class Builder:
                 if len(specimens) > 8 * MAX_RECORDS:
                     specimens = choose_specimens(specimens)
                 counts.update(result.counts, skipped_broken=len(result.broken))
-                broken += result.broken[: MOST_BROKEN_NAMED - len(broken)]
+                broken += result.broken[: MAX_BROKEN_NAMED - len(broken)]
                 highest = max(highest, unmark(result.tokens).max(initial=0))
                 bar.update(max(result.position - bar.n, 0))
         _require_clear_labels(labels, files)

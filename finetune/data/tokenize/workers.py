@@ -22,8 +22,8 @@ from finetune.utils.signals import stop_signals
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
-FEWEST_FOR_WORKERS = 8  # inputs; with fewer, starting processes costs more than it saves
-MOST_WORKERS = 64  # one process cannot read for more
+MIN_FOR_WORKERS = 8  # inputs; with fewer, starting processes costs more than it saves
+MAX_WORKERS = 64  # one process cannot read for more
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 _work: Callable[[Any], Any]  # set in a worker
@@ -46,9 +46,9 @@ def map_in_order(
 
     Where forking is not safe, the work is done here, and the tokenizer uses its own threads.
     """
-    stream, count = iter(inputs), min(usable_cores(), MOST_WORKERS)
-    first = list(islice(stream, FEWEST_FOR_WORKERS))
-    if len(first) < FEWEST_FOR_WORKERS or count == 1 or sys.platform != "linux":
+    stream, count = iter(inputs), min(usable_cores(), MAX_WORKERS)
+    first = list(islice(stream, MIN_FOR_WORKERS))
+    if len(first) < MIN_FOR_WORKERS or count == 1 or sys.platform != "linux":
         yield from map(work, chain(first, stream))
         return
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,))

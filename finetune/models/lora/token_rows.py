@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from finetune.data.batch import IGNORED, Example
+from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.ops.kernels.cross_entropy import TokenRows
 from finetune.utils.errors import InputError
 
@@ -55,7 +55,7 @@ def tokens_to_train(
     read, predicted = np.zeros((2, max(len(embedding.weight), len(tokenizer))), bool)
     for input_ids, labels in examples:
         read[input_ids[:-1]] = True
-        predicted[labels[labels != IGNORED]] = True
+        predicted[labels[labels != IGNORE_INDEX]] = True
     added = sorted(i for i in tokenizer.added_tokens_decoder.keys() - set(new) if i < len(read))
     padding, known = getattr(embedding, "padding_idx", None), len(tokenizer) - len(new)
     untrained = set()

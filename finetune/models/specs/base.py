@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 
-class Parts(NamedTuple):
+class BlockModules(NamedTuple):
     """The stock block's own modules, by what they do."""
 
     attention: nn.Module  # as a whole
     attention_norm: nn.Module
-    qkv: tuple[nn.Module, ...]  # laid out as the family's `Heads` say
+    qkv: tuple[nn.Module, ...]  # laid out as the family's `QKVLayout` say
     out: nn.Module
     mlp_norm: nn.Module
     up: tuple[nn.Module, ...]  # one, or a gate and what it multiplies

@@ -6,19 +6,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.gptj.modeling_gptj import create_sinusoidal_positions
 
-from finetune.models.decoder import Fused
-from finetune.models.specs.base import Parts
-from finetune.ops.kernels.rope import Heads
+from finetune.models.decoder import FusedCausalLM
+from finetune.models.specs.base import BlockModules
+from finetune.ops.kernels.rope import QKVLayout
 
 
-class GptJ(Fused):
+class GptJ(FusedCausalLM):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         self.attention_dropout = model.config.attn_pdrop
 
-    def parts(self, block: Any) -> Parts:
+    def parts(self, block: Any) -> BlockModules:
         attention, mlp = block.attn, block.mlp
-        return Parts(
+        return BlockModules(
             attention,
             block.ln_1,
             (attention.q_proj, attention.k_proj, attention.v_proj),
@@ -31,9 +31,11 @@ class GptJ(Fused):
             dropouts=(attention.resid_dropout, mlp.dropout),
         )
 
-    def head_layout(self) -> Heads:
-        turned = self.blocks()[0].attn.pos_embd_dim
-        return Heads(self.heads, self.heads, self.head_size, turned, interleaved=True)
+    def head_layout(self) -> QKVLayout:
+        rotary_dim = self.blocks()[0].attn.pos_embd_dim
+        return QKVLayout(
+            self.num_heads, self.num_heads, self.head_dim, rotary_dim, interleaved=True
+        )
 
     def final_norm(self) -> nn.Module:
         return self.model.transformer.ln_f

@@ -4,18 +4,18 @@ from typing import Any
 
 from torch import nn
 
-from finetune.models.decoder import Fused
-from finetune.models.specs.base import Parts
-from finetune.ops.kernels.rope import Heads
+from finetune.models.decoder import FusedCausalLM
+from finetune.models.specs.base import BlockModules
+from finetune.ops.kernels.rope import QKVLayout
 
 
-class Llama(Fused):
-    def parts(self, block: Any) -> Parts:
+class Llama(FusedCausalLM):
+    def parts(self, block: Any) -> BlockModules:
         attention, mlp, config = block.self_attn, block.mlp, self.model.config
         # Mistral has one window for all layers, and Qwen's layers each know their own.
         has_window = config if config.model_type == "mistral" else attention
         has_norms = hasattr(attention, "q_norm")
-        return Parts(
+        return BlockModules(
             attention,
             block.input_layernorm,
             (attention.q_proj, attention.k_proj, attention.v_proj),
@@ -28,8 +28,8 @@ class Llama(Fused):
             window=getattr(has_window, "sliding_window", None),
         )
 
-    def head_layout(self) -> Heads:
-        return Heads(self.heads, self.key_heads, self.head_size, turned=self.head_size)
+    def head_layout(self) -> QKVLayout:
+        return QKVLayout(self.num_heads, self.num_kv_heads, self.head_dim, rotary_dim=self.head_dim)
 
     def final_norm(self) -> nn.Module:
         return self.model.model.norm

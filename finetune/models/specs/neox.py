@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finetune.models.decoder import Fused
+from finetune.models.decoder import FusedCausalLM
 from finetune.models.lora import trained_tokens
-from finetune.models.specs.base import Parts, hooked
-from finetune.ops.kernels.rope import Heads
+from finetune.models.specs.base import BlockModules, hooked
+from finetune.ops.kernels.rope import QKVLayout
 
 
-class NeoX(Fused):
+class NeoX(FusedCausalLM):
     centres = True
 
-    def parts(self, block: Any) -> Parts:
+    def parts(self, block: Any) -> BlockModules:
         attention, mlp = block.attention, block.mlp
-        return Parts(
+        return BlockModules(
             attention,
             block.input_layernorm,
             (attention.query_key_value,),
@@ -32,9 +32,9 @@ class NeoX(Fused):
             dropouts=(block.post_attention_dropout, block.post_mlp_dropout),
         )
 
-    def head_layout(self) -> Heads:
-        turned = 2 * len(self.model.gpt_neox.rotary_emb.inv_freq)
-        return Heads(self.heads, self.heads, self.head_size, turned, by_head=True)
+    def head_layout(self) -> QKVLayout:
+        rotary_dim = 2 * len(self.model.gpt_neox.rotary_emb.inv_freq)
+        return QKVLayout(self.num_heads, self.num_heads, self.head_dim, rotary_dim, by_head=True)
 
     def final_norm(self) -> nn.Module:
         return self.model.gpt_neox.final_layer_norm
@@ -54,9 +54,9 @@ class NeoX(Fused):
         heads, removed = self.head_layout(), []
 
         def centre(projection: nn.Linear, _: Any, qkv: Tensor) -> None:
-            mean_key = heads.views(qkv[0])[1][..., heads.turned :].mean(0)
+            mean_key = heads.views(qkv[0])[1][..., heads.rotary_dim :].mean(0)
             if projection.bias is not None and mean_key.numel():
-                heads.views(projection.bias)[1][:, heads.turned :] -= mean_key
+                heads.views(projection.bias)[1][:, heads.rotary_dim :] -= mean_key
                 removed.append(mean_key.abs().max().item())
 
         with hooked((block.attention.query_key_value for block in self.blocks()), centre):

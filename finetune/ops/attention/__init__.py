@@ -1,16 +1,22 @@
 """Causal attention over packed rows. A backend is one file and one line in BACKENDS."""
 
-from finetune.ops.attention.base import Backend, Problem
-from finetune.ops.attention.pytorch import Cudnn, Eager, Flash, Flex, Sdpa
-from finetune.ops.attention.xformers import Xformers
+from finetune.ops.attention.base import AttentionBackend, AttentionSpec
+from finetune.ops.attention.pytorch import (
+    CudnnAttention,
+    EagerAttention,
+    FlashAttention,
+    FlexAttention,
+    SdpaAttention,
+)
+from finetune.ops.attention.xformers import XformersAttention
 
-BACKENDS: dict[str, type[Backend]] = {
-    "cudnn": Cudnn,
-    "flash": Flash,
-    "flex": Flex,
-    "xformers": Xformers,
-    "sdpa": Sdpa,
-    "eager": Eager,
+BACKENDS: dict[str, type[AttentionBackend]] = {
+    "cudnn": CudnnAttention,
+    "flash": FlashAttention,
+    "flex": FlexAttention,
+    "xformers": XformersAttention,
+    "sdpa": SdpaAttention,
+    "eager": EagerAttention,
 }
 
-__all__ = ["BACKENDS", "Backend", "Problem"]
+__all__ = ["BACKENDS", "AttentionBackend", "AttentionSpec"]

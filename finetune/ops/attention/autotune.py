@@ -16,7 +16,7 @@ from torch import Tensor
 
 from finetune.data.batch import Row, collate
 from finetune.ops.attention import BACKENDS
-from finetune.ops.attention.base import Backend, Problem
+from finetune.ops.attention.base import AttentionBackend, AttentionSpec
 from finetune.utils.device import device_name, synchronize
 from finetune.utils.errors import InputError, first_line
 from finetune.utils.files import cache_folder
@@ -29,13 +29,13 @@ log = logging.getLogger(__name__)
 # what a wrong mask gives.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 RESULTS = ("output", "query gradient", "key gradient", "value gradient")
-ROUNDS, ROUND_S, MOST_CALLS = 5, 0.02, 8  # of a timing
-MOST_SCORES = 2**24  # that the exact result holds at once, unless one head has more
+ROUNDS, ROUND_S, MAX_CALLS = 5, 0.02, 8  # of a timing
+MAX_SCORES = 2**24  # that the exact result holds at once, unless one head has more
 
 
 @dataclass(frozen=True)
-class Outcome:
-    backend: Backend | None = None
+class TrialResult:
+    backend: AttentionBackend | None = None
     failure: str | None = None
     error: float | None = None
     milliseconds: float | None = None
@@ -44,45 +44,45 @@ class Outcome:
         return {"backend": name} | {k: v for k, v in vars(self).items() if k != "backend"}
 
 
-class Trial:
+class Autotuner:
     """Random inputs laid out like `rows`, and the fp32 result of each example run alone."""
 
-    def __init__(self, problem: Problem, rows: Sequence[Row]) -> None:
-        self.problem = problem
-        shape, device = problem.shape, problem.device
+    def __init__(self, spec: AttentionSpec, rows: Sequence[Row]) -> None:
+        self.spec = spec
+        shape, device = spec.shape, spec.device
         self.positions = collate(rows, shape, device).positions
         random = torch.Generator(device).manual_seed(0)
-        size = (shape.rows, shape.length, problem.heads, problem.head_size)
-        shared = (*size[:2], problem.heads // problem.group, problem.head_size)
+        size = (shape.batch_size, shape.seq_len, spec.num_heads, spec.head_dim)
+        shared = (*size[:2], spec.num_heads // spec.gqa_groups, spec.head_dim)
         self.grad, *self.inputs = (
-            torch.randn(shape, generator=random, device=device).to(problem.dtype)
+            torch.randn(shape, generator=random, device=device).to(spec.dtype)
             for shape in (size, size, shared, shared)
         )
         self.is_real = torch.zeros((*size[:2], 1, 1), dtype=torch.bool, device=device)
         self.expected = [torch.zeros_like(p).float() for p in (self.grad, *self.inputs)]
         for place in _places(rows):
             self.is_real[place] = True
-            alone = _exact([part[place] for part in self.inputs], self.grad[place], problem)
+            alone = _exact([part[place] for part in self.inputs], self.grad[place], spec)
             for whole, part in zip(self.expected, alone, strict=True):
                 whole[place] = part
         self.grad *= self.is_real
 
-    def run(self, kind: type[Backend], timed: bool) -> Outcome:
-        if refusal := kind.support.refusal(self.problem):
-            return Outcome(failure=refusal)
+    def run(self, kind: type[AttentionBackend], timed: bool) -> TrialResult:
+        if refusal := kind.support.refusal(self.spec):
+            return TrialResult(failure=refusal)
         try:
-            backend = kind(self.problem)
+            backend = kind(self.spec)
             layout = backend.layout(self.positions)
             errors = self._errors(self._differentiate(backend, layout))
             for name, error in zip(RESULTS, errors, strict=True):
-                if not error <= TOLERANCE[self.problem.dtype]:  # true of NaN as well
-                    return Outcome(failure=f"wrong {name}: relative error {error:.2g}")
+                if not error <= TOLERANCE[self.spec.dtype]:  # true of NaN as well
+                    return TrialResult(failure=f"wrong {name}: relative error {error:.2g}")
             milliseconds = self._time(backend, layout) if timed else None
         except Exception as error:  # whatever a kernel raises is its reason
-            return Outcome(failure=f"{type(error).__name__}: {first_line(error)}")
-        return Outcome(backend, error=max(errors), milliseconds=milliseconds)
+            return TrialResult(failure=f"{type(error).__name__}: {first_line(error)}")
+        return TrialResult(backend, error=max(errors), milliseconds=milliseconds)
 
-    def _differentiate(self, backend: Backend, layout: object) -> tuple[Tensor, ...]:
+    def _differentiate(self, backend: AttentionBackend, layout: object) -> tuple[Tensor, ...]:
         query, key, value = (part.detach().requires_grad_() for part in self.inputs)
         output = backend.attend(query, key, value, layout, 0.0)
         return output.detach(), *torch.autograd.grad(output, (query, key, value), self.grad)
@@ -94,19 +94,19 @@ class Trial:
             for result, expected in zip(results, self.expected, strict=True)
         ]
 
-    def _time(self, backend: Backend, layout: object) -> float:
+    def _time(self, backend: AttentionBackend, layout: object) -> float:
         def seconds(calls: int) -> float:
-            synchronize(self.problem.device)
+            synchronize(self.spec.device)
             start = time.perf_counter()
             for _ in range(calls):  # queued back to back, as a model's layers are
                 self._differentiate(backend, layout)
-            synchronize(self.problem.device)
+            synchronize(self.spec.device)
             return (time.perf_counter() - start) / calls
 
         first = seconds(1)
-        if self.problem.device.type != "cuda":
+        if self.spec.device.type != "cuda":
             return 1000 * first
-        calls = min(math.ceil(ROUND_S / first), MOST_CALLS)
+        calls = min(math.ceil(ROUND_S / first), MAX_CALLS)
         return 1000 * statistics.median(seconds(calls) for _ in range(ROUNDS))
 
 
@@ -118,16 +118,16 @@ def _places(rows: Sequence[Row]) -> Iterator[tuple[int, slice]]:
             yield index, slice(start, end)
 
 
-def _exact(inputs: Sequence[Tensor], grad: Tensor, problem: Problem) -> tuple[Tensor, ...]:
+def _exact(inputs: Sequence[Tensor], grad: Tensor, spec: AttentionSpec) -> tuple[Tensor, ...]:
     """Causal attention on one example, [length, heads, head_size], and its gradients."""
     query, key, value = (part.float().detach().requires_grad_() for part in inputs)
     length, heads, _ = query.shape
     index = torch.arange(length, device=query.device, dtype=torch.int32)
-    hidden = (index > index[:, None]) | (index <= index[:, None] - (problem.window or length))
+    hidden = (index > index[:, None]) | (index <= index[:, None] - (spec.window or length))
     outputs = []
-    for own in torch.arange(heads, device=query.device).split(MOST_SCORES // length**2 or 1):
-        shared = own // problem.group
-        scores = torch.einsum("qhd,khd->hqk", query[:, own], key[:, shared]) * problem.scale
+    for own in torch.arange(heads, device=query.device).split(MAX_SCORES // length**2 or 1):
+        shared = own // spec.gqa_groups
+        scores = torch.einsum("qhd,khd->hqk", query[:, own], key[:, shared]) * spec.scale
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         output = torch.einsum("hqk,khd->qhd", weights, value[:, shared])
         # Through a product, since cuBLAS warns if it is the first to run in autograd's thread.
@@ -142,14 +142,14 @@ TIE = 1.03  # a time this near to the best is as good, and the earlier backend w
 
 class Selection(NamedTuple):
     name: str
-    backend: Backend
+    backend: AttentionBackend
     reason: str
     trials: list[dict[str, Any]]  # each candidate's backend, milliseconds, error and failure
 
 
 def select_backend(
     wanted: str | Sequence[str],
-    problem: Problem,
+    spec: AttentionSpec,
     rows: Sequence[Row],
     refusals: Mapping[str, str],
     windows: Sequence[int | None] = (None,),
@@ -161,11 +161,11 @@ def select_backend(
     """
     fastest = wanted == "auto"
     names = list(BACKENDS) if fastest else [wanted] if isinstance(wanted, str) else wanted
-    trials = [Trial(replace(problem, window=window), rows) for window in windows]
-    outcomes: dict[str, Outcome] = {}
+    trials = [Autotuner(replace(spec, window=window), rows) for window in windows]
+    outcomes: dict[str, TrialResult] = {}
     for name in names:
         refusal = refusals.get(name)
-        outcomes[name] = Outcome(failure=refusal) if refusal else _try(name, trials, fastest)
+        outcomes[name] = TrialResult(failure=refusal) if refusal else _try(name, trials, fastest)
         if outcomes[name].backend and not fastest:
             break
     working = {name: outcome.backend for name, outcome in outcomes.items() if outcome.backend}
@@ -175,15 +175,15 @@ def select_backend(
         raise InputError(f"attention.backend: cannot run {reasons}. {cure}")
     times = {name: outcomes[name].milliseconds or 0 for name in working}
     chosen = next(name for name in times if times[name] <= TIE * min(times.values()))
-    shape = problem.shape
+    shape = spec.shape
     log.info(
         "attention: %s, checked on %d x %d tokens%s, %d heads of %d\n%s",
         chosen,
-        shape.rows,
-        shape.length,
+        shape.batch_size,
+        shape.seq_len,
         " (packed)" if shape.packed else "",
-        problem.heads,
-        problem.head_size,
+        spec.num_heads,
+        spec.head_dim,
         table(
             [("backend", "ms", "error", ""), *(_line(*pair, chosen) for pair in outcomes.items())]
         ),
@@ -195,17 +195,19 @@ def select_backend(
     )
 
 
-def _try(name: str, trials: Sequence[Trial], timed: bool) -> Outcome:
+def _try(name: str, trials: Sequence[Autotuner], timed: bool) -> TrialResult:
     """The first failure, or else the worst error and the mean time."""
     outcomes = [trial.run(BACKENDS[name], timed) for trial in trials]
     if failed := [outcome for outcome in outcomes if outcome.failure]:
         return failed[0]
     milliseconds = sum(outcome.milliseconds or 0 for outcome in outcomes) / len(outcomes)
     error = max(outcome.error or 0 for outcome in outcomes)
-    return Outcome(outcomes[0].backend, error=error, milliseconds=milliseconds if timed else None)
+    return TrialResult(
+        outcomes[0].backend, error=error, milliseconds=milliseconds if timed else None
+    )
 
 
-def _line(name: str, outcome: Outcome, chosen: str) -> tuple[str, ...]:
+def _line(name: str, outcome: TrialResult, chosen: str) -> tuple[str, ...]:
     return (
         name,
         "-" if outcome.milliseconds is None else f"{outcome.milliseconds:.2f}",
@@ -218,21 +220,21 @@ FORMAT_VERSION = 1
 
 
 def select_fastest(
-    problem: Problem,
+    spec: AttentionSpec,
     rows: Sequence[Row],
     refusals: Mapping[str, str],
     windows: Sequence[int | None],
 ) -> Selection:
     """As `select_backend` for `auto`."""
-    machine = device_name(problem.device), torch.__version__, bool(find_spec("xformers"))
-    key = repr((FORMAT_VERSION, machine, list(BACKENDS), problem, sorted(refusals), windows))
+    machine = device_name(spec.device), torch.__version__, bool(find_spec("xformers"))
+    key = repr((FORMAT_VERSION, machine, list(BACKENDS), spec, sorted(refusals), windows))
     path = cache_folder() / "attention" / hashlib.sha256(key.encode()).hexdigest()[:40]
     with suppress(OSError, InputError):  # none is known, or it no longer works
         if (name := path.read_text("ascii", "replace")) in BACKENDS:
             log.info("attention: %s was the fastest on this shape. Delete %s to retime", name, path)
-            found = select_backend(name, problem, rows, refusals, windows)
+            found = select_backend(name, spec, rows, refusals, windows)
             return found._replace(reason="the fastest at an earlier start, and still right")
-    chosen = select_backend("auto", problem, rows, refusals, windows)
+    chosen = select_backend("auto", spec, rows, refusals, windows)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(chosen.name)

@@ -13,67 +13,67 @@ HALF = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
-class Problem:
+class AttentionSpec:
     """The one attention call that a run makes over and over."""
 
     shape: BatchShape
-    heads: int
-    head_size: int
+    num_heads: int
+    head_dim: int
     dtype: torch.dtype
     device: torch.device
     dropout: float = 0.0
-    group: int = 1  # query heads that share one head of keys and values
+    gqa_groups: int = 1  # query heads that share one head of keys and values
     window: int | None = None  # how many tokens a token sees at most, itself included
 
     @property
     def scale(self) -> float:
-        return self.head_size**-0.5
+        return self.head_dim**-0.5
 
     @property
     def needs_mask(self) -> bool:
         """Whether being causal is not enough."""
         return self.shape.packed or self.window is not None
 
-    def spread(self, part: Tensor) -> Tensor:
+    def repeat_kv(self, part: Tensor) -> Tensor:
         """Keys or values with a head for each query head, for a kernel that takes no fewer."""
-        return part if self.group == 1 else part.repeat_interleave(self.group, 2)
+        return part if self.gqa_groups == 1 else part.repeat_interleave(self.gqa_groups, 2)
 
 
 @dataclass(frozen=True)
-class Support:
+class BackendSupport:
     """What a backend can run. The defaults are those of a kernel that runs anything."""
 
     min_capability: tuple[int, int] | None = None  # None: a CPU will do
     dtypes: tuple[torch.dtype, ...] = (*HALF, torch.float32)
-    head_sizes: range = range(1, 65536)
+    head_dims: range = range(1, 65536)
     dropout: bool = True
 
-    def refusal(self, problem: Problem) -> str | None:
-        """Why `problem` is out of reach, if it is."""
+    def refusal(self, spec: AttentionSpec) -> str | None:
+        """Why `spec` is out of reach, if it is."""
         if self.min_capability:
-            if problem.device.type != "cuda":
+            if spec.device.type != "cuda":
                 return "needs a CUDA GPU"
-            if torch.cuda.get_device_capability(problem.device) < self.min_capability:
+            if torch.cuda.get_device_capability(spec.device) < self.min_capability:
                 return "needs compute capability {}.{} or later".format(*self.min_capability)
-        if problem.dtype not in self.dtypes:
-            return f"does not run in {str(problem.dtype).removeprefix('torch.')}"
-        if problem.head_size not in self.head_sizes:
-            return f"does not take heads of size {problem.head_size}"
-        if problem.dropout and not self.dropout:
+        if spec.dtype not in self.dtypes:
+            return f"does not run in {str(spec.dtype).removeprefix('torch.')}"
+        if spec.head_dim not in self.head_dims:
+            return f"does not take heads of size {spec.head_dim}"
+        if spec.dropout and not self.dropout:
             return "has no attention dropout"
         return None
 
 
-class Backend(ABC):
+class AttentionBackend(ABC):
     """Each token attends to itself and to the earlier tokens of its own example, in its window."""
 
-    support: ClassVar[Support]
+    support: ClassVar[BackendSupport]
     # For a backend that fails where it is supported.
     cure: ClassVar[str] = "Install the build of torch that fits the driver."
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, spec: AttentionSpec) -> None:
         """Load what the backend needs. An error here rules it out, with that reason."""
-        self.problem = problem
+        self.spec = spec
 
     @abstractmethod
     def layout(self, positions: Tensor) -> Any:
@@ -98,7 +98,7 @@ def first_visible(positions: Tensor, window: int | None) -> Tensor:
     return torch.arange(positions.shape[1], device=positions.device) - back
 
 
-def segment_offsets(positions: Tensor, segments: int) -> Tensor:
+def cu_seqlens(positions: Tensor, segments: int) -> Tensor:
     """int32 [segments + 1]: where each segment starts in the flattened batch, then the end.
 
     Segments that this batch does not need are empty, which keeps the shape fixed.

@@ -17,61 +17,61 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from finetune.ops.attention.base import (
     HALF,
-    Backend,
-    Problem,
-    Support,
+    AttentionBackend,
+    AttentionSpec,
+    BackendSupport,
+    cu_seqlens,
     first_visible,
-    segment_offsets,
     visible,
 )
 
 
-class Eager(Backend):
-    support = Support()
+class EagerAttention(AttentionBackend):
+    support = BackendSupport()
 
     def layout(self, positions: Tensor) -> Tensor:
-        return ~visible(positions, self.problem.window)
+        return ~visible(positions, self.spec.window)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
     ) -> Tensor:
-        key, value = self.problem.spread(key), self.problem.spread(value)
+        key, value = self.spec.repeat_kv(key), self.spec.repeat_kv(value)
         # In fp32, as the fused kernels keep their scores: half precision is too coarse for them.
-        scores = torch.einsum("bqhd,bkhd->bhqk", query.float() * self.problem.scale, key.float())
+        scores = torch.einsum("bqhd,bkhd->bhqk", query.float() * self.spec.scale, key.float())
         weights = scores.masked_fill(layout, -torch.inf).softmax(-1)
         weights = torch.nn.functional.dropout(weights, dropout)
         return torch.einsum("bhqk,bkhd->bqhd", weights, value.float()).to(value.dtype)
 
 
-class Sdpa(Backend):
-    support = Support()
+class SdpaAttention(AttentionBackend):
+    support = BackendSupport()
 
     def layout(self, positions: Tensor) -> Tensor | None:
-        return visible(positions, self.problem.window) if self.problem.needs_mask else None
+        return visible(positions, self.spec.window) if self.spec.needs_mask else None
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor | None, dropout: float
     ) -> Tensor:
         # With a mask or in fp32, shared heads would send PyTorch to its slowest kernel.
-        key, value = self.problem.spread(key), self.problem.spread(value)
+        key, value = self.spec.repeat_kv(key), self.spec.repeat_kv(value)
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
         output = scaled_dot_product_attention(
-            query, key, value, layout, dropout, is_causal=layout is None, scale=self.problem.scale
+            query, key, value, layout, dropout, is_causal=layout is None, scale=self.spec.scale
         )
         return output.transpose(1, 2)
 
 
-class Cudnn(Backend):
-    support = Support((8, 0), HALF, head_sizes=range(8, 257, 8), dropout=False)
+class CudnnAttention(AttentionBackend):
+    support = BackendSupport((8, 0), HALF, head_dims=range(8, 257, 8), dropout=False)
 
     def layout(self, positions: Tensor) -> Tensor | None:
-        if not self.problem.needs_mask:
+        if not self.spec.needs_mask:
             return None
         # Finite, so that a tile with nothing visible gives no NaN, and far enough from the
         # fp32 limit for the kernel to scale it.
-        hidden = max(-1e30, torch.finfo(self.problem.dtype).min)
-        mask = visible(positions, self.problem.window)
-        return torch.full_like(mask, hidden, dtype=self.problem.dtype).masked_fill_(mask, 0)
+        hidden = max(-1e30, torch.finfo(self.spec.dtype).min)
+        mask = visible(positions, self.spec.window)
+        return torch.full_like(mask, hidden, dtype=self.spec.dtype).masked_fill_(mask, 0)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor | None, dropout: float
@@ -80,7 +80,7 @@ class Cudnn(Backend):
         # The operator itself is called. A choice made through sdpa_kernel() is not part of the
         # compile cache's key, so a cached block could run another kernel.
         output = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            query, key, value, layout, True, is_causal=True, scale=self.problem.scale
+            query, key, value, layout, True, is_causal=True, scale=self.spec.scale
         )[0]
         return output.transpose(1, 2)
 
@@ -91,16 +91,16 @@ GROUPED: dict[str, Any] = dict.fromkeys(
 )
 
 
-class Flash(Backend):
-    support = Support((8, 0), HALF, head_sizes=range(8, 257, 8), dropout=False)
+class FlashAttention(AttentionBackend):
+    support = BackendSupport((8, 0), HALF, head_dims=range(8, 257, 8), dropout=False)
 
     def layout(self, positions: Tensor) -> Tensor:
-        return segment_offsets(positions, self.problem.shape.most_segments)
+        return cu_seqlens(positions, self.spec.shape.max_segments)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
     ) -> Tensor:
-        longest, window = self.problem.shape.longest_example, self.problem.window
+        longest, window = self.spec.shape.max_seqlen, self.spec.window
         output = varlen_attn(
             query.flatten(0, 1),
             key.flatten(0, 1),
@@ -109,7 +109,7 @@ class Flash(Backend):
             layout,
             longest,
             longest,
-            scale=self.problem.scale,
+            scale=self.spec.scale,
             window_size=(window - 1 if window else -1, 0),  # to the left, and to the right
             **GROUPED,
         )
@@ -117,18 +117,18 @@ class Flash(Backend):
         return output.view(query.shape)
 
 
-class Flex(Backend):
+class FlexAttention(AttentionBackend):
     # PyTorch has no backward pass for it on a CPU.
-    support = Support((8, 0), head_sizes=range(16, 257), dropout=False)
+    support = BackendSupport((8, 0), head_dims=range(16, 257), dropout=False)
     cure = "It needs the compiler, and a GPU with enough shared memory."
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec)
         # Uncompiled it holds every score in memory, so it compiles whether or not blocks do.
         self._kernel = torch.compile(flex_attention, fullgraph=True, dynamic=False)
 
     def layout(self, positions: Tensor) -> BlockMask:
-        starts = first_visible(positions, self.problem.window)
+        starts = first_visible(positions, self.spec.window)
 
         def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (key >= starts[row, query])
@@ -140,7 +140,7 @@ class Flex(Backend):
         self, query: Tensor, key: Tensor, value: Tensor, layout: BlockMask, dropout: float
     ) -> Tensor:
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-        scale, grouped = self.problem.scale, self.problem.group > 1
+        scale, grouped = self.spec.scale, self.spec.gqa_groups > 1
         output = self._kernel(query, key, value, None, layout, scale, enable_gqa=grouped)
         assert isinstance(output, Tensor)
         return output.transpose(1, 2)

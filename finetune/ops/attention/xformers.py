@@ -14,32 +14,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.ops.attention.base import HALF, Backend, Problem, Support, segment_offsets
+from finetune.ops.attention.base import (
+    HALF,
+    AttentionBackend,
+    AttentionSpec,
+    BackendSupport,
+    cu_seqlens,
+)
 
 INSTALL = "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12"
 
 
-class Xformers(Backend):
-    support = Support((6, 0), head_sizes=range(8, 257, 8), dropout=False)
+class XformersAttention(AttentionBackend):
+    support = BackendSupport((6, 0), head_dims=range(8, 257, 8), dropout=False)
     cure = f"Run: {INSTALL}"
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec)
         _library()
-        ampere = torch.cuda.get_device_capability(problem.device) >= (8, 0)
-        self._flash = ampere and problem.dtype in HALF  # otherwise its CUTLASS kernel
+        ampere = torch.cuda.get_device_capability(spec.device) >= (8, 0)
+        self._flash = ampere and spec.dtype in HALF  # otherwise its CUTLASS kernel
 
     def layout(self, positions: Tensor) -> Tensor:
-        return segment_offsets(positions, self.problem.shape.most_segments)
+        return cu_seqlens(positions, self.spec.shape.max_segments)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
     ) -> Tensor:
-        problem = self.problem
-        key, value = problem.spread(key), problem.spread(value)  # its backward pass has no groups
+        spec = self.spec
+        key, value = spec.repeat_kv(key), spec.repeat_kv(value)  # its backward pass has no groups
         parts = (part.flatten(0, 1).unsqueeze(0).contiguous() for part in (query, key, value))
-        longest, window = problem.shape.longest_example, problem.window or 0
-        output, _ = _forward(*parts, layout, longest, window, problem.scale, self._flash)
+        longest, window = spec.shape.max_seqlen, spec.window or 0
+        output, _ = _forward(*parts, layout, longest, window, spec.scale, self._flash)
         return output.view(query.shape)
 
 

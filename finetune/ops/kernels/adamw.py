@@ -12,15 +12,15 @@ from torch import Tensor
 
 from finetune.ops.kernels.dither import rounded_by
 
-MOST_BLOCK, LEAST_BLOCK = 256, 16
+MAX_BLOCK, MIN_BLOCK = 256, 16
 CODES_PER_OCTAVE = 8  # of the second moment, so its 255 codes span 32 octaves
 _TINY = torch.finfo(torch.float32).tiny
 
 
 def block_size(columns: int) -> int:
     """How many 8-bit moments share a scale. No block spans rows, as processes split by rows."""
-    block = math.gcd(columns, MOST_BLOCK)
-    return block if block >= LEAST_BLOCK else columns
+    block = math.gcd(columns, MAX_BLOCK)
+    return block if block >= MIN_BLOCK else columns
 
 
 def update(

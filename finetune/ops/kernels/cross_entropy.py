@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from finetune.data.batch import IGNORED, TILE
+from finetune.data.batch import IGNORE_INDEX, TILE
 from finetune.ops.kernels.matmul import add_product
 from finetune.utils.device import has_triton
 
@@ -32,7 +32,7 @@ class TokenRows(NamedTuple):
     values: Tensor  # [tokens, width]
 
 
-class Scores(NamedTuple):
+class LossOutput(NamedTuple):
     loss: Tensor  # summed over the trained tokens
     correct: Tensor | None = None  # trained tokens that were the top guess; without gradients only
 
@@ -40,7 +40,7 @@ class Scores(NamedTuple):
 def score_chunk(logits: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
     """The summed loss of [tokens, vocabulary]. If asked, its gradient takes their place."""
     targets = targets.unsqueeze(1)
-    trained = targets != IGNORED
+    trained = targets != IGNORE_INDEX
     log_probs = logits.float().log_softmax(-1)
     loss = -(log_probs.gather(1, targets.clamp(min=0)) * trained).sum()
     if differentiate:
@@ -178,35 +178,35 @@ class HeadLoss:
         targets: Tensor,
         scored: Tensor,
         rows: TokenRows | None = None,
-    ) -> Scores:
+    ) -> LossOutput:
         """hidden: [tokens, width]. weight: [vocabulary, width]. targets: [tokens].
         scored: distinct indices of tokens, with all that have a target among them.
         rows: only for a frozen weight and bias.
         """
         if torch.is_grad_enabled():
             parts = hidden, weight, bias, rows.values if rows else None
-            return Scores(_HeadFunction.apply(*parts, rows, targets, scored, self))
+            return LossOutput(_HeadFunction.apply(*parts, rows, targets, scored, self))
         head, bias = _operands(weight, bias, rows, self.dtype)
         score, budget = _scorer(hidden.device)
         loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
         for index, _, logits in _chunks(hidden, head, bias, scored, budget):
             loss += score(logits, targets[index], False)
             correct += (logits.argmax(-1) == targets[index]).sum()
-        return Scores(loss, correct)
+        return LossOutput(loss, correct)
 
 
 def _loss(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(
-        logits.float(), targets, ignore_index=IGNORED, reduction="sum"
+        logits.float(), targets, ignore_index=IGNORE_INDEX, reduction="sum"
     )
 
 
-def logits_loss(logits: Tensor, targets: Tensor) -> Scores:
+def logits_loss(logits: Tensor, targets: Tensor) -> LossOutput:
     """For a model that makes its own logits, [tokens, vocabulary]: upcast a chunk at a time."""
     size = chunk_tokens(len(logits), logits.shape[1], GPU_CHUNK if logits.is_cuda else CPU_CHUNK)
     parts = zip(logits.split(size), targets.split(size), strict=True)
     if torch.is_grad_enabled():
         losses = [checkpoint(_loss, *part, use_reentrant=False) for part in parts]
-        return Scores(torch.stack(losses).sum())
+        return LossOutput(torch.stack(losses).sum())
     loss = torch.stack([_loss(*part) for part in parts]).sum()
-    return Scores(loss, (logits.argmax(-1) == targets).sum())
+    return LossOutput(loss, (logits.argmax(-1) == targets).sum())

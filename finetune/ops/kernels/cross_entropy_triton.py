@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MOST_AT_ONCE = 16384
+MAX_AT_ONCE = 16384
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
 def score_chunk(logits: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
     tokens, vocabulary = logits.shape
     losses = logits.new_empty(tokens, dtype=torch.float32)
-    block = min(triton.next_power_of_2(vocabulary), MOST_AT_ONCE)
+    block = min(triton.next_power_of_2(vocabulary), MAX_AT_ONCE)
     cross_entropy_kernel[(tokens,)](
         logits, targets, losses, vocabulary, differentiate, block, num_warps=max(block // 512, 1)
     )

@@ -1,4 +1,4 @@
-"""`rotary.rotary_split` as one Triton kernel.
+"""`rotary.split_qkv_rope` as one Triton kernel.
 
 Forward, it turns the queries and keys where they lie, and touches nothing else. Backward, the same
 kernel turns the other way and gathers the three gradients into one.
@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finetune.ops.kernels.rope import Heads, Triple
+from finetune.ops.kernels.rope import QKVLayout, Triple
 
 ELEMENTS_PER_PROGRAM = 2048
 
@@ -30,15 +30,15 @@ def _turn(  # type: ignore[no-untyped-def]
     """Rotate one token's heads. `source` and `target` are columns of pointers, one a head."""
     if PAIRS > 0:
         pair = tl.arange(0, PAIR_BLOCK)[None, :]
-        turned = head_exists & (pair < PAIRS)
+        rotary_dim = head_exists & (pair < PAIRS)
         first = 2 * pair if INTERLEAVED else pair
         second = first + (1 if INTERLEAVED else PAIRS)
-        low = tl.load(source + first, turned).to(tl.float32)
-        high = tl.load(source + second, turned).to(tl.float32)
+        low = tl.load(source + first, rotary_dim).to(tl.float32)
+        high = tl.load(source + second, rotary_dim).to(tl.float32)
         if not COPIES:
             tl.debug_barrier()  # in a small block, several threads read each value
-        tl.store(target + first, low * cos - high * sin, turned)
-        tl.store(target + second, high * cos + low * sin, turned)
+        tl.store(target + first, low * cos - high * sin, rotary_dim)
+        tl.store(target + second, high * cos + low * sin, rotary_dim)
     if COPIES and 2 * PAIRS < SIZE:
         dim = 2 * PAIRS + tl.arange(0, SIZE_BLOCK)[None, :]
         kept = head_exists & (dim < SIZE)
@@ -69,26 +69,28 @@ def rotary_kernel(  # type: ignore[no-untyped-def]
           SIZE, 0, INTERLEAVED, JOINS, SIZE_BLOCK, PAIR_BLOCK)  # fmt: skip
 
 
-def _launch(qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads, joined: Sequence[Tensor]) -> None:
+def _launch(
+    qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout, joined: Sequence[Tensor]
+) -> None:
     """Fill `qkv` from the tensors that are `joined`, or with none, turn it in place."""
     if cos.dtype != torch.float32 or sin.dtype != torch.float32:
         raise TypeError("rotary tables must be fp32: half precision blurs far positions")
     targets = heads.views(qkv.view(-1, qkv.shape[-1]))
-    size_block = triton.next_power_of_2(heads.size)
+    size_block = triton.next_power_of_2(heads.head_dim)
     head_block = max(ELEMENTS_PER_PROGRAM // size_block, 1)
-    head_block = min(triton.next_power_of_2(heads.queries), head_block)
-    pairs = heads.turned // 2
-    rotary_kernel[len(targets[0]), triton.cdiv(heads.queries, head_block)](
+    head_block = min(triton.next_power_of_2(heads.num_heads), head_block)
+    pairs = heads.rotary_dim // 2
+    rotary_kernel[len(targets[0]), triton.cdiv(heads.num_heads, head_block)](
         *(joined or targets), *targets, cos.contiguous(), sin.contiguous(),
-        qkv.shape[-1], heads.size * (3 if heads.by_head else 1),
-        heads.queries, heads.keys, heads.size, pairs, heads.interleaved, bool(joined),
+        qkv.shape[-1], heads.head_dim * (3 if heads.by_head else 1),
+        heads.num_heads, heads.num_kv_heads, heads.head_dim, pairs, heads.interleaved, bool(joined),
         head_block, size_block, triton.next_power_of_2(max(pairs, 1)),
     )  # fmt: skip
 
 
-def _heads(numbers: list[int]) -> Heads:
-    queries, keys, size, turned, by_head, interleaved = numbers
-    return Heads(queries, keys, size, turned, bool(by_head), bool(interleaved))
+def _heads(numbers: list[int]) -> QKVLayout:
+    queries, keys, size, rotary_dim, by_head, interleaved = numbers
+    return QKVLayout(queries, keys, size, rotary_dim, bool(by_head), bool(interleaved))
 
 
 @torch.library.custom_op("finetune::rotate_", mutates_args=["qkv"])
@@ -113,18 +115,18 @@ _join.register_fake(_empty_fused)
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> Triple:
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> Triple:
         ctx.save_for_backward(cos, sin)
         ctx.heads = [int(number) for number in heads]
         # The compiler drops this copy, as nothing else reads the projection.
-        turned = qkv.clone(memory_format=torch.contiguous_format)
-        _rotate(turned, cos, sin, ctx.heads)
-        return heads.views(turned)
+        rotary_dim = qkv.clone(memory_format=torch.contiguous_format)
+        _rotate(rotary_dim, cos, sin, ctx.heads)
+        return heads.views(rotary_dim)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return _join(list(grads), *ctx.saved_tensors, ctx.heads), None, None, None
 
 
-def rotary_split(qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> Triple:
+def split_qkv_rope(qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> Triple:
     return _Split.apply(qkv, cos, sin, heads)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import modeling_utils
 
 from finetune.artifacts.checkpoint import saver, space, tensors
-from finetune.artifacts.checkpoint.store import Store
+from finetune.artifacts.checkpoint.store import CheckpointStore
 from finetune.artifacts.history import MetricsFile
 from finetune.config.schema import CheckpointConfig
 from finetune.utils.errors import RunError
@@ -43,7 +43,7 @@ def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
     monkeypatch.setattr(tensors, "write_part", late)
     monkeypatch.setattr(tensors, "PIECE_BYTES", 2**12)
     monkeypatch.setattr("finetune.utils.host_memory.BLOCK_BYTES", 2**14)
-    during(4, lambda t: expected.update({n: w.cpu().clone() for n, w in t.engine.weights.items()}))
+    during(4, lambda t: expected.update({n: w.cpu().clone() for n, w in t.runner.weights.items()}))
     during(5, lambda _: moved_on.set())
     assert cli("train", *KEYS, "checkpoint.every=3")[0] == 0
     stored = load_file("run/checkpoints/step-3/weights-0.safetensors")
@@ -79,7 +79,7 @@ def test_too_little_space_is_found_before_step_1(cli, monkeypatch):
     ],
 )
 def test_the_space_needed_is_that_of_the_peak(monkeypatch, settings, held, steps, gigabytes):
-    store, config = Store(Path("checkpoints")), CheckpointConfig(**settings)
+    store, config = CheckpointStore(Path("checkpoints")), CheckpointConfig(**settings)
     for step in range(held):
         store.path(step + 1).mkdir(parents=True)
     with_free(monkeypatch, (gigabytes + 0.1) * 1e9)
@@ -91,7 +91,7 @@ def test_the_space_needed_is_that_of_the_peak(monkeypatch, settings, held, steps
 
 def test_a_disk_that_fills_in_a_save_keeps_the_checkpoint_before(cli, during, monkeypatch):
     with monkeypatch.context() as patch:
-        during(3, lambda trainer: trainer.guard._saver.wait())
+        during(3, lambda trainer: trainer.checkpoint_manager._saver.wait())
         during(4, lambda _: patch.setattr(tensors, "write_part", full))
         status, _, err = cli("train", *KEYS, "checkpoint.keep=1")
     assert (status, checkpoints()) == (1, ["step-2"])
@@ -110,8 +110,8 @@ def test_a_disk_that_fills_between_saves_loses_no_step(cli, during, monkeypatch)
 
 def test_a_run_stops_while_it_can_still_save_once_no_room_can_be_held(cli, during, monkeypatch):
     with monkeypatch.context() as patch:
-        during(3, lambda _: patch.setattr(space.Reserve, "hold", full))
-        during(4, lambda trainer: trainer.guard._saver.wait())
+        during(3, lambda _: patch.setattr(space.DiskReservation, "hold", full))
+        during(4, lambda trainer: trainer.checkpoint_manager._saver.wait())
         status, _, err = cli("train", *KEYS)
     assert (status, "the disk is full" in err) == (1, True)
     assert checkpoints()[-1] == f"step-{curves()[-1]['step']}"
@@ -131,7 +131,7 @@ def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with monkeypatch.context() as patch:
-        during(6, lambda trainer: trainer.guard._saver.wait())
+        during(6, lambda trainer: trainer.checkpoint_manager._saver.wait())
         patch.setattr(modeling_utils, "safe_save_file", limited)
         status, _, err = cli("train", *KEYS)
     assert checkpoints() == ["step-4", "step-6"]
@@ -142,7 +142,7 @@ def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(
 
 def test_what_a_kill_left_behind_counts_as_free(monkeypatch):
     """It came in a write, or between a write and the removal of the oldest."""
-    store, config, steps = Store(Path("checkpoints")), CheckpointConfig(), range(4, 99)
+    store, config, steps = CheckpointStore(Path("checkpoints")), CheckpointConfig(), range(4, 99)
     for name in ("step-1", "step-2", "step-3.partial"):
         (store.folder / name).mkdir(parents=True)
     Path("checkpoints/step-3.partial/weights-0.safetensors").write_bytes(bytes(2**20))
@@ -157,8 +157,10 @@ def test_what_a_kill_left_behind_counts_as_free(monkeypatch):
 
 
 def test_the_disk_never_holds_more_checkpoints_than_were_planned(cli, stopped, monkeypatch):
-    held, seal = [], Store.seal
-    monkeypatch.setattr(Store, "seal", lambda *a: (seal(*a), held.append(len(checkpoints()))))
+    held, seal = [], CheckpointStore.seal
+    monkeypatch.setattr(
+        CheckpointStore, "seal", lambda *a: (seal(*a), held.append(len(checkpoints())))
+    )
     keys = (*KEYS, "checkpoint.every=1", "checkpoint.keep=1")
     stopped(3, *keys)
     assert (cli("train", *keys)[0], held) == (0, [1, 2, 2, 2, 2, 2])

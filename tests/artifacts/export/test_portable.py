@@ -106,8 +106,8 @@ def test_every_export_has_the_base_model_s_other_files(cli, command, tokenizer, 
     assert command("export", "run/checkpoints/step-1", "--to=a")[0] == 0
     assert command("export", "run", "--merge", "--dtype=bf16", "--to=b")[0] == 0
     old = shutil.copytree("run/model", Path("old"), ignore=lambda *_: PROCESSOR_FILES)
-    origin = json.loads((old / "finetune.json").read_text()) | {"version": 1, "files": {}}
-    (old / "finetune.json").write_text(json.dumps(origin))
+    provenance = json.loads((old / "finetune.json").read_text()) | {"version": 1, "files": {}}
+    (old / "finetune.json").write_text(json.dumps(provenance))
     assert command("export", old, "--to=c")[0] == 0
     expected = dict(PROCESSOR_FILES)
     if "data.format=chat" in keys:  # the processor then reads the trained template

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.artifacts.export.provenance import read_origin
+from finetune.artifacts.export.provenance import read_provenance
 from finetune.artifacts.export.save import write_labels
 from finetune.artifacts.history import History
 from tests.support import save_model, tiny_model
@@ -17,17 +17,20 @@ def stored(version):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_record_of_each_format_opens_whole(version):
     shutil.copy(stored(version), "finetune.json")
-    origin = read_origin(Path())
-    assert (origin.prompt_format, origin.base.name) == ("chat", "EleutherAI/pythia-14m")
-    assert json.loads(stored(version).read_text()).items() <= origin.model_dump(mode="json").items()
+    provenance = read_provenance(Path())
+    assert (provenance.prompt_format, provenance.base.name) == ("chat", "EleutherAI/pythia-14m")
+    assert (
+        json.loads(stored(version).read_text()).items()
+        <= provenance.model_dump(mode="json").items()
+    )
 
 
 def test_the_record_of_a_run_with_very_many_evaluations_opens():
     shutil.copy(stored(2), "finetune.json")
     history = History([{"step": step, "eval/loss": 1 / (step + 3)} for step in range(50_000)])
-    write_labels(read_origin(Path()).at(history), Path())
+    write_labels(read_provenance(Path()).at(history), Path())
     assert Path("finetune.json").stat().st_size > 2**20
-    assert read_origin(Path()).eval_loss == history.eval_losses()
+    assert read_provenance(Path()).eval_loss == history.eval_losses()
 
 
 def test_the_card_says_that_the_run_turned_packing_off(cli, monkeypatch, tokenizer):

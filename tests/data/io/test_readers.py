@@ -21,7 +21,7 @@ from finetune.data.io import json_records
 from finetune.data.io.files import file_at
 from finetune.data.io.layouts import Detector
 from finetune.data.io.readers import READERS
-from finetune.data.io.records import MOST_CHARACTERS, Reading
+from finetune.data.io.records import MAX_CHARACTERS, Reading
 from finetune.utils.errors import InputError
 from tests.data.support import load, show, write
 
@@ -296,11 +296,11 @@ def test_a_broken_file_stops_the_run_with_the_cause(tokenizer, name, content, me
 )
 def test_a_record_past_the_limit_is_refused(tokenizer, name, start, end):
     with pytest.raises(InputError, match=rf"{name}:2: .*limit of 33,554,432 characters"):
-        load(tokenizer, write(name, start + "x" * (MOST_CHARACTERS + 1) + end))
+        load(tokenizer, write(name, start + "x" * (MAX_CHARACTERS + 1) + end))
 
 
 def test_a_parquet_record_past_the_limit_is_refused(tokenizer):
-    name = write("d.parquet", parquet({"text": ["a", "x" * (MOST_CHARACTERS + 1)]}))
+    name = write("d.parquet", parquet({"text": ["a", "x" * (MAX_CHARACTERS + 1)]}))
     with pytest.raises(InputError, match=r"d.parquet:2: .*limit of 33,554,432 characters"):
         load(tokenizer, name)
 

@@ -49,7 +49,7 @@ def test_the_held_out_share_is_seeded_and_not_trained_on():
 
 def test_unpacked_rows_are_no_longer_than_the_data_needs():
     corpus = corpus_of([5, 130, 9], **{"data.packing": False, "data.eval_fraction": 0})
-    assert (corpus.shape(1).length, corpus.shape(1).packed, len(corpus.eval)) == (256, False, 0)
+    assert (corpus.shape(1).seq_len, corpus.shape(1).packed, len(corpus.eval)) == (256, False, 0)
 
 
 def weighted(base, *weights):

@@ -68,7 +68,7 @@ def typed(keys):
 def moved(keys):
     """Return a trainer whose weights are far from their start, and are saved in ./adapter."""
     trainer, random = make_trainer(typed(keys)), torch.Generator().manual_seed(0)
-    for weight in trainer.engine.weights.values():
+    for weight in trainer.runner.weights.values():
         weight.data += 0.05 * torch.randn(weight.shape, generator=random).to(weight.device)
     save_trained(trainer, "adapter")
     return trainer
@@ -91,8 +91,8 @@ def errors_against_peft(trainer):
         name = name.replace("token_adapter.trainable_tokens_delta.default", "token_rows")
         if weight.grad is not None:
             theirs[name.replace("modules_to_save.default.", "")] = weight.grad
-    trainer.engine.zero_grad()
-    loss, ours = trainer.engine.backward(rows), trainer.engine.gradients()
+    trainer.runner.zero_grad()
+    loss, ours = trainer.runner.backward(rows), trainer.runner.gradients()
     assert ours.keys() == theirs.keys()
     return abs(loss - expected.item()), max(relative_error(ours[n], theirs[n]) for n in ours)
 
@@ -107,4 +107,4 @@ def assert_matches_peft(trainer):
 
 
 def beside_adapters(trainer):
-    return sorted(name for name in trainer.engine.weights if ".lora_" not in name)
+    return sorted(name for name in trainer.runner.weights if ".lora_" not in name)

@@ -30,7 +30,7 @@ FP16_BLOCKS = {"train.precision": "bf16", "train.block_precision": "fp16"}
 def adapted(keys):
     """A trainer whose adapters are far from their start, and are saved in ./adapter."""
     trainer, random = make_trainer(keys), torch.Generator().manual_seed(0)
-    for weight in trainer.engine.weights.values():
+    for weight in trainer.runner.weights.values():
         weight.data += 0.05 * torch.randn(weight.shape, generator=random).to(weight.device)
     save_trained(trainer, "adapter")
     return trainer
@@ -59,8 +59,8 @@ def errors(trainer, base):
     rows, stock = trainer.sampler.rows(1), load_adapted(base, "adapter")
     expected = stock_loss(stock, rows)
     expected.backward()
-    trainer.engine.model.eval()
-    loss, grads = trainer.engine.backward(rows), trainer.engine.gradients()
+    trainer.runner.model.eval()
+    loss, grads = trainer.runner.backward(rows), trainer.runner.gradients()
     theirs = {name: w.grad for name, w in stock.base_model.model.named_parameters()}
     assert grads.keys() == {name for name, grad in theirs.items() if grad is not None}
     sides = (torch.cat([side[name].flatten() for name in grads]) for side in (grads, theirs))
@@ -80,7 +80,7 @@ def errors(trainer, base):
 def test_loss_and_gradients_are_those_of_peft(base, tokenizer, tmp_path, kind, dtype, keys):
     name = save_model(tiny_model(kind).to(dtype), tokenizer, tmp_path / "base")
     trainer = adapted(base | LORA | keys | {"model.name": name})
-    assert trainer.engine.model.model.get_input_embeddings().weight.dtype == dtype
+    assert trainer.runner.model.model.get_input_embeddings().weight.dtype == dtype
     loss_error, grad_error = errors(trainer, dequantized(name) if keys else name)
     assert loss_error < 1e-5
     assert grad_error < 1e-4
@@ -112,7 +112,7 @@ def test_half_precision_blocks_agree_with_peft_in_fp32(base, tokenizer, kind, ke
 def test_only_the_named_layers_get_adapters(base, tokenizer, tmp_path, kind, targets, count):
     name = save_model(tiny_model(kind), tokenizer, tmp_path / "base")
     trainer = adapted(base | LORA | {"lora.targets": targets, "model.name": name})
-    assert len(trainer.engine.weights) == 2 * count
+    assert len(trainer.runner.weights) == 2 * count
     assert max(errors(trainer, name)) < 1e-5
 
 
@@ -122,11 +122,11 @@ def test_no_decoded_matrix_is_kept_for_the_backward_pass(base, tokenizer, tmp_pa
     model = tiny_model(kind, hidden_size=96, intermediate_size=160)  # unlike any adapter's sizes
     name = save_model(model.half(), tokenizer, tmp_path / "base")
     trainer = make_trainer(base | LORA | keys | {"model.name": name, "train.precision": "bf16"})
-    engine, kept = trainer.engine, []
-    batch = collate(trainer.sampler.rows(1)[:1], engine.shape, engine.device)
+    runner, kept = trainer.runner, []
+    batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        engine.model(batch)
-    stored = {weight.data_ptr() for weight in engine.model.parameters()}
+        runner.model(batch)
+    stored = {weight.data_ptr() for weight in runner.model.parameters()}
     matrices = [t for t in kept if t.ndim == 2 and min(t.shape) > 64 and 256 not in t.shape]
     assert len(kept) > 20
     assert all(matrix.data_ptr() in stored for matrix in matrices)

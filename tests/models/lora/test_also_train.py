@@ -54,7 +54,7 @@ def also(*names):
 def test_loss_and_gradients_are_those_of_peft(base, tokenizer, kind, dtype, changes, keys, count):
     trainer = moved(base | chatml_run(tokenizer, kind, "new", dtype, **changes) | keys)
     assert len(beside_adapters(trainer)) == count
-    assert {weight.dtype for weight in trainer.engine.weights.values()} == {torch.float32}
+    assert {weight.dtype for weight in trainer.runner.weights.values()} == {torch.float32}
     assert_matches_peft(trainer)
 
 
@@ -79,7 +79,7 @@ def test_a_centred_projection_is_right_on_the_published_base(base, tokenizer):
     trainer = moved(base | chatml_run(tokenizer, "gpt_neox") | also("query_key_value"))
     rows = trainer.sampler.rows(1)
     expected = stock_loss(load_with_peft("adapter"), rows).item()
-    assert trainer.engine.backward(rows) == pytest.approx(expected, abs=1e-5)
+    assert trainer.runner.backward(rows) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("llama", "embed_tokens"), ("gptj", "lm_head")])
@@ -123,10 +123,10 @@ def test_qlora_leaves_the_trained_layers_unquantized_also_for_generate(cli, base
 )
 def test_the_plan_counts_what_is_trained(base, tokenizer, keys):
     keys = typed(base | chatml_run(tokenizer) | also(*MIXED) | keys)
-    inputs, engine = load_inputs(make_config(keys)), make_trainer(keys).engine
+    inputs, runner = load_inputs(make_config(keys)), make_trainer(keys).runner
     planner = plan_placed(inputs.config, inputs.corpus, inputs.load_model(), inputs.group)
-    ensure_state(engine.optimizer)
+    ensure_state(runner.optimizer)
     estimate = planner.estimate(planner.smallest)
-    assert estimate.weights == sum(weight.nbytes for weight in engine.model.parameters())
-    assert estimate.gradients == sum(weight.nbytes for weight in engine.weights.values())
-    assert planner.footprint.checkpoint_bytes == state_bytes(engine)
+    assert estimate.weights == sum(weight.nbytes for weight in runner.model.parameters())
+    assert estimate.gradients == sum(weight.nbytes for weight in runner.weights.values())
+    assert planner.footprint.checkpoint_bytes == state_bytes(runner)

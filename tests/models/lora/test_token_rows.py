@@ -124,7 +124,7 @@ def test_a_random_model_whose_end_token_pads_trains_only_adapters(base, tokenize
 )
 def test_loss_and_gradients_are_those_of_peft(base, tokenizer, kind, markers, dtype, changes, keys):
     trainer = moved(base | chatml_run(tokenizer, kind, markers, dtype, **changes) | keys)
-    model = trainer.engine.model.model
+    model = trainer.runner.model.model
     assert len(beside_adapters(trainer)) == (1 if model.config.tie_word_embeddings else 2)
     assert model.get_input_embeddings().token_ids.tolist() == [START, END]
     assert model.get_input_embeddings().weight.dtype == dtype
@@ -154,19 +154,19 @@ def test_the_backward_pass_forms_no_gradient_of_a_whole_matrix(base, tokenizer, 
             return result
 
     with Products():
-        trainer.engine.backward(trainer.sampler.rows(1))
+        trainer.runner.backward(trainer.sampler.rows(1))
     assert (2, 64) in shapes
-    assert (64, trainer.engine.model.model.config.vocab_size) not in shapes
+    assert (64, trainer.runner.model.model.config.vocab_size) not in shapes
 
 
 def test_weight_decay_leaves_the_rows_alone(base, tokenizer):
     keys = base | chatml_run(tokenizer) | {"train.weight_decay": 100.0}
-    engine = make_trainer(typed(keys)).engine
-    before = {name: weight.detach().clone() for name, weight in engine.weights.items()}
-    for weight in engine.weights.values():
+    runner = make_trainer(typed(keys)).runner
+    before = {name: weight.detach().clone() for name, weight in runner.weights.items()}
+    for weight in runner.weights.values():
         weight.grad = torch.zeros_like(weight)
-    engine.optimizer.step()
-    same = {name for name, weight in engine.weights.items() if torch.equal(weight, before[name])}
+    runner.optimizer.step()
+    same = {name for name, weight in runner.weights.items() if torch.equal(weight, before[name])}
     assert {name for name in same if "lora_B" not in name} == {
         "model.embed_tokens.token_rows",
         "lm_head.token_rows",
@@ -207,11 +207,11 @@ def test_a_run_resumes_exports_and_merges(
 @pytest.mark.parametrize("has_tokens", [False, True])
 def test_rebuilding_needs_only_the_choices(base, tokenizer, has_tokens):
     trainer = make_trainer(typed(base | chatml_run(tokenizer, "gptj", "new")))
-    choices = {"token_rows": trained_tokens(trainer.engine.model.model), "embedding_rows": END + 1}
+    choices = {"token_rows": trained_tokens(trainer.runner.model.model), "embedding_rows": END + 1}
     model = load_stock("base").cpu()
     add_tokens(model, [START, END] * has_tokens, seed=0)
     rebuild_adapters(model, trainer.config.lora, choices)
-    found, expected = saved_weights(model), saved_weights(trainer.engine.model.model)
+    found, expected = saved_weights(model), saved_weights(trainer.runner.model.model)
     assert {n: w.shape for n, w in found.items()} == {n: w.shape for n, w in expected.items()}
     assert torch.equal(found["lm_head.bias"], expected["lm_head.bias"].cpu())
 

@@ -5,41 +5,41 @@ import pytest
 import torch
 
 from finetune.data.batch import BatchShape
-from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.autotune import Trial, select_backend, select_fastest
-from finetune.ops.attention.base import HALF, Support
-from finetune.ops.attention.pytorch import Sdpa
+from finetune.ops.attention import BACKENDS, AttentionSpec
+from finetune.ops.attention.autotune import Autotuner, select_backend, select_fastest
+from finetune.ops.attention.base import HALF, BackendSupport
+from finetune.ops.attention.pytorch import SdpaAttention
 from finetune.utils.errors import InputError
 from tests.support import rows_of
 
 
-class Leaky(Sdpa):
+class Leaky(SdpaAttention):
     def layout(self, positions):
         return None
 
 
-class WrongBackward(Sdpa):
+class WrongBackward(SdpaAttention):
     def attend(self, query, key, *rest):
         return super().attend(query, 2 * key - key.detach(), *rest)
 
 
-class NanInPadding(Sdpa):
+class NanInPadding(SdpaAttention):
     def attend(self, *arguments):
         output = super().attend(*arguments).clone()
         output[-1, -1] = torch.nan
         return output
 
 
-class Crashing(Sdpa):
+class Crashing(SdpaAttention):
     def attend(self, *arguments):
         raise RuntimeError("no kernel image\nand a long trace")
 
 
-class HalfOnly(Sdpa):
-    support = Support(dtypes=HALF)
+class HalfOnly(SdpaAttention):
+    support = BackendSupport(dtypes=HALF)
 
 
-PROBLEM = Problem(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
+PROBLEM = AttentionSpec(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
 ROWS = rows_of([20, 12], [9, 9])
 
 
@@ -73,23 +73,23 @@ def test_a_faulty_backend_stops_the_run_if_named_and_is_passed_over_in_a_list(
 def test_auto_takes_the_fastest_that_is_right_and_logs_the_table(fastest, monkeypatch, caplog):
     times = {Leaky: 0.1, BACKENDS[fastest]: 1.0}
     monkeypatch.setitem(BACKENDS, "flash", Leaky)
-    monkeypatch.setattr(Trial, "_time", lambda self, backend, _: times.get(type(backend), 2.0))
+    monkeypatch.setattr(Autotuner, "_time", lambda self, backend, _: times.get(type(backend), 2.0))
     with caplog.at_level(logging.INFO, "finetune"):
         assert select("auto") == fastest
     assert all(f"\n  {name} " in caplog.text for name in BACKENDS)
 
 
 def test_the_fastest_is_remembered_for_its_shape_while_it_is_right(monkeypatch, tmp_path):
-    def choose(fastest, problem=PROBLEM):
+    def choose(fastest, spec=PROBLEM):
         kind = BACKENDS[fastest]
-        monkeypatch.setattr(Trial, "_time", lambda _, backend, __: 2 - (type(backend) is kind))
-        return select_fastest(problem, ROWS, {}, [None]).name
+        monkeypatch.setattr(Autotuner, "_time", lambda _, backend, __: 2 - (type(backend) is kind))
+        return select_fastest(spec, ROWS, {}, [None]).name
 
     assert choose("sdpa") == choose("eager") == "sdpa"
     for file in (tmp_path / "cache" / "attention").iterdir():
         file.write_bytes(b"\xff\0")
     assert choose("eager") == choose("sdpa") == "eager"
-    assert choose("sdpa", replace(PROBLEM, heads=4)) == "sdpa"
+    assert choose("sdpa", replace(PROBLEM, num_heads=4)) == "sdpa"
     monkeypatch.setitem(BACKENDS, "eager", Leaky)
     assert choose("eager") == "sdpa"
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.data.batch import BatchShape, collate
-from finetune.ops.attention import BACKENDS, Problem
-from finetune.ops.attention.autotune import Trial
-from finetune.ops.attention.base import segment_offsets, visible
+from finetune.ops.attention import BACKENDS, AttentionSpec
+from finetune.ops.attention.autotune import Autotuner
+from finetune.ops.attention.base import cu_seqlens, visible
 from tests.support import DEVICE, rows_of
 
 PACKED = BatchShape(3, 320, 200, 4), rows_of([200, 3, 117], [64, 2, 130, 50])
@@ -25,7 +25,9 @@ def cases():
 @pytest.mark.parametrize(("shape", "rows"), [PACKED, SINGLE], ids=["packed", "single"])
 @pytest.mark.parametrize(("name", "dtype"), list(cases()))
 def test_a_backend_matches_the_examples_run_alone(name, dtype, shape, rows):
-    outcome = Trial(Problem(shape, 3, 64, dtype, DEVICE), rows).run(BACKENDS[name], timed=False)
+    outcome = Autotuner(AttentionSpec(shape, 3, 64, dtype, DEVICE), rows).run(
+        BACKENDS[name], timed=False
+    )
     assert outcome.failure is None
 
 
@@ -39,25 +41,25 @@ def test_a_backend_matches_the_examples_run_alone(name, dtype, shape, rows):
     ],
 )
 def test_a_backend_honours_shared_heads_and_a_window(name, shape, rows, group, window):
-    problem = Problem(shape, 4, 64, torch.bfloat16, DEVICE, group=group, window=window)
-    assert Trial(problem, rows).run(BACKENDS[name], timed=False).failure is None
+    spec = AttentionSpec(shape, 4, 64, torch.bfloat16, DEVICE, gqa_groups=group, window=window)
+    assert Autotuner(spec, rows).run(BACKENDS[name], timed=False).failure is None
 
 
 def test_a_window_that_is_one_token_off_fails_the_trial():
     class Wider(BACKENDS["eager"]):
         def layout(self, positions):
-            return ~visible(positions, self.problem.window + 1)
+            return ~visible(positions, self.spec.window + 1)
 
-    problem = Problem(SINGLE[0], 2, 64, torch.float32, DEVICE, window=70)
-    assert "wrong output" in Trial(problem, SINGLE[1]).run(Wider, timed=False).failure
+    spec = AttentionSpec(SINGLE[0], 2, 64, torch.float32, DEVICE, window=70)
+    assert "wrong output" in Autotuner(spec, SINGLE[1]).run(Wider, timed=False).failure
 
 
 @given(st.lists(st.lists(st.integers(2, 9), min_size=1, max_size=4), min_size=1, max_size=3))
 def test_offsets_have_one_shape_and_cover_the_batch_in_short_segments(lengths):
     shape = BatchShape(3, 36, 9, 4)
     positions = collate(rows_of(*lengths), shape, DEVICE).positions
-    offsets = segment_offsets(positions, shape.most_segments)
-    assert offsets.shape == (shape.most_segments + 1,)
+    offsets = cu_seqlens(positions, shape.max_segments)
+    assert offsets.shape == (shape.max_segments + 1,)
     assert (offsets[0], offsets[-1]) == (0, 3 * 36)
     assert offsets.diff().max() <= 9
     for index, row in enumerate(lengths):

@@ -5,20 +5,20 @@ from transformers.models.gpt_neox import modeling_gpt_neox
 from transformers.models.gptj import modeling_gptj
 
 from finetune.ops.kernels import rope
-from finetune.ops.kernels.rope import Heads
+from finetune.ops.kernels.rope import QKVLayout
 from tests.support import DEVICE, relative_error
 
 rotary_triton = pytest.importorskip("finetune.ops.kernels.rope_triton")
 
 LAYOUTS = {
-    "pythia-14m": Heads(4, 4, 32, 8, by_head=True),
-    "pythia-1.4b": Heads(16, 16, 128, 32, by_head=True),
-    "pythia-2.8b": Heads(3, 3, 80, 20, by_head=True),
-    "neox-20b": Heads(20, 20, 96, 24, by_head=True),
-    "all turned": Heads(2, 2, 16, 16, by_head=True),
-    "smollm2": Heads(9, 3, 64, 64),
-    "llama-8b": Heads(32, 8, 128, 128),
-    "gpt-j": Heads(2, 2, 256, 64, interleaved=True),
+    "pythia-14m": QKVLayout(4, 4, 32, 8, by_head=True),
+    "pythia-1.4b": QKVLayout(16, 16, 128, 32, by_head=True),
+    "pythia-2.8b": QKVLayout(3, 3, 80, 20, by_head=True),
+    "neox-20b": QKVLayout(20, 20, 96, 24, by_head=True),
+    "all turned": QKVLayout(2, 2, 16, 16, by_head=True),
+    "smollm2": QKVLayout(9, 3, 64, 64),
+    "llama-8b": QKVLayout(32, 8, 128, 128),
+    "gpt-j": QKVLayout(2, 2, 256, 64, interleaved=True),
 }
 SMALL = LAYOUTS["pythia-14m"]
 # One rounding of the result. Triton's interpreter has no bf16.
@@ -31,26 +31,33 @@ DTYPES = [
 
 def inputs(heads, dtype=torch.float32):
     torch.manual_seed(0)
-    pairs = heads.turned // 2
+    pairs = heads.rotary_dim // 2
     positions = torch.tensor([[0, 1, 2, 0, 1], [2043, 2044, 2045, 2046, 2047]], device=DEVICE)
     angles = positions[..., None] / 10000 ** (torch.arange(pairs, device=DEVICE) / pairs)
-    qkv = torch.randn(2, 5, (heads.queries + 2 * heads.keys) * heads.size, device=DEVICE)
+    qkv = torch.randn(
+        2, 5, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim, device=DEVICE
+    )
     return qkv.to(dtype), angles.cos(), angles.sin(), heads
 
 
 def stock_split(qkv, cos, sin, heads):
     if heads.by_head:
-        query, key, value = qkv.view(2, 5, -1, 3 * heads.size).chunk(3, -1)
+        query, key, value = qkv.view(2, 5, -1, 3 * heads.head_dim).chunk(3, -1)
     else:
-        widths = [count * heads.size for count in (heads.queries, heads.keys, heads.keys)]
-        query, key, value = (part.reshape(2, 5, -1, heads.size) for part in qkv.split(widths, -1))
+        widths = [
+            count * heads.head_dim
+            for count in (heads.num_heads, heads.num_kv_heads, heads.num_kv_heads)
+        ]
+        query, key, value = (
+            part.reshape(2, 5, -1, heads.head_dim) for part in qkv.split(widths, -1)
+        )
     if not heads.interleaved:
         tables = (table.repeat(1, 1, 2) for table in (cos, sin))
         return *modeling_gpt_neox.apply_rotary_pos_emb(query, key, *tables, unsqueeze_dim=2), value
 
     def turn(part):
-        turned = modeling_gptj.apply_rotary_pos_emb(part[..., : heads.turned], sin, cos)
-        return torch.cat([turned, part[..., heads.turned :]], -1)
+        rotary_dim = modeling_gptj.apply_rotary_pos_emb(part[..., : heads.rotary_dim], sin, cos)
+        return torch.cat([rotary_dim, part[..., heads.rotary_dim :]], -1)
 
     return turn(query), turn(key), value
 
@@ -69,7 +76,7 @@ def values_and_gradient(split, qkv, *rest):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_values_and_gradient_are_those_of_transformers(module, layout, dtype, tolerance):
     qkv, *rest = inputs(LAYOUTS[layout], dtype)
-    actual = values_and_gradient(module.rotary_split, qkv, *rest)
+    actual = values_and_gradient(module.split_qkv_rope, qkv, *rest)
     expected = values_and_gradient(stock_split, qkv.float(), *rest)
     assert all(part.dtype == dtype for part in actual)
     assert max(map(relative_error, actual, expected)) < tolerance
@@ -81,7 +88,7 @@ def test_it_compiles_into_one_graph_that_turns_the_projection_without_a_copy():
         return lambda hidden, *rest: split(hidden @ matrix, *rest)
 
     arguments = inputs(SMALL)
-    compiled = torch.compile(projected(rotary_triton.rotary_split), fullgraph=True)
+    compiled = torch.compile(projected(rotary_triton.split_qkv_rope), fullgraph=True)
     actual, [forward, *_] = run_and_get_code(values_and_gradient, compiled, *arguments)
     expected = values_and_gradient(projected(stock_split), *arguments)
     assert max(map(relative_error, actual, expected)) < 1e-6
@@ -92,4 +99,4 @@ def test_it_compiles_into_one_graph_that_turns_the_projection_without_a_copy():
 def test_half_precision_tables_are_refused():
     qkv, cos, sin, heads = inputs(SMALL)
     with pytest.raises(TypeError, match="fp32"):
-        rotary_triton.rotary_split(qkv, cos.half(), sin.half(), heads)
+        rotary_triton.split_qkv_rope(qkv, cos.half(), sin.half(), heads)

@@ -1,6 +1,6 @@
 """What fp16 blocks cost beside bf16 ones, on random weights.
 
-    python benchmarks/cure_cost.py pythia-160m fp16 [KEY=VALUE ...]
+    python benchmarks/precision_cost.py pythia-160m fp16 [KEY=VALUE ...]
 
 Two trainers take turns in one process. A card's clock and its host's speed drift by more than the
 difference between them, so separate runs cannot be compared.
@@ -34,8 +34,8 @@ def build_pair(shape: str, blocks: str, overrides: list[str]) -> tuple[Trainer, 
     """In bf16 and with the cure, on the same backend and micro-batch."""
     plain = build(shape, "bf16", overrides)
     same = [
-        f"attention.backend={plain.engine.model.recipe.attention}",
-        f"train.micro_batch_size={plain.engine.shape.rows}",
+        f"attention.backend={plain.runner.model.kernels.attention}",
+        f"train.micro_batch_size={plain.runner.shape.batch_size}",
     ]
     return plain, build(shape, blocks, [*overrides, *same])
 
@@ -56,10 +56,11 @@ def race(plain: Trainer, cured: Trainer, seconds: float) -> str:
     costs = [1 - with_cure / without for without, with_cure in rounds]
     error = statistics.stdev(costs) / len(costs) ** 0.5
     without, with_cure = map(statistics.mean, zip(*rounds, strict=True))
-    engine = plain.engine
+    runner = plain.runner
     return (
-        f"{device_name(engine.device)}, {engine.model.recipe.attention}, {engine.shape.rows} rows "
-        f"at once: {without:,.0f} tokens/s in bf16, {with_cure:,.0f} with the cure; cost "
+        f"{device_name(runner.device)}, {runner.model.kernels.attention}, "
+        f"micro-batches of {runner.shape.batch_size}: "
+        f"{without:,.0f} tokens/s in bf16, {with_cure:,.0f} with the cure; cost "
         f"{statistics.mean(costs):.1%} (standard error {error:.1%}, {len(rounds)} rounds)"
     )
 
