@@ -10,6 +10,7 @@ from finetune.artifacts.report.summary import describe_path
 from finetune.config import Config, with_values
 from finetune.data.batch import Example, Row, count_trained_tokens, first_rows
 from finetune.distributed import ParallelStrategy, join_group
+from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_strategy
 from finetune.models.dropout import without_dropout
@@ -35,6 +36,7 @@ def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, 
     config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
     try:
         with (group := join_group()).working():
+            check_launcher_options(config, group)
             if group.device.type == "cuda":
                 probe_allocator(group.device, expandable_requested)
             return _audit(config, tokens)

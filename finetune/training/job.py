@@ -20,6 +20,7 @@ from finetune.artifacts.tracking import Mode, Tracker, resolve_mode
 from finetune.config import Config
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
+from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator
 from finetune.models.lora import trained_tokens
 from finetune.training.checkpoint_manager import CheckpointManager
@@ -41,6 +42,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
     _require_checkpoints(config)
     group, folder = join_group(), RunFolder(config)
     with ExitStack() as stack, group.working():
+        check_launcher_options(config, group)
         mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
         inputs = load_inputs(config, group.on_main(lambda: stored_pins(config)))
         if config.checkpoint.keep_best and not inputs.corpus.eval:
