@@ -115,7 +115,9 @@ def test_tokens_that_are_not_scored_cost_no_matmul():
     "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 )
 def test_the_kernel_scores_a_chunk_as_the_plain_code_does(vocabulary, dtype):
-    kernel = pytest.importorskip("finetune.ops.kernels.cross_entropy_triton")
+    pytest.importorskip("triton")
+    from finetune.ops.kernels import cross_entropy_triton as kernel
+
     torch.manual_seed(0)
     logits = (3 * torch.randn(4, vocabulary, device=DEVICE) + 200).to(dtype)
     targets = torch.tensor([0, -100, vocabulary - 1, 3], device=DEVICE)

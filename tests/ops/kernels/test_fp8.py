@@ -4,7 +4,9 @@ from torch.nn.functional import gelu, linear
 
 from tests.support import DEVICE, relative_error
 
-fp8 = pytest.importorskip("finetune.ops.kernels.fp8")
+pytest.importorskip("torchao")
+
+from finetune.ops.kernels import fp8
 
 ON_BOTH = pytest.mark.parametrize("_", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
 

@@ -5,9 +5,11 @@ from torch.nn.functional import gelu, linear
 from finetune.utils.device import is_hopper
 from tests.support import DEVICE, relative_error
 
-kernel = pytest.importorskip("finetune.ops.kernels.gelu_triton")
+pytest.importorskip("triton")
 
-FITS = {"none": kernel.EXACT, "tanh": kernel.TANH}
+from finetune.ops.kernels import gelu_triton
+
+FITS = {"none": gelu_triton.EXACT, "tanh": gelu_triton.TANH}
 
 
 @pytest.mark.parametrize(
@@ -39,8 +41,8 @@ def test_values_and_gradients_are_those_of_a_plain_mlp(tokens, width, wide, dtyp
         return outputs, *torch.autograd.grad(outputs, leaves, grad.to(outputs))
 
     def fused(inputs, up_bias, bias):
-        halves = kernel.gelu_up(inputs, up, up_bias, FITS[approximate])
-        return kernel.gelu_down(*halves, up_bias, down, bias)
+        halves = gelu_triton.gelu_up(inputs, up, up_bias, FITS[approximate])
+        return gelu_triton.gelu_down(*halves, up_bias, down, bias)
 
     def plain(inputs, up_bias, bias):
         before = linear(inputs, up.float(), up_bias)

@@ -8,7 +8,9 @@ from finetune.ops.kernels import rope
 from finetune.ops.kernels.rope import QKVLayout
 from tests.support import DEVICE, relative_error
 
-rotary_triton = pytest.importorskip("finetune.ops.kernels.rope_triton")
+pytest.importorskip("triton")
+
+from finetune.ops.kernels import rope_triton
 
 LAYOUTS = {
     "pythia-14m": QKVLayout(4, 4, 32, 8, by_head=True),
@@ -71,7 +73,7 @@ def values_and_gradient(split, qkv, *rest):
     return *parts, *torch.autograd.grad(parts, qkv, grads)
 
 
-@pytest.mark.parametrize("module", [rope, rotary_triton], ids=["plain", "triton"])
+@pytest.mark.parametrize("module", [rope, rope_triton], ids=["plain", "triton"])
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_values_and_gradient_are_those_of_transformers(module, layout, dtype, tolerance):
@@ -88,7 +90,7 @@ def test_it_compiles_into_one_graph_that_turns_the_projection_without_a_copy():
         return lambda hidden, *rest: split(hidden @ matrix, *rest)
 
     arguments = inputs(SMALL)
-    compiled = torch.compile(projected(rotary_triton.split_qkv_rope), fullgraph=True)
+    compiled = torch.compile(projected(rope_triton.split_qkv_rope), fullgraph=True)
     actual, [forward, *_] = run_and_get_code(values_and_gradient, compiled, *arguments)
     expected = values_and_gradient(projected(stock_split), *arguments)
     assert max(map(relative_error, actual, expected)) < 1e-6
@@ -99,4 +101,4 @@ def test_it_compiles_into_one_graph_that_turns_the_projection_without_a_copy():
 def test_half_precision_tables_are_refused():
     qkv, cos, sin, heads = inputs(SMALL)
     with pytest.raises(TypeError, match="fp32"):
-        rotary_triton.split_qkv_rope(qkv, cos.half(), sin.half(), heads)
+        rope_triton.split_qkv_rope(qkv, cos.half(), sin.half(), heads)

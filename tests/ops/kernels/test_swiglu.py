@@ -4,7 +4,9 @@ from torch.nn.functional import linear, silu
 
 from tests.support import DEVICE, relative_error
 
-kernel = pytest.importorskip("finetune.ops.kernels.swiglu_triton")
+pytest.importorskip("triton")
+
+from finetune.ops.kernels import swiglu_triton
 
 
 @pytest.mark.parametrize("width", [24, 2100])
@@ -26,5 +28,7 @@ def test_values_and_gradients_are_those_of_the_plain_formula(adapted, dtype, wid
         outputs = silu(wide[..., :width]) * wide[..., width:]
         return outputs, *(linear(outputs.detach(), matrix) for matrix in down)
 
-    errors = map(relative_error, results(kernel.swiglu, dtype), results(plain, torch.float64))
+    errors = map(
+        relative_error, results(swiglu_triton.swiglu, dtype), results(plain, torch.float64)
+    )
     assert all(error < max(torch.finfo(dtype).eps, 1e-6) for error in errors)
