@@ -19,12 +19,14 @@ from finetune.utils import watchdog
 from finetune.utils.device import require_usable_gpu
 from finetune.utils.errors import InputError, RunError, first_line
 from finetune.utils.gpus import spare_shared_memory
+from finetune.utils.host_memory import local_world_size
 
 Value = TypeVar("Value")
 
 # The others wait while the main process downloads a model or writes the result.
 PATIENCE = timedelta(hours=2)
 _OTHER_ENGINES = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron"}
+_SWITCHES = (*_OTHER_ENGINES, "ACCELERATE_USE_CPU", "ACCELERATE_USE_FSDP", "ACCELERATE_DEBUG_MODE")
 
 
 @dataclass(frozen=True)
@@ -115,33 +117,42 @@ def _leave() -> None:
 
 
 def join_group(needs_device: bool = True) -> Group:
-    """Join the processes that the launcher started. Its precision and compile options are unused.
+    """Join the processes that the launcher started, or return the group that was joined before.
 
     A GPU that torch cannot use is an error, unless the caller runs no model and says so.
     """
+    _require_supported_launch()
     if needs_device and not parse_flag_from_env("ACCELERATE_USE_CPU"):
         require_usable_gpu()
     return _join()
 
 
-@functools.cache
-def _join() -> Group:
-    for variable, engine in _OTHER_ENGINES.items():
-        if parse_flag_from_env(variable):
+def _require_supported_launch() -> None:
+    for variable in _SWITCHES:
+        try:
+            is_on = parse_flag_from_env(variable)
+        except ValueError:
+            raise InputError(f"{variable} must be true or false. Correct or unset it.") from None
+        if is_on and (engine := _OTHER_ENGINES.get(variable)):
             raise InputError(
                 f"the launcher asks for {engine}, which finetune does not use. Launch with "
                 "--multi_gpu, and set distributed.strategy=fsdp to shard the model."
             )
-    # It has transformers wait for the other processes while loading, which only the main one does.
-    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+
+
+@functools.cache
+def _join() -> Group:
+    # With this on, transformers waits for every rank while loading, but only rank 0 loads.
+    if os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING") != "false":
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
-    local_world_size, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-    if not on_cpu and local_world_size > gpus and not dist.is_initialized():
+    local_ranks, gpus = local_world_size(), torch.cuda.device_count()
+    if not on_cpu and local_ranks > gpus and not dist.is_initialized():
         raise InputError(
-            f"{local_world_size} processes were launched on a machine with {gpus} GPU(s). "
+            f"{local_ranks} processes were launched on a machine with {gpus} GPU(s). "
             f"Pass --num_processes {gpus} to accelerate launch."
         )
-    if not on_cpu and local_world_size > 1:
+    if not on_cpu and local_ranks > 1:
         spare_shared_memory()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         watchdog.start()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from finetune.utils import watchdog
 from finetune.utils.device import GIB
-from finetune.utils.errors import RunError, first_line
+from finetune.utils.errors import InputError, RunError, first_line
 
 PROC = Path("/proc/self")
 
@@ -88,8 +88,9 @@ def host_bytes() -> int:
 
 
 def local_world_size() -> int:
-    """The processes that share this host."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if not (text := os.environ.get("LOCAL_WORLD_SIZE", "1")).isdecimal():
+        raise InputError(f"LOCAL_WORLD_SIZE is {text!r}, not a number of processes. Unset it.")
+    return int(text)
 
 
 class HostArena:

@@ -25,7 +25,7 @@ from tests.support import checkpoints, read_page, snapshot
 STUCK = """
 import signal, sys, time
 from finetune.cli import main
-from finetune.trainer import Trainer
+from finetune.training.loop import Trainer
 step = Trainer.train_step
 def stuck(trainer, number):
     if number == 3:
