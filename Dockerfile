@@ -5,7 +5,7 @@ ARG CUDA=13
 FROM nvidia/cuda:13.0.2-base-ubuntu24.04 AS cuda13
 ENV FINETUNE_CONSTRAINTS=constraints/gpu.txt
 
-# NVIDIA's image for CUDA 12.8 would refuse older drivers that torch's build for it can use.
+# NVIDIA's image for CUDA 12.8 rejects older drivers that torch's CUDA 12.8 build supports.
 FROM ubuntu:24.04 AS cuda12
 ENV FINETUNE_CONSTRAINTS=constraints/cuda12.txt \
     NVIDIA_VISIBLE_DEVICES=all \
@@ -27,7 +27,7 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:$PATH
 
 WORKDIR /opt/finetune
-# The large packages get a layer of their own, which a change of the code leaves cached.
+# The large packages get their own layer, which stays cached when the code changes.
 COPY constraints constraints
 RUN if [ "$CUDA" = 12 ]; then \
         pip install --no-cache-dir --constraint "$FINETUNE_CONSTRAINTS" --no-deps \
@@ -38,7 +38,7 @@ RUN if [ "$CUDA" = 12 ]; then \
 COPY . .
 RUN pip install --no-cache-dir --constraint "$FINETUNE_CONSTRAINTS" '.[gpu,fp8]'
 
-# All that a run writes is on the volume, so any user can run it, with or without a name.
+# A run writes only to the volume, so any UID works, even one without an entry in /etc/passwd.
 ENV FINETUNE_VOLUME=/workspace \
     HOME=/workspace \
     TORCHINDUCTOR_CACHE_DIR=/workspace/.cache/inductor \
@@ -51,6 +51,6 @@ VOLUME /workspace
 ARG USER_ID=1000
 USER ${USER_ID}
 
-# As process 1, `accelerate launch` would ignore the SIGTERM of `docker stop`.
+# As PID 1, `accelerate launch` would ignore the SIGTERM of `docker stop`.
 ENTRYPOINT ["python", "-m", "finetune.entrypoint"]
 CMD ["train", "--config", "neox.yaml"]

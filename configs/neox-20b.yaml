@@ -1,4 +1,4 @@
-# GPT-NeoX-20B in full, sharded over eight GPUs of 80 GiB:
+# Full fine-tuning of GPT-NeoX-20B, with FSDP on eight GPUs of 80 GiB:
 #   accelerate launch --multi_gpu --num_processes 8 train.py --config neox-20b.yaml data.train=my.jsonl
 # It needs 460 GiB of disk, for two checkpoints at once.
 model:

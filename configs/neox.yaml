@@ -1,5 +1,5 @@
 # A first run: Pythia-14m learns to turn order notes into JSON records.
-# It takes a few minutes on two CPU cores. On a GPU it takes the tuned path by itself.
+# It takes a few minutes on two CPU cores. On a GPU it uses the fused kernels by itself.
 model:
   name: EleutherAI/pythia-14m
 data:

@@ -1,5 +1,5 @@
-# Pythia-1.4B in full on one GPU of 32 GiB or more. Pass your own file: data.train=my.jsonl
-# On a smaller one, add train.weight_dtype=bf16.
+# Full fine-tuning of Pythia-1.4B on one GPU of 32 GiB or more. On a smaller GPU, add
+# train.weight_dtype=bf16. Pass your own file with data.train=my.jsonl
 model:
   name: EleutherAI/pythia-1.4b
 data:

@@ -1,5 +1,5 @@
-# Adapters on Pythia-6.9B in 4 bits, on one GPU of 10 GiB or more. Pass your own file:
-# data.train=my.jsonl
+# QLoRA on Pythia-6.9B, on one GPU of 10 GiB or more.
+# Pass your own file with data.train=my.jsonl
 model:
   name: EleutherAI/pythia-6.9b
   quantization: nf4

@@ -1,4 +1,4 @@
-# Pythia-6.9B in full, sharded over eight GPUs of 80 GiB:
+# Full fine-tuning of Pythia-6.9B, with FSDP on eight GPUs of 80 GiB:
 #   accelerate launch --multi_gpu --num_processes 8 train.py --config pythia-6.9b.yaml data.train=my.jsonl
 # It needs 230 GiB of disk, for three checkpoints at once.
 model:

@@ -1,11 +1,11 @@
-"""The manual names only what exists."""
+"""The manual's links, config keys, commands and scripts exist, and it covers every option."""
 
 import re
 import shlex
 
 import pytest
 
-from finetune.cli.arguments import parse
+from finetune.cli.arguments import COMMANDS, parse
 from finetune.config import apply_overrides
 from finetune.config.document import mapping_of
 from finetune.config.schema import dotted_keys
@@ -21,7 +21,7 @@ def anchors(page):
 
 
 @each_page
-def test_links_lead_somewhere(page):
+def test_the_readme_lists_the_page_and_its_links_resolve(page):
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -43,3 +43,20 @@ def test_keys_exist_and_commands_parse(page):
         ):
             overrides = parse(shlex.split(line, comments=True)).overrides
             apply_overrides({"model.name": "m", "data.train": "d"}, overrides)
+
+
+@each_page
+def test_the_scripts_and_configs_that_a_page_names_exist(page):
+    for path in re.findall(r"\b(?:benchmarks|configs)/[\w.-]+\.(?:py|yaml)", page.read_text()):
+        assert (ROOT / path).is_file(), path
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_lists_the_command_and_its_options(command, capsys):
+    reference = (ROOT / "docs" / "commands.md").read_text()
+    with pytest.raises(SystemExit):
+        parse([command, "--help"])
+    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
+    assert f"| `finetune {command}` |" in reference
+    assert "--json" in options
+    assert options <= set(re.findall(r"--[a-z-]+", reference))
