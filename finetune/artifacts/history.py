@@ -1,4 +1,4 @@
-"""What a run has done so far. A checkpoint holds all of it."""
+"""A run's metrics and counters so far, which every checkpoint stores, and metrics.jsonl."""
 
 import json
 import math
@@ -16,44 +16,44 @@ Metrics = dict[str, float]
 
 
 class Sample(TypedDict):
-    """The answer to one of `eval.prompts`."""
+    """The model's answer to one of `eval.prompts`."""
 
     step: int
     prompt: str
     answer: str
-    finished: bool  # it reached an end token
+    finished: bool  # generation reached a stop token
 
 
 @dataclass
 class History:
     records: list[Metrics] = field(default_factory=list)
-    step: int = 0  # the last that the weights have been through
+    step: int = 0  # the last completed training step
     tokens: int = 0
     training_seconds: float = 0.0
     parity_seconds: float = 0.0
     skipped_steps: int = 0
     skips_in_a_row: int = 0
     failed_checks: int = 0
-    resumes: list[str] = field(default_factory=list)  # each one's step, and what was changed
+    resumes: list[str] = field(default_factory=list)  # a line for each: its step and its changes
     samples: list[Sample] = field(default_factory=list)
 
     def has_answered(self, step: float) -> bool:
-        """Whether the latest samples are those of `step`."""
+        """Return True if the latest samples were generated at `step`."""
         return bool(self.samples) and self.samples[-1]["step"] == step
 
     def eval_losses(self) -> dict[int, float]:
-        """By step."""
+        """Map each evaluated step to its held-out loss."""
         return {int(r["step"]): r["eval/loss"] for r in self.records if "eval/loss" in r}
 
 
 def best_step(losses: Mapping[int, float], among: Container[int]) -> int | None:
-    """That with the lowest held-out loss, and the latest of equals. None if none has one."""
+    """Return the step in `among` with the lowest finite loss (the latest on a tie), or None."""
     steps = [step for step, loss in losses.items() if step in among and math.isfinite(loss)]
     return min(reversed(steps), key=lambda step: losses[step], default=None)
 
 
 class MetricsFile:
-    """One line a step. It need not survive a crash, as each checkpoint has the lines so far."""
+    """The writer of metrics.jsonl. Appends are not synced, as checkpoints hold every line too."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -64,16 +64,12 @@ class MetricsFile:
         self._last = records[-1:]
 
     def append(self, record: Metrics) -> None:
-        """A record of the last line's step takes its place."""
+        """Append `record`, or replace the last line with it if that is for the same step."""
         replaced = [last for last in self._last if last["step"] == record["step"]]
-        with durable.writing(self._path):
-            self._write(to_lines([record]).encode(), len(to_lines(replaced)))
-        self._last = [record]
-
-    def _write(self, line: bytes, dropped_bytes: int) -> None:
-        with self._path.open("ab", buffering=0) as file:
-            end = max(file.tell() - dropped_bytes, 0)
-            if dropped_bytes:
+        line = to_lines([record]).encode()
+        with durable.writing(self._path), self._path.open("ab", buffering=0) as file:
+            end = max(file.tell() - len(to_lines(replaced)), 0)
+            if replaced:
                 file.truncate(end)
             try:
                 while line:
@@ -81,6 +77,7 @@ class MetricsFile:
             except OSError:
                 file.truncate(end)  # half a line is not JSON
                 raise
+        self._last = [record]
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -89,9 +86,8 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     for number, line in enumerate(read_text(path).splitlines(), 1):
         try:
             record = json.loads(line)
-            if not all(
-                v is None or isinstance(v, int | float) for v in (record["step"], *record.values())
-            ):
+            values = record["step"], *record.values()
+            if not all(isinstance(value, int | float | None) for value in values):
                 raise ValueError
         except (ValueError, KeyError, TypeError):
             raise InputError(

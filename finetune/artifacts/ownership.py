@@ -1,4 +1,4 @@
-"""Tell the files that finetune writes from a user's files of the same names."""
+"""Protect a user's files: recognise what finetune wrote, and keep `output` apart from inputs."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from finetune.utils.errors import InputError
 from finetune.utils.files import expand_path
 
 HEAD_BYTES = 2**16
-# How each file begins, in every version so far.
+# These patterns match the start of each file, as every version of finetune has written it.
 _SIGNATURES = {
     "run.json": rb'\{\n  "version": \d+,\n  "status": ',
     "config.yaml": rb"version: \d+\nmodel:\n.*\n  allow_changes: .*\noutput: ",
@@ -23,21 +23,7 @@ _SIGNATURES = {
     "bench.svg": rb"<\?xml .*<svg .* tokens a step, ",
     ".stopping": rb"\Z",
 }
-
-
-def is_foreign(path: Path, name: str | None = None) -> bool:
-    """Return True if something is at `path` that finetune did not write as its file `name`.
-
-    By default that is the path's own name.
-    """
-    if not path.is_file():
-        return os.path.lexists(path)
-    with path.open("rb") as file:
-        head = file.read(-1 if path.suffix in (".svg", ".yaml") else HEAD_BYTES)
-    return not re.match(_SIGNATURES[name or path.name], head, re.DOTALL)
-
-
-# One file of each kind that a run writes, to try a data glob on.
+# A data glob must match none of these: there is one file of each kind that a run writes.
 RUN_FILES = (
     *("config.yaml", "run.json", "metrics.jsonl", "samples.jsonl", "report.html"),
     *("model/config.json", "model/README.md", "model/merges.txt"),
@@ -46,51 +32,58 @@ RUN_FILES = (
 )
 
 
+def is_foreign(path: Path, name: str | None = None) -> bool:
+    """Return True if `path` exists and is not finetune's file `name` (by default `path.name`)."""
+    if not path.is_file():
+        return os.path.lexists(path)
+    with path.open("rb") as file:
+        head = file.read(-1 if path.suffix in (".svg", ".yaml") else HEAD_BYTES)
+    return not re.match(_SIGNATURES[name or path.name], head, re.DOTALL)
+
+
 def require_separate(config: Config, written: Sequence[str] = RUN_FILES) -> None:
-    """Raise an InputError if `output` is inside a folder that is read, or would write into one.
+    """Raise an InputError if `output` is inside a model or data folder, or would write into one.
 
     `written` are the files that the command writes under `output`; no data glob may match one.
-    A run that already exists may go on inside its base model's folder.
+    A run that already exists may resume inside its base model's folder.
     """
-    shown = expand_path(config.output, "output").absolute()
-    output = _real(shown)
-    exists = os.path.lexists(output / "run.json")
+    unresolved = expand_path(config.output, "output").absolute()
+    output = _realpath(unresolved)
+    has_run = os.path.lexists(output / "run.json")
+    top_level = {PurePath(file).parts[0] for file in written}
     inputs = [("model.name", config.model.name)]
     inputs += [("data.train", source.path) for source in config.data.train]
     inputs += [("data.eval", source.path) for source in config.data.eval or ()]
     for key, name in inputs:
-        path, is_data = _real(expand_path(name, key)), key != "model.name"
+        path, is_data = _realpath(expand_path(name, key)), key != "model.name"
         folder = f"{path}, the folder of {key}"
         problem = None
         if not os.path.lexists(path):
-            if is_data and any(_matches((output / f).parts, path.parts) for f in written):
+            if is_data and any(_matches_glob((output / f).parts, path.parts) for f in written):
                 problem = f"would get files that match {name}, the glob of {key}"
         elif not path.is_dir():
             continue
         elif path == output:
             problem = f"is the folder of {key}"
-        elif path in output.parents and (is_data or not exists):
+        elif path in output.parents and (is_data or not has_run):
             problem = f"lies inside {folder}"
-        elif output in path.parents:
-            is_written = path.relative_to(output).parts[0] in {
-                PurePath(f).parts[0] for f in written
-            }
-            problem = f"holds {folder}" if is_written else None
+        elif output in path.parents and path.relative_to(output).parts[0] in top_level:
+            problem = f"holds {folder}"
         if problem:
-            raise InputError(f"output: {shown} {problem}. Pass output=ANOTHER_FOLDER.")
+            raise InputError(f"output: {unresolved} {problem}. Pass output=ANOTHER_FOLDER.")
 
 
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises for a loop of links
+def _realpath(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Path.resolve raises on a symlink loop
 
 
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+def _matches_glob(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     """Match a path that need not exist as a recursive `glob.glob` would, skipping hidden names."""
     if not parts or not pattern:
         return not parts and not pattern
     visible = not parts[0].startswith(".") or pattern[0].startswith(".")
     if pattern[0] == "**":
         rest = pattern[1:] or ["*"]
-        return _matches(parts, rest) or (visible and _matches(parts[1:], pattern))
+        return _matches_glob(parts, rest) or (visible and _matches_glob(parts[1:], pattern))
     same = parts[0] == pattern[0] or (visible and fnmatchcase(parts[0], pattern[0]))
-    return same and _matches(parts[1:], pattern[1:])
+    return same and _matches_glob(parts[1:], pattern[1:])

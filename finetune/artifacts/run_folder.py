@@ -1,4 +1,4 @@
-"""A run's folder. No result that an earlier run left in it is ever overwritten."""
+"""Lock a run's output folder and write its files, never overwriting an earlier run's result."""
 
 import logging
 import os
@@ -8,48 +8,38 @@ import shutil
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
 from finetune.artifacts.checkpoint.store import Checkpoint, CheckpointStore
 from finetune.artifacts.export import provenance
 from finetune.artifacts.export.integrity import find_damage
 from finetune.artifacts.history import History, MetricsFile
 from finetune.artifacts.ownership import is_foreign
-from finetune.artifacts.run_record import FORMAT_VERSION, read_values, unreadable
+from finetune.artifacts.run_record import RunRecord, read_record, stored_config, write_record
 from finetune.config import Config, to_yaml
 from finetune.data.chat.selection import is_template_path
 from finetune.data.io.sources import is_hub_name
 from finetune.distributed import Group
 from finetune.utils import durable
 from finetune.utils.errors import InputError
-from finetune.utils.text import to_json, to_lines
+from finetune.utils.text import to_lines
 
 log = logging.getLogger(__name__)
 
 STOPPING_WAIT_S = 1800
-_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html")
-# What a model's folder could hold while it was written beside checkpoints of format 1.
-_OLD_MODEL_FILE = re.compile(
+_OUTPUT_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html")
+# A run with format-1 checkpoints could leave only these files in a half-written model folder.
+_FORMAT_1_MODEL_FILE = re.compile(
     r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)|\.tmp\w{6}"
     r"|(generation_config|tokenizer|tokenizer_config|finetune)\.json|README\.md"
     r"|chat_template\.jinja|additional_chat_templates"
 )
 
 
-class Record(NamedTuple):
-    """run.json"""
-
-    status: str
-    summary: dict[str, Any]
-    config: Config
-    identity: dict[str, Any]
-
-
 class RunFolder(ExitStack):
-    """Holds the folder's lock while entered. Only the main process enters it and writes to it."""
+    """A run's output folder, locked while entered. Only the main process enters and writes."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -60,7 +50,6 @@ class RunFolder(ExitStack):
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.settings = resolved(config)
         self.config = self.stored_config(self.settings)
-        self._record = self.path / "run.json"
         self._stopping = self.path / ".stopping"
 
     def __enter__(self) -> Self:
@@ -68,9 +57,9 @@ class RunFolder(ExitStack):
             self.path.mkdir(parents=True, exist_ok=True)
             if is_foreign(self._stopping):
                 raise self.refusal(f"already holds {self._stopping.name}")
-            if waits := self._stopping.exists():
+            if must_wait := self._stopping.exists():
                 log.info("output: waiting for the run in %s to save and exit", self.path)
-            self.enter_context(FileLock(self.path / ".lock", STOPPING_WAIT_S if waits else 0))
+            self.enter_context(FileLock(self.path / ".lock", STOPPING_WAIT_S if must_wait else 0))
             self._stopping.unlink(missing_ok=True)
         except Timeout:
             raise self.refusal("is in use by another run", "Stop that run, or pass") from None
@@ -80,11 +69,12 @@ class RunFolder(ExitStack):
         return self
 
     def announce_stop(self) -> None:
-        """A launcher may exit before its trainer has saved. The next start should wait for that."""
+        """Make the next run wait for the lock, as a launcher may exit while its trainer saves."""
         with suppress(OSError):
             self._stopping.touch()
 
     def require_shared(self, group: Group) -> None:
+        """Raise an InputError unless every rank sees a file that the main process writes here."""
         if group.world_size == 1:
             return
         probe = self.path / f".probe-{group.all_gather(secrets.token_hex(8))[0]}"
@@ -97,28 +87,32 @@ class RunFolder(ExitStack):
                 "Choose a folder on a file system that all machines share."
             ).shared()
 
-    def read_record(self) -> Record | None:
+    def read_record(self) -> RunRecord | None:
         return read_record(self.path)
 
     def stored_config(self, settings: dict[str, Any]) -> Config:
         return stored_config(settings, self.path)
 
-    def require_own(self, record: Record | None, checkpoint: Checkpoint | None, steps: int) -> None:
-        """Refuse the folder if a run that ends at `steps` would write over anything of a user's."""
+    def require_own(
+        self, record: RunRecord | None, checkpoint: Checkpoint | None, steps: int
+    ) -> None:
+        """Refuse the folder if a run that ends at `steps` would overwrite any of a user's files."""
         if record or checkpoint:
             names = ["metrics.jsonl", "report.html"]
             names += ["samples.jsonl"] * bool(self.config.eval.prompts)
             taken = [name for name in names if is_foreign(self.path / name)]
-            taken += ["model"] * self._holds_foreign_model()
+            if os.path.lexists(self.model) and not (self.model / provenance.FILE).is_file():
+                taken.append("model")
         else:
-            taken = [n for n in (*_FILES, "model", "checkpoints") if os.path.lexists(self.path / n)]
+            names = [*_OUTPUT_FILES, "model", "checkpoints"]
+            taken = [name for name in names if os.path.lexists(self.path / name)]
         done = checkpoint.state.history.step if checkpoint else 0
         ahead = [step for step in self.checkpoints.foreign_steps() if done < step <= steps]
         if taken := [*taken, *(f"checkpoints/step-{step}" for step in ahead)]:
             raise self.refusal(f"already holds {taken[0]}", "Move that away, or pass")
 
     def holds_model_of(self, history: History) -> bool:
-        """Return True if `model/` is whole, and is what the run saved at the end of `history`."""
+        """Return True if `model/` is intact, and is what the run saved at the end of `history`."""
         try:
             saved = provenance.read_provenance(self.model)
         except InputError:
@@ -128,7 +122,7 @@ class RunFolder(ExitStack):
         return saved.agrees_with(history.eval_losses()) and not find_damage(self.model, saved)
 
     def set_model_aside(self) -> None:
-        """Rename a `model/` that finetune wrote after its step. A user's own stays where it is."""
+        """Rename `model/` to `model-step-N` if finetune wrote it. A user's folder is left alone."""
         if not (self.model / provenance.FILE).is_file():
             return
         name = "model-damaged"
@@ -139,102 +133,78 @@ class RunFolder(ExitStack):
         log.info("output: the earlier model is now %s", kept)
 
     def locate(self, summary: dict[str, Any]) -> dict[str, Any]:
-        """`summary` with the paths of the results, which are not stored: folders get moved."""
+        """Add the model's and report's paths to `summary`. They are not stored, as folders move."""
         paths = {"model": self.model, "report": self.report}
         return summary | {name: str(path) for name, path in paths.items() if path.exists()}
 
     def begin(self, identity: dict[str, Any], checkpoint: Checkpoint | None, steps: int) -> None:
-        """Bring the folder to the state that it had at `checkpoint`. The run ends at `steps`."""
+        """Reset the folder to its state at `checkpoint`, for a run that ends at `steps`."""
         self._identity = identity
         history = checkpoint.state.history if checkpoint else History()
         with durable.writing(self.path):
-            leftovers = [durable.aside(self.path / name) for name in (*_FILES, "model")]
+            leftovers = [durable.aside(self.path / name) for name in (*_OUTPUT_FILES, "model")]
             if checkpoint and checkpoint.version == 1:
-                leftovers += self._old_leftovers()
+                leftovers += self._format_1_leftovers()
             if not checkpoint:
-                self._keep_earlier_attempt()
+                self._archive_earlier_attempt()
             elif history.step < steps or not self.holds_model_of(history):
                 self.set_model_aside()
             self.checkpoints.clear_after(history.step)
             for path in leftovers:
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         self.write_record("started")
-        settings = self.settings | {"output": str(self.path)}
-        text = to_yaml(settings)
-        if is_foreign(path := self.path / "config.yaml"):
-            log.warning("output: %s is yours and stays as it is; run.json has the settings", path)
-        else:
-            durable.replace_text(path, text)
+        settings = to_yaml(self.settings | {"output": str(self.path)})
+        self._write_unless_foreign("config.yaml", settings, "run.json has the settings")
         self.metrics.start(history.records)
         self.write_samples(history)
 
     def write_samples(self, history: History) -> None:
         if history.samples:
-            if is_foreign(path := self.path / "samples.jsonl"):
-                log.warning("output: %s is yours and stays as it is; see the report", path)
-            else:
-                durable.replace_text(path, to_lines(history.samples))
+            self._write_unless_foreign("samples.jsonl", to_lines(history.samples), "see the report")
 
     def write_record(self, status: str, summary: dict[str, Any] | None = None) -> None:
-        values = {"version": FORMAT_VERSION, "status": status, "summary": summary}
-        values |= {"config": self.settings, "identity": self._identity}
-        durable.replace_text(self._record, to_json(values, indent=2) + "\n")
+        write_record(self.path, status, summary, self.settings, self._identity)
 
-    def refusal(self, reason: str, cure: str = "Pass") -> InputError:
-        return InputError(f"output: {self.path} {reason}. {cure} output=ANOTHER_FOLDER.")
+    def refusal(self, reason: str, fix: str = "Pass") -> InputError:
+        return InputError(f"output: {self.path} {reason}. {fix} output=ANOTHER_FOLDER.")
 
-    def _holds_foreign_model(self) -> bool:
-        return os.path.lexists(self.model) and not (self.model / provenance.FILE).is_file()
+    def _write_unless_foreign(self, name: str, text: str, hint: str) -> None:
+        if is_foreign(path := self.path / name):
+            log.warning("output: %s is yours and stays as it is; %s", path, hint)
+        else:
+            durable.replace_text(path, text)
 
-    def _old_leftovers(self) -> list[Path]:
-        """Return what a killed run of checkpoint format 1 was writing.
+    def _format_1_leftovers(self) -> list[Path]:
+        """Return the `.partial` files that a killed run with format-1 checkpoints was writing.
 
-        A user's files can have those names too. So they count only if the run never concluded,
-        and a model's folder only if it holds nothing but a model's files.
+        A user's files can have such names too. So they count only if the run never ended, and a
+        model folder only if it holds nothing but model files.
         """
         record = self.read_record()
         if not record or record.status != "started":
             return []
-        files = [self.path / f"{name}{durable.OLD_ASIDE}" for name in (*_FILES, "run.json")]
-        found = [path for path in files if path.is_file() and not is_foreign(path, path.stem)]
+        files = [self.path / f"{name}{durable.OLD_ASIDE}" for name in (*_OUTPUT_FILES, "run.json")]
+        leftovers = [path for path in files if path.is_file() and not is_foreign(path, path.stem)]
         model = self.path / f"model{durable.OLD_ASIDE}"
         is_folder = model.is_dir() and not model.is_symlink() and not self.model.exists()
-        if is_folder and all(_OLD_MODEL_FILE.fullmatch(path.name) for path in model.iterdir()):
-            found.append(model)
-        return found
+        if is_folder and all(_FORMAT_1_MODEL_FILE.fullmatch(path.name) for path in model.iterdir()):
+            leftovers.append(model)
+        return leftovers
 
-    def _keep_earlier_attempt(self) -> None:
-        files = [self.path / name for name in _FILES]
+    def _archive_earlier_attempt(self) -> None:
+        files = [self.path / name for name in _OUTPUT_FILES]
         earlier = [path for path in files if path.exists() and not is_foreign(path)]
-        if earlier := [*earlier, *[self.model] * self.model.exists(), *self._old_leftovers()]:
-            aside = next(
-                p for n in count(1) if not os.path.lexists(p := self.path / f"attempt-{n}")
-            )
+        if earlier := [*earlier, *[self.model] * self.model.exists(), *self._format_1_leftovers()]:
+            candidates = (self.path / f"attempt-{number}" for number in count(1))
+            aside = next(path for path in candidates if not os.path.lexists(path))
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
             log.warning("output: no checkpoint, so starting anew; earlier records are in %s", aside)
 
 
-def read_record(run: Path) -> Record | None:
-    if not (values := read_values(run)):
-        return None
-    config = stored_config(values["config"], run)
-    return Record(values["status"], values["summary"] or {}, config, values["identity"])
-
-
-def stored_config(settings: dict[str, Any], run: Path) -> Config:
-    """Keys that were added since then have their defaults."""
-    try:
-        return Config.model_validate(settings | {"output": str(run)})
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        reason = f"holds a run with a setting that this version lacks ({key})"
-        raise unreadable(run, reason, "Upgrade finetune") from None
-
-
 def resolved(config: Config) -> dict[str, Any]:
-    """Every key but `output`, with paths that hold from any working directory."""
+    """Return every setting but `output` as JSON values, with local paths made absolute."""
 
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().absolute())

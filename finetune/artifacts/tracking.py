@@ -1,4 +1,4 @@
-"""Send metrics to Weights & Biases. It never prompts, and its failure never ends a run."""
+"""Send metrics to Weights & Biases, without ever prompting or letting an outage end a run."""
 
 import glob
 import logging
@@ -17,6 +17,7 @@ import wandb
 from finetune.artifacts.history import Metrics, Sample
 from finetune.config import Config
 from finetune.config.load import sweep_run_id
+from finetune.config.schema import WandbConfig
 from finetune.utils.durable import unused
 from finetune.utils.errors import InputError, first_line
 
@@ -24,17 +25,17 @@ log = logging.getLogger(__name__)
 
 Mode = Literal["online", "offline", "disabled"]
 INIT_TIMEOUT_S = 30
-FINISH_TIMEOUT_S = 60  # by default, an outage would keep the GPU rented until it ends
+FINISH_TIMEOUT_S = 60  # W&B's default is to wait out an outage, with the GPU still rented
 
 
-def resolve_mode(wanted: Literal["auto"] | Mode) -> Mode:
-    """`auto` obeys WANDB_MODE, and is otherwise online only with a key."""
-    if wanted == "auto":
+def resolve_mode(requested: Literal["auto"] | Mode) -> Mode:
+    """Return the mode to run in. `auto` obeys WANDB_MODE, and otherwise goes online given a key."""
+    if requested == "auto":
         for mode in ("offline", "disabled"):
             if os.environ.get("WANDB_MODE") == mode:
                 return mode
-    elif wanted != "online":
-        return wanted
+    elif requested != "online":
+        return requested
     try:
         if wandb.login(prompt=False, verify=False):
             return "online"
@@ -42,16 +43,16 @@ def resolve_mode(wanted: Literal["auto"] | Mode) -> Mode:
     except (wandb.Error, ValueError) as error:
         reason = first_line(error)
         log.warning("W&B: %s", reason)
-    if wanted == "online":
+    if requested == "online":
         raise InputError(f"wandb.mode: online, but {reason}. Set WANDB_API_KEY, or use offline.")
     return "offline"
 
 
 class Tracker:
-    """It does nothing until it is started, which only the main process does."""
+    """A W&B run. Its methods do nothing before `start`, which only the main process calls."""
 
     def __init__(self, run_id: str | None = None, samples: Sequence[Sample] = ()) -> None:
-        """`run_id`: of the run to continue. `samples`: the run's own list, which grows."""
+        """Continue the W&B run `run_id`, if given. `samples` is the history's live list."""
         self._samples = samples
         self.run_id = run_id
         self._run: wandb.Run | None = None
@@ -60,7 +61,7 @@ class Tracker:
     def start(
         self, config: Config, mode: Mode, folder: Path, choices: dict[str, Any], past: list[Metrics]
     ) -> None:
-        """`past`: the records up to the checkpoint. Those that W&B lacks are sent now."""
+        """Open the run, offline if online fails, and send the `past` records that W&B lacks."""
         if mode != "online" and sweep_run_id():
             log.warning("W&B: this run is %s, so its sweep will not see its metrics", mode)
         if mode == "disabled":
@@ -69,13 +70,15 @@ class Tracker:
         attempts: list[Mode] = ["online", "offline"] if mode == "online" else ["offline"]
         for attempt in attempts:
             try:
-                if attempt == "offline" and not _supersede(folder / "wandb", self.run_id):
+                if attempt == "offline" and not _supersede_offline_runs(
+                    folder / "wandb", self.run_id
+                ):
                     past = []
-                self._run = run = _start(config, attempt, folder, settings, self.run_id)
+                self._run = run = _init_run(config.wandb, attempt, folder, settings, self.run_id)
                 self._next_step = run.summary.get("step", -1) + 1 if run.resumed else 0
                 break
-            except Exception as error:  # its service's failures share no base class
-                if config.wandb.mode == attempt and _is_refusal(error):
+            except Exception as error:  # the W&B service's errors share no base class
+                if config.wandb.mode == attempt and _is_rejection(error):
                     raise InputError(
                         f"wandb.mode: W&B refuses an {attempt} run ({first_line(error)}). "
                         "Mend the key or the wandb settings, or set wandb.mode=disabled."
@@ -94,17 +97,17 @@ class Tracker:
             self.log(metrics)
 
     def log(self, metrics: Metrics) -> None:
-        """After a crash W&B may be ahead of the checkpoint. It gets no step twice."""
+        """Log a step unless W&B has it already, as it may after a crash and a resume."""
         try:
             if self._run and metrics["step"] >= self._next_step:
                 step = int(metrics["step"])
-                self._run.log(metrics | self._answers(step), step=step, commit=True)
+                self._run.log(metrics | self._samples_table(step), step=step, commit=True)
         except Exception as error:  # metrics.jsonl has it all, so training goes on
             log.warning("W&B: logging has stopped (%s)", first_line(error))
             self._run = None
 
-    def _answers(self, step: int) -> dict[str, Any]:
-        """At a step that has any, a table of all so far: W&B shows only the latest table."""
+    def _samples_table(self, step: int) -> dict[str, Any]:
+        """Tabulate all samples so far if `step` has any, as W&B shows only the latest table."""
         end = bisect_right(self._samples, step, key=itemgetter("step"))
         if not end or self._samples[end - 1]["step"] != step:
             return {}
@@ -119,17 +122,16 @@ class Tracker:
             log.warning("W&B: the run was not closed (%s)", first_line(error))
 
 
-def _is_refusal(error: Exception) -> bool:
-    """As opposed to an outage."""
-    ours = isinstance(error, wandb.errors.AuthenticationError | wandb.errors.UsageError)
-    return ours or bool(re.search(r"status 40[13]\b", str(error)))
+def _is_rejection(error: Exception) -> bool:
+    """Return True if W&B rejected the key or settings, and False if it was only unreachable."""
+    is_auth_or_usage = isinstance(error, wandb.errors.AuthenticationError | wandb.errors.UsageError)
+    return is_auth_or_usage or bool(re.search(r"status 40[13]\b", str(error)))
 
 
-def _supersede(folder: Path, run_id: str | None) -> bool:
-    """Set a run's earlier offline files aside, unless some of the run has been uploaded.
+def _supersede_offline_runs(folder: Path, run_id: str | None) -> bool:
+    """Move a run's earlier offline files aside and return True, unless part of it was uploaded.
 
-    A crash can cost such a file its last steps, or leave it ahead of the checkpoint. So the new
-    one gets the whole curve.
+    After a crash such a file may lack steps or be ahead of the checkpoint, so a new one gets all.
     """
     earlier = list(folder.glob(f"*run-*-{glob.escape(run_id)}")) if run_id else []
     if any(path.name.startswith("run-") or any(path.glob("*.synced")) for path in earlier):
@@ -140,14 +142,14 @@ def _supersede(folder: Path, run_id: str | None) -> bool:
     return True
 
 
-def _start(
-    config: Config, mode: Mode, folder: Path, settings: dict[str, Any], run_id: str | None
+def _init_run(
+    config: WandbConfig, mode: Mode, folder: Path, settings: dict[str, Any], run_id: str | None
 ) -> wandb.Run:
     run = wandb.init(
-        project=config.wandb.project,
-        # The runs of a group need names that differ.
-        name=(not config.wandb.group and os.environ.get("WANDB_NAME")) or folder.name,
-        group=config.wandb.group,
+        project=config.project,
+        # WANDB_NAME would give every run of a group the same name.
+        name=(not config.group and os.environ.get("WANDB_NAME")) or folder.name,
+        group=config.group,
         id=run_id,
         resume="allow" if run_id else None,
         dir=folder,

@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""Define the commands and their options, and parse a command line."""
 
 import argparse
 import math
@@ -12,7 +12,7 @@ from finetune.utils.files import expand_model_name, expand_path
 from finetune.utils.text import printable, redact
 
 COMMANDS = {
-    "doctor": "say what works on this machine, and the cure for what does not",
+    "doctor": "say what works on this machine, and how to fix what does not",
     "init": "write a commented config for a model and a file of examples",
     "train": "fine-tune a model",
     "generate": "answer a prompt with a trained model",
@@ -23,10 +23,12 @@ COMMANDS = {
     "compare": "train the stock model and the fast path, and compare them",
     "bench": "measure speed and memory beside the peers",
 }
-SEVERAL_PROCESSES = ("train", "parity")  # the commands that can use them
-_CONFIGURED = ("train", "data", "plan", "parity", "compare")
-TAKE_KEYS = (*_CONFIGURED, "init", "bench")
-_DASHED_KEY = re.compile(r"--\w[\w.]*=")
+SEVERAL_PROCESSES = ("train", "parity")  # the commands that can run on several ranks
+_CONFIG_COMMANDS = ("train", "data", "plan", "parity", "compare")
+OVERRIDE_COMMANDS = (*_CONFIG_COMMANDS, "init", "bench")  # the commands that take KEY=VALUE
+_DASHED_OVERRIDE = re.compile(r"--\w[\w.]*=")
+
+AddArgument = Callable[..., object]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,25 +40,21 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser("finetune", description="Fine-tune a language model.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     subs = {}
-    for name, about in COMMANDS.items():
-        subs[name] = sub = commands.add_parser(
-            name, help=about, description=about, allow_abbrev=False
+    for name, summary in COMMANDS.items():
+        sub = subs[name] = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
         )
         sub.set_defaults(overrides=[])
-        if name in _CONFIGURED:
+        if name in _CONFIG_COMMANDS:
             sub.add_argument("--config", required=True, help="a path, or a shipped config's name")
-        if name in TAKE_KEYS:
+        if name in OVERRIDE_COMMANDS:
             sub.add_argument(
                 "overrides", nargs="*", metavar="KEY=VALUE", help="as in train.lr=2e-5"
             )
         sub.add_argument("--json", action="store_true", help="print one JSON object")
     subs["data"].add_argument("--dump", metavar="FILE", help="write input_ids and labels")
-    subs["plan"].add_argument(
-        "--processes", type=_whole(1), default=1, metavar="N", help="GPUs (1)"
-    )
-    subs["parity"].add_argument(
-        "--tokens", type=_whole(1), default=8192, metavar="N", help="trained tokens (8192)"
-    )
+    _add_integer(subs["plan"].add_argument, "--processes", 1, "GPUs")
+    _add_integer(subs["parity"].add_argument, "--tokens", 8192, "trained tokens")
     subs["compare"].add_argument(
         "--stock-half", action="store_true", help="also train the stock model in half precision"
     )
@@ -66,21 +64,21 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add_bench_arguments(subs["bench"])
 
     # argparse takes only the first run of positionals, and overrides may follow any option.
-    given = list(sys.argv[1:] if arguments is None else arguments)
-    args, rest = parser.parse_known_args(given)
+    argv = list(sys.argv[1:] if arguments is None else arguments)
+    args, rest = parser.parse_known_args(argv)
     # A W&B sweep agent passes --KEY=VALUE. Parsing again keeps the overrides in their order.
-    keys = set(filter(_DASHED_KEY.match, [*args.overrides, *rest]))
-    if keys and args.command in TAKE_KEYS:
-        args, rest = parser.parse_known_args([word[2:] if word in keys else word for word in given])
+    keys = set(filter(_DASHED_OVERRIDE.match, [*args.overrides, *rest]))
+    if keys and args.command in OVERRIDE_COMMANDS:
+        args, rest = parser.parse_known_args([word[2:] if word in keys else word for word in argv])
     if options := [argument for argument in rest if argument.startswith("-")]:
-        hint = " Config keys are set as KEY=VALUE." if args.command in TAKE_KEYS else ""
+        hint = " Config keys are set as KEY=VALUE." if args.command in OVERRIDE_COMMANDS else ""
         subs[args.command].error(f"unknown option {options[0]}.{hint}")
     args.overrides = [*args.overrides, *rest]
     return args
 
 
 def expand_paths(args: argparse.Namespace) -> None:
-    """Turn the arguments that are paths into `Path`s, with `~` expanded. Raises an InputError."""
+    """Replace the path arguments with `Path`s, with `~` expanded. A bad one is an InputError."""
     for name, option in (("run", "RUN"), ("to", "--to"), ("dump", "--dump")):
         if (text := getattr(args, name, None)) is not None:
             path = expand_path(text, option)
@@ -91,25 +89,25 @@ def expand_paths(args: argparse.Namespace) -> None:
         args.base_model = expand_model_name(args.base_model, "--base-model")
 
 
-def _add_init(add: Callable[..., object]) -> None:
+def _add_init(add: AddArgument) -> None:
     add("--model", required=True, metavar="NAME", help="a Hub name, or a folder")
     add("--data", required=True, metavar="FILE", help="a file, folder, glob or Hub data set")
     add("--to", default="finetune.yaml", metavar="FILE", help="(finetune.yaml)")
 
 
-def _add_generate(add: Callable[..., object]) -> None:
+def _add_generate(add: AddArgument) -> None:
     add("run", metavar="RUN", help="a run, a checkpoint, a model or an adapter")
     add("--prompt", required=True, metavar="TEXT", help="- reads it from standard input")
     add("--system", metavar="TEXT", help="a chat's system message")
     add("--base", action="store_true", help="show the base model's answer too")
     _add_base_model(add)
     add("--format", choices=("chat", "raw"), help="of the prompt (as in training)")
-    add("--max-new-tokens", type=_whole(1), default=256, metavar="N", help="(256)")
+    _add_integer(add, "--max-new-tokens", 256, "")
     add("--temperature", type=_temperature, default=0.0, metavar="T", help="(0: the top token)")
-    add("--seed", type=_whole(0), default=0, metavar="N", help="with a temperature (0)")
+    _add_integer(add, "--seed", 0, "with a temperature", minimum=0)
 
 
-def _add_export(add: Callable[..., object]) -> None:
+def _add_export(add: AddArgument) -> None:
     add("run", metavar="RUN", help="a run's folder, or a checkpoint's")
     add("--to", metavar="DIR", help="a new folder")
     add("--merge", action="store_true", help="merge a LoRA adapter, in fp32")
@@ -120,17 +118,17 @@ def _add_export(add: Callable[..., object]) -> None:
     add("--public", action="store_true", help="upload it as a public one")
 
 
-def _add_base_model(add: Callable[..., object]) -> None:
+def _add_base_model(add: AddArgument) -> None:
     add("--base-model", metavar="PATH", help="where the base model is now, if it has moved")
 
 
-def _whole(least: int) -> Callable[[str], int]:
+def _add_integer(add: AddArgument, flag: str, default: int, summary: str, minimum: int = 1) -> None:
     def read(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 19 and int(text) >= least):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        if not (text.isdecimal() and len(text) < 19 and int(text) >= minimum):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {minimum} up")
         return int(text)
 
-    return read
+    add(flag, type=read, default=default, metavar="N", help=f"{summary} ({default})".lstrip())
 
 
 def _temperature(text: str) -> float:

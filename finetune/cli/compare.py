@@ -1,4 +1,4 @@
-"""`finetune compare`: the stock model and the fast path, from one seed on the same batches."""
+"""`finetune compare`: train the stock model and the fast path with the same seed and batches."""
 
 import hashlib
 import logging
@@ -26,9 +26,9 @@ from finetune.utils.text import table, to_json
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RESULTS = ("compare.json", "report.html")
+RESULT_FILES = ("compare.json", "report.html")
 BASELINE, FAST = "fp32", "fast"
-_STOCK = {
+_STOCK_SETTINGS = {
     "train.fast_path": False,
     "train.compile": False,
     "train.block_precision": "auto",
@@ -41,45 +41,46 @@ _STOCK = {
 
 
 def compare(config: Config, stock_half: bool) -> dict[str, Any]:
-    """Each contender is a run in a subfolder of `output`. Finished ones are not run again."""
-    require_separate(config, [f"{FAST}/{name}" for name in RUN_FILES] + list(RESULTS))
+    """Train and score each variant in a subfolder of `output`. A finished one is not retrained."""
+    require_separate(config, [f"{FAST}/{name}" for name in RUN_FILES] + list(RESULT_FILES))
     folder = Path(config.output).expanduser().absolute()
-    _require_own(folder)
+    _require_no_other_result(folder)
     if config.train.max_minutes:
         raise InputError("train.max_minutes: compare has to finish every run. Unset it.")
-    join_group()  # which refuses a GPU that torch cannot use
+    join_group()  # fails early on a GPU that torch cannot use
     inputs = load_inputs(config)
     device, corpus = inputs.group.device, inputs.corpus
     if not corpus.eval:
         raise InputError("compare needs held-out data. Set data.eval or data.eval_fraction.")
     if "WANDB_RUN_ID" in os.environ:
         raise InputError("WANDB_RUN_ID is set, but compare makes several runs. Unset it.")
-    contenders: dict[str, dict[str, Any]] = {
+    variants: dict[str, dict[str, Any]] = {
         FAST: {},
-        BASELINE: _STOCK | {"train.precision": "fp32", "attention.backend": "eager"},
+        BASELINE: _STOCK_SETTINGS | {"train.precision": "fp32", "attention.backend": "eager"},
     }
     if stock_half:
         half = half_precision(config.train.precision, device)
-        usual = {"train.precision": half, "attention.backend": ["sdpa", "eager"]}
-        contenders[f"stock-{half}"] = _STOCK | usual
-    digest = hashlib.sha256(to_json(resolved(config)).encode()).hexdigest()
+        mixed_precision = {"train.precision": half, "attention.backend": ["sdpa", "eager"]}
+        variants[f"stock-{half}"] = _STOCK_SETTINGS | mixed_precision
+    settings = resolved(config)
+    digest = hashlib.sha256(to_json(settings).encode()).hexdigest()
     group = config.wandb.group or f"{folder.name}-{digest[:8]}"
 
     runs = {}
-    for name, changes in contenders.items():
+    for name, changes in variants.items():
         log.info("compare: training %s", name)
-        own = with_values(config, changes | {"output": str(folder / name), "wandb.group": group})
-        runs[name] = in_new_process(train, own)
+        destination = {"output": str(folder / name), "wandb.group": group}
+        runs[name] = in_new_process(train, with_values(config, changes | destination))
     examples = list(corpus.eval.examples)
     for name, run in runs.items():
         log.info("compare: scoring %s in fp32", name)
-        model = load_result(Path(run["model"]), resolved(config)["model"]["name"]).model
+        model = load_result(Path(run["model"]), settings["model"]["name"]).model
         if config.lora.rank:
             merge_adapters(model)
         run["held_out_loss"] = Reference(model.to(device)).score(examples)
 
     report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
-    # fp8's wider limits are for one step's noise, and excuse no worse a model.
+    # fp8's wider parity limits allow for one step's noise, not for a worse trained model.
     limits = with_values(config, {"train.precision": "auto"}).limits
     report |= judge(runs[FAST], runs[BASELINE], limits.max_loss_delta)
     report["report"] = str(folder / "report.html")
@@ -89,15 +90,15 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     return report
 
 
-def _require_own(folder: Path) -> None:
+def _require_no_other_result(folder: Path) -> None:
     has_other_report = (folder / "report.html").exists() and not (folder / "compare.json").exists()
-    is_taken = any(is_foreign(folder / name) for name in RESULTS)
+    is_taken = any(is_foreign(folder / name) for name in RESULT_FILES)
     if (folder / "run.json").exists() or has_other_report or is_taken:
         raise InputError(f"output: {folder} holds another result. Pass output=ANOTHER_FOLDER.")
 
 
 def judge(fast: dict[str, Any], baseline: dict[str, Any], limit: float) -> dict[str, Any]:
-    """The fast path passes if it is no more than `limit` worse, and failed no parity check."""
+    """Pass the fast path if its loss is at most `limit` higher and no parity check failed."""
     delta = fast["held_out_loss"] - baseline["held_out_loss"]
     failed_checks = fast.get("parity", {}).get("failed", 0)
     figures = {
@@ -120,5 +121,5 @@ def judge(fast: dict[str, Any], baseline: dict[str, Any], limit: float) -> dict[
 
 
 def render(report: dict[str, Any]) -> str:
-    where = [("W&B group", report["group"]), ("report", report["report"])]
-    return "\n".join([table(comparison_table(report)), report["verdict"], table(where)])
+    locations = [("W&B group", report["group"]), ("report", report["report"])]
+    return "\n".join([table(comparison_table(report)), report["verdict"], table(locations)])

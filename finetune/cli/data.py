@@ -28,8 +28,8 @@ from finetune.training.resume import stored_pins
 from finetune.utils.errors import InputError
 from finetune.utils.text import printable, table
 
-EXAMPLES_SHOWN = 3
-SPAN_CHARACTERS = 400
+NUM_SAMPLES = 3
+MAX_SPAN_CHARS = 400
 MAX_BINS = 12
 BAR_WIDTH = 40
 _DUMPED_LINE = re.compile(rb'\{"input_ids": \[[\d, ]*\], "labels": \[[-\d, ]*\]\}\r?\n')
@@ -37,9 +37,9 @@ GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
 def preview(config: Config, dump: Path | None) -> dict[str, Any]:
-    """The rows are those that a run in `config.output` would use, also on resuming."""
+    """Report on the examples and packed rows that a run, new or resumed, in `output` would use."""
     if dump:
-        _require_dump_target(dump)
+        _require_replaceable(dump)
     architecture = load_architecture(config.model.name)
     tokenizer = load_tokenizer(config.model.name)
     data = load_data(config.data, tokenizer, stored_pins(config))
@@ -47,14 +47,14 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
     corpus = build_corpus(data.train, data.eval, packed)
     if dump:
         _dump(data, dump)
-    training = data.sources[: len(config.data.train)]
+    sources = data.sources[: len(config.data.train)]  # leaves out those of data.eval
     lengths, row_length = data.train.lengths, corpus.shape(1).seq_len
-    stops = list(dict.fromkeys([*data.end_tokens, tokenizer.eos_token_id]))
-    fills = corpus.train.lengths / row_length
+    stop_ids = list(dict.fromkeys([*data.end_tokens, tokenizer.eos_token_id]))
+    row_fills = corpus.train.lengths / row_length
     return {
-        **{count.name: sum(source[count.name] for source in training) for count in fields(Tally)},
+        **{field.name: sum(source[field.name] for source in sources) for field in fields(Tally)},
         "examples": len(lengths),
-        "tokens": sum(source["tokens"] for source in training),
+        "tokens": sum(source["tokens"] for source in sources),
         "trained_tokens": data.train.count_trained_tokens(),
         "shortest": int(lengths.min()),
         "median": int(np.median(lengths)),
@@ -64,33 +64,33 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
         "train_rows": len(corpus.train),
         "eval_rows": len(corpus.eval),
         "row_length": row_length,
-        "row_fill": round(float(fills.mean()), 4),
-        "row_fill_before_last": round(float(fills[: max(len(fills) - 1, 1)].mean()), 4),
+        "row_fill": round(float(row_fills.mean()), 4),
+        "row_fill_before_last": round(float(row_fills[: max(len(row_fills) - 1, 1)].mean()), 4),
         "eval_examples": len(corpus.eval.examples),
         "eval_overlap": corpus.overlap,
         "sources": data.sources,
-        "stop_tokens": tokenizer.convert_ids_to_tokens(stops),
-        "samples": [_spans(example, tokenizer) for example in _shown(data.train)],
+        "stop_tokens": tokenizer.convert_ids_to_tokens(stop_ids),
+        "samples": [_spans(example, tokenizer) for example in _pick_samples(data.train)],
     }
 
 
-def _shown(examples: Examples) -> Examples:
-    """The first of each source, and then the first of all."""
+def _pick_samples(examples: Examples) -> Examples:
+    """Return each source's first example, topped up to `NUM_SAMPLES` from the start of the data."""
     firsts = np.unique(examples.places["source"], return_index=True)[1].tolist()
-    chosen = list(dict.fromkeys([*firsts, *range(min(EXAMPLES_SHOWN, len(examples)))]))
-    return examples.take(np.sort(chosen[: max(len(firsts), EXAMPLES_SHOWN)]))
+    chosen = list(dict.fromkeys([*firsts, *range(min(NUM_SAMPLES, len(examples)))]))
+    return examples.take(np.sort(chosen[: max(len(firsts), NUM_SAMPLES)]))
 
 
 def _spans(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
+    """Split an example's text into alternating spans of trained and masked tokens."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    ids, spans, end, before = example.input_ids.tolist(), [], 0, ""
+    ids, spans, end, prefix = example.input_ids.tolist(), [], 0, ""
     for trained, run in groupby((example.labels != IGNORE_INDEX).tolist()):
         start, end = end, end + len(list(run))
-        # With all before it, since a span decoded alone may lose its first space.
-        text = decode(ids[:end])
-        own = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
-        spans.append({"trained": trained, "text": own})
-        before = text
+        text = decode(ids[:end])  # a span decoded without its prefix may lose its leading space
+        span = text[len(prefix) :] if text.startswith(prefix) else decode(ids[start:end])
+        spans.append({"trained": trained, "text": span})
+        prefix = text
     return spans
 
 
@@ -105,8 +105,8 @@ def _histogram(lengths: NDArray[np.int32]) -> list[dict[str, int]]:
     ]
 
 
-def _require_dump_target(path: Path) -> None:
-    """An earlier dump may be replaced, and so may an empty file. No other file is touched."""
+def _require_replaceable(path: Path) -> None:
+    """Refuse to overwrite any file but an empty one or an earlier dump."""
     try:
         if not path.is_file() or not path.stat().st_size:
             return
@@ -131,31 +131,31 @@ def _dump(data: Loaded, path: Path) -> None:
 
 
 def render(report: dict[str, Any]) -> str:
-    wanted = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
-    coloured = bool(wanted) and not os.environ.get("NO_COLOR")
+    supports_colour = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
+    coloured = bool(supports_colour) and not os.environ.get("NO_COLOR")
     lines = []
     for number, spans in enumerate(report["samples"], 1):
         lines.append(f"example {number}, trained text in {'green' if coloured else '[[ ]]'}:")
-        lines.append("".join(_marked(span, coloured) for span in spans) + "\n")
+        lines.append("".join(_highlight(span, coloured) for span in spans) + "\n")
     lines += ["examples by their tokens:", table(_bars(report["histogram"])), ""]
-    return "\n".join([*lines, printable(table(_figures(report)))])
+    return "\n".join([*lines, printable(table(_statistics(report)))])
 
 
 def _bars(histogram: list[dict[str, int]]) -> list[tuple[str, str, str]]:
-    most = max(row["examples"] for row in histogram)
+    max_count = max(row["examples"] for row in histogram)
     return [
         (
             "{from:,} to {to:,}".format(**row),
-            f"{row['examples']:,}".rjust(len(f"{most:,}")),
-            "#" * math.ceil(row["examples"] * BAR_WIDTH / most),
+            f"{row['examples']:,}".rjust(len(f"{max_count:,}")),
+            "#" * math.ceil(row["examples"] * BAR_WIDTH / max_count),
         )
         for row in histogram
     ]
 
 
-def _marked(span: dict[str, Any], coloured: bool) -> str:
-    text, half = span["text"], SPAN_CHARACTERS // 2
-    if len(text) > SPAN_CHARACTERS:
+def _highlight(span: dict[str, Any], coloured: bool) -> str:
+    text, half = span["text"], MAX_SPAN_CHARS // 2
+    if len(text) > MAX_SPAN_CHARS:
         text = f"{text[:half]} [...] {text[-half:]}"
     text = printable(text)
     if coloured:
@@ -163,16 +163,16 @@ def _marked(span: dict[str, Any], coloured: bool) -> str:
     return f"[[{text}]]" if span["trained"] else text
 
 
-def _figures(report: dict[str, Any]) -> list[tuple[str, str]]:
-    figures = []
+def _statistics(report: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
     for source in report["sources"]:
         read = "{path}: {examples:,} examples from {records:,} records".format(**source)
-        figures.append((source["key"], f"{read}, read as {', '.join(source['layouts'])}"))
-        figures += [("", text) for text in describe_changes(source) or ["nothing cut or dropped"]]
-        figures += [("warning", note) for note in source["notes"]]
-    figures.append(("data check", describe_check(report["sources"])))
-    figures.append(("stops at", ", ".join(report["stop_tokens"])))
-    lines = {
+        rows.append((source["key"], f"{read}, read as {', '.join(source['layouts'])}"))
+        rows += [("", text) for text in describe_changes(source) or ["nothing cut or dropped"]]
+        rows += [("warning", note) for note in source["notes"]]
+    rows.append(("data check", describe_check(report["sources"])))
+    rows.append(("stops at", ", ".join(report["stop_tokens"])))
+    templates = {
         "tokens": "{tokens:,}, of which {trained_tokens:,} are trained",
         "lengths": "{shortest:,} to {longest:,} tokens, with a median of {median:,}",
         "rows": "{train_rows:,} of {row_length:,} tokens, {row_fill:.1%} full, or "
@@ -180,4 +180,4 @@ def _figures(report: dict[str, Any]) -> list[tuple[str, str]]:
         "held out": "{eval_examples:,} examples in {eval_rows:,} rows; {eval_overlap:,} of them "
         "also occur in the training set",
     }
-    return figures + [(label, text.format(**report)) for label, text in lines.items()]
+    return rows + [(label, text.format(**report)) for label, text in templates.items()]

@@ -1,4 +1,7 @@
-"""The command line. Heavy imports wait until the arguments and the config are known to be good."""
+"""Run a command and print its report, as text or as JSON.
+
+Each command validates its arguments and config before it imports torch, so a typo fails at once.
+"""
 
 import io
 import os
@@ -9,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from finetune.cli.arguments import SEVERAL_PROCESSES, TAKE_KEYS, expand_paths, parse
+from finetune.cli.arguments import OVERRIDE_COMMANDS, SEVERAL_PROCESSES, expand_paths, parse
 from finetune.cli.train import train
 from finetune.config import apply_overrides, load_config
 from finetune.utils.console import console_log, is_main_process
@@ -19,9 +22,9 @@ from finetune.utils.signals import check_in
 from finetune.utils.text import printable, shorten_text, to_json
 
 
-class Report(NamedTuple):
-    found: dict[str, Any]
-    render: Callable[[dict[str, Any]], str]  # for a person
+class Outcome(NamedTuple):
+    report: dict[str, Any]  # what --json prints
+    render: Callable[[dict[str, Any]], str]  # formats the report as text
     exit_status: int = 0
 
 
@@ -30,12 +33,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     check_in()
     try:
         args = parse(arguments)
-    except SystemExit as refusal:
-        check_in(int(refusal.code or 0))
+    except SystemExit as parser_exit:
+        check_in(int(parser_exit.code or 0))
         raise
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    args.stdout = sys.stdout
+    args.stdout = sys.stdout  # console_log redirects sys.stdout, but `generate` streams to this
     with console_log():
         exit_status, text = _run(args)
     if text and is_main_process():
@@ -45,17 +48,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> tuple[int, str]:
+    """Return the command's exit status and its text for stdout. Errors are printed here."""
     name = args.command
     try:
         if name not in SEVERAL_PROCESSES and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise InputError(f"{name} runs as one process. Start it as: finetune {name} ...")
-        if name not in TAKE_KEYS and args.overrides:
+        if name not in OVERRIDE_COMMANDS and args.overrides:
             raise InputError(
                 f"{name} takes no config keys, and {shorten_text(args.overrides[0])} is left "
                 "over. Put text with spaces in quotes."
             )
         expand_paths(args)
-        found, render, exit_status = _COMMANDS[name](args)
+        report, render, exit_status = _COMMANDS[name](args)
     except (RunError, OSError) as error:
         exit_status = getattr(error, "exit_status", RunError.exit_status)
         if is_main_process() or not getattr(error, "is_shared", False):
@@ -64,39 +68,39 @@ def _run(args: Namespace) -> tuple[int, str]:
     except KeyboardInterrupt as interruption:
         print("\ninterrupted")
         return (interruption.args or [128 + signal.SIGINT])[0], ""
-    return exit_status, to_json(found) if args.json else render(found)
+    return exit_status, to_json(report) if args.json else render(report)
 
 
-def _judged(found: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> Report:
-    return Report(found, render, 0 if found["passed"] else ParityError.exit_status)
+def _pass_or_fail(report: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> Outcome:
+    return Outcome(report, render, 0 if report["passed"] else ParityError.exit_status)
 
 
-def _doctor(_: Namespace) -> Report:
+def _doctor(_: Namespace) -> Outcome:
     from finetune.cli.doctor import doctor, render
 
-    found = doctor()
-    return Report(found, render, 0 if found["ready"] else RunError.exit_status)
+    report = doctor()
+    return Outcome(report, render, 0 if report["ready"] else RunError.exit_status)
 
 
-def _init(args: Namespace) -> Report:
-    given = {"model.name": args.model, "data.train": args.data}
-    apply_overrides(given, args.overrides)
+def _init(args: Namespace) -> Outcome:
+    defaults = {"model.name": args.model, "data.train": args.data, "output": f"runs/{args.to.stem}"}
+    config = apply_overrides(defaults, args.overrides)
     with importing():
         from finetune.cli.init import init, render
 
-    return Report(init(given, args.overrides, args.to), render)
+    return Outcome(init(config, args.overrides, args.to), render)
 
 
-def _train(args: Namespace) -> Report:
+def _train(args: Namespace) -> Outcome:
     summary = train(load_config(args.config, args.overrides))
     from finetune.artifacts.report.summary import render
 
-    return Report(summary, render)
+    return Outcome(summary, render)
 
 
-def _generate(args: Namespace) -> Report:
+def _generate(args: Namespace) -> Outcome:
     prompt = args.prompt
-    if prompt == "-":  # less the newline that `echo` or an editor adds
+    if prompt == "-":  # read stdin, and drop the final newline that `echo` or an editor adds
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
         prompt = prompt.replace("\r\n", "\n").removesuffix("\n")
     with importing():
@@ -105,60 +109,60 @@ def _generate(args: Namespace) -> Report:
     sampling = args.max_new_tokens, args.temperature, args.seed
     request = Request(prompt, args.system, args.format, *sampling)
     write = len if args.json else partial(print, end="", file=args.stdout, flush=True)
-    return Report(generate(args.run, request, args.base, write, args.base_model), lambda _: "")
+    return Outcome(generate(args.run, request, args.base, write, args.base_model), lambda _: "")
 
 
-def _export(args: Namespace) -> Report:
+def _export(args: Namespace) -> Outcome:
     with importing():
         from finetune.cli.export import export, render
 
     names = "merge", "best", "dtype", "public", "base_model"
     options = {name: getattr(args, name) for name in names}
-    return Report(export(args.run, args.to, hub_name=args.push, **options), render)
+    return Outcome(export(args.run, args.to, hub_name=args.push, **options), render)
 
 
-def _data(args: Namespace) -> Report:
+def _data(args: Namespace) -> Outcome:
     config = load_config(args.config, args.overrides)
     with importing():
         from finetune.cli.data import preview, render
 
-    return Report(preview(config, args.dump), render)
+    return Outcome(preview(config, args.dump), render)
 
 
-def _plan(args: Namespace) -> Report:
+def _plan(args: Namespace) -> Outcome:
     config = load_config(args.config, args.overrides)
     with importing():
-        from finetune.cli.plan import forecast, render
+        from finetune.cli.plan import plan_report, render
 
-    found = forecast(config, args.processes)
-    return Report(found, render, 0 if found["fits"] else RunError.exit_status)
+    report = plan_report(config, args.processes)
+    return Outcome(report, render, 0 if report["fits"] else RunError.exit_status)
 
 
-def _parity(args: Namespace) -> Report:
+def _parity(args: Namespace) -> Outcome:
     config = load_config(args.config, args.overrides)
-    requested = config.memory.preallocate and request_expandable_segments()
+    expandable_segments = config.memory.preallocate and request_expandable_segments()
     with importing():
         from finetune.cli.parity import audit, render
 
-    return _judged(audit(config, args.tokens, requested), render)
+    return _pass_or_fail(audit(config, args.tokens, expandable_segments), render)
 
 
-def _compare(args: Namespace) -> Report:
+def _compare(args: Namespace) -> Outcome:
     config = load_config(args.config, args.overrides, default_output="runs/{}-compare")
     with importing():
         from finetune.cli.compare import compare, render
 
-    return _judged(compare(config, args.stock_half), render)
+    return _pass_or_fail(compare(config, args.stock_half), render)
 
 
-def _bench(args: Namespace) -> Report:
+def _bench(args: Namespace) -> Outcome:
     from finetune.bench.runner import race
     from finetune.bench.tables import render
 
-    return _judged(race(args), render)
+    return _pass_or_fail(race(args), render)
 
 
-_COMMANDS: dict[str, Callable[[Namespace], Report]] = {
+_COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "doctor": _doctor,
     "init": _init,
     "train": _train,

@@ -1,4 +1,4 @@
-"""`finetune export`: a run's result or one of its checkpoints, as a folder of its own."""
+"""`finetune export`: write a run's model or one of its checkpoints as a standalone folder."""
 
 import logging
 from pathlib import Path
@@ -33,31 +33,39 @@ def export(
     public: bool = False,
     base_model: str | None = None,
 ) -> dict[str, Any]:
-    """Nothing in `source` is changed. Without a `target`, a result is pushed as it is."""
+    """Copy or convert `source` into `target`, and push it if asked. `source` is never changed.
+
+    Without a `target`, a saved model is pushed from where it is.
+    """
     if hub_name is not None:
         require_pushable(hub_name)
     elif public:
         raise InputError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
     stored = find_stored(source, best)
-    provenance = _require_origin(stored) if isinstance(stored, Path) else None
-    # An adapter's config names its base, so it is written anew if that has moved.
+    folder = path_of(stored)
+    provenance = read_provenance(stored) if isinstance(stored, Path) else None
+    if isinstance(stored, Path) and not provenance:
+        raise InputError(
+            f"{folder} holds no run, and no {FILE} of one. Give a run's output folder."
+        )
+    # An adapter's config names its base model, so it cannot be copied if that model has moved.
     is_copy = provenance and not (merge or dtype or (base_model and provenance.kind == "adapter"))
     if not target and not (hub_name and is_copy):
         raise InputError("export needs a folder to write. Add --to DIR.")
     if target:
-        _prepare_target(target := target.resolve(), path_of(stored))
+        _prepare_target(target := target.resolve(), folder)
     if provenance and is_copy:
-        require_whole(path_of(stored), provenance)
+        require_whole(folder, provenance)
         if base_model:
             log.info("--base-model: this is a whole model, so its base is not loaded")
         if target:
-            copy_result(path_of(stored), _with_base(provenance, base_model), target)
+            copy_result(folder, _with_moved_base(provenance, base_model), target)
     else:
         assert target
-        provenance = _write(stored, target, merge, dtype, base_model)
-    target = target or path_of(stored)
+        provenance = _convert_and_save(stored, target, merge, dtype, base_model)
+    target = target or folder
     return {
-        "source": str(path_of(stored)),
+        "source": str(folder),
         "path": str(target),
         "kind": provenance.kind,
         "dtype": provenance.dtype,
@@ -67,37 +75,34 @@ def export(
     }
 
 
-def _write(
+def _convert_and_save(
     stored: Stored, target: Path, merge: bool, dtype: str | None, base_model: str | None
 ) -> Provenance:
-    model, tokenizer, provenance = result = open_stored(stored, base_model)
+    model, tokenizer, provenance = trained = open_stored(stored, base_model)
     assert provenance
-    files, provenance = (
-        companions_of(stored, result, base_model),
-        _with_base(provenance, base_model),
-    )
+    files = companions_of(stored, trained, base_model)
+    provenance = _with_moved_base(provenance, base_model)
     if merge and provenance.kind == "adapter":
         merge_adapters(model)
         provenance.kind, provenance.dtype = "merged model", None
     elif merge:
         log.info("--merge: this is a whole model, so there is nothing to merge")
     if dtype := dtype or provenance.dtype:
-        _convert(model, dtype, provenance.kind == "adapter")
+        _cast_weights(model, dtype, provenance.kind == "adapter")
         provenance.dtype = dtype
     return save_result(TrainedModel(model, tokenizer, provenance), target, files=files)
 
 
-def _with_base(provenance: Provenance, base_model: str | None) -> Provenance:
-    """Name the base model by its new place. A Hub name holds everywhere, and so it stays."""
+def _with_moved_base(provenance: Provenance, base_model: str | None) -> Provenance:
+    """Record the base model's new path. A Hub name is valid on any machine, so it is kept."""
     if not base_model or not Path(provenance.base.name).is_absolute():
         return provenance
-    return provenance.model_copy(
-        update={"base": provenance.base.model_copy(update={"name": base_model})}
-    )
+    base = provenance.base.model_copy(update={"name": base_model})
+    return provenance.model_copy(update={"base": base})
 
 
-def _convert(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
-    """The blocks' matrices are rounded as training rounds them, so that small changes count."""
+def _cast_weights(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
+    """Cast in place. The blocks' matrices are dithered as in training, to keep small updates."""
     dtype = DTYPES[name]
     for layer in () if is_adapter else block_linears(model).values():
         layer.weight.data = dithered(layer.weight.data, dtype)
@@ -105,14 +110,6 @@ def _convert(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
         weight.data = weight.data.to(dtype)
     if name == "fp16" and not all_finite(model.parameters()):
         raise InputError("--dtype: some weights are too large for fp16. Use bf16 or fp32.")
-
-
-def _require_origin(folder: Path) -> Provenance:
-    if not (provenance := read_provenance(folder)):
-        raise InputError(
-            f"{folder} holds no run, and no {FILE} of one. Give a run's output folder."
-        )
-    return provenance
 
 
 def _prepare_target(target: Path, source: Path) -> None:

@@ -1,6 +1,6 @@
-"""`finetune generate`: a trained model's answer, with the prompt laid out as in training.
+"""`finetune generate`: answer a prompt, which is formatted as the prompts were in training.
 
-It computes in fp32 as the reference does, however the weights are stored.
+Generation runs in fp32, like the parity reference, whatever dtype the weights are stored in.
 """
 
 import logging
@@ -28,14 +28,14 @@ from finetune.utils.text import printable
 
 log = logging.getLogger(__name__)
 
-WEIGHTS_SHARE = 0.8  # of a GPU's free memory
+MAX_WEIGHTS_FRACTION = 0.8  # of free GPU memory; larger models are streamed from the host
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: str
     system: str | None
-    form: PromptFormat | None  # None for that of training
+    format: PromptFormat | None  # None means the format that was used in training
     max_new_tokens: int
     temperature: float
     seed: int
@@ -48,81 +48,77 @@ def generate(
     write: Callable[[str], Any],
     base_model: str | None = None,
 ) -> dict[str, Any]:
-    """`write` gets the text as it comes. `base_model` is where the base model is now."""
+    """Stream the answer to `write` and return a report. `base_model` is a moved base's new path."""
     device, stored = join_group().device, find_stored(source)
-    result = open_stored(stored, base_model)
-    model, tokenizer, provenance = result
+    model, tokenizer, provenance = trained = open_stored(stored, base_model)
     base = provenance.base.name if provenance else named_base(path_of(stored)) or base_model
     if with_base and not base:
         raise InputError(f"--base: {source} does not say what it was trained from. Leave it out.")
-    form, text = _choose_format(result, request), request.prompt
-    if form == "chat":
-        asker, date = (
-            "--system" if request.system else "--prompt",
-            provenance and provenance.template_date,
-        )
-        text = render_prompt(tokenizer, text, request.system, asker, date or None)
-    ends = tokenizer.convert_ids_to_tokens([*end_tokens(model), tokenizer.eos_token_id])
+    prompt_format, text = _choose_format(trained, request), request.prompt
+    if prompt_format == "chat":
+        option = "--system" if request.system else "--prompt"
+        date = provenance.template_date if provenance else None
+        text = render_prompt(tokenizer, text, request.system, option, date)
+    eos_tokens = tokenizer.convert_ids_to_tokens([*end_tokens(model), tokenizer.eos_token_id])
 
-    def ask(title: str, model: PreTrainedModel, own: PreTrainedTokenizerBase) -> dict[str, Any]:
-        ids = encode_prompt(own, text, form, max_positions(model.config), "--prompt")
-        stops = {*end_tokens(model), *(i for t, i in own.get_vocab().items() if t in ends)}
-        _place(model, device)
-        write(f"[{title}]\n" if with_base else "")
+    def ask(tag: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+        ids = encode_prompt(tokenizer, text, prompt_format, max_positions(model.config), "--prompt")
+        vocab = tokenizer.get_vocab()  # the base model's may differ, so tokens are matched by text
+        stop_ids = {*end_tokens(model), *(vocab[token] for token in eos_tokens if token in vocab)}
+        _move_to_device(model, device)
+        write(f"[{tag}]\n" if with_base else "")
         torch.manual_seed(request.seed)
         with streamed(model, device):
-            given = answer(
-                *(model, own, ids, device, request.max_new_tokens, stops, request.temperature),
-                write=lambda piece: write(printable(piece)),
-            )
+            sampling = request.max_new_tokens, stop_ids, request.temperature
+            output = answer(model, tokenizer, ids, device, *sampling, lambda s: write(printable(s)))
         write("\n")
-        if not given.finished:
-            log.info("the answer was cut off after %d tokens; see --max-new-tokens", given.tokens)
-        return {"answer": given.text, "tokens": given.tokens, "finished": given.finished}
+        if not output.finished:
+            log.info("the answer was cut off after %d tokens; see --max-new-tokens", output.tokens)
+        return {"answer": output.text, "tokens": output.tokens, "finished": output.finished}
 
     try:
         if provenance and provenance.kind == "adapter" and provenance.was_quantized:
             quantize(model, device, keep_originals=False)
-        report = {"source": str(path_of(stored)), "prompt": request.prompt, "format": form}
+        report = {"source": str(path_of(stored)), "prompt": request.prompt, "format": prompt_format}
         report |= ask("fine-tuned", model, tokenizer)
         if not (with_base and base):
             return report
-        del result, model
+        del trained, model
         release()
-        untrained = (
-            load_base(provenance.base, base_model)
-            if provenance
-            else load_named_base(base, base_model)
-        )
-        return report | {"base": ask("base", untrained, load_tokenizer(base_model or base))}
+        if provenance:
+            model = load_base(provenance.base, base_model)
+        else:
+            model = load_named_base(base, base_model)
+        return report | {"base": ask("base", model, load_tokenizer(base_model or base))}
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"{first_line(error)}\nFree the GPU, or set CUDA_VISIBLE_DEVICES= to use the CPU."
         ) from None
 
 
-def _choose_format(result: TrainedModel, request: Request) -> PromptFormat:
-    form: PromptFormat = "chat" if result.tokenizer.chat_template else "raw"
-    why = f"as the tokenizer has {'a' if form == 'chat' else 'no'} template"
-    if request.form == "chat" and form == "raw":
+def _choose_format(trained: TrainedModel, request: Request) -> PromptFormat:
+    prompt_format: PromptFormat = "chat" if trained.tokenizer.chat_template else "raw"
+    reason = f"as the tokenizer has {'a' if prompt_format == 'chat' else 'no'} template"
+    if request.format == "chat" and prompt_format == "raw":
         raise InputError("--format: this tokenizer has no chat template. Use raw.")
-    if request.form:
-        form, why = request.form, "as --format asks"
-    elif result.provenance:
-        form, why = result.provenance.prompt_format, "as in training"
-    if form == "raw" and request.system is not None:
+    if request.format:
+        prompt_format, reason = request.format, "as --format asks"
+    elif trained.provenance:
+        prompt_format, reason = trained.provenance.prompt_format, "as in training"
+    if prompt_format == "raw" and request.system is not None:
         raise InputError(
             "--system is for a chat, and this prompt is bare text. Put it in --prompt."
         )
-    log.info("prompt: %s, %s", "in the chat template" if form == "chat" else "bare text", why)
-    return form
+    layout = "in the chat template" if prompt_format == "chat" else "bare text"
+    log.info("prompt: %s, %s", layout, reason)
+    return prompt_format
 
 
-def _place(model: PreTrainedModel, device: torch.device) -> None:
+def _move_to_device(model: PreTrainedModel, device: torch.device) -> None:
     size = sum(weight.nbytes for weight in model.parameters())
-    if device.type == "cpu" or size <= WEIGHTS_SHARE * available_bytes(device):
+    if device.type == "cpu" or size <= MAX_WEIGHTS_FRACTION * available_bytes(device):
         model.to(device)
     else:
-        first = next(model.parameters())  # `generate` sends its inputs to where this is
+        first = next(model.parameters())  # transformers' generate() puts its inputs on this device
         first.data = first.data.to(device)
         log.warning("%s has no room for the model, and gets a block at a time", device_name(device))

@@ -1,4 +1,4 @@
-"""`finetune init`: a commented config that suits a model, a file of examples and this GPU."""
+"""`finetune init`: write a commented config that suits a model, a data set and this GPU."""
 
 import logging
 import math
@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from finetune.cli.plan import forecast
-from finetune.config import Config, apply_overrides, with_values
+from finetune.cli.plan import plan_report
+from finetune.config import Config, with_values
 from finetune.config.schema import dotted_values
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.sampler import Sampler
@@ -23,20 +23,19 @@ from finetune.utils.text import printable
 
 log = logging.getLogger(__name__)
 
-MAX_ROWS, MIN_STEPS_AN_EPOCH = 32, 40
-TOKENS_FOR_ONE_EPOCH = 10**7  # with fewer, there are two
-SHORTEST_ROW = 256
-EVALUATIONS = 8
-# Starting points, by the most weights that each is for.
-RATES = {5e8: 5e-5, 3e9: 2e-5, math.inf: 1e-5}
-LORA_RATE = 2e-4
+MAX_BATCH_SIZE, MIN_STEPS_PER_EPOCH = 32, 40
+MIN_TOKENS_FOR_ONE_EPOCH = 10**7  # smaller data sets get two epochs
+MIN_SEQ_LEN = 256
+NUM_EVALS = 8
+LR_BY_MODEL_SIZE = {5e8: 5e-5, 3e9: 2e-5, math.inf: 1e-5}  # keyed by maximum parameter count
+LORA_LR = 2e-4
 COMMENTS = {
     "model.name": "a Hub name, or a folder saved by transformers",
     "data.train": "`finetune data` shows which of its tokens are trained",
     "data.eval_fraction": "the share that is held out; data.eval would name a file instead",
     "data.max_length": "tokens a row, into which short examples are packed",
     "train.epochs": "train.steps would win over this",
-    "train.batch_size": "rows a step, over all GPUs; how many go at once is chosen to fit",
+    "train.batch_size": "rows a step, over all GPUs; the micro-batch is chosen to fit",
     "train.lr": "a starting point; LoRA wants about ten times that of full training",
     "train.warmup_steps": "then the rate falls on a cosine",
     "lora.rank": "0 trains all weights; 16 trains small adapters, in far less memory",
@@ -48,45 +47,43 @@ COMMENTS = {
 }
 
 
-def init(given: dict[str, Any], overrides: Sequence[str], target: Path) -> dict[str, Any]:
-    """What is in `given` or `overrides` stays as it is. The rest is chosen."""
+def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, Any]:
+    """Fit `config` to the model and data, and write it. The keys in `overrides` are left alone."""
     if target.exists() or target.is_symlink():
         raise InputError(f"--to: {target} exists already. Give another name.")
     if not target.parent.is_dir():
         raise InputError(f"--to: there is no folder {target.parent}. Make it, or give another.")
-    named = {override.partition("=")[0] for override in overrides}
-    config = apply_overrides(given | {"output": f"runs/{target.stem}"}, overrides)
-    comments = COMMENTS | {key: COMMENTS.get(key, "") for key in named}
+    user_keys = {override.partition("=")[0] for override in overrides}
+    comments = COMMENTS | {key: COMMENTS.get(key, "") for key in user_keys}
 
     def choose(values: dict[str, Any]) -> Config:
-        return with_values(config, {key: v for key, v in values.items() if key not in named})
+        return with_values(config, {key: v for key, v in values.items() if key not in user_keys})
 
     positions = max_positions(load_architecture(config.model.name)) or math.inf
     config = choose({"data.max_length": min(config.data.max_length, positions)})
     inputs = load_inputs(config)
-    kinds = {found["kind"] for source in inputs.data.sources for found in source["findings"]}
+    kinds = {finding["kind"] for source in inputs.data.sources for finding in source["findings"]}
     if "bare_prompt" in kinds and _takes_chat_format(inputs):
         config = choose({"data.format": "chat"})
         comments["data.format"] = "the model has a chat template, so prompts are put into it"
         log.info("data.format: chat, as the model has a chat template")
         inputs = load_inputs(config)
-    corpus, length = inputs.corpus, config.data.max_length
+    corpus, seq_len = inputs.corpus, config.data.max_length
     tokens, shape = int(corpus.train.lengths.sum()), corpus.shape(1)
     # A small file of short examples would make too few rows, and so too few steps.
-    least = max(shape.max_seqlen, SHORTEST_ROW)
-    while shape.packed and tokens // length < MIN_STEPS_AN_EPOCH and length // 2 >= least:
-        length //= 2
-    if (config := choose({"data.max_length": length})) != inputs.config:
+    shortest = max(shape.max_seqlen, MIN_SEQ_LEN)
+    while shape.packed and tokens // seq_len < MIN_STEPS_PER_EPOCH and seq_len // 2 >= shortest:
+        seq_len //= 2
+    if (config := choose({"data.max_length": seq_len})) != inputs.config:
         corpus = build_corpus(inputs.data.train, inputs.data.eval, config)
-    rows = len(corpus.train)
-    size = 2 ** (max(rows // MIN_STEPS_AN_EPOCH, 1).bit_length() - 1)
-    epochs = 1 if tokens >= TOKENS_FOR_ONE_EPOCH else 2
-    config = choose({"train.batch_size": min(size, MAX_ROWS), "train.epochs": epochs})
+    batch_size = 2 ** (max(len(corpus.train) // MIN_STEPS_PER_EPOCH, 1).bit_length() - 1)
+    epochs = 1 if tokens >= MIN_TOKENS_FOR_ONE_EPOCH else 2
+    config = choose({"train.batch_size": min(batch_size, MAX_BATCH_SIZE), "train.epochs": epochs})
 
-    plan = forecast(config, processes=1)
+    plan = plan_report(config, processes=1)
     memory = "It needs at least {needed_gib:.1f} GiB, and {memory_reason}.".format(**plan)
     if not plan["fits"]:
-        usable = [found for found in plan["suggestions"] if not named & found["settings"].keys()]
+        usable = [fix for fix in plan["suggestions"] if not user_keys & fix["settings"].keys()]
         outcome = "It does NOT fit."
         if usable:
             config = choose(settings := usable[0]["settings"])
@@ -94,12 +91,12 @@ def init(given: dict[str, Any], overrides: Sequence[str], target: Path) -> dict[
             outcome = f"So {' and '.join(settings)} had to change."
         memory += f" {outcome} `finetune plan` lists the choices."
     steps = Sampler(corpus.train, config.train).steps
-    rate = next(rate for most, rate in RATES.items() if plan["weights"] <= most)
+    lr = next(lr for max_size, lr in LR_BY_MODEL_SIZE.items() if plan["weights"] <= max_size)
     config = choose(
         {
-            "train.lr": LORA_RATE if config.lora.rank else rate,
+            "train.lr": LORA_LR if config.lora.rank else lr,
             "train.warmup_steps": steps // 20,
-            "eval.every": math.ceil(steps / EVALUATIONS),
+            "eval.every": math.ceil(steps / NUM_EVALS),
             "checkpoint.keep_best": bool(corpus.eval and config.checkpoint.keep),
         }
     )
@@ -118,20 +115,20 @@ def _takes_chat_format(inputs: Inputs) -> bool:
 
 
 def _as_yaml(config: Config, comments: dict[str, str]) -> str:
-    """The keys that have a comment, in the schema's order."""
+    """Format the keys that are in `comments` as YAML, in the schema's order."""
     values = {key: value for key, value in dotted_values(config).items() if key in comments}
-    values["data.train"] = only[0] if len(only := values["data.train"]) == 1 else only
+    values["data.train"] = sources[0] if len(sources := values["data.train"]) == 1 else sources
     lines = []
     for section, keys in groupby(values, lambda key: key.partition(".")[0]):
         lines += [""] if section in values else ["", f"{section}:"]
         for key in keys:
             name = key if key == section else f"  {key.partition('.')[2]}"
-            line = f"{name}: {_inline(values[key])}"
+            line = f"{name}: {_inline_yaml(values[key])}"
             lines.append(f"{line:30}  # {comments[key]}" if comments[key] else line)
     return "\n".join(lines) + "\n"
 
 
-def _inline(value: Any) -> str:
+def _inline_yaml(value: Any) -> str:
     if isinstance(value, float):
         return repr(value).replace("e-0", "e-").removesuffix(".0")
     options: Any = {"default_flow_style": True, "allow_unicode": True, "width": math.inf}

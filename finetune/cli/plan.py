@@ -1,4 +1,4 @@
-"""`finetune plan`: what a run would choose and need, from the model's config alone."""
+"""`finetune plan`: estimate a run's memory and micro-batch size from the model's config alone."""
 
 import math
 from typing import Any
@@ -22,41 +22,41 @@ from finetune.models.load import empty_model, load_architecture, max_positions
 from finetune.utils.device import GIB, peak_flops, resolve_precision
 from finetune.utils.text import printable, table
 
-ASSUMED_GIB = 80
+ASSUMED_GPU_GIB = 80
 
 
 def plan_full_rows(config: Config, architecture: Any, hardware: Hardware) -> Planner:
-    """For the worst data: examples that each fill a row."""
-    length = config.data.max_length
-    longest = min(length, max_positions(architecture) or length)
-    shape = BatchShape(1, length, longest, math.ceil(length / longest))
+    """Return a planner for the worst case, in which every example is as long as it can be."""
+    seq_len = config.data.max_length
+    max_seqlen = min(seq_len, max_positions(architecture) or seq_len)
+    shape = BatchShape(1, seq_len, max_seqlen, math.ceil(seq_len / max_seqlen))
     dims = ModelDims.of(empty_model(architecture), config)
     planner = Planner(config, dims, architecture.dtype, hardware, shape, config.train.batch_size)
     require_supported(planner)
     return planner
 
 
-def forecast(config: Config, processes: int) -> dict[str, Any]:
-    """With a limit, it plans for a GPU of that size, whatever this machine has."""
-    wanted, room = config.train.precision, within_limit(None, config)
-    precision: str = "bf16" if wanted == "auto" else wanted
+def plan_report(config: Config, processes: int) -> dict[str, Any]:
+    """Plan for a GPU of `memory.limit_gib` if that is set, whatever GPU this machine has."""
+    budget = within_limit(None, config)
+    precision: str = "bf16" if config.train.precision == "auto" else config.train.precision
     flops = None
     if torch.cuda.is_available():
         device = torch.device("cuda", 0)
-        precision, flops = resolve_precision(wanted, device), peak_flops(device)
-        room = room or available_bytes(device)
-    hardware = Hardware(room or ASSUMED_GIB * GIB, True, precision, processes, flops=flops)
+        precision, flops = resolve_precision(config.train.precision, device), peak_flops(device)
+        budget = budget or available_bytes(device)
+    hardware = Hardware(budget or ASSUMED_GPU_GIB * GIB, True, precision, processes, flops=flops)
     planner = plan_full_rows(config, load_architecture(config.model.name), hardware)
     plan, footprint = planner.plans()[0], planner.footprint
-    parts = planner.estimate(plan)
+    estimate = planner.estimate(plan)
+    sizes = estimate._asdict() | {"peak": estimate.peak}
+    assumption = f"{ASSUMED_GPU_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib"
     return {
         "model": config.model.name,
         "weights": planner.dims.weights,
         "trained_weights": footprint.trained_weights,
         "memory_gib": (hardware.room or 0) / GIB,
-        "memory_reason": describe_room(planner)
-        if room
-        else f"{ASSUMED_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib",
+        "memory_reason": describe_room(planner) if budget else assumption,
         "processes": processes,
         "strategy": planner.strategy[0],
         "precision": precision,
@@ -66,7 +66,7 @@ def forecast(config: Config, processes: int) -> dict[str, Any]:
         "blocks": planner.dims.blocks,
         **plan._asdict(),
         "checked_length": planner.checked_length if config.parity.every else 0,
-        "estimate_gib": {k: v / GIB for k, v in (parts._asdict() | {"peak": parts.peak}).items()},
+        "estimate_gib": {name: size / GIB for name, size in sizes.items()},
         "needed_gib": needed_gib(planner),
         "offloaded_gib": footprint.offloaded_bytes(plan) / GIB,
         "checkpoint_gib": footprint.checkpoint_bytes / GIB,
@@ -75,24 +75,24 @@ def forecast(config: Config, processes: int) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    spread = " on each of {processes} GPUs ({strategy})" if report["processes"] > 1 else ""
+    per_gpu = " on each of {processes} GPUs ({strategy})" if report["processes"] > 1 else ""
     notes = {
-        "activations": "{micro_batch_size} of {batch_size} rows at once, {row_length} tokens each; "
-        "{checkpointing} of {blocks} blocks recomputed",
-        "parity": "{checked_length} tokens of an example, in the activations' room",
+        "activations": "micro-batch {micro_batch_size} x {row_length} tokens, batch {batch_size}; "
+        "activation checkpointing in {checkpointing} of {blocks} blocks",
+        "parity": "{checked_length} tokens of an example, reusing the activations' memory",
         "peak": "{memory_reason}",
     }
     parts = [
         (name, f"{gib:7.2f}", notes.get(name, "").format(**report))
         for name, gib in report["estimate_gib"].items()
     ]
-    title = "{model}: {weights:,} weights, {trained_weights:,} trained, in {precision}" + spread
+    title = "{model}: {weights:,} weights, {trained_weights:,} trained, in {precision}" + per_gpu
     lines = [printable(title.format(**report)), table([("", "    GiB", ""), *parts])]
     lines.append("A checkpoint takes {checkpoint_gib:.2f} GiB of disk.".format(**report))
     if report["offloaded_gib"]:
         lines.append("Offloading takes {offloaded_gib:.2f} GiB of host memory.".format(**report))
     if report["fits"]:
-        return "\n".join(
-            [*lines, "It fits, and needs at least {needed_gib:.2f} GiB.".format(**report)]
-        )
-    return "\n".join([*lines, f"It does NOT fit. {list_suggestions(report['suggestions'])}"])
+        lines.append("It fits, and needs at least {needed_gib:.2f} GiB.".format(**report))
+    else:
+        lines.append(f"It does NOT fit. {list_suggestions(report['suggestions'])}")
+    return "\n".join(lines)

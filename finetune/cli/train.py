@@ -1,4 +1,4 @@
-"""`finetune train`. The allocator and the signals are set up before torch is imported."""
+"""`finetune train`: set up the CUDA allocator and signal handlers, then import torch and train."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from finetune.utils.signals import Signals
 def train(config: Config) -> dict[str, Any]:
     """Run the job, and return its summary."""
     require_separate(config)
-    requested = config.memory.preallocate and request_expandable_segments()
+    expandable_segments = config.memory.preallocate and request_expandable_segments()
     with Signals() as signals:
         with importing():
             from finetune.training.job import run_job
 
-        return run_job(config, signals, requested)
+        return run_job(config, signals, expandable_segments)

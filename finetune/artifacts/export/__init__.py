@@ -1,1 +1,1 @@
-"""A trained model as a folder of its own."""
+"""Save, verify, load and upload a trained model or adapter as a standalone folder."""

@@ -1,4 +1,4 @@
-"""A result's model card, its README.md."""
+"""Write the model card, which is the README.md of a saved model or adapter."""
 
 import re
 from pathlib import PurePath
@@ -6,7 +6,7 @@ from pathlib import PurePath
 import yaml
 
 from finetune.artifacts.export.provenance import Provenance
-from finetune.artifacts.report.summary import describe_parity, number
+from finetune.artifacts.report.summary import describe_parity, format_number
 from finetune.utils.text import printable
 
 FILE = "README.md"
@@ -27,23 +27,23 @@ _KINDS = {
 
 
 def render_card(provenance: Provenance) -> str:
-    """A base model or data on the user's disk is named without its folder."""
+    """Return the card's Markdown. Local models and data are named without their folders."""
     base = PurePath(provenance.base.name)
     on_hub, is_adapter = not base.is_absolute(), provenance.kind == "adapter"
-    header = {
+    front_matter = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
         "base_model": provenance.base.name if on_hub else None,
         "datasets": list(dict.fromkeys(data.name for data in provenance.data if data.on_hub)),
     }
-    name = _text(provenance.base.name if on_hub else base.name)
+    name = _escape(provenance.base.name if on_hub else base.name)
     about = _KINDS[provenance.kind].format(name)
     if provenance.dtype:
         about += f" It was saved in {provenance.dtype} after the figures below were measured."
     if provenance.kind == "merged model" and provenance.was_quantized:
         about += " The figures are those of the adapter on 4-bit weights, before the merge."
     parts = [
-        f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---",
+        f"---\n{yaml.safe_dump({key: value for key, value in front_matter.items() if value})}---",
         f"# {name}, fine-tuned",
         f"{about} The base model's licence applies, and so do those of the data.",
         *([f"**{provenance.warning}**"] if provenance.warning else []),
@@ -63,14 +63,13 @@ def _figures(provenance: Provenance) -> list[tuple[str, str]]:
     rows = [("steps", f"{provenance.step:,}")]
     for data in provenance.data:
         size = f"{data.examples:,} examples, {data.tokens:,} tokens"
-        rows.append(("held-out data" if data.held_out else "data", f"{_text(data.name)}: {size}"))
+        rows.append(("held-out data" if data.held_out else "data", f"{_escape(data.name)}: {size}"))
     losses = provenance.eval_loss
-    ends = sorted({min(losses), max(losses)}) if losses else []
-    measured = ", ".join(f"{number(losses[step], '.4f')} at step {step:,}" for step in ends)
+    steps = sorted({min(losses), max(losses)}) if losses else []
+    measured = ", ".join(f"{format_number(losses[step], '.4f')} at step {step:,}" for step in steps)
     parity = describe_parity(provenance.parity.model_dump() if provenance.parity else None)
     return [*rows, ("held-out loss", measured or "not measured"), ("parity", parity)]
 
 
-def _text(text: str) -> str:
-    """A user's text, which Markdown is to show as it is."""
+def _escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split()))

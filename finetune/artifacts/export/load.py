@@ -1,4 +1,4 @@
-"""Open a folder that holds a model or an adapter."""
+"""Load a saved model or adapter, and the base model that it was trained from."""
 
 import json
 from collections.abc import Iterator
@@ -16,15 +16,13 @@ from finetune.models.lora import ADAPTER_CONFIG, load_adapter
 from finetune.utils.device import DTYPES
 from finetune.utils.errors import InputError, first_line
 
-_SAY_WHERE = "Pass --base-model PATH to say where the base model is now."
-
 
 def holds_result(folder: Path) -> bool:
     return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
 
 
 def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
-    """Load the very model that was trained on. `moved_to` is the value of `--base-model`."""
+    """Load the base model and verify its weights' digest. `moved_to` is from `--base-model`."""
     model = load_named_base(base.name, moved_to, DTYPES[base.dtype])
     if digest_weights(model) == base.digest:
         return model
@@ -48,7 +46,7 @@ def load_named_base(
 
 @contextmanager
 def finding_base(name: str, moved_to: str | None) -> Iterator[None]:
-    """Reword a failure to load the base model, as these commands have no `model.name` to mend."""
+    """Reword a failure to load the base model, to point at `--base-model` and not `model.name`."""
     try:
         yield
     except InputError as error:
@@ -57,11 +55,12 @@ def finding_base(name: str, moved_to: str | None) -> Iterator[None]:
             raise InputError(f"--base-model: {reason}") from None
         if Path(name).is_absolute() and not holds_result(Path(name)):
             reason = f"the base model is no longer in {name}."
-        raise InputError(f"{reason.splitlines()[0]}\n{_SAY_WHERE}") from None
+        fix = "Pass --base-model PATH to say where the base model is now."
+        raise InputError(f"{reason.splitlines()[0]}\n{fix}") from None
 
 
 def named_base(folder: Path) -> str | None:
-    """That of an adapter, by its own config."""
+    """Return the base model that an adapter's config names, or None if `folder` is no adapter."""
     if not (path := folder / ADAPTER_CONFIG).is_file():
         return None
     try:
@@ -71,16 +70,17 @@ def named_base(folder: Path) -> str | None:
 
 
 def load_result(folder: Path, base_model: str | None = None) -> TrainedModel:
-    """On the CPU. An adapter is put on its base model, and not merged."""
+    """Load a model or adapter on the CPU. An adapter is attached to its base model, not merged."""
     if provenance := read_provenance(folder):
         require_whole(folder, provenance)
     base = named_base(folder)
     if base is None:
         load_architecture(str(folder))
         return TrainedModel(load_model(str(folder)), load_tokenizer(str(folder)), provenance)
-    model = (
-        load_base(provenance.base, base_model) if provenance else load_named_base(base, base_model)
-    )
+    if provenance:
+        model = load_base(provenance.base, base_model)
+    else:
+        model = load_named_base(base, base_model)
     try:
         load_adapter(model, folder)
         if (folder / "generation_config.json").exists():
@@ -91,6 +91,5 @@ def load_result(folder: Path, base_model: str | None = None) -> TrainedModel:
             "checkpoints."
         ) from None
     has_tokenizer = (folder / "tokenizer_config.json").exists()
-    return TrainedModel(
-        model, load_tokenizer(str(folder) if has_tokenizer else base_model or base), provenance
-    )
+    tokenizer = load_tokenizer(str(folder) if has_tokenizer else base_model or base)
+    return TrainedModel(model, tokenizer, provenance)

@@ -1,4 +1,4 @@
-"""Write the result as a stock transformers folder, or as a PEFT adapter."""
+"""Save a trained model as a stock transformers folder, or as a PEFT adapter."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from finetune.artifacts.export import card
 from finetune.artifacts.export.companions import (
     BASE_CONFIG,
     Files,
-    carried_over,
+    base_model_files,
     collect_companions,
     make_portable,
     no_progress_bars,
@@ -48,10 +48,10 @@ def save_result(
     files: Files | None = None,
     rescue: Path | None = None,
 ) -> Provenance:
-    """Write `folder`, which appears whole or not at all, and return the origin that it holds.
+    """Write `folder` atomically, and return the provenance that was saved in it.
 
-    A sharded model needs its gathered `saved_weights` as `state`. `files` are its companions. If
-    anything fails once the weights are written, they are kept in the folder `rescue`, if given.
+    A sharded model needs its gathered `saved_weights` as `state`. `files` is the output of
+    `collect_companions`. If a failure follows the weights' write, they are kept in `rescue`.
     """
     model, tokenizer, provenance = result
     assert provenance
@@ -59,15 +59,15 @@ def save_result(
     if not all_finite(state[name] for name, _ in model.named_parameters() if name in state):
         raise RunError("the weights are not finite, so no model was saved. Lower train.lr.")
     files = files or collect_companions(model, tokenizer, None, provenance.prompt_format == "chat")
-    with durable.writing(folder), durable.staging(folder) as aside:
-        _write_weights(model, state, provenance, aside)
+    with durable.writing(folder), durable.staging(folder) as staging:
+        _write_weights(model, state, provenance, staging)
         try:
-            provenance = _write_metadata(provenance, files, aside)
+            provenance = _write_metadata(provenance, files, staging)
             durable.commit(folder)
         except Exception as error:
-            if not rescue or not aside.exists():
+            if not rescue or not staging.exists():
                 raise
-            kept = aside.rename(durable.unused(rescue))
+            kept = staging.rename(durable.unused(rescue))
             raise RunError(
                 f"cannot complete {folder} ({first_line(error)}). Its weights are in {kept}."
             ) from None
@@ -91,10 +91,9 @@ def dry_run_save(result: TrainedModel, state: Mapping[str, Tensor], files: Files
 
 
 def write_labels(provenance: Provenance, folder: Path) -> None:
-    """Write finetune.json and the model card. A model is whole without its card."""
-    durable.replace_text(
-        folder / FILE, to_json(provenance.model_dump(mode="json"), indent=2) + "\n"
-    )
+    """Write finetune.json and the model card. A failure to write the card is only a warning."""
+    text = to_json(provenance.model_dump(mode="json"), indent=2) + "\n"
+    durable.replace_text(folder / FILE, text)
     try:
         durable.replace_text(folder / card.FILE, card.render_card(provenance))
     except Exception as error:
@@ -102,15 +101,14 @@ def write_labels(provenance: Provenance, folder: Path) -> None:
 
 
 def copy_result(source: Path, provenance: Provenance, folder: Path) -> None:
-    """Copy a result. One of format 1 gains the base model's files that it was saved without."""
-    with durable.writing(folder), durable.staging(folder) as aside:
+    """Copy a saved model. One of format 1 gains the base model's files, which it lacks."""
+    with durable.writing(folder), durable.staging(folder) as staging:
         unfinished = shutil.ignore_patterns(f"*{durable.ASIDE}")
-        shutil.copytree(source, aside, ignore=unfinished, dirs_exist_ok=True)
+        shutil.copytree(source, staging, ignore=unfinished, dirs_exist_ok=True)
         if provenance.version == 1:
-            files = carried_over(provenance.base.name, provenance.prompt_format == "chat")
-            _write_files(
-                provenance, {n: f for n, f in files.items() if not (aside / n).exists()}, aside
-            )
+            files = base_model_files(provenance.base.name, provenance.prompt_format == "chat")
+            missing = {name: files[name] for name in files if not (staging / name).exists()}
+            _write_companions(provenance, missing, staging)
         durable.commit(folder)
 
 
@@ -119,14 +117,14 @@ def _write_weights(
 ) -> None:
     """Write the tensors and the config that goes with them, and leave `model` as it was."""
     if provenance.kind == "adapter":
-        with _plain_errors():
+        with _restoring_os_errors():
             save_adapter(model, state, provenance.base.name, folder)
         return
     config = model.config
-    before = model.generation_config, config.dtype, config.architectures
+    original = model.generation_config, config.dtype, config.architectures
     model.generation_config = GenerationConfig()  # the real one is among the companion files
     try:
-        with _plain_errors(), no_progress_bars():
+        with _restoring_os_errors(), no_progress_bars():
             model.save_pretrained(folder, state_dict=dict(state))
     except OSError:
         raise
@@ -138,29 +136,28 @@ def _write_weights(
         )
         for unfinished in folder.glob("model*.safetensors*"):
             unfinished.unlink()
-        with _plain_errors():
-            save_file(_without_ties(state), folder / "model.safetensors", {"format": "pt"})
+        with _restoring_os_errors():
+            save_file(_without_tied_weights(state), folder / "model.safetensors", {"format": "pt"})
         config.to_json_file(folder / "config.json")
     finally:
-        model.generation_config, config.dtype, config.architectures = before
+        model.generation_config, config.dtype, config.architectures = original
 
 
-def _without_ties(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _without_tied_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Keep each tensor under the first of its names, as safetensors refuses shared memory."""
     names = {(w.data_ptr(), w.shape): name for name, w in reversed(list(state.items()))}
     return {name: state[name].contiguous() for name in names.values()}
 
 
 def _write_metadata(provenance: Provenance, files: Files, folder: Path) -> Provenance:
-    _write_files(provenance, files, folder)
-    provenance = provenance.model_copy(
-        update={"version": FORMAT_VERSION, "files": list_files(folder)}
-    )
+    _write_companions(provenance, files, folder)
+    update = {"version": FORMAT_VERSION, "files": list_files(folder)}
+    provenance = provenance.model_copy(update=update)
     write_labels(provenance, folder)
     return provenance
 
 
-def _write_files(provenance: Provenance, files: Files, folder: Path) -> None:
+def _write_companions(provenance: Provenance, files: Files, folder: Path) -> None:
     durable.write_files({name: files[name] for name in files if name != BASE_CONFIG}, folder)
     if provenance.kind != "adapter":
         # Matrices that were trained in bf16 load as fp32, or the biases would be rounded too.
@@ -169,7 +166,7 @@ def _write_files(provenance: Provenance, files: Files, folder: Path) -> None:
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _restoring_os_errors() -> Iterator[None]:
     """Turn the system's error, which safetensors gives only as text, back into an OSError."""
     try:
         yield

@@ -1,1 +1,1 @@
-"""report.html: one file that needs no network and runs no script."""
+"""A run's summary, and report.html: a single file that needs no network and runs no script."""

@@ -1,4 +1,4 @@
-"""Metrics as inline SVG, drawn by matplotlib."""
+"""Draw metrics as inline SVG charts with matplotlib."""
 
 import io
 import math
@@ -14,10 +14,9 @@ from finetune.config.schema import Limits
 
 Records = Sequence[Mapping[str, Any]]
 
-# Told apart with the common kinds of colour blindness.
-COLOURS = ("#0072b2", "#d55e00", "#009e73")
+COLOURS = ("#0072b2", "#d55e00", "#009e73")  # a colour-blind-safe palette
 MAX_MARKERS = 40
-# Fixed, since a layout engine draws every chart twice.
+# The margins are fixed, because matplotlib's layout engines draw every chart twice.
 MARGINS = {"left": 0.15, "right": 0.98, "bottom": 0.15, "top": 0.95}
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -33,13 +32,13 @@ STYLE: Any = {
 
 class Chart(NamedTuple):
     title: str
-    keys: Mapping[str, str]  # each metric, and its name in a legend
-    limits: Sequence[float] = ()
+    keys: Mapping[str, str]  # maps each metric to its label in the legend
+    limits: Sequence[float] = ()  # drawn as dotted horizontal lines
     from_zero: bool = False
 
 
 def draw_charts(runs: Mapping[str, Records], limits: Limits) -> list[tuple[str, str]]:
-    """The title and SVG of each chart that has data. `runs` is keyed by names for the legend."""
+    """Return the title and SVG of each chart that has data. The keys of `runs` label the curves."""
     delta = limits.max_loss_delta
     charts = (
         Chart("Training loss", {"train/loss": ""}),
@@ -89,12 +88,11 @@ def _draw(chart: Chart, runs: Mapping[str, Records]) -> str:
     figure.subplots_adjust(**MARGINS)
     axes = figure.subplots()
     plot(axes, chart, runs)
-    if labels := len(axes.get_legend_handles_labels()[0]):
+    if num_labels := len(axes.get_legend_handles_labels()[0]):
         columns = 3 if len(chart.keys) > 1 else 4
         figure.legend(loc="upper center", ncols=columns)
-        figure.subplots_adjust(top=MARGINS["top"] - 0.075 * math.ceil(labels / columns))
+        figure.subplots_adjust(top=MARGINS["top"] - 0.075 * math.ceil(num_labels / columns))
     text = io.StringIO()
-    figure.savefig(
-        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", metadata=no_metadata)
     return "<svg" + text.getvalue().partition("<svg")[2]

@@ -1,4 +1,4 @@
-"""Fill in the page. Every value is escaped, except the charts, which hold no user's text."""
+"""Write report.html. Every value is escaped except the charts, which hold no text from a user."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,20 +16,22 @@ from finetune.utils.durable import replace_text
 from finetune.utils.errors import RunError
 from finetune.utils.text import printable, redact
 
+Tone = Literal["good", "bad", "neutral"]  # the colour of the verdict
 
-def write_page(
+
+def _write_page(
     path: Path,
     config: Config,
     *,
     title: str,
     verdict: str,
-    tone: Literal["good", "bad", "neutral"],
+    tone: Tone,
     figures: Sequence[Sequence[str]],
     runs: Mapping[str, Records],
     choices: Mapping[str, Any],
     samples: Sequence[Sample] = (),
 ) -> None:
-    """`figures` is a table whose first column has labels. A first row without one is its head."""
+    """Render page.html. Each row of `figures` starts with a label, which is empty in a header."""
     environment = Environment(
         loader=PackageLoader("finetune.artifacts.report", "."),
         autoescape=True,
@@ -37,6 +39,7 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    settings = config.model_dump(mode="json")
     page = environment.get_template("page.html").render(
         title=title,
         config=config,
@@ -46,9 +49,7 @@ def write_page(
         charts=draw_charts(runs, config.limits),
         choices=choices,
         samples=samples,
-        settings=yaml.safe_dump(
-            config.model_dump(mode="json"), sort_keys=False, allow_unicode=True
-        ),
+        settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
     )
     if is_foreign(path):
         raise RunError(f"cannot write {path}: a file of yours has that name.")
@@ -58,8 +59,8 @@ def write_page(
 def write_run_report(
     path: Path, config: Config, summary: dict[str, Any], history: History, problem: str
 ) -> None:
-    """`problem` is why the run ended early, if it did."""
-    tone: Literal["good", "bad", "neutral"] = "bad"
+    """Write a run's report. `problem` says why the run ended early, and is empty if it did not."""
+    tone: Tone = "bad"
     parity = summary.get("parity")
     if summary["status"] == "stopped" and not (parity and parity["failed"]):
         tone, verdict = "neutral", problem
@@ -80,7 +81,7 @@ def write_run_report(
     if warning := summary.get("warning"):
         verdict = f"{warning} {verdict}"
         tone = "bad" if summary["got_worse"] or tone == "bad" else "neutral"
-    write_page(
+    _write_page(
         path,
         config,
         title=f"Run {path.parent.name}",
@@ -95,32 +96,29 @@ def write_run_report(
 
 def comparison_table(report: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [
-        ("", "held-out loss in fp32", "parity", "tokens/s", "reserved GiB", "rows at once", "path")
+        ("", "held-out loss in fp32", "parity", "tokens/s", "reserved GiB", "micro-batch", "path")
     ]
     for name, run in report["runs"].items():
         parity, memory = run.get("parity"), run.get("memory")
-        rows.append(
-            (
-                name,
-                f"{run['held_out_loss']:.4f}",
-                f"passed {parity['checks'] - parity['failed']} of {parity['checks']}"
-                if parity
-                else "-",
-                f"{run['tokens_per_s']:,.0f}",
-                f"{memory['reserved_gib']:.2f}" if memory else "-",
-                str(run["choices"]["micro_batch_size"]),
-                describe_path(run["choices"]),
-            )
+        passed = parity and parity["checks"] - parity["failed"]
+        cells = (
+            f"{run['held_out_loss']:.4f}",
+            f"passed {passed} of {parity['checks']}" if parity else "-",
+            f"{run['tokens_per_s']:,.0f}",
+            f"{memory['reserved_gib']:.2f}" if memory else "-",
+            str(run["choices"]["micro_batch_size"]),
+            describe_path(run["choices"]),
         )
+        rows.append((name, *cells))
     return rows
 
 
 def write_comparison_report(
     path: Path, config: Config, report: dict[str, Any], curves: Mapping[str, Records]
 ) -> None:
-    """The first run is the fast path, whose choices are shown."""
+    """Write the report of `finetune compare`. Its first run must be the fast path."""
     fast = next(iter(report["runs"].values()))
-    write_page(
+    _write_page(
         path,
         config,
         title=f"Comparison {path.parent.name}",

@@ -1,4 +1,4 @@
-"""The closing summary of a run."""
+"""Summarize a run's history, detect a model that got worse, and format the summary as text."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,26 +10,21 @@ from finetune.artifacts.history import History, best_step
 from finetune.data.account import describe_changes, describe_check
 from finetune.utils.text import printable, table
 
-# A held-out loss that rose by less is within rounding of where it started.
-MIN_RISE = 0.001
-# The last held-out loss is past the best if it is higher by this share, and by MIN_RISE.
-MIN_SHARE_ABOVE_BEST = 0.02
-# Each training loss is of another batch, so only a large rise counts: by a quarter, plus 0.25.
+MIN_RISE = 0.001  # a smaller rise in the held-out loss is rounding noise
+MIN_SHARE_ABOVE_BEST = 0.02  # ending this far above the best held-out loss counts as overfitting
+# The training loss varies from batch to batch, so only a large rise counts: by 25%, plus 0.25.
 TRAINING_RISE = 0.25
-TRAINING_WINDOW = 10
+TRAINING_WINDOW = 10  # the final training loss is the median of at most this many steps
 
 
 class Regression(NamedTuple):
-    got_worse: bool  # than the base model; otherwise only than an earlier step
+    got_worse: bool  # True if worse than the base model, False if only worse than an earlier step
     finding: str
     advice: str
 
-    def __str__(self) -> str:
-        return f"{self.finding} {self.advice}"
-
 
 def find_regression(history: History) -> Regression | None:
-    """Judge by the held-out loss, or by the training loss if it was not measured twice."""
+    """Look for a rise in the held-out loss or, without two evaluations, in the training loss."""
     if len(losses := history.eval_losses()) > 1:
         return _by_held_out_loss(losses)
     return _by_training_loss([r["train/loss"] for r in history.records if "train/loss" in r])
@@ -40,7 +35,7 @@ def _by_held_out_loss(losses: Mapping[int, float]) -> Regression | None:
     if best is None or last <= losses[best] + MIN_RISE:
         return None
     lowest = f"{losses[best]:,.4f} at step {best:,}"
-    overfit = (
+    overfitting_advice = (
         "Train for fewer steps or on more data, or set checkpoint.keep_best=true and use "
         "`finetune export --best`."
     )
@@ -48,7 +43,7 @@ def _by_held_out_loss(losses: Mapping[int, float]) -> Regression | None:
         ended = f"{last:,.4f}" if math.isfinite(last) else "a value that is not finite"
         finding = f"The model got worse: its held-out loss rose from {first:,.4f} to {ended}"
         if best != min(losses):
-            return Regression(True, f"{finding}, after a low of {lowest}.", overfit)
+            return Regression(True, f"{finding}, after a low of {lowest}.", overfitting_advice)
         advice = (
             "Lower train.lr, say to a tenth. If that does not help, check the examples with "
             "`finetune data`."
@@ -56,7 +51,7 @@ def _by_held_out_loss(losses: Mapping[int, float]) -> Regression | None:
         return Regression(True, f"{finding}.", advice)
     if last > losses[best] * (1 + MIN_SHARE_ABOVE_BEST):
         finding = f"The held-out loss ended at {last:,.4f}, above its low of {lowest}."
-        return Regression(False, finding, overfit)
+        return Regression(False, finding, overfitting_advice)
     return None
 
 
@@ -95,8 +90,8 @@ def summarize(history: History) -> dict[str, Any]:
         summary["parity"] = {
             "checks": len(cosines),
             "failed": history.failed_checks,
-            "worst_loss_delta": max(series("parity/loss_delta"), key=_badness),
-            "worst_grad_cosine": max(cosines, key=lambda cosine: _badness(1 - cosine)),
+            "worst_loss_delta": max(series("parity/loss_delta"), key=_magnitude),
+            "worst_grad_cosine": max(cosines, key=lambda cosine: _magnitude(1 - cosine)),
             "seconds": history.parity_seconds,
         }
     if costs := series("parity/quantization_loss_delta"):
@@ -107,11 +102,11 @@ def summarize(history: History) -> dict[str, Any]:
     regression = find_regression(history)
     summary["got_worse"] = bool(regression and regression.got_worse)
     if regression:
-        summary["warning"] = str(regression)
+        summary["warning"] = f"{regression.finding} {regression.advice}"
     return summary
 
 
-def _badness(error: float) -> float:
+def _magnitude(error: float) -> float:
     return math.inf if math.isnan(error) else abs(error)
 
 
@@ -122,26 +117,21 @@ def render(summary: dict[str, Any]) -> str:
 
 
 def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
-    """Each figure's label and text."""
-
+    """Return the summary as rows of a label and a text, for the terminal and the report."""
     lines = [("steps", "{steps} ({skipped_steps} skipped), {tokens:,} tokens".format(**summary))]
     lines += [("resumed", printable(resume)) for resume in summary["resumes"]]
     if "tokens_per_s" in summary:
         lines.append(("speed", f"{summary['tokens_per_s']:,.0f} tokens/s"))
     for key, label in (("train_loss", "training loss"), ("eval_loss", "held-out loss")):
         if key in summary:
-            lines.append(
-                (label, " -> ".join(number(loss, ".4f") for loss in summary[key].values()))
-            )
+            lines.append((label, _first_to_last(summary[key], ".4f")))
     verdict = describe_parity(parity := summary.get("parity"))
     if parity and (seconds := summary["training_seconds"]):
         verdict += f"; {parity['seconds'] / (parity['seconds'] + seconds):.1%} of the time"
     lines.append(("parity", verdict))
     if costs := summary.get("quantization_loss_delta"):
-        moved = " -> ".join(number(cost, "+.4f") for cost in costs.values())
-        lines.append(
-            ("quantization", f"loss on the 4-bit weights minus that on the original: {moved}")
-        )
+        meaning = "loss on the 4-bit weights minus that on the original"
+        lines.append(("quantization", f"{meaning}: {_first_to_last(costs, '+.4f')}"))
     if memory := summary.get("memory"):
         usage = (
             "{allocated_gib:.2f} GiB allocated, {reserved_gib:.2f} reserved, "
@@ -149,24 +139,24 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         )
         lines.append(("memory", usage.format(**memory)))
     for source in summary.get("data", ()):
-        counts = [
-            "{examples:,} examples".format(**source),
-            *describe_changes(source, origins=False),
-        ]
+        counts = [f"{source['examples']:,} examples", *describe_changes(source, origins=False)]
         name = PurePath(source["path"]).name.replace("\n", "\\n")
         lines.append((source["key"], f"{name}: {', '.join(counts)}"))
         lines += [("warning", note.replace("\n", "\\n")) for note in source.get("notes", ())]
     if any("check" in source for source in summary.get("data", ())):
         lines.append(("data check", describe_check(summary["data"])))
     choices = summary["choices"]
-    spread = (
-        "" if choices["strategy"] == "single" else " x {processes} ({strategy})".format(**choices)
-    )
-    return [*lines, ("path", f"{choices['device']}{spread}, {describe_path(choices)}")]
+    ranks = "" if choices["strategy"] == "single" else " x {processes} ({strategy})"
+    devices = choices["device"] + ranks.format(**choices)
+    return [*lines, ("path", f"{devices}, {describe_path(choices)}")]
 
 
-def number(value: float | None, style: str) -> str:
-    return "not finite" if value is None else format(value, style)
+def _first_to_last(values: dict[str, float | None], spec: str) -> str:
+    return " -> ".join(format_number(value, spec) for value in values.values())
+
+
+def format_number(value: float | None, spec: str) -> str:
+    return "not finite" if value is None else format(value, spec)
 
 
 def describe_parity(parity: dict[str, Any] | None) -> str:
@@ -175,8 +165,8 @@ def describe_parity(parity: dict[str, Any] | None) -> str:
     outcome = f"FAILED {parity['failed']} of" if parity["failed"] else "passed all"
     return (
         f"{outcome} {parity['checks']} checks; at worst, loss "
-        f"{number(parity['worst_loss_delta'], '+.5f')} and gradient cosine "
-        f"{number(parity['worst_grad_cosine'], '.5f')}"
+        f"{format_number(parity['worst_loss_delta'], '+.5f')} and gradient cosine "
+        f"{format_number(parity['worst_grad_cosine'], '.5f')}"
     )
 
 
