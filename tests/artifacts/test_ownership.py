@@ -17,8 +17,8 @@ def base(base):
     return base | {"parity.every": 0, "checkpoint.every": 1, "checkpoint.keep": 1}
 
 
-def put(*names):
-    """Make files of the user's."""
+def create(*names):
+    """Create files that stand for a user's own, and return their paths."""
     for path in map(Path, names):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
@@ -26,18 +26,24 @@ def put(*names):
 
 
 def test_a_user_s_files_outlive_a_run_its_resume_and_an_export(cli, stopped, command):
-    mine = put("run/model.partial/model.safetensors", "out.partial/a", "run/config.json")
-    mine += put(*(f"run/{name}.partial" for name in ("run.json", "report.html", "metrics.jsonl")))
+    user_files = create("run/model.partial/model.safetensors", "out.partial/a", "run/config.json")
+    user_files += create(
+        *(f"run/{name}.partial" for name in ("run.json", "report.html", "metrics.jsonl"))
+    )
     stopped(2)
-    mine += put("run/checkpoints/step-2/notes.txt", "run/checkpoints/step-2/tokenizer/notes.txt")
-    mine += put("run/checkpoints/step-1/theirs.bin", "run/checkpoints/step-3.partial/theirs.bin")
-    mine += put("run/config.yaml", "run/samples.jsonl", "run/attempt-1/a")
+    user_files += create(
+        "run/checkpoints/step-2/notes.txt", "run/checkpoints/step-2/tokenizer/notes.txt"
+    )
+    user_files += create(
+        "run/checkpoints/step-1/theirs.bin", "run/checkpoints/step-3.partial/theirs.bin"
+    )
+    user_files += create("run/config.yaml", "run/samples.jsonl", "run/attempt-1/a")
     status, _, err = cli("train")
     assert (status, "config.yaml is yours" in err) == (0, True), err
     assert command("export", "run", "--to=out/model")[0] == 0
     assert command("export", "run", "--to=out", "--dtype=bf16")[0] == 2
     assert weights("out") == weights()
-    assert [path.read_text() for path in mine] == ["mine"] * len(mine)
+    assert [path.read_text() for path in user_files] == ["mine"] * len(user_files)
     assert not list(Path("run/checkpoints/step-2").rglob("*.json*"))
 
 
@@ -47,15 +53,15 @@ def test_a_name_that_a_resume_needs_is_refused_if_a_user_has_taken_it(cli, stopp
     assert (len(files), list(filter(is_foreign, files))) == (5, [])
     for name in ("model/a", "report.html", "metrics.jsonl", "checkpoints/step-3/a", ".stopping"):
         shutil.copytree("run", "copy")
-        put(f"copy/{name}")
+        create(f"copy/{name}")
         before = snapshot("copy")
         status, _, err = cli("train", "output=copy")
         assert (status, "already holds" in err, snapshot("copy")) == (2, True, before), name
         shutil.rmtree("copy")
 
 
-def test_a_model_folder_that_appears_during_the_run_costs_neither_side(cli, during):
-    during(3, lambda _: put("run/model/a"))
+def test_a_user_s_model_folder_that_appears_mid_run_and_the_weights_both_survive(cli, during):
+    during(3, lambda _: create("run/model/a"))
     status, _, err = cli("train")
     assert (status, Path("run/model/a").read_text()) == (1, "mine")
     assert "Its weights are in" in err and Path("run/model-incomplete/finetune.json").exists()
@@ -72,7 +78,9 @@ def test_an_earlier_step_exported_as_the_model_is_not_taken_for_the_result(cli, 
 def test_leftovers_of_a_kill_are_cleared(cli, stopped, command):
     stopped(2)
     folders = ("run/model", "run/checkpoints/step-1", "out")
-    put(*(f"{folder}{durable.ASIDE}/torn" for folder in folders), f"run/report.html{durable.ASIDE}")
+    create(
+        *(f"{folder}{durable.ASIDE}/torn" for folder in folders), f"run/report.html{durable.ASIDE}"
+    )
     assert cli("train")[0] == command("export", "run", "--to=out")[0] == 0
     assert not [*Path().rglob("*.partial"), *Path().rglob("torn")]
 
@@ -84,14 +92,14 @@ def test_leftovers_of_a_killed_run_of_format_1_are_cleared(cli):
     shutil.copytree("model", "run/model.partial")
     shutil.copytree("run/checkpoints/step-3", "run/checkpoints/step-4.partial")
     shutil.copy("run/run.json", "run/run.json.partial")
-    mine = put("run/report.html.partial")
+    user_files = create("run/report.html.partial")
     assert cli("train", "--config=config.yaml")[0] == 0
-    assert (list(Path().rglob("*.partial")), checkpoints()) == (mine, ["step-3", "step-6"])
+    assert (list(Path().rglob("*.partial")), checkpoints()) == (user_files, ["step-3", "step-6"])
 
 
 def test_two_commands_do_not_share_a_staging_folder():
     with durable.staging(Path("out")) as folder:
-        [written] = put(folder / "a")
+        [written] = create(folder / "a")
         with pytest.raises(InputError, match="another command"), durable.staging(Path("out")):
             pass
         assert written.exists()
@@ -99,13 +107,13 @@ def test_two_commands_do_not_share_a_staging_folder():
 
 @pytest.mark.parametrize("name", ["compare.json", "report.html", "bench.json", "bench.svg"])
 def test_compare_and_bench_refuse_to_replace_a_user_s_file(cli, command, name):
-    put(f"run/{name}")
+    create(f"run/{name}")
     status, _, err = command("bench", "output=run") if "bench" in name else cli("compare")
     assert (status, "holds" in err, snapshot()) == (2, True, {Path("run", name): b"mine"})
 
 
 @pytest.mark.parametrize(
-    ("output", "data", "complaint"),
+    ("output", "data", "message"),
     [
         ("runs/a/model", "d.jsonl", "is the folder of model.name"),
         ("link", "d.jsonl", "is the folder of model.name"),
@@ -125,12 +133,12 @@ def test_compare_and_bench_refuse_to_replace_a_user_s_file(cli, command, name):
         ("new", "owner/name", None),
     ],
 )
-def test_an_output_that_overlaps_the_inputs_is_refused(output, data, complaint):
-    put("runs/a/model/config.json", "runs/a/run.json", "set/d.jsonl", "d.jsonl")
+def test_an_output_that_overlaps_the_inputs_is_refused(output, data, message):
+    create("runs/a/model/config.json", "runs/a/run.json", "set/d.jsonl", "d.jsonl")
     Path("link").symlink_to("runs/a/model")
     config = make_config({"model.name": "runs/a/model", "data.train": data, "output": output})
-    if complaint:
-        with pytest.raises(InputError, match=complaint):
+    if message:
+        with pytest.raises(InputError, match=message):
             require_separate(config)
     else:
         assert require_separate(config) is None
@@ -145,6 +153,6 @@ def test_the_overlap_is_found_before_anything_is_written(cli, tiny, name):
 
 
 def test_an_output_may_hold_inputs_that_it_does_not_write_to():
-    put("work/base/config.json", "work/set/d.jsonl")
+    create("work/base/config.json", "work/set/d.jsonl")
     config = make_config({"model.name": "work/base", "data.train": "work/set", "output": "work"})
     assert require_separate(config) is None

@@ -16,12 +16,12 @@ from tests.processes import PATIENCE_S, training
 from tests.support import read_metrics, series, snapshot, wandb_history
 
 KEY = "0123456789abcdef" * 2 + "01234567"
-LONG = ("train.steps=6", "checkpoint.every=2")
+SIX_STEPS = ("train.steps=6", "checkpoint.every=2")
 
 
 @pytest.fixture(autouse=True)
 def fresh_client():
-    """The client reads its environment once."""
+    """Reset the W&B client, which reads its environment only once."""
     wandb.teardown()
     yield
     wandb.teardown()
@@ -39,7 +39,7 @@ def server(monkeypatch):
 
 
 def crash_after_5(stopped, *keys):
-    """W&B has five steps, and the newest checkpoint four."""
+    """Simulate a crash that leaves W&B at step 5 and the newest checkpoint at step 4."""
     stopped(5, *keys)
     shutil.rmtree("run/checkpoints/step-5")
 
@@ -57,8 +57,8 @@ def test_with_no_key_every_metric_is_in_an_offline_run(cli):
 
 @pytest.mark.parametrize("modes", [("online",) * 2, ("offline",) * 2, ("disabled", "online")])
 def test_a_resumed_run_is_one_curve_with_each_step_once(cli, stopped, server, modes):
-    crash_after_5(stopped, *LONG, f"wandb.mode={modes[0]}")
-    assert cli("train", *LONG, f"wandb.mode={modes[1]}")[0] == 0
+    crash_after_5(stopped, *SIX_STEPS, f"wandb.mode={modes[0]}")
+    assert cli("train", *SIX_STEPS, f"wandb.mode={modes[1]}")[0] == 0
     if modes[1] == "offline":
         sync()
     [rows] = server.runs.values()
@@ -67,9 +67,9 @@ def test_a_resumed_run_is_one_curve_with_each_step_once(cli, stopped, server, mo
 
 
 def test_a_run_that_resumes_in_an_outage_goes_on_offline_under_its_id(cli, stopped, server):
-    stopped(4, *LONG, "wandb.mode=online")
+    stopped(4, *SIX_STEPS, "wandb.mode=online")
     server.status = 503
-    status, _, err = cli("train", *LONG, "wandb.mode=online")
+    status, _, err = cli("train", *SIX_STEPS, "wandb.mode=online")
     assert (status, "cannot go online" in err) == (0, True)
     server.status = 200
     sync()
@@ -85,7 +85,7 @@ def test_an_outage_in_a_run_does_not_keep_it_from_ending(cli, during, server, mo
     assert "the run was not closed" in err
 
 
-def test_a_wrong_key_is_no_outage(cli, server):
+def test_a_wrong_key_is_an_error_and_not_an_outage(cli, server):
     server.status = 401
     status, _, err = cli("train", "wandb.mode=online")
     assert (status, "W&B refuses an online run" in err) == (2, True)

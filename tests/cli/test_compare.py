@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from finetune.artifacts.ownership import is_foreign
-from finetune.cli.compare import RESULTS, judge
+from finetune.cli.compare import RESULT_FILES, judge
 from finetune.config import load_config
 from finetune.training.inputs import load_inputs
 from tests.support import (
@@ -49,7 +49,7 @@ def test_the_runs_share_batches_keys_and_a_group_and_are_scored_in_fp32(cli, tok
     assert report["verdict"] in page.text
     assert all(name in chart for name in NAMES for chart in page.charts.values())
     assert json.loads(Path("run/compare.json").read_text()) == report
-    assert not any(is_foreign(Path("run", name)) for name in RESULTS)  # so it can be run again
+    assert not any(is_foreign(Path("run", name)) for name in RESULT_FILES)  # so it can be run again
 
 
 def test_a_comparison_that_cannot_be_made_is_refused_before_any_training(cli):
@@ -62,7 +62,7 @@ def test_a_comparison_that_cannot_be_made_is_refused_before_any_training(cli):
     assert Path("run/report.html").read_text() == page
 
 
-def test_a_contender_s_bad_input_is_a_short_error(cli):
+def test_bad_input_in_one_variant_is_a_short_error(cli):
     status, _, err = cli("compare", "attention.backend=cudnn")
     assert status == 2
     assert "error: attention.backend: cannot run cudnn" in err
@@ -72,7 +72,7 @@ def test_a_contender_s_bad_input_is_a_short_error(cli):
     ("loss", "failed_checks", "passed"),
     [(2.005, 0, True), (1.9, 0, True), (2.02, 0, False), (float("nan"), 0, False), (2, 1, False)],
 )
-def test_the_verdict(loss, failed_checks, passed):
+def test_the_verdict_needs_a_close_loss_and_no_failed_parity_check(loss, failed_checks, passed):
     baseline = {"held_out_loss": 2, "tokens_per_s": 100, "memory": {"reserved_gib": 10}}
     fast = {"held_out_loss": loss, "tokens_per_s": 250, "memory": {"reserved_gib": 4}}
     outcome = judge(fast | {"parity": {"failed": failed_checks}}, baseline, 0.01)

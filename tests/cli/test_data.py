@@ -22,7 +22,7 @@ def test_the_dump_has_each_example_in_input_order(cli, orders, tokenizer, tiny):
     assert (status, json.loads(out)["tokens"]) == (0, sum(len(d["labels"]) for d in dumped))
 
 
-def test_trained_text_is_marked_and_cannot_steer_the_terminal(cli):
+def test_trained_text_is_marked_and_control_characters_are_escaped(cli):
     Path("d.jsonl").write_text(json.dumps({"prompt": "a\x1b[2J", "completion": " b"}))
     assert "a\\x1b[2J[[ b</s>]]" in cli("data", "data.train=d.jsonl")[1]
 
@@ -42,7 +42,7 @@ def test_the_dump_replaces_only_an_earlier_dump(cli):
         assert "is no earlier dump" in err
 
 
-def test_a_model_that_cannot_pack_is_shown_with_an_example_a_row(cli, tokenizer):
+def test_a_model_that_cannot_pack_is_shown_with_one_example_per_row(cli, tokenizer):
     save_model(tiny_model("bloom"), tokenizer, "bloom")
     status, out, err = cli("data", "model.name=bloom", "data.eval_fraction=0", "--json")
     report = json.loads(out)

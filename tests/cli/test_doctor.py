@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from finetune.ops.attention.pytorch import SdpaAttention
 def doctor(command):
     def run():
         status, out, _ = command("doctor", "--json")
-        return status, {found["name"]: found for found in json.loads(out)["findings"]}
+        return status, {finding["name"]: finding for finding in json.loads(out)["findings"]}
 
     return run
 
@@ -24,20 +25,20 @@ def no_cuda(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-def test_a_cpu_is_ready_and_all_that_it_lacks_has_a_cure(doctor, command, driver, no_cuda):
+def test_a_cpu_is_ready_and_all_that_it_lacks_has_a_fix(doctor, command, driver, no_cuda):
     driver(0)
-    status, found = doctor()
-    working = {name for name in BACKENDS if found[f"{name} attention"]["works"]}
-    assert (status, working, found["GPU"]["works"]) == (0, {"sdpa", "eager"}, False)
-    assert all(bool(one["cure"]) != one["works"] for one in found.values())
+    status, findings = doctor()
+    working = {name for name in BACKENDS if findings[f"{name} attention"]["works"]}
+    assert (status, working, findings["GPU"]["works"]) == (0, {"sdpa", "eager"}, False)
+    assert all(bool(finding["cure"]) != finding["works"] for finding in findings.values())
     assert f"torch {torch.__version__.partition('+')[0]}" in command("doctor")[1]
 
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_kernels_are_tried(doctor):
-    status, found = doctor()
+    status, findings = doctor()
     tried = ["GPU", "compiler", "4-bit weights", *(f"{name} attention" for name in BACKENDS)]
-    assert (status, [found[name] for name in tried if not found[name]["works"]]) == (0, [])
+    assert (status, [findings[name] for name in tried if not findings[name]["works"]]) == (0, [])
 
 
 @pytest.mark.parametrize(
@@ -53,15 +54,15 @@ def test_a_gpu_that_torch_cannot_use_fails_with_the_reason(
     doctor, driver, no_cuda, monkeypatch, cuda, version, visible, fault
 ):
     driver(2, version)
-    monkeypatch.setattr("finetune.cli.doctor.probes.probe", list)
-    monkeypatch.setattr("finetune.cli.doctor.lacks_shared_memory", lambda: True)
+    monkeypatch.setattr("finetune.cli.doctor.probes.probe_kernels", list)
+    monkeypatch.setattr("finetune.cli.doctor.probes.lacks_shared_memory", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    status, found = doctor()
-    assert (status, fault in found["GPU"]["detail"]) == (1, True)
-    assert f"2 x Mock GPU, 24564 MiB; driver {version}" in found["GPU"]["detail"]
-    assert "--shm-size" in found["/dev/shm"]["cure"]
+    status, findings = doctor()
+    assert (status, fault in findings["GPU"]["detail"]) == (1, True)
+    assert f"2 x Mock GPU, 24564 MiB; driver {version}" in findings["GPU"]["detail"]
+    assert "--shm-size" in findings["/dev/shm"]["cure"]
 
 
 def test_wrong_values_and_a_cache_that_cannot_be_written_are_found(doctor, monkeypatch, no_cuda):
@@ -70,9 +71,18 @@ def test_wrong_values_and_a_cache_that_cannot_be_written_are_found(doctor, monke
     )
     Path("file").touch()
     monkeypatch.setenv("FINETUNE_CACHE", "file/cache")
-    status, found = doctor()
-    assert "wrong output" in found["sdpa attention"]["detail"]
-    assert (status, "FINETUNE_CACHE" in found["token cache"]["cure"]) == (1, True)
+    status, findings = doctor()
+    assert "wrong output" in findings["sdpa attention"]["detail"]
+    assert (status, "FINETUNE_CACHE" in findings["token cache"]["cure"]) == (1, True)
+
+
+def test_a_torch_that_does_not_import_is_reported():
+    script = "import sys; sys.modules['torch'] = None; from finetune.cli import main; exit(main())"
+    line = [sys.executable, "-c", script, "doctor", "--json"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    finding = json.loads(done.stdout)["findings"][0]
+    assert (done.returncode, finding["name"], finding["works"]) == (1, "torch", False)
+    assert list(finding) == ["name", "works", "detail", "cure", "needed"]
 
 
 def test_a_package_that_does_not_import_is_named(command, monkeypatch):
@@ -83,9 +93,9 @@ def test_a_package_that_does_not_import_is_named(command, monkeypatch):
 
 def test_a_package_outside_its_range_is_named(doctor, monkeypatch, no_cuda):
     declared = ["numpy<1", "pyyaml>=1", "absent; extra == 'gpu'"]
-    monkeypatch.setattr("finetune.cli.doctor.probes.probe", list)
+    monkeypatch.setattr("finetune.cli.doctor.probes.probe_kernels", list)
     monkeypatch.setattr("importlib.metadata.requires", lambda _: declared)
     monkeypatch.setattr("finetune.cli.doctor._version", lambda _: "2.0")
-    status, found = doctor()
-    assert (status, found["numpy"]["cure"]) == (1, "Run: pip install 'numpy<1'")
-    assert not {"pyyaml", "absent"} & found.keys()
+    status, findings = doctor()
+    assert (status, findings["numpy"]["cure"]) == (1, "Run: pip install 'numpy<1'")
+    assert not {"pyyaml", "absent"} & findings.keys()

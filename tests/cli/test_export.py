@@ -1,5 +1,3 @@
-"""`finetune export`."""
-
 import json
 import shutil
 from functools import partial
@@ -63,7 +61,7 @@ def test_the_last_checkpoint_exports_as_the_runs_own_result(cli, export, keys):
     assert names[0] == names[1]
 
 
-def test_an_unfinished_run_exports_its_newest_whole_checkpoint(cli, stopped, export):
+def test_an_unfinished_run_exports_its_newest_intact_checkpoint(cli, stopped, export):
     stopped(2, "checkpoint.every=1")
     Path("run/checkpoints/step-2/weights-0.safetensors").write_bytes(b"torn")
     status, out, err = export("run", "--to", "out", "--merge")
@@ -76,7 +74,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(cli, export, tin
     shutil.copytree(tiny, "base")
     assert cli("train", "model.name=base", "lora.rank=4")[0] == 0
     before = snapshot(".")
-    for arguments, complaint in [
+    for arguments, message in [
         (["absent", "--to", "out"], "is not a folder"),
         (["base", "--to", "out"], "holds no run"),
         (["run", "--to", "base"], "already holds something"),
@@ -88,7 +86,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(cli, export, tin
         (["run/model", "--to", "out", "--best"], "has no metrics.jsonl"),
     ]:
         status, _, err = export(*arguments)
-        assert (status, complaint in err) == (2, True), err
+        assert (status, message in err) == (2, True), err
     assert snapshot(".") == before
     status, _, err = cli("train", "model.name=run/model", "output=next")
     assert (status, "is a LoRA adapter" in err) == (2, True)
@@ -99,7 +97,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(cli, export, tin
 
 @pytest.fixture
 def overfitting(monkeypatch):
-    """The held-out loss is lowest at step 2."""
+    """Make the held-out loss lowest at step 2, and return the overrides for such a run."""
     from finetune.training.step import StepRunner
 
     losses = iter([5.0, 4.0, 3.0, 3.5, 3.7, 3.6, 3.9])
@@ -130,7 +128,7 @@ def test_a_better_step_that_was_not_kept_is_named(cli, export, overfitting):
     assert "warning: --best: the loss was lower, 3.0000, at step 2, which was not kept" in err
 
 
-def test_the_best_needs_held_out_data(cli, export):
+def test_the_best_step_needs_held_out_data(cli, export):
     status, _, err = cli("train", "data.eval_fraction=0", "checkpoint.keep_best=true")
     assert (status, "keep_best needs held-out data" in err) == (2, True)
     assert cli("train", "data.eval_fraction=0")[0] == 0
@@ -139,7 +137,7 @@ def test_the_best_needs_held_out_data(cli, export):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_half_precision_keeps_changes_of_less_than_half_a_step(cli, export, tokenizer, name, dtype):
+def test_half_precision_keeps_updates_of_less_than_half_an_ulp(cli, export, tokenizer, name, dtype):
     base = save_model(tiny_model().to(dtype), tokenizer, "base")
     assert cli("train", "model.name=base", f"train.lr={torch.finfo(dtype).eps / 1000}")[0] == 0
     assert export("run", "--to", "out", "--dtype", name)[0] == 0
@@ -189,10 +187,10 @@ def test_the_card_has_the_run_s_figures_and_no_folder_or_markup_of_the_user_s(cl
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "message"),
     [("{", "is damaged"), ('{"version": 1}', "is damaged"), ('{"version": 3}', "newer version")],
 )
-def test_a_result_s_record_that_cannot_be_read_is_named(export, tiny, content, complaint):
+def test_a_finetune_json_that_cannot_be_read_is_named(export, tiny, content, message):
     (shutil.copytree(tiny, Path("model")) / "finetune.json").write_text(content)
     status, _, err = export("model", "--to", "out")
-    assert (status, "finetune.json" in err, complaint in err) == (2, True, True)
+    assert (status, "finetune.json" in err, message in err) == (2, True, True)

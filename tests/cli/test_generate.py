@@ -14,7 +14,7 @@ from finetune.models.generation import answer
 from tests.data.support import jsonl, train_sentencepiece, write
 from tests.support import DEVICE, load_adapted, load_stock, save_model, tiny_model
 
-LESSONS = {"red?": "three ladders", "blue?": "é € \x1b[2J ok"}
+ANSWERS = {"red?": "three ladders", "blue?": "é € \x1b[2J ok"}
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -22,10 +22,10 @@ TEMPLATE = (
 
 
 @pytest.fixture(scope="module")
-def learnt(tmp_path_factory, tiny):
-    """Runs that know `LESSONS` by heart: as bare text, and as a chat with tokens of its own."""
-    folder = tmp_path_factory.mktemp("learnt")
-    records = [{"prompt": prompt, "completion": text} for prompt, text in LESSONS.items()]
+def runs(tmp_path_factory, tiny):
+    """Train two runs that memorize `ANSWERS`: on raw text, and on chats with new special tokens."""
+    folder = tmp_path_factory.mktemp("runs")
+    records = [{"prompt": prompt, "completion": text} for prompt, text in ANSWERS.items()]
     (folder / "d.jsonl").write_text(jsonl(*records))
     (folder / "t.jinja").write_text(TEMPLATE)
     keys = [f"model.name={tiny}", f"data.train={folder}/d.jsonl", "data.eval_fraction=0"]
@@ -49,25 +49,25 @@ def greedy(model, ids, count):
 
 @pytest.mark.parametrize("form", ["raw", "chat"])
 @pytest.mark.parametrize("part", ["", "model", "checkpoints/step-60"])
-def test_it_answers_as_it_was_taught_and_stops_at_the_end_token(command, learnt, form, part):
-    status, out, err = command("generate", learnt / form / part, "--prompt=red?", "--json")
-    found = json.loads(out)
-    assert (status, found["format"], found["finished"]) == (0, form, True), err
-    assert found["answer"] == LESSONS["red?"]
-    last = json.loads((learnt / form / "samples.jsonl").read_text().splitlines()[-1])
-    assert last == {"step": 60, "prompt": "red?", "answer": found["answer"], "finished": True}
+def test_it_gives_the_trained_answer_and_stops_at_the_eos_token(command, runs, form, part):
+    status, out, err = command("generate", runs / form / part, "--prompt=red?", "--json")
+    report = json.loads(out)
+    assert (status, report["format"], report["finished"]) == (0, form, True), err
+    assert report["answer"] == ANSWERS["red?"]
+    last = json.loads((runs / form / "samples.jsonl").read_text().splitlines()[-1])
+    assert last == {"step": 60, "prompt": "red?", "answer": report["answer"], "finished": True}
 
 
-def test_it_streams_whole_characters_and_no_control_character(learnt):
+def test_it_streams_whole_characters_and_no_control_character(runs):
     pieces = []
-    found = generate(learnt / "raw", Request("blue?", None, None, 50, 0, 0), False, pieces.append)
-    assert found["answer"] == LESSONS["blue?"]
+    report = generate(runs / "raw", Request("blue?", None, None, 50, 0, 0), False, pieces.append)
+    assert report["answer"] == ANSWERS["blue?"]
     assert "".join(pieces) == "é € \\x1b[2J ok\n"
     assert len(list(filter(None, pieces))) > 5
 
 
-def test_the_base_model_answers_the_same_text_with_its_own_tokens(command, learnt, tiny, tokenizer):
-    arguments = "generate", learnt / "chat", "--prompt=red?", "--base", "--max-new-tokens=9"
+def test_the_base_model_answers_the_same_text_with_its_own_tokens(command, runs, tiny, tokenizer):
+    arguments = "generate", runs / "chat", "--prompt=red?", "--base", "--max-new-tokens=9"
     base = json.loads(command(*arguments, "--json")[1])["base"]
     ids = tokenizer("<|user|>red?<|end|><|assistant|>")["input_ids"]
     expected = tokenizer.decode(greedy(load_stock(tiny), ids, 9))
@@ -76,18 +76,18 @@ def test_the_base_model_answers_the_same_text_with_its_own_tokens(command, learn
     assert out.startswith("[fine-tuned]\nthree ladders\n[base]\n") and "cut off after 9" in err
 
 
-def test_a_prompt_can_come_from_standard_input(command, learnt, monkeypatch):
+def test_a_prompt_can_come_from_standard_input(command, runs, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfred?\r\n")))
-    assert command("generate", learnt / "raw", "--prompt", "-")[:2] == (0, "three ladders\n")
+    assert command("generate", runs / "raw", "--prompt", "-")[:2] == (0, "three ladders\n")
 
 
-def test_an_answer_survives_a_terminal_without_its_characters(learnt, monkeypatch):
+def test_an_answer_survives_a_terminal_without_its_characters(runs, monkeypatch):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
-    assert main(["generate", str(learnt / "raw"), "--prompt=blue?"]) == 0
+    assert main(["generate", str(runs / "raw"), "--prompt=blue?"]) == 0
     assert written.getvalue().startswith(rb"\xe9 \u20ac")
 
 
-def test_a_temperature_samples_by_the_seed(command, tiny):
+def test_sampling_with_a_temperature_follows_the_seed(command, tiny):
     def sampled(seed):
         options = "--temperature=1", f"--seed={seed}", "--max-new-tokens=8"
         return command("generate", tiny, "--prompt=red?", *options)[1]
@@ -96,14 +96,16 @@ def test_a_temperature_samples_by_the_seed(command, tiny):
 
 
 def test_a_model_s_own_template_and_sampling_do_not_override_how_it_was_trained(cli, command, tiny):
-    own = AutoTokenizer.from_pretrained(tiny, chat_template=TEMPLATE)
+    tokenizer = AutoTokenizer.from_pretrained(tiny, chat_template=TEMPLATE)
     model = tiny_model()
     model.generation_config.update(do_sample=True, repetition_penalty=5.0)
-    save_model(model, own, "instruct")
+    save_model(model, tokenizer, "instruct")
     assert cli("train", "model.name=instruct")[0] == 0
-    found = json.loads(command("generate", "run", "--prompt=a", "--max-new-tokens=30", "--json")[1])
-    expected = greedy(load_stock("run/model"), own("a")["input_ids"], 30)
-    assert (found["format"], found["answer"]) == ("raw", own.decode(expected))
+    report = json.loads(
+        command("generate", "run", "--prompt=a", "--max-new-tokens=30", "--json")[1]
+    )
+    expected = greedy(load_stock("run/model"), tokenizer("a")["input_ids"], 30)
+    assert (report["format"], report["answer"]) == ("raw", tokenizer.decode(expected))
     assert "as the tokenizer has a template" in command("generate", "instruct", "--prompt=a")[2]
 
 
@@ -136,9 +138,9 @@ def test_an_adapter_answers_on_the_weights_that_it_was_trained_on(
 
 
 @pytest.mark.gpu
-def test_a_model_that_has_no_room_on_the_gpu_answers_from_the_host(command, learnt, monkeypatch):
+def test_a_model_too_large_for_the_gpu_is_streamed_from_the_host(command, runs, monkeypatch):
     monkeypatch.setattr("finetune.cli.generate.available_bytes", lambda _: 1)
-    status, out, err = command("generate", learnt / "chat", "--prompt=red?")
+    status, out, err = command("generate", runs / "chat", "--prompt=red?")
     assert (status, out, "a block at a time" in err) == (0, "three ladders\n", True)
 
 
@@ -157,7 +159,7 @@ def test_a_prompt_has_the_tokens_that_training_put_before_its_answer(cli, form):
     assert ids.count(tokenizer.bos_token_id) == 1
 
 
-def test_an_answer_ends_with_the_model_s_positions(tokenizer):
+def test_an_answer_stops_at_max_position_embeddings(tokenizer):
     model = tiny_model("gpt2", max_position_embeddings=16)
     assert answer(model, tokenizer, [5] * 10, torch.device("cpu"), 100, set())[1:] == (6, False)
 

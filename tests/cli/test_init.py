@@ -11,7 +11,7 @@ from tests.support import SAMPLE, save_model, tiny_model
 
 @pytest.fixture
 def init(command, tiny, orders):
-    return lambda *more: command("init", "--model", tiny, "--data", orders, *more)
+    return lambda *arguments: command("init", "--model", tiny, "--data", orders, *arguments)
 
 
 def test_the_config_trains_as_it_says_and_every_key_has_a_comment(init, command):
@@ -25,7 +25,7 @@ def test_the_config_trains_as_it_says_and_every_key_has_a_comment(init, command)
     assert Path("runs/finetune/model").is_dir()
 
 
-def test_rows_and_batches_suit_the_model_and_the_data(init, tokenizer):
+def test_max_length_and_batch_size_suit_the_model_and_the_data(init, tokenizer):
     save_model(tiny_model(max_position_embeddings=512), tokenizer, "short")
     assert init("--to=small.yaml")[0] == 0
     assert init("--to=large.yaml", "--model=short", f"--data={SAMPLE}")[0] == 0
@@ -34,7 +34,7 @@ def test_rows_and_batches_suit_the_model_and_the_data(init, tokenizer):
     assert (large.data.max_length, large.train.batch_size > 1) == (512, True)
 
 
-def test_what_the_user_names_is_kept_as_text(init, orders):
+def test_the_user_s_values_survive_the_round_trip_through_yaml(init, orders):
     name = "no: #1 'é'.jsonl"
     shutil.copy(orders, name)
     prompts = ["a: b\n# c", "null", "\x85 [x]"]
@@ -46,7 +46,7 @@ def test_what_the_user_names_is_kept_as_text(init, orders):
     assert (config.data.columns.prompt, config.train.eps) == ("prompt", 1e-10)
 
 
-def test_a_model_that_does_not_fit_gets_the_saver_that_does(init, command, tokenizer):
+def test_a_model_that_does_not_fit_gets_a_memory_option_that_makes_it_fit(init, command, tokenizer):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
     config = tiny_model().config
     config.update(sizes | {"num_attention_heads": 16})
@@ -79,7 +79,7 @@ def test_a_chat_model_gets_its_prompts_in_its_template(init, tokenizer):
     tuned = copy.copy(tokenizer)
     tuned.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     save_model(tiny_model(), tuned, "tuned")
-    for name, more in {"chat": [], "completion": ["data.format=completion"]}.items():
-        assert init(f"--to={name}.yaml", "--model=tuned", *more)[0] == 0
+    for name, arguments in {"chat": [], "completion": ["data.format=completion"]}.items():
+        assert init(f"--to={name}.yaml", "--model=tuned", *arguments)[0] == 0
         assert load_config(f"{name}.yaml").data.format == name
     assert init()[0] == 0 and load_config("finetune.yaml").data.format == "auto"

@@ -1,4 +1,4 @@
-"""As much of the Hub as an upload needs, on a local port."""
+"""A mock Hub on a local port, with the endpoints that an upload needs."""
 
 import base64
 import json
@@ -17,15 +17,17 @@ class Hub:
     def answer(self, path, body):
         name = "/".join(path.removeprefix("/api/models").split("/")[1:3]).removesuffix(".git")
         if path == "/api/repos/create":
-            asked = json.loads(body)
-            name = f"{asked['organization']}/{asked['name']}"
-            self.private.setdefault(name, asked.get("private") or asked["visibility"] == "private")
+            request = json.loads(body)
+            name = f"{request['organization']}/{request['name']}"
+            self.private.setdefault(
+                name, request.get("private") or request["visibility"] == "private"
+            )
             return {"url": f"{self.address}/{name}"}
         if "/preupload/" in path:
             modes = {True: "lfs", False: "regular"}
             paths = [file["path"] for file in json.loads(body)["files"]]
-            ways = [{"path": p, "uploadMode": modes[p.endswith("safetensors")]} for p in paths]
-            return {"files": [way | {"shouldIgnore": False} for way in ways]}
+            files = [{"path": p, "uploadMode": modes[p.endswith("safetensors")]} for p in paths]
+            return {"files": [way | {"shouldIgnore": False} for way in files]}
         if path.endswith("/batch"):
             return {"objects": [o | self._upload(o["oid"]) for o in json.loads(body)["objects"]]}
         if path.startswith("/large/"):

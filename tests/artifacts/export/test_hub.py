@@ -35,7 +35,7 @@ def test_nothing_becomes_public_unasked(hub, command):
     assert hub.private["a/c"] is False and hub.files
 
 
-def test_a_failed_upload_keeps_the_export_and_says_how_to_go_on(hub, command, monkeypatch):
+def test_a_failed_upload_keeps_the_export_and_says_how_to_retry(hub, command, monkeypatch):
     hub.is_down = True
     status, _, err = command("export", "run", "--to=my out", "--push=a/b")
     assert (status, Path("my out/model.safetensors").exists()) == (1, True)

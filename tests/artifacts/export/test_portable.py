@@ -1,4 +1,4 @@
-"""Exports in transformers 4, which `make test` installs beside the environment."""
+"""Exports must load in transformers 4 too, which `make test` installs beside the environment."""
 
 import copy
 import json
@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 from tests.data.support import train_sentencepiece
 from tests.support import PYTHIA, save_model, tiny_model
 
-READ = """
+LOAD_SCRIPT = """
 import sys, torch, transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
-found = {"version": transformers.__version__}
+outputs = {"version": transformers.__version__}
 for folder in folders:
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype="auto", attn_implementation="eager", output_loading_info=True
@@ -31,7 +31,7 @@ for folder in folders:
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     ids = tokenizer(text * 3)["input_ids"]
     logits = model.float()(torch.tensor([ids])).logits.detach()
-    found[folder] = logits, ids, dtype, model.generation_config.eos_token_id
+    outputs[folder] = logits, ids, dtype, model.generation_config.eos_token_id
 """
 LLAMA_3 = {
     "rope_type": "llama3",
@@ -41,9 +41,9 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-GROUPED = {"num_key_value_heads": 1}
+GQA = {"num_key_value_heads": 1}
 LAYER_TYPES = ["sliding_attention", "full_attention"]
-ALTERNATING = GROUPED | {"layer_types": LAYER_TYPES, "sliding_window": 8}
+ALTERNATING = GQA | {"layer_types": LAYER_TYPES, "sliding_window": 8}
 GEMMA_3 = ALTERNATING | {
     "head_dim": 32,
     "rope_parameters": {
@@ -53,9 +53,9 @@ GEMMA_3 = ALTERNATING | {
 }
 MODELS = {
     "gpt_neox": {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}},
-    "llama": GROUPED | {"rope_parameters": LLAMA_3, "tie_word_embeddings": True},
-    "mistral": GROUPED | {"sliding_window": 8},
-    "qwen3": GROUPED | {"rope_parameters": {"rope_theta": 50.0}},
+    "llama": GQA | {"rope_parameters": LLAMA_3, "tie_word_embeddings": True},
+    "mistral": GQA | {"sliding_window": 8},
+    "qwen3": GQA | {"rope_parameters": {"rope_theta": 50.0}},
     "gptj": {"rotary_dim": 8},
     "gemma3_text": GEMMA_3,
     "olmo3": ALTERNATING | {"rope_parameters": {t: {"rope_theta": 50.0} for t in LAYER_TYPES}},
@@ -120,10 +120,10 @@ def test_every_export_has_the_base_model_s_other_files(cli, command, tokenizer, 
 @pytest.mark.skipif("OLD_READER" not in os.environ, reason="`make test` installs transformers 4")
 def test_transformers_4_and_5_read_the_same_tokens_and_logits(cli, command, tokenizer):
     runs = {PYTHIA: ["data.special_tokens=<|end|>"], "gptj": ["lora.rank=4"]}
-    for kind, changes in MODELS.items():
-        own = train_sentencepiece() if kind == "llama" else tokenizer
-        save_model(tiny_model(kind, **copy.deepcopy(changes)), own, kind)
-        runs.setdefault(kind, ["data.special_tokens=<|end|>"])
+    for model_type, changes in MODELS.items():
+        model_tokenizer = train_sentencepiece() if model_type == "llama" else tokenizer
+        save_model(tiny_model(model_type, **copy.deepcopy(changes)), model_tokenizer, model_type)
+        runs.setdefault(model_type, ["data.special_tokens=<|end|>"])
     save_multimodal(tokenizer, "gemma3")
     save_with_old_keys(tokenizer, "phi3")
     runs |= {"gemma3": [], "phi3": []}
@@ -135,11 +135,11 @@ def test_transformers_4_and_5_read_the_same_tokens_and_logits(cli, command, toke
         dtype = "bf16" if name == "mistral" else "fp32"
         assert command("export", run, "--merge", f"--dtype={dtype}", f"--to={run}-out")[0] == 0
         folders += [f"{run}-out", *[f"{run}/model"] * (name == PYTHIA)]
-    script = f"folders = {folders}\n{READ}torch.save(found, 'old.pt')"
+    script = f"folders = {folders}\n{LOAD_SCRIPT}torch.save(outputs, 'old.pt')"
     environment = os.environ | {"PYTHONPATH": os.environ["OLD_READER"]}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
-    exec(READ, scope := {"folders": folders})
-    old, new = torch.load("old.pt"), scope["found"]
+    exec(LOAD_SCRIPT, scope := {"folders": folders})
+    old, new = torch.load("old.pt"), scope["outputs"]
     assert (old["version"][0], new["version"][0]) == ("4", "5")
     for folder in folders:
         assert old[folder][1:] == new[folder][1:], folder

@@ -15,7 +15,7 @@ def stored(version):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_record_of_each_format_opens_whole(version):
+def test_a_stored_finetune_json_of_each_format_loads_every_field(version):
     shutil.copy(stored(version), "finetune.json")
     provenance = read_provenance(Path())
     assert (provenance.prompt_format, provenance.base.name) == ("chat", "EleutherAI/pythia-14m")
@@ -25,7 +25,7 @@ def test_a_stored_record_of_each_format_opens_whole(version):
     )
 
 
-def test_the_record_of_a_run_with_very_many_evaluations_opens():
+def test_a_finetune_json_with_very_many_evaluations_loads():
     shutil.copy(stored(2), "finetune.json")
     history = History([{"step": step, "eval/loss": 1 / (step + 3)} for step in range(50_000)])
     write_labels(read_provenance(Path()).at(history), Path())

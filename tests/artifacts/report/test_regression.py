@@ -1,4 +1,4 @@
-"""A model that got worse is called worse."""
+"""A run whose model got worse says so, and gives advice."""
 
 import json
 import math
@@ -27,14 +27,14 @@ from tests.support import read_page
         ("train/loss", [3.0], None, None),
     ],
 )
-def test_the_verdict(key, losses, got_worse, advice):
-    found = find_regression(History([{"step": i, key: loss} for i, loss in enumerate(losses)]))
-    assert (found and found.got_worse) == got_worse
-    assert not found or advice in found.advice
+def test_a_loss_curve_gets_the_right_verdict_and_advice(key, losses, got_worse, advice):
+    regression = find_regression(History([{"step": i, key: loss} for i, loss in enumerate(losses)]))
+    assert (regression and regression.got_worse) == got_worse
+    assert not regression or advice in regression.advice
 
 
 @pytest.mark.parametrize("held_out", [0.2, 0])
-def test_the_summary_the_log_the_report_and_the_card_say_so(cli, held_out):
+def test_the_summary_log_report_and_card_all_warn_of_a_worse_model(cli, held_out):
     keys = "train.lr=5", f"data.eval_fraction={held_out}", "parity.every=0"
     status, out, err = cli("train", *keys)
     assert status == 0

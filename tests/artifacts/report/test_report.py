@@ -24,7 +24,7 @@ def test_a_run_s_report_has_its_figures_and_choices_and_needs_no_other_file(cli)
     assert not page.tags & {"script", "link", "img", "iframe"}
 
 
-def test_a_user_s_text_stays_text(cli, orders):
+def test_markup_in_a_user_s_text_is_escaped(cli, orders):
     name = "<script>alert(1)<script> & {{ 7 * 7 }} $x^$ é"
     shutil.copy(orders, f"{name}.jsonl")
     assert cli("train", f"data.train={name}.jsonl", f"output={name}", "parity.every=0")[0] == 0
