@@ -1,1 +1,1 @@
-"""The update of the weights."""
+"""The optimizers, the learning-rate schedule and the fp16 loss scale."""

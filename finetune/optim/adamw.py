@@ -1,4 +1,4 @@
-"""The optimizer that a config asks for, and the learning-rate schedule."""
+"""Build and step the AdamW optimizer, and compute the learning-rate schedule."""
 
 import math
 from collections.abc import Iterable
@@ -15,8 +15,9 @@ from finetune.utils.device import synchronize
 
 
 def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
-    """Weight decay is for matrices. Biases and norms have none, nor have an adapter's token rows:
-    decay would pull them away from the frozen rows, which may all share a large offset.
+    """Build AdamW with weight decay on matrices only, not on biases, norms or LoRA's token rows.
+
+    Decay would pull token rows away from the frozen rows, which may all share a large offset.
     """
     weights, train = [w for w in model.parameters() if w.requires_grad], config.train
     rows = {w for name, w in model.named_parameters() if name.endswith(token_rows.PARAMETER)}
@@ -32,22 +33,22 @@ def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, train.lr, train.betas, train.eps, fused=True)
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = lr
 
 
-def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
-    """Update with the gradients over `divisor`. Both tensors are scalars on the device."""
+def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, grad_scale: Tensor) -> None:
+    """Step on the gradients divided by `grad_scale`, unless `skip`. Both are device scalars."""
     if isinstance(optimizer, LowMemoryAdamW):
         if not skip.item():
             weights = (w for group in optimizer.param_groups for w in group["params"])
             for grads in by_dtype(w.grad for w in weights if w.grad is not None):
-                torch._foreach_div_(grads, divisor)
+                torch._foreach_div_(grads, grad_scale)
             optimizer.step()
         return
-    # The fused kernel reads these itself, as it does for GradScaler.
-    vars(optimizer).update(grad_scale=divisor, found_inf=skip.float())
+    # Fused AdamW reads these two attributes on the device, as it does under GradScaler.
+    vars(optimizer).update(grad_scale=grad_scale, found_inf=skip.float())
     try:
         optimizer.step()
     finally:
@@ -55,7 +56,7 @@ def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, divisor: Tensor)
 
 
 def by_dtype(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
-    """What this process holds of them. One kernel serves a list only if it has one dtype."""
+    """Group this rank's shards of `tensors` by dtype, as a foreach kernel takes only one."""
     lists: dict[torch.dtype, list[Tensor]] = {}
     for tensor in tensors:
         lists.setdefault(tensor.dtype, []).append(local(tensor))
@@ -63,7 +64,7 @@ def by_dtype(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
 
 
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:
-    """Make a new optimizer's gradients and moments now, through a step that moves nothing."""
+    """Allocate a new optimizer's gradients and moments, by a step at a learning rate of 0."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for weight in weights:
         weight.grad = torch.zeros_like(weight)
@@ -84,9 +85,9 @@ def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
 
 
 def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
-    """The rate of `step`, counted from 1. Neither the first nor the last step has a rate of 0."""
+    """Return the learning rate of `step`, counted from 1. Neither the first nor the last is 0."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
-    shapes = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
-    return config.lr * shapes.get(config.schedule, 1.0)
+    decay = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
+    return config.lr * decay.get(config.schedule, 1.0)

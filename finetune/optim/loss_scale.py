@@ -1,4 +1,4 @@
-"""The factor that keeps fp16 gradients in range."""
+"""Dynamic loss scaling, which keeps fp16 gradients in range."""
 
 import logging
 from collections.abc import Iterator
@@ -6,18 +6,17 @@ from dataclasses import dataclass
 
 log = logging.getLogger(__name__)
 
-SMALLEST, LARGEST = 2.0**-10, 2.0**10
+MIN_SCALE, MAX_SCALE = 2.0**-10, 2.0**10
 BACKOFF = 4
 STEPS_TO_GROW = 500
 
 
 @dataclass
 class LossScale:
-    """It multiplies the summed loss, so a token's gradients are as large in a check of a few
-    rows as in a whole step.
+    """The factor on the summed loss, so a token's gradients do not depend on the batch size.
 
-    An overflow repeats the step at a smaller scale. Skipping it, as GradScaler does, would take
-    the run off the path of one in fp32.
+    An overflow repeats the step at a smaller scale. Skipping the step, as GradScaler does, would
+    make the run diverge from the same run in fp32.
     """
 
     value: float = 1.0
@@ -25,12 +24,12 @@ class LossScale:
 
     def attempts(self) -> Iterator[float]:
         scale = self.value
-        while scale >= SMALLEST:
+        while scale >= MIN_SCALE:
             yield scale
             scale /= BACKOFF
 
     def accept(self, scale: float) -> None:
-        """A step was taken at `scale`."""
+        """Record that a step succeeded at `scale`, and double it after STEPS_TO_GROW such steps."""
         if scale < self.value:
             log.info(
                 "loss scale: fp16 overflowed at %g; the step was repeated at %g", self.value, scale
@@ -38,4 +37,4 @@ class LossScale:
         self.clean_steps = self.clean_steps + 1 if scale == self.value else 0
         self.value = scale
         if self.clean_steps == STEPS_TO_GROW:
-            self.value, self.clean_steps = min(2 * scale, LARGEST), 0
+            self.value, self.clean_steps = min(2 * scale, MAX_SCALE), 0

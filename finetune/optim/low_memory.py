@@ -1,4 +1,4 @@
-"""AdamW for matrices in bf16, and for moments in bf16, in 8 bits or in host memory."""
+"""AdamW for bf16 weights, and for moments that are bf16, 8-bit or offloaded to the CPU."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,13 +22,13 @@ MOMENT_DTYPES = {
     "bf16": (torch.bfloat16, torch.bfloat16),
     "8bit": (torch.int8, torch.uint8),
 }
-# Weights updated at once. Uncompiled, each has a dozen fp32 temporaries.
+# How many elements are updated at once. Uncompiled, each needs a dozen fp32 temporaries.
 COMPILED_CHUNK, GPU_CHUNK, CPU_CHUNK = 2**24, 2**22, 2**17
 OFFLOADED_CHUNK = 2**22
 
 
 class LowMemoryAdamW(torch.optim.Optimizer):
-    """Biases and norms are few, and keep fp32 moments on the device."""
+    """Updates matrices chunk by chunk. Biases and norms are small, and keep fp32 device moments."""
 
     def __init__(
         self,
@@ -39,111 +39,112 @@ class LowMemoryAdamW(torch.optim.Optimizer):
         compiled: bool,
     ) -> None:
         super().__init__(groups, {"lr": config.lr})
-        self._config, self._moments = config, moments
+        self._config, self._moment_format = config, moments
         self._device = device = groups[0]["params"][0].device
         self._host = HostArena(device) if offload else None
         self._compiled = compiled
         self._update: Callable[..., None] = update
-        self._chunk = GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
+        self._chunk_size = GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
         if compiled:
             self._update = torch.compile(update, fullgraph=True, dynamic=False)
-            self._chunk = OFFLOADED_CHUNK if offload else COMPILED_CHUNK
+            self._chunk_size = OFFLOADED_CHUNK if offload else COMPILED_CHUNK
         # While one chunk's moments go back to the host, the next one's come from it.
         overlaps = offload and device.type == "cuda"
         self._streams = [torch.cuda.Stream(device) for _ in range(2 * overlaps)]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for number, group in enumerate(self.param_groups):
+        for group_id, group in enumerate(self.param_groups):
             weights = [weight for weight in group["params"] if weight.grad is not None]
             self._allocate([weight for weight in weights if not self.state[weight]])
             for weight in weights:
                 self.state[weight]["step"] += 1
             if vectors := [weight for weight in weights if weight.ndim <= 1]:
-                self._fused(
-                    [[local(w), local(w.grad), *self._held(w)] for w in vectors],
+                self._step_fused(
+                    [[local(w), local(w.grad), *self._moments_of(w)] for w in vectors],
                     [int(self.state[w]["step"]) for w in vectors],
                     group,
                 )
-            self._step_matrices([w for w in weights if w.ndim > 1], group, number)
+            self._step_matrices([w for w in weights if w.ndim > 1], group, group_id)
 
-    def _held(self, weight: Tensor) -> list[Tensor]:
+    def _moments_of(self, weight: Tensor) -> list[Tensor]:
         state = self.state[weight]
         return [state[key] for key in (*MOMENTS, *SCALES) if key in state]
 
     def _allocate(self, weights: list[Tensor]) -> None:
-        hosted = []
+        offloaded = []
         for weight in weights:
             state, shape = self.state[weight], local(weight).shape
-            kind = self._moments if weight.ndim > 1 else "fp32"
-            forms = {k: (shape, t) for k, t in zip(MOMENTS, MOMENT_DTYPES[kind], strict=True)}
+            kind = self._moment_format if weight.ndim > 1 else "fp32"
+            specs = {k: (shape, t) for k, t in zip(MOMENTS, MOMENT_DTYPES[kind], strict=True)}
             if kind == "8bit":
                 blocks = torch.Size([*shape[:-1], shape[-1] // block_size(shape[-1])])
-                forms |= dict.fromkeys(SCALES, (blocks, torch.float32))
+                specs |= dict.fromkeys(SCALES, (blocks, torch.float32))
             state["step"] = torch.zeros(())
-            for key, (size, dtype) in forms.items():
+            for key, (size, dtype) in specs.items():
                 if self._host and weight.ndim > 1:
-                    hosted.append((state, key, torch.empty(size, dtype=dtype, device="meta")))
+                    offloaded.append((state, key, torch.empty(size, dtype=dtype, device="meta")))
                 else:
                     state[key] = torch.zeros(size, dtype=dtype, device=self._device)
-        if self._host and hosted:
-            made = self._host.zeros_like([form for _, _, form in hosted], "memory.offload")
-            for (state, key, _), zeros in zip(hosted, made, strict=True):
+        if self._host and offloaded:
+            buffers = self._host.zeros_like([meta for _, _, meta in offloaded], "memory.offload")
+            for (state, key, _), zeros in zip(offloaded, buffers, strict=True):
                 state[key] = zeros
 
-    def _step_matrices(self, weights: list[Tensor], group: dict[str, Any], number: int) -> None:
-        counts = [int(self.state[weight]["step"]) for weight in weights]
-        factors = {count: self._factors(count, group) for count in set(counts)}
+    def _step_matrices(self, weights: list[Tensor], group: dict[str, Any], group_id: int) -> None:
+        steps = [int(self.state[weight]["step"]) for weight in weights]
+        factors = {step: self._factors(step, group) for step in set(steps)}
         for stream in self._streams:
             stream.wait_stream(torch.cuda.current_stream(self._device))
         streams: Iterator[Any] = cycle(self._streams or [None])
-        for index, (weight, count) in enumerate(zip(weights, counts, strict=True)):
-            seeds = np.random.SeedSequence([self._config.seed, count, number, index])
-            key = int(seeds.generate_state(1)[0])
+        for index, (weight, step) in enumerate(zip(weights, steps, strict=True)):
+            seeds = np.random.SeedSequence([self._config.seed, step, group_id, index])
+            seed = int(seeds.generate_state(1)[0])
             for start, (values, grad, *stored) in self._chunks(weight):
                 with torch.cuda.StreamContext(next(streams)):
                     moments = [
-                        part.to(self._device, non_blocking=True, copy=bool(self._host))
-                        for part in stored
+                        x.to(self._device, non_blocking=True, copy=bool(self._host)) for x in stored
                     ]
                     if values.dtype == moments[0].dtype == torch.float32:
-                        self._fused([[values, grad, *moments]], [count], group)
+                        self._step_fused([[values, grad, *moments]], [step], group)
                     else:
-                        self._rounded([values, grad, *moments], factors[count], key + start)
-                    for part, fresh in zip(stored, moments if self._host else (), strict=False):
-                        part.copy_(fresh, non_blocking=True)
+                        self._step_rounded([values, grad, *moments], factors[step], seed + start)
+                    for x, updated in zip(stored, moments if self._host else (), strict=False):
+                        x.copy_(updated, non_blocking=True)
                     del moments
         for stream in self._streams:
             torch.cuda.current_stream(self._device).wait_stream(stream)
 
     def _chunks(self, weight: Any) -> Iterator[tuple[int, list[Tensor]]]:
-        """The index of each one's first weight, and its weights, gradients and moments."""
+        """Yield each chunk's flat offset, and its weight, grad and moments with a block per row."""
         block = block_size(weight.shape[-1])
-        count, each = local(weight).numel() // block, max(self._chunk // block, 1)
-        parts = [local(weight), local(weight.grad), *self._held(weight)]
-        for first in range(0, count, each):
-            yield first * block, [p.view(count, -1)[first : first + each].detach() for p in parts]
+        blocks, stride = local(weight).numel() // block, max(self._chunk_size // block, 1)
+        parts = [local(weight), local(weight.grad), *self._moments_of(weight)]
+        for i in range(0, blocks, stride):
+            yield i * block, [p.view(blocks, -1)[i : i + stride].detach() for p in parts]
 
-    def _factors(self, count: int, group: dict[str, Any]) -> Tensor:
-        rate, (first, second) = group["lr"], self._config.betas
-        left = 1 - rate * group["weight_decay"]
-        values = [left, rate / (1 - first**count), math.sqrt(1 - second**count)]
+    def _factors(self, step: int, group: dict[str, Any]) -> Tensor:
+        lr, (beta1, beta2) = group["lr"], self._config.betas
+        decay = 1 - lr * group["weight_decay"]
+        values = [decay, lr / (1 - beta1**step), math.sqrt(1 - beta2**step)]
         return torch.tensor(values, device=self._device)
 
-    def _rounded(self, parts: list[Tensor], factors: Tensor, key: int) -> None:
+    def _step_rounded(self, chunk: list[Tensor], factors: Tensor, seed: int) -> None:
         if self._compiled:
-            for part in parts:
-                torch._dynamo.maybe_mark_dynamic(part, 0)
-        wrapped = torch.full((), key % 2**32 - 2**31, dtype=torch.int32, device=self._device)
+            for x in chunk:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        seed32 = torch.full((), seed % 2**32 - 2**31, dtype=torch.int32, device=self._device)
         config = self._config
-        self._update(parts[0], parts[1], parts[2:], factors, wrapped, config.betas, config.eps)
+        self._update(chunk[0], chunk[1], chunk[2:], factors, seed32, config.betas, config.eps)
 
-    def _fused(self, parts: list[list[Tensor]], counts: list[int], group: dict[str, Any]) -> None:
-        """torch's own update, so that offloading alone changes no bit."""
-        weights, grads, firsts, seconds = map(list, zip(*parts, strict=True))
-        earlier = [torch.full((), count - 1.0, device=self._device) for count in counts]
+    def _step_fused(
+        self, chunks: list[list[Tensor]], steps: list[int], group: dict[str, Any]
+    ) -> None:
+        """Run torch's fused AdamW on [weight, grad, *moments], so offloading changes no bit."""
+        weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*chunks, strict=True))
+        previous_steps = [torch.full((), step - 1.0, device=self._device) for step in steps]
         adamw(
-            *(weights, grads, firsts, seconds, [], earlier),
+            *(weights, grads, exp_avgs, exp_avg_sqs, [], previous_steps),
             fused=True,
             amsgrad=False,
             maximize=False,

@@ -13,7 +13,7 @@ from tests.support import DEVICE, tiny_model
     "compiled", [False, *(pytest.param(value, marks=pytest.mark.gpu) for value in (False, True))]
 )
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_an_adapter_far_under_the_outputs_rounding_still_counts(has_bias, compiled):
+def test_a_lora_update_far_below_one_ulp_of_the_output_still_counts(has_bias, compiled):
     model = tiny_model(attention_bias=has_bias)
     store(model, torch.bfloat16)
     add_adapters(model, LoraConfig(rank=4), seed=0)
@@ -21,10 +21,10 @@ def test_an_adapter_far_under_the_outputs_rounding_still_counts(has_bias, compil
     inputs = torch.randn(2, 4096, 64, device=DEVICE)
     project = Projection([layer], Matmul(torch.bfloat16)).__call__
     run = torch.compile(project, fullgraph=True) if compiled else project
-    down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+    lora_A, lora_B = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
     with torch.no_grad(), emulate_if_missing(torch.bfloat16, DEVICE):
         before = run(inputs).float()
-        up.normal_(std=1e-4)
+        lora_B.normal_(std=1e-4)
         change = run(inputs).float() - before
-        exact = inputs @ down.T @ up.T * layer.scaling[ADAPTER]
+        exact = inputs @ lora_A.T @ lora_B.T * layer.scaling[ADAPTER]
     assert ((change * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.03)

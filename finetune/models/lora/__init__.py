@@ -1,10 +1,10 @@
-"""LoRA: peft's layers in a frozen stock model, and what is trained beside them."""
+"""Add LoRA adapters (PEFT's layers) to a frozen HF model, and save, load and merge them."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,32 +13,20 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from finetune.config.schema import LoraConfig
-from finetune.models.lora import token_rows
+from finetune.models.lora import peft_format, token_rows
 from finetune.models.lora.also_train import also_trained, keep_in_fp32, matches, weights_of
-from finetune.models.lora.peft_format import (
-    ADAPTER,
-    ADAPTER_WEIGHTS,
-    is_tied,
-    peft_ties_rows,
-    rows_needed,
-    saved_names,
-    token_layers,
-    unwrap,
-)
+from finetune.models.lora.peft_format import ADAPTER, ADAPTER_WEIGHTS, is_tied
 from finetune.models.lora.token_rows import TrainedToken
 from finetune.models.storage import TRAINED_IN_FULL, block_linears
 from finetune.models.vocabulary import add_tokens, resize_vocabulary
 from finetune.utils.errors import InputError
 from finetune.utils.text import listing
 
-if TYPE_CHECKING:
-    import peft
-
 ADAPTER_CONFIG = "adapter_config.json"
 
 
 def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
-    """The layers that get an adapter, by their paths."""
+    """Return the linear layers that get an adapter, by module path."""
     layers = block_linears(model)
     if config.rank and not layers:
         raise InputError(
@@ -65,36 +53,19 @@ def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
             "lora.also_train: it leaves no layer for an adapter. Name fewer modules, or leave it "
             "out and set lora.rank=0 to train the whole model."
         ).shared()
-    wanted = config.targets or names
-    return {path: m for path, m in frozen.items() if any(matches(path, n) for n in wanted)}
+    requested = config.targets or names
+    return {path: m for path, m in frozen.items() if any(matches(path, n) for n in requested)}
 
 
 def features(layer: Any) -> tuple[int, int]:
-    """A stock layer's inputs and outputs."""
+    """Return (in_features, out_features) of an nn.Linear or of transformers' Conv1D."""
     if isinstance(layer, Conv1D):
         return layer.nx, layer.nf
     return layer.in_features, layer.out_features
 
 
-def _peft_config(
-    model: PreTrainedModel, layers: dict[str, Any], config: LoraConfig
-) -> "peft.LoraConfig":
-    import peft
-
-    names = {path.rpartition(".")[2] for path in layers}
-    named = {path for path, _ in model.named_modules() if path.rpartition(".")[2] in names}
-    return peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.rank,
-        lora_alpha=config.alpha or 2 * config.rank,
-        lora_dropout=config.dropout,
-        target_modules=sorted(names if named == layers.keys() else layers),
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-    )
-
-
 def set_trained_tokens(model: PreTrainedModel, tokens: list[TrainedToken]) -> None:
-    """Note on the model the tokens whose rows `add_adapters` is to make trainable."""
+    """Record on the model the tokens whose rows `add_adapters` is to make trainable."""
     model.trained_tokens = tokens
 
 
@@ -103,33 +74,41 @@ def trained_tokens(model: PreTrainedModel) -> list[TrainedToken]:
 
 
 def frozen_token_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
-    """Return the embedding and then the LM head, by path, but for those of `lora.also_train`."""
+    """Return the embedding and the lm_head by path, unless `lora.also_train` trains them."""
     in_full = weights_of(also_trained(model, config).values())
-    layers = token_layers(model)
+    layers = peft_format.token_layers(model)
     return {path: layer for path, layer in layers.items() if layer.weight not in in_full}
 
 
 def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
-    """Freeze the model, but for `lora.also_train`, and add the adapters and the token rows.
+    """Freeze the model, except for `lora.also_train`, and add fp32 adapters and token rows.
 
-    All are fp32. The adapters start as peft's do, from `seed` alone: A uniform, and B zero. The
-    rows of the `trained_tokens` start as those that they replace.
+    As in PEFT, lora_A starts uniform and lora_B zero, but they depend on `seed` alone. The rows of
+    the `trained_tokens` start as copies of the frozen rows that they replace.
     """
     import peft
 
-    layers, random = targets(model, config), torch.Generator().manual_seed(seed)
+    layers, generator = targets(model, config), torch.Generator().manual_seed(seed)
     in_full, frozen = also_trained(model, config), frozen_token_layers(model, config)
+    names = {path.rpartition(".")[2] for path in layers}
+    named = {path for path, _ in model.named_modules() if path.rpartition(".")[2] in names}
+    peft_config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        lora_dropout=config.dropout,
+        target_modules=sorted(names if named == layers.keys() else layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
     with torch.random.fork_rng([]):
-        peft.inject_adapter_in_model(
-            _peft_config(model, layers, config), model, low_cpu_mem_usage=True
-        )
+        peft.inject_adapter_in_model(peft_config, model, low_cpu_mem_usage=True)
     model.requires_grad_(False)
     for path, base in layers.items():
-        (inputs, outputs), layer = features(base), model.get_submodule(path)
-        bound = 1 / math.sqrt(inputs)
-        down = torch.empty(config.rank, inputs).uniform_(-bound, bound, generator=random)
-        layer.lora_A[ADAPTER].weight = nn.Parameter(down)
-        layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(outputs, config.rank))
+        (in_features, out_features), layer = features(base), model.get_submodule(path)
+        bound = 1 / math.sqrt(in_features)
+        lora_A = torch.empty(config.rank, in_features).uniform_(-bound, bound, generator=generator)
+        layer.lora_A[ADAPTER].weight = nn.Parameter(lora_A)
+        layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(out_features, config.rank))
     if in_full:
         _unfreeze(model, in_full)
     if frozen and (ids := [token["id"] for token in trained_tokens(model)]):
@@ -142,20 +121,20 @@ def _unfreeze(model: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
     keep_in_fp32(modules.values())
     for module in modules.values():
         module.requires_grad_()
-    saved, head = model.peft_config[ADAPTER], model.get_output_embeddings()
-    saved.modules_to_save = list(modules)
-    # PEFT can tie only a head that has a usual name and no bias. Otherwise it loads equal copies.
-    can_tie = head.bias is None and any(name in modules for name in EMBEDDING_LAYER_NAMES)
-    saved.ensure_weight_tying = is_tied(model) and head.weight.requires_grad and can_tie
+    peft_config, lm_head = model.peft_config[ADAPTER], model.get_output_embeddings()
+    peft_config.modules_to_save = list(modules)
+    # PEFT can tie only an lm_head with a standard name and no bias. Else it loads equal copies.
+    can_tie = lm_head.bias is None and any(name in modules for name in EMBEDDING_LAYER_NAMES)
+    peft_config.ensure_weight_tying = is_tied(model) and lm_head.weight.requires_grad and can_tie
 
 
 def _add_token_rows(model: PreTrainedModel, layers: dict[str, Any], ids: list[int]) -> None:
-    shared, values = is_tied(model) or peft_ties_rows(model), None
+    shared, values = is_tied(model) or peft_format.peft_ties_rows(model), None
     for layer in layers.values():
         if values is None or not shared:
             values = nn.Parameter(layer.weight.detach()[ids].float())
         token_rows.add_rows(layer, ids, values)
-    indices = ids if peft_ties_rows(model) else dict.fromkeys(layers, ids)
+    indices = ids if peft_format.peft_ties_rows(model) else dict.fromkeys(layers, ids)
     model.peft_config[ADAPTER].trainable_token_indices = indices
 
 
@@ -168,12 +147,12 @@ def adapter_choices(model: PreTrainedModel) -> dict[str, Any]:
 def rebuild_adapters(
     model: PreTrainedModel, config: LoraConfig, choices: Mapping[str, Any]
 ) -> None:
-    """Give `model` the trainable weights of a run that made these `choices`, to be filled in.
+    """Recreate the trainable weights of a run with these `choices`, ready to load a checkpoint.
 
-    The model may have been given the run's new tokens already, or not.
+    The model may or may not have the run's new tokens already.
     """
     tokens: list[TrainedToken] = choices.get("token_rows", [])
-    # This sets their entries in the head's bias, which is frozen and so is in no checkpoint.
+    # This sets their entries in the lm_head's bias, which is frozen and so is in no checkpoint.
     add_tokens(model, [t["id"] for t in tokens if t["reason"] == "new"], seed=0, multiple=1)
     if rows := choices.get("embedding_rows"):
         resize_vocabulary(model, rows)
@@ -184,28 +163,28 @@ def rebuild_adapters(
 def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     """Return the tensors that an adapter's file holds, or all of them if there is no adapter.
 
-    Centring changes no output, and leaves alone a head that has token rows, so the adapter fits
-    its base as that was published.
+    The adapter fits the published base model even after centring, which changes no output and skips
+    an lm_head that has token rows.
     """
     state = model.state_dict(keep_vars=True)
     if not hasattr(model, "peft_config"):
         return state
-    return {name: state[name] for name in saved_names(model)}
+    return {name: state[name] for name in peft_format.saved_names(model)}
 
 
 def save_adapter(
     model: PreTrainedModel, state: Mapping[str, Tensor], base_name: str, folder: Path
 ) -> None:
-    """Write PEFT's config and weights. `state` holds the whole tensors of `saved_weights`."""
-    config, names = model.peft_config[ADAPTER], saved_names(model)
+    """Write PEFT's config and weights. `state` holds the `saved_weights`, unsharded."""
+    config, names = model.peft_config[ADAPTER], peft_format.saved_names(model)
     replace(config, base_model_name_or_path=base_name, inference_mode=True).save_pretrained(folder)
-    # Copies, as PEFT wants a tied weight under both names, and safetensors refuses shared memory.
+    # Copy, as PEFT wants a tied weight under both names, and safetensors refuses shared memory.
     tensors = {names[name]: weight.to("cpu", copy=True) for name, weight in state.items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
 
 def load_adapter(model: PreTrainedModel, adapter: Path) -> None:
-    """Put a saved adapter into `model`, laid out as `add_adapters` does it.
+    """Load a saved adapter into `model`, in the layout that `add_adapters` makes.
 
     The embedding grows if the adapter has new tokens. What was trained keeps its fp32 values, also
     on a base in half precision.
@@ -213,14 +192,14 @@ def load_adapter(model: PreTrainedModel, adapter: Path) -> None:
     import peft
 
     config, was_tied = peft.PeftConfig.from_pretrained(str(adapter)), is_tied(model)
-    resize_vocabulary(model, rows_needed(model, config, adapter))
+    resize_vocabulary(model, peft_format.rows_needed(model, config, adapter))
     names = getattr(config, "modules_to_save", None) or ()
     keep_in_fp32(m for path, m in model.named_modules() if any(matches(path, n) for n in names))
     peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    unwrap(model)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if names and was_tied and torch.equal(embedding.weight, head.weight):
-        head.weight = embedding.weight
+    peft_format.unwrap(model)
+    embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
+    if names and was_tied and torch.equal(embedding.weight, lm_head.weight):
+        lm_head.weight = embedding.weight
     if getattr(config, "ensure_weight_tying", False):  # PEFT has rewritten these while loading
         loaded = model.peft_config[ADAPTER]
         loaded.modules_to_save, loaded.modules_to_tie = config.modules_to_save, None
@@ -228,7 +207,7 @@ def load_adapter(model: PreTrainedModel, adapter: Path) -> None:
 
 @torch.no_grad()
 def merge_adapters(model: PreTrainedModel) -> None:
-    """Put all that was trained into the model's own weights in fp32, which leaves a stock model."""
+    """Merge the adapters and token rows into the weights in fp32, which leaves a plain HF model."""
     for path, layer in list(model.float().named_modules()):
         token_rows.merge_rows(layer)
         vars(layer).pop(TRAINED_IN_FULL, None)

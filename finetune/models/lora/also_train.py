@@ -1,7 +1,7 @@
-"""`lora.also_train`: modules that are trained in full beside the adapters.
+"""Find the modules that `lora.also_train` trains in full beside the adapters.
 
-They stay the stock modules, in fp32. PEFT's `modules_to_save` wrappers, which hold a second copy of
-each, appear only when the saved adapter is loaded with PEFT.
+They stay the HF model's own modules, in fp32. PEFT's `modules_to_save` wrappers, which hold a
+second copy of each, appear only when the saved adapter is loaded with PEFT.
 """
 
 from collections.abc import Iterable
@@ -42,20 +42,20 @@ def also_trained(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Mod
     }
     named: dict[str, nn.Module] = {}
     for name in config.also_train:
-        found = {path: m for path, m in callable_modules.items() if matches(path, name)}
-        if not found:
+        matched = {path: m for path, m in callable_modules.items() if matches(path, name)}
+        if not matched:
             owners = (p for p, m in callable_modules.items() if list(m.parameters(recurse=False)))
             names = list(dict.fromkeys(path.rpartition(".")[2] for path in owners))
             raise InputError(
                 f"lora.also_train: the model has no layer with weights named {listing([name])}. "
                 f"Choose from {listing(names, len(names))}."
             ).shared()
-        named |= found
+        named |= matched
     weights = weights_of(named.values())
     chosen: dict[str, nn.Module] = {}
     for path, module in callable_modules.items():  # a parent comes before its children
-        is_wanted = path in named or not weights.isdisjoint(module.parameters(recurse=False))
-        if is_wanted and not any(path.startswith(f"{parent}.") for parent in chosen):
+        is_trained = path in named or not weights.isdisjoint(module.parameters(recurse=False))
+        if is_trained and not any(path.startswith(f"{parent}.") for parent in chosen):
             chosen[path] = module
     return chosen
 
@@ -65,9 +65,9 @@ def weights_of(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
 
 
 def keep_in_fp32(modules: Iterable[nn.Module]) -> None:
-    """Widen the modules' weights, and mark them so that they are never rounded or quantized."""
+    """Upcast the modules' weights, and mark them so that they are never rounded or quantized."""
     for module in modules:
-        for part in module.modules():
-            setattr(part, TRAINED_IN_FULL, True)
+        for submodule in module.modules():
+            setattr(submodule, TRAINED_IN_FULL, True)
         for weight in module.parameters():
             weight.data = weight.data.float()

@@ -1,7 +1,7 @@
 """Translate between our layout of an adapter's weights and PEFT's file and wrappers."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -12,15 +12,12 @@ from finetune.models.lora import token_rows
 from finetune.models.lora.also_train import keep_in_fp32
 from finetune.models.storage import is_trained_in_full
 
-if TYPE_CHECKING:
-    import peft
-
-ADAPTER = "default"
+ADAPTER = "default"  # the adapter's name in PEFT's layers
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def token_layers(model: PreTrainedModel) -> dict[str, Any]:
-    """Return the embedding and then the LM head, by path."""
+    """Return the embedding and then the lm_head, by path."""
     paths = {module: path for path, module in model.named_modules()}
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     return {paths[layer]: layer for layer in layers}
@@ -31,7 +28,7 @@ def is_tied(model: PreTrainedModel) -> bool:
 
 
 def peft_ties_rows(model: PreTrainedModel) -> bool:
-    """PEFT goes by the config, whether or not the two layers share a matrix."""
+    """Return True if PEFT ties the token rows. It reads the config, not the actual weights."""
     return bool(getattr(model.config, "tie_word_embeddings", False))
 
 
@@ -49,20 +46,22 @@ def saved_names(model: PreTrainedModel) -> dict[str, str]:
             if not (peft_ties_rows(model) and module is model.get_output_embeddings()):
                 names[name] = f"{path}.token_adapter.trainable_tokens_delta"
         elif attribute == "bias" and token_rows.rows_of(module):
-            # It is frozen, but has entries for new tokens that the published one lacks.
+            # The lm_head's bias is frozen, but has entries for new tokens that the base lacks.
             names[name] = f"{path}.token_adapter.base_layer.bias"
     return {name: f"base_model.model.{saved}" for name, saved in names.items()}
 
 
-def rows_needed(model: PreTrainedModel, config: "peft.PeftConfig", adapter: Path) -> int:
+def rows_needed(model: PreTrainedModel, peft_config: Any, adapter: Path) -> int:
     """Return the size that the model's embedding must have for the adapter in this folder."""
-    indices = getattr(config, "trainable_token_indices", None) or []
+    indices = getattr(peft_config, "trainable_token_indices", None) or []
     lists = indices.values() if isinstance(indices, dict) else [indices]
     sizes = [len(model.get_input_embeddings().weight), *(max(ids) + 1 for ids in lists if ids)]
     if (adapter / ADAPTER_WEIGHTS).exists():
-        whole = {f"base_model.model.{path}.weight" for path in token_layers(model)}
+        full_matrices = {f"base_model.model.{path}.weight" for path in token_layers(model)}
         with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
-            sizes += [file.get_slice(name).get_shape()[0] for name in whole & set(file.keys())]
+            sizes += [
+                file.get_slice(name).get_shape()[0] for name in full_matrices & set(file.keys())
+            ]
     return max(sizes)
 
 

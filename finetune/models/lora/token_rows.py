@@ -1,14 +1,12 @@
-"""Train a few rows of a frozen embedding or LM head, as PEFT's `trainable_token_indices` does.
+"""Find the tokens that a LoRA run needs but its base model never learned, and train their rows.
 
-The layer gains an fp32 parameter whose rows replace those of its matrix. PEFT copies the whole
-matrix on each call, and forms a gradient of that size. Here a forward hook corrects the layer's
-output, which needs neither.
+A token that pretraining never saw keeps its initial row, or one that decayed to zero, and in the
+lm_head it gets the same updates as every other unseen token. So its row is nearly a copy of another
+row, of the mean row or of zero, and no adapter in the blocks can raise its logit above theirs.
 
-Find the tokens that a LoRA run needs and that its base model never learned.
-
-A token that pretraining never saw keeps its initial row, or one that decayed to zero, and in the LM
-head it gets the same updates as every other unseen token. So its row is nearly a copy of another
-row, of the mean row or of zero. No adapter in the blocks can then raise its logit above theirs.
+The frozen embedding or lm_head gains an fp32 parameter that replaces those rows. PEFT's
+`trainable_token_indices` copies the whole matrix on each call, and computes a gradient of that
+size. Here a forward hook corrects the layer's output, which needs neither.
 """
 
 from collections.abc import Iterable
@@ -24,12 +22,13 @@ from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.ops.kernels.cross_entropy import TokenRows
 from finetune.utils.errors import InputError
 
-# A row is untrained if its distance to the nearest other row is at most this share of the usual
-# distance. docs/lora.md has the measurements. The limit for an input row is lower, as the blocks'
-# norms can enlarge a small difference.
+PARAMETER = "token_rows"  # the name of the trainable rows on their layer
+# A row is untrained if its distance to the nearest other row is at most this share of the median
+# of that distance. docs/lora.md has the measurements. The embedding's limit is lower, as the
+# blocks' norms can enlarge a small difference.
 MAX_HEAD_DISTANCE, MAX_INPUT_DISTANCE = 0.1, 0.05
-SAMPLED_ROWS = 32  # give the usual distance
-CHUNK_ROWS = 4096  # are widened to fp32 at a time
+SAMPLED_ROWS = 32  # the median distance is taken over this many rows
+CHUNK_ROWS = 4096  # this many rows are upcast to fp32 at a time
 
 
 class TrainedToken(TypedDict):
@@ -51,21 +50,23 @@ def tokens_to_train(
     A row counts only where the examples use it. An instruction-tuned model may never have
     predicted the marker that opens a turn, and has no need to.
     """
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    read, predicted = np.zeros((2, max(len(embedding.weight), len(tokenizer))), bool)
+    embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_input, is_target = np.zeros((2, max(len(embedding.weight), len(tokenizer))), bool)
     for input_ids, labels in examples:
-        read[input_ids[:-1]] = True
-        predicted[labels[labels != IGNORE_INDEX]] = True
-    added = sorted(i for i in tokenizer.added_tokens_decoder.keys() - set(new) if i < len(read))
-    padding, known = getattr(embedding, "padding_idx", None), len(tokenizer) - len(new)
+        is_input[input_ids[:-1]] = True
+        is_target[labels[labels != IGNORE_INDEX]] = True
+    added = sorted(i for i in tokenizer.added_tokens_decoder.keys() - set(new) if i < len(is_input))
+    padding_idx, num_old = getattr(embedding, "padding_idx", None), len(tokenizer) - len(new)
     untrained = set()
     for layer, used, limit in (
-        (embedding, read, MAX_INPUT_DISTANCE),
-        (head, predicted, MAX_HEAD_DISTANCE),
+        (embedding, is_input, MAX_INPUT_DISTANCE),
+        (lm_head, is_target, MAX_HEAD_DISTANCE),
     ):
         if ids := [i for i in added if used[i]]:
-            distances = relative_distances(layer.weight, ids, known, padding).tolist()
-            untrained |= {i for i, found in zip(ids, distances, strict=True) if found <= limit}
+            distances = relative_distances(layer.weight, ids, num_old, padding_idx).tolist()
+            untrained |= {
+                i for i, distance in zip(ids, distances, strict=True) if distance <= limit
+            }
     return [
         TrainedToken(
             id=i,
@@ -78,31 +79,28 @@ def tokens_to_train(
 
 @torch.no_grad()
 def relative_distances(
-    matrix: Tensor, ids: list[int], known: int, padding: int | None = None
+    matrix: Tensor, ids: list[int], num_old: int, padding_idx: int | None = None
 ) -> Tensor:
     """Return how far each of the rows `ids` is from the nearest other row, the mean row or zero.
 
-    The unit is the median distance to the nearest row among the first `known` rows. The `padding`
-    row is initialised to zero on purpose, so it is compared with other rows only.
+    `matrix` is [vocab_size, hidden_size]. The unit is the median of the first `num_old` rows'
+    distances to their nearest row. The padding row is zero on purpose, so only other rows count.
     """
-    sample = torch.linspace(0, min(known, len(matrix)) - 1, SAMPLED_ROWS).long()
+    sample = torch.linspace(0, min(num_old, len(matrix)) - 1, SAMPLED_ROWS).long()
     measured = torch.cat([torch.tensor(ids), sample])
     chunks = matrix.split(CHUNK_ROWS)
-    # Centred, or an offset that all rows share would take the digits of their differences.
+    # Subtract the mean, or an offset that all rows share would swamp their differences in fp32.
     mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / len(matrix)
     rows, nearest = matrix[measured].float() - mean, torch.full(measured.shape, torch.inf)
     for number, chunk in enumerate(chunks):
         distances = torch.cdist(rows, chunk.float() - mean)
         is_itself = measured[:, None] == number * CHUNK_ROWS + torch.arange(len(chunk))
         nearest = nearest.minimum(distances.masked_fill(is_itself, torch.inf).amin(1))
-    usual = nearest[len(ids) :].median()
-    to_blank = torch.minimum(rows.norm(dim=1), (rows + mean).norm(dim=1))
-    if padding is not None:
-        to_blank[measured == padding] = torch.inf
-    return nearest.minimum(to_blank)[: len(ids)] / usual.clamp(min=torch.finfo().tiny)
-
-
-PARAMETER = "token_rows"
+    median = nearest[len(ids) :].median()
+    to_mean_or_zero = torch.minimum(rows.norm(dim=1), (rows + mean).norm(dim=1))
+    if padding_idx is not None:
+        to_mean_or_zero[measured == padding_idx] = torch.inf
+    return nearest.minimum(to_mean_or_zero)[: len(ids)] / median.clamp(min=torch.finfo().tiny)
 
 
 @torch.no_grad()
@@ -123,7 +121,7 @@ def require_plain(layers: dict[str, Any]) -> None:
 
 
 def add_rows(layer: Any, ids: list[int], values: nn.Parameter) -> None:
-    """Have `values` replace the rows `ids`, which are sorted, of an embedding or a linear layer."""
+    """Have `values`, [len(ids), hidden_size], replace the sorted rows `ids` of a layer's weight."""
     layer.register_parameter(PARAMETER, values)
     layer.register_buffer("token_ids", torch.tensor(ids), persistent=False)
     hook = _correct_lookup if isinstance(layer, nn.Embedding) else _correct_logits
@@ -135,7 +133,7 @@ def rows_of(layer: Any) -> TokenRows | None:
 
 
 def merge_rows(layer: Any) -> None:
-    """Write the layer's trained rows, if it has any, into its matrix, leaving a stock layer."""
+    """Write the layer's trained rows, if it has any, into its weight, and remove the hook."""
     if rows := rows_of(layer):
         layer.weight.data[rows.ids] = rows.values.data.to(layer.weight.dtype)
         layer.token_rows_hook.remove()
@@ -145,10 +143,12 @@ def merge_rows(layer: Any) -> None:
 def _correct_lookup(layer: Any, inputs: tuple[Tensor], looked_up: Tensor) -> Tensor:
     [input_ids], ids = inputs, layer.token_ids
     slots = torch.searchsorted(ids, input_ids.contiguous()).clamp(max=len(ids) - 1)
-    own = _scaled(layer, embedding(slots, layer.token_rows))
+    trained = _scaled(layer, embedding(slots, layer.token_rows))
     if layer.padding_idx is not None:  # a look-up gives the padding row no gradient
-        own = torch.where((input_ids == layer.padding_idx)[..., None], own.detach(), own)
-    return torch.where((ids[slots] == input_ids)[..., None], own, looked_up)
+        trained = torch.where(
+            (input_ids == layer.padding_idx)[..., None], trained.detach(), trained
+        )
+    return torch.where((ids[slots] == input_ids)[..., None], trained, looked_up)
 
 
 def _scaled(layer: nn.Module, rows: Tensor) -> Tensor:
@@ -158,5 +158,5 @@ def _scaled(layer: nn.Module, rows: Tensor) -> Tensor:
 
 def _correct_logits(layer: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
     [hidden], ids = inputs, layer.token_ids
-    own = linear(hidden, layer.token_rows, None if layer.bias is None else layer.bias[ids])
-    return logits.index_copy(-1, ids, own.to(logits.dtype))
+    row_logits = linear(hidden, layer.token_rows, None if layer.bias is None else layer.bias[ids])
+    return logits.index_copy(-1, ids, row_logits.to(logits.dtype))

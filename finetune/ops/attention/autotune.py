@@ -1,14 +1,15 @@
-"""Choose the backend that `attention.backend` asks for."""
+"""Check attention backends against an fp32 reference, time them, and select one."""
 
 import hashlib
 import logging
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +25,14 @@ from finetune.utils.text import table
 
 log = logging.getLogger(__name__)
 
-
-# Relative to the norm of the exact result: several times what rounding gives, and far under
-# what a wrong mask gives.
+# The error allowed, relative to the reference's norm. It is several times what rounding causes, and
+# far below what a wrong mask causes.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-RESULTS = ("output", "query gradient", "key gradient", "value gradient")
-ROUNDS, ROUND_S, MAX_CALLS = 5, 0.02, 8  # of a timing
-MAX_SCORES = 2**24  # that the exact result holds at once, unless one head has more
+RESULT_NAMES = ("output", "query gradient", "key gradient", "value gradient")
+TIMING_ROUNDS, SECONDS_PER_ROUND, MAX_CALLS_PER_ROUND = 5, 0.02, 8
+TIE_RATIO = 1.03  # among the backends this close to the best time, the first in BACKENDS wins
+MAX_SCORES = 2**24  # the reference holds this many attention scores at once, or one whole head's
+CACHE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -45,99 +47,90 @@ class TrialResult:
 
 
 class Autotuner:
-    """Random inputs laid out like `rows`, and the fp32 result of each example run alone."""
+    """Tests backends on random inputs packed like `rows`, against each example alone in fp32."""
 
     def __init__(self, spec: AttentionSpec, rows: Sequence[Row]) -> None:
         self.spec = spec
         shape, device = spec.shape, spec.device
         self.positions = collate(rows, shape, device).positions
-        random = torch.Generator(device).manual_seed(0)
-        size = (shape.batch_size, shape.seq_len, spec.num_heads, spec.head_dim)
-        shared = (*size[:2], spec.num_heads // spec.gqa_groups, spec.head_dim)
+        generator = torch.Generator(device).manual_seed(0)
+        q_shape = (shape.batch_size, shape.seq_len, spec.num_heads, spec.head_dim)
+        kv_shape = (*q_shape[:2], spec.num_heads // spec.gqa_groups, spec.head_dim)
         self.grad, *self.inputs = (
-            torch.randn(shape, generator=random, device=device).to(spec.dtype)
-            for shape in (size, size, shared, shared)
+            torch.randn(dims, generator=generator, device=device).to(spec.dtype)
+            for dims in (q_shape, q_shape, kv_shape, kv_shape)
         )
-        self.is_real = torch.zeros((*size[:2], 1, 1), dtype=torch.bool, device=device)
-        self.expected = [torch.zeros_like(p).float() for p in (self.grad, *self.inputs)]
-        for place in _places(rows):
-            self.is_real[place] = True
-            alone = _exact([part[place] for part in self.inputs], self.grad[place], spec)
-            for whole, part in zip(self.expected, alone, strict=True):
-                whole[place] = part
+        self.is_real = torch.zeros((*q_shape[:2], 1, 1), dtype=torch.bool, device=device)
+        self.expected = [torch.zeros_like(x).float() for x in (self.grad, *self.inputs)]
+        for index, row in enumerate(rows):
+            for start, end in pairwise([0, *accumulate(len(e.input_ids) for e in row)]):
+                span = index, slice(start, end)
+                self.is_real[span] = True
+                alone = _reference([x[span] for x in self.inputs], self.grad[span], spec)
+                for expected, result in zip(self.expected, alone, strict=True):
+                    expected[span] = result
         self.grad *= self.is_real
 
-    def run(self, kind: type[AttentionBackend], timed: bool) -> TrialResult:
-        if refusal := kind.support.refusal(self.spec):
+    def run(self, backend_class: type[AttentionBackend], timed: bool) -> TrialResult:
+        if refusal := backend_class.support.refusal(self.spec):
             return TrialResult(failure=refusal)
         try:
-            backend = kind(self.spec)
+            backend = backend_class(self.spec)
             layout = backend.layout(self.positions)
-            errors = self._errors(self._differentiate(backend, layout))
-            for name, error in zip(RESULTS, errors, strict=True):
-                if not error <= TOLERANCE[self.spec.dtype]:  # true of NaN as well
+            errors = self._errors(self._forward_backward(backend, layout))
+            for name, error in zip(RESULT_NAMES, errors, strict=True):
+                if not error <= TOLERANCE[self.spec.dtype]:  # a NaN fails too
                     return TrialResult(failure=f"wrong {name}: relative error {error:.2g}")
-            milliseconds = self._time(backend, layout) if timed else None
-        except Exception as error:  # whatever a kernel raises is its reason
+            milliseconds = self._milliseconds(backend, layout) if timed else None
+        except Exception as error:  # any error from a kernel only rules that backend out
             return TrialResult(failure=f"{type(error).__name__}: {first_line(error)}")
         return TrialResult(backend, error=max(errors), milliseconds=milliseconds)
 
-    def _differentiate(self, backend: AttentionBackend, layout: object) -> tuple[Tensor, ...]:
-        query, key, value = (part.detach().requires_grad_() for part in self.inputs)
-        output = backend.attend(query, key, value, layout, 0.0)
-        return output.detach(), *torch.autograd.grad(output, (query, key, value), self.grad)
+    def _forward_backward(self, backend: AttentionBackend, layout: object) -> tuple[Tensor, ...]:
+        q, k, v = (x.detach().requires_grad_() for x in self.inputs)
+        output = backend.attend(q, k, v, layout, 0.0)
+        return output.detach(), *torch.autograd.grad(output, (q, k, v), self.grad)
 
     def _errors(self, results: Sequence[Tensor]) -> list[float]:
-        # Padding may hold any finite value. A NaN there would spread, and survives the product.
+        # Multiplying by is_real ignores finite padding, but not a NaN, which would spread.
         return [
             ((result * self.is_real - expected).norm() / expected.norm()).item()
             for result, expected in zip(results, self.expected, strict=True)
         ]
 
-    def _time(self, backend: AttentionBackend, layout: object) -> float:
+    def _milliseconds(self, backend: AttentionBackend, layout: object) -> float:
         def seconds(calls: int) -> float:
             synchronize(self.spec.device)
             start = time.perf_counter()
             for _ in range(calls):  # queued back to back, as a model's layers are
-                self._differentiate(backend, layout)
+                self._forward_backward(backend, layout)
             synchronize(self.spec.device)
             return (time.perf_counter() - start) / calls
 
         first = seconds(1)
         if self.spec.device.type != "cuda":
             return 1000 * first
-        calls = min(math.ceil(ROUND_S / first), MAX_CALLS)
-        return 1000 * statistics.median(seconds(calls) for _ in range(ROUNDS))
+        calls = min(math.ceil(SECONDS_PER_ROUND / first), MAX_CALLS_PER_ROUND)
+        return 1000 * statistics.median(seconds(calls) for _ in range(TIMING_ROUNDS))
 
 
-def _places(rows: Sequence[Row]) -> Iterator[tuple[int, slice]]:
-    for index, row in enumerate(rows):
-        end = 0
-        for example in row:
-            start, end = end, end + len(example.input_ids)
-            yield index, slice(start, end)
-
-
-def _exact(inputs: Sequence[Tensor], grad: Tensor, spec: AttentionSpec) -> tuple[Tensor, ...]:
-    """Causal attention on one example, [length, heads, head_size], and its gradients."""
-    query, key, value = (part.float().detach().requires_grad_() for part in inputs)
-    length, heads, _ = query.shape
-    index = torch.arange(length, device=query.device, dtype=torch.int32)
-    hidden = (index > index[:, None]) | (index <= index[:, None] - (spec.window or length))
+def _reference(qkv: Sequence[Tensor], grad: Tensor, spec: AttentionSpec) -> tuple[Tensor, ...]:
+    """Return one example's fp32 output and gradients. Tensors are [seq_len, heads, head_dim]."""
+    q, k, v = (x.float().detach().requires_grad_() for x in qkv)
+    seq_len, num_heads, _ = q.shape
+    index = torch.arange(seq_len, device=q.device, dtype=torch.int32)
+    masked = (index > index[:, None]) | (index <= index[:, None] - (spec.window or seq_len))
     outputs = []
-    for own in torch.arange(heads, device=query.device).split(MAX_SCORES // length**2 or 1):
-        shared = own // spec.gqa_groups
-        scores = torch.einsum("qhd,khd->hqk", query[:, own], key[:, shared]) * spec.scale
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        output = torch.einsum("hqk,khd->qhd", weights, value[:, shared])
-        # Through a product, since cuBLAS warns if it is the first to run in autograd's thread.
-        (output * grad[:, own]).sum().backward()
+    for heads in torch.arange(num_heads, device=q.device).split(MAX_SCORES // seq_len**2 or 1):
+        kv_heads = heads // spec.gqa_groups
+        scores = torch.einsum("qhd,khd->hqk", q[:, heads], k[:, kv_heads]) * spec.scale
+        weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
+        output = torch.einsum("hqk,khd->qhd", weights, v[:, kv_heads])
+        # Not output.backward(grad): cuBLAS warns if it is the first to run in autograd's thread.
+        (output * grad[:, heads]).sum().backward()
         outputs.append(output.detach())
-    grads = [part.grad for part in (query, key, value) if part.grad is not None]
+    grads = [x.grad for x in (q, k, v) if x.grad is not None]
     return torch.cat(outputs, 1), *grads
-
-
-TIE = 1.03  # a time this near to the best is as good, and the earlier backend wins
 
 
 class Selection(NamedTuple):
@@ -148,75 +141,65 @@ class Selection(NamedTuple):
 
 
 def select_backend(
-    wanted: str | Sequence[str],
+    requested: str | Sequence[str],
     spec: AttentionSpec,
     rows: Sequence[Row],
     refusals: Mapping[str, str],
     windows: Sequence[int | None] = (None,),
 ) -> Selection:
-    """For `auto`, the fastest backend that is right on `rows`; otherwise the first right one.
+    """Return the first `requested` backend that is correct on `rows`, or for `auto` the fastest.
 
-    `refusals` holds the backends that the model rules out, with the reason. `windows` holds those
-    of its layers.
+    `refusals` maps the backends that the model rules out to the reason. A backend must be correct
+    with each of `windows`, the sliding windows of the model's layers.
     """
-    fastest = wanted == "auto"
-    names = list(BACKENDS) if fastest else [wanted] if isinstance(wanted, str) else wanted
-    trials = [Autotuner(replace(spec, window=window), rows) for window in windows]
-    outcomes: dict[str, TrialResult] = {}
+    is_auto = requested == "auto"
+    names = list(BACKENDS) if is_auto else [requested] if isinstance(requested, str) else requested
+    tuners = [Autotuner(replace(spec, window=window), rows) for window in windows]
+    results: dict[str, TrialResult] = {}
     for name in names:
-        refusal = refusals.get(name)
-        outcomes[name] = TrialResult(failure=refusal) if refusal else _try(name, trials, fastest)
-        if outcomes[name].backend and not fastest:
+        if refusal := refusals.get(name):
+            results[name] = TrialResult(failure=refusal)
+            continue
+        results[name] = _run_trials(name, tuners, is_auto)
+        if results[name].backend and not is_auto:
             break
-    working = {name: outcome.backend for name, outcome in outcomes.items() if outcome.backend}
+    working = {name: result.backend for name, result in results.items() if result.backend}
     if not working:
-        reasons = "; ".join(f"{name}: {outcome.failure}" for name, outcome in outcomes.items())
-        cure = "Lower data.max_length." if fastest else "Name another, or use auto."
-        raise InputError(f"attention.backend: cannot run {reasons}. {cure}")
-    times = {name: outcomes[name].milliseconds or 0 for name in working}
-    chosen = next(name for name in times if times[name] <= TIE * min(times.values()))
+        reasons = "; ".join(f"{name}: {result.failure}" for name, result in results.items())
+        fix = "Lower data.max_length." if is_auto else "Name another, or use auto."
+        raise InputError(f"attention.backend: cannot run {reasons}. {fix}")
+    times = {name: results[name].milliseconds or 0 for name in working}
+    chosen = next(name for name in times if times[name] <= TIE_RATIO * min(times.values()))
     shape = spec.shape
+    lines = [_table_row(name, result, chosen) for name, result in results.items()]
     log.info(
-        "attention: %s, checked on %d x %d tokens%s, %d heads of %d\n%s",
-        chosen,
-        shape.batch_size,
-        shape.seq_len,
-        " (packed)" if shape.packed else "",
-        spec.num_heads,
-        spec.head_dim,
-        table(
-            [("backend", "ms", "error", ""), *(_line(*pair, chosen) for pair in outcomes.items())]
-        ),
+        f"attention: {chosen}, checked on {shape.batch_size} x {shape.seq_len} tokens"
+        f"{' (packed)' if shape.packed else ''}, {spec.num_heads} heads of {spec.head_dim}\n%s",
+        table([("backend", "ms", "error", ""), *lines]),
     )
-    reason = "the fastest" if fastest else f"the first of {', '.join(names)}"
-    results = [outcome.figures(name) for name, outcome in outcomes.items()]
-    return Selection(
-        chosen, working[chosen], f"{reason} whose values and gradients are right", results
-    )
+    reason = "the fastest" if is_auto else f"the first of {', '.join(names)}"
+    reason += " whose values and gradients are right"
+    trials = [result.figures(name) for name, result in results.items()]
+    return Selection(chosen, working[chosen], reason, trials)
 
 
-def _try(name: str, trials: Sequence[Autotuner], timed: bool) -> TrialResult:
-    """The first failure, or else the worst error and the mean time."""
-    outcomes = [trial.run(BACKENDS[name], timed) for trial in trials]
-    if failed := [outcome for outcome in outcomes if outcome.failure]:
+def _run_trials(name: str, tuners: Sequence[Autotuner], timed: bool) -> TrialResult:
+    """Return the first failure among the windows, or else the worst error and the mean time."""
+    results = [tuner.run(BACKENDS[name], timed) for tuner in tuners]
+    if failed := [result for result in results if result.failure]:
         return failed[0]
-    milliseconds = sum(outcome.milliseconds or 0 for outcome in outcomes) / len(outcomes)
-    error = max(outcome.error or 0 for outcome in outcomes)
-    return TrialResult(
-        outcomes[0].backend, error=error, milliseconds=milliseconds if timed else None
-    )
+    mean_ms = sum(result.milliseconds or 0 for result in results) / len(results)
+    error = max(result.error or 0 for result in results)
+    return TrialResult(results[0].backend, error=error, milliseconds=mean_ms if timed else None)
 
 
-def _line(name: str, outcome: TrialResult, chosen: str) -> tuple[str, ...]:
+def _table_row(name: str, result: TrialResult, chosen: str) -> tuple[str, ...]:
     return (
         name,
-        "-" if outcome.milliseconds is None else f"{outcome.milliseconds:.2f}",
-        "-" if outcome.error is None else f"{outcome.error:.1e}",
-        "chosen" if name == chosen else outcome.failure or "",
+        "-" if result.milliseconds is None else f"{result.milliseconds:.2f}",
+        "-" if result.error is None else f"{result.error:.1e}",
+        "chosen" if name == chosen else result.failure or "",
     )
-
-
-FORMAT_VERSION = 1
 
 
 def select_fastest(
@@ -225,15 +208,15 @@ def select_fastest(
     refusals: Mapping[str, str],
     windows: Sequence[int | None],
 ) -> Selection:
-    """As `select_backend` for `auto`."""
+    """Select as for `auto`, but cache the winner on disk so that later runs only re-check it."""
     machine = device_name(spec.device), torch.__version__, bool(find_spec("xformers"))
-    key = repr((FORMAT_VERSION, machine, list(BACKENDS), spec, sorted(refusals), windows))
+    key = repr((CACHE_VERSION, machine, list(BACKENDS), spec, sorted(refusals), windows))
     path = cache_folder() / "attention" / hashlib.sha256(key.encode()).hexdigest()[:40]
-    with suppress(OSError, InputError):  # none is known, or it no longer works
+    with suppress(OSError, InputError):  # nothing is cached, or the cached backend fails
         if (name := path.read_text("ascii", "replace")) in BACKENDS:
             log.info("attention: %s was the fastest on this shape. Delete %s to retime", name, path)
-            found = select_backend(name, spec, rows, refusals, windows)
-            return found._replace(reason="the fastest at an earlier start, and still right")
+            cached = select_backend(name, spec, rows, refusals, windows)
+            return cached._replace(reason="the fastest at an earlier start, and still right")
     chosen = select_backend("auto", spec, rows, refusals, windows)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

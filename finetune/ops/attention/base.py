@@ -1,4 +1,4 @@
-"""The interface of an attention backend."""
+"""The interface of an attention backend, and the masks and cu_seqlens that backends share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ HALF = (torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """The one attention call that a run makes over and over."""
+    """The shapes and options of the attention call, which are fixed for a whole run."""
 
     shape: BatchShape
     num_heads: int
@@ -22,8 +22,8 @@ class AttentionSpec:
     dtype: torch.dtype
     device: torch.device
     dropout: float = 0.0
-    gqa_groups: int = 1  # query heads that share one head of keys and values
-    window: int | None = None  # how many tokens a token sees at most, itself included
+    gqa_groups: int = 1  # GQA: how many query heads share one KV head
+    window: int | None = None  # sliding window: the most tokens that a query sees, with itself
 
     @property
     def scale(self) -> float:
@@ -31,25 +31,25 @@ class AttentionSpec:
 
     @property
     def needs_mask(self) -> bool:
-        """Whether being causal is not enough."""
+        """Return True if packing or a sliding window hides more than the causal mask does."""
         return self.shape.packed or self.window is not None
 
-    def repeat_kv(self, part: Tensor) -> Tensor:
-        """Keys or values with a head for each query head, for a kernel that takes no fewer."""
-        return part if self.gqa_groups == 1 else part.repeat_interleave(self.gqa_groups, 2)
+    def repeat_kv(self, kv: Tensor) -> Tensor:
+        """Repeat [batch, seq_len, num_kv_heads, head_dim] to num_heads for kernels without GQA."""
+        return kv if self.gqa_groups == 1 else kv.repeat_interleave(self.gqa_groups, 2)
 
 
 @dataclass(frozen=True)
 class BackendSupport:
     """What a backend can run. The defaults are those of a kernel that runs anything."""
 
-    min_capability: tuple[int, int] | None = None  # None: a CPU will do
+    min_capability: tuple[int, int] | None = None  # CUDA compute capability; None if a CPU will do
     dtypes: tuple[torch.dtype, ...] = (*HALF, torch.float32)
     head_dims: range = range(1, 65536)
     dropout: bool = True
 
     def refusal(self, spec: AttentionSpec) -> str | None:
-        """Why `spec` is out of reach, if it is."""
+        """Return the reason why the backend cannot run `spec`, or None if it can."""
         if self.min_capability:
             if spec.device.type != "cuda":
                 return "needs a CUDA GPU"
@@ -65,51 +65,51 @@ class BackendSupport:
 
 
 class AttentionBackend(ABC):
-    """Each token attends to itself and to the earlier tokens of its own example, in its window."""
+    """Causal attention that stays within each packed example, and within the sliding window."""
 
     support: ClassVar[BackendSupport]
-    # For a backend that fails where it is supported.
+    # The advice that `finetune doctor` gives if the backend fails on hardware that it supports.
     cure: ClassVar[str] = "Install the build of torch that fits the driver."
 
     def __init__(self, spec: AttentionSpec) -> None:
-        """Load what the backend needs. An error here rules it out, with that reason."""
+        """Load the backend's dependencies. Raising here rules it out, with the error as reason."""
         self.spec = spec
 
     @abstractmethod
     def layout(self, positions: Tensor) -> Any:
-        """Describe the examples' borders, from positions [rows, length].
+        """Build the mask or cu_seqlens for `attend` from position ids, [batch, seq_len].
 
-        Runs once a micro-batch, outside the compiled blocks. The result's shapes and Python
+        This runs once per micro-batch, outside the compiled blocks. The result's shapes and Python
         values must be the same for every batch, or the blocks recompile.
         """
 
     @abstractmethod
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layout: Any, dropout: float
-    ) -> Tensor:
-        """All tensors are [rows, length, heads, head_size], with fewer heads of keys and values
-        in groups. Only a head is sure to be contiguous. Must compile as part of one graph.
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Any, dropout: float) -> Tensor:
+        """Return the attention output, shaped like `q`. This must compile without a graph break.
+
+        `q` is [batch, seq_len, num_heads, head_dim], and `k` and `v` are
+        [batch, seq_len, num_kv_heads, head_dim]. Only head_dim is sure to be contiguous.
         """
 
 
 def first_visible(positions: Tensor, window: int | None) -> Tensor:
-    """[rows, length]: for each token, the index in its row of the first token that it sees."""
-    back = positions if window is None else positions.clamp(max=window - 1)
-    return torch.arange(positions.shape[1], device=positions.device) - back
+    """Map position ids, [batch, seq_len], to the index of the first key that each query sees."""
+    lookback = positions if window is None else positions.clamp(max=window - 1)
+    return torch.arange(positions.shape[1], device=positions.device) - lookback
 
 
-def cu_seqlens(positions: Tensor, segments: int) -> Tensor:
-    """int32 [segments + 1]: where each segment starts in the flattened batch, then the end.
+def cu_seqlens(positions: Tensor, max_segments: int) -> Tensor:
+    """Turn position ids, [batch, seq_len], into int32 cumulative lengths, [max_segments + 1].
 
-    Segments that this batch does not need are empty, which keeps the shape fixed.
+    A segment is an example or a run of padding. Unused segments are empty, so the shape is fixed.
     """
-    numbers = (positions.flatten() == 0).cumsum(0)
-    wanted = torch.arange(1, segments + 2, device=positions.device)
-    return torch.searchsorted(numbers, wanted, out_int32=True)
+    segment_ids = (positions.flatten() == 0).cumsum(0)
+    all_ids = torch.arange(1, max_segments + 2, device=positions.device)
+    return torch.searchsorted(segment_ids, all_ids, out_int32=True)
 
 
-def visible(positions: Tensor, window: int | None) -> Tensor:
-    """bool [rows, 1, queries, keys]: whether a query may attend to a key."""
+def attention_mask(positions: Tensor, window: int | None) -> Tensor:
+    """Map position ids, [batch, seq_len], to [batch, 1, seq_len, seq_len], True where attended."""
     index = torch.arange(positions.shape[1], device=positions.device)
     first = first_visible(positions, window)
     return (index <= index.unsqueeze(1)) & (index >= first[:, None, :, None])

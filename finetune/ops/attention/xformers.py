@@ -1,8 +1,8 @@
 """xFormers' memory_efficient_attention with a block-diagonal causal mask.
 
-Its mask is a Python object that lists each batch's lengths, which would recompile a block for
-every batch. So the function's forward and backward halves are custom operators that take the
-borders as a tensor, and build the mask inside.
+That mask is a Python object that lists each batch's lengths, so it would recompile a block for
+every batch. The forward and backward passes are therefore custom ops that build the mask from
+cu_seqlens, [max_segments + 1]. They take q, k and v as [1, batch * seq_len, num_heads, head_dim].
 """
 
 import ctypes
@@ -31,27 +31,25 @@ class XformersAttention(AttentionBackend):
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec)
-        _library()
-        ampere = torch.cuda.get_device_capability(spec.device) >= (8, 0)
-        self._flash = ampere and spec.dtype in HALF  # otherwise its CUTLASS kernel
+        _fmha()
+        is_ampere = torch.cuda.get_device_capability(spec.device) >= (8, 0)
+        self._flash = is_ampere and spec.dtype in HALF  # otherwise use the CUTLASS kernel
 
     def layout(self, positions: Tensor) -> Tensor:
         return cu_seqlens(positions, self.spec.shape.max_segments)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layout: Tensor, dropout: float
-    ) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Tensor, dropout: float) -> Tensor:
         spec = self.spec
-        key, value = spec.repeat_kv(key), spec.repeat_kv(value)  # its backward pass has no groups
-        parts = (part.flatten(0, 1).unsqueeze(0).contiguous() for part in (query, key, value))
-        longest, window = spec.shape.max_seqlen, spec.window or 0
-        output, _ = _forward(*parts, layout, longest, window, spec.scale, self._flash)
-        return output.view(query.shape)
+        k, v = spec.repeat_kv(k), spec.repeat_kv(v)  # xFormers' backward pass has no GQA
+        qkv = (x.flatten(0, 1).unsqueeze(0).contiguous() for x in (q, k, v))
+        max_seqlen, window = spec.shape.max_seqlen, spec.window or 0
+        output, _ = _forward(*qkv, layout, max_seqlen, window, spec.scale, self._flash)
+        return output.view(q.shape)
 
 
 @cache
-def _library() -> Any:
-    """xformers.ops.fmha, once the CUDA 12 runtime that it links against is loaded."""
+def _fmha() -> Any:
+    """Import xformers.ops.fmha, after loading the CUDA 12 runtime that it links against."""
     try:
         runtime = metadata.files("nvidia-cuda-runtime-cu12") or []
     except metadata.PackageNotFoundError:
@@ -66,76 +64,76 @@ def _library() -> Any:
     return fmha
 
 
-def _mask(offsets: Tensor, longest: int, window: int) -> Any:
-    masks = _library().attn_bias
-    # The host's copy of the offsets only serves to check that queries and keys agree.
-    info = masks._SeqLenInfo(seqstart=offsets, max_seqlen=longest, min_seqlen=0, seqstart_py=[])
+def _mask(seqstart: Tensor, max_seqlen: int, window: int) -> Any:
+    masks = _fmha().attn_bias
+    # seqstart is xFormers' name for cu_seqlens. Its host copy only checks that q and k agree.
+    info = masks._SeqLenInfo(seqstart=seqstart, max_seqlen=max_seqlen, min_seqlen=0, seqstart_py=[])
     mask = masks.BlockDiagonalCausalMask(q_seqinfo=info, k_seqinfo=info)
     return mask.make_local_attention(window) if window else mask
 
 
 def _kernels(flash: bool) -> Any:
-    return _library().flash if flash else _library().cutlass
+    return _fmha().flash if flash else _fmha().cutlass
 
 
 @torch.library.custom_op("finetune::xformers_forward", mutates_args=())
 def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    offsets: Tensor,
-    longest: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqstart: Tensor,
+    max_seqlen: int,
     window: int,
     scale: float,
     flash: bool,
 ) -> tuple[Tensor, Tensor]:
-    output, logsumexp = _library().memory_efficient_attention_forward_requires_grad(
-        query, key, value, _mask(offsets, longest, window), scale=scale, op=_kernels(flash).FwOp
+    output, logsumexp = _fmha().memory_efficient_attention_forward_requires_grad(
+        q, k, v, _mask(seqstart, max_seqlen, window), scale=scale, op=_kernels(flash).FwOp
     )
     return output.contiguous(), logsumexp.contiguous()
 
 
 @_forward.register_fake
-def _forward_shapes(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    offsets: Tensor,
-    longest: int,
+def _forward_fake(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqstart: Tensor,
+    max_seqlen: int,
     window: int,
     scale: float,
     flash: bool,
 ) -> tuple[Tensor, Tensor]:
-    _, tokens, heads, _ = query.shape
-    per_segment = (offsets.shape[0] - 1, heads, math.ceil(longest / 32) * 32)
-    logsumexp = query.new_empty((1, heads, tokens) if flash else per_segment, dtype=torch.float32)
-    return query.new_empty(query.shape), logsumexp
+    _, tokens, num_heads, _ = q.shape
+    per_segment = (seqstart.shape[0] - 1, num_heads, math.ceil(max_seqlen / 32) * 32)
+    logsumexp = q.new_empty((1, num_heads, tokens) if flash else per_segment, dtype=torch.float32)
+    return q.new_empty(q.shape), logsumexp
 
 
 @torch.library.custom_op("finetune::xformers_backward", mutates_args=())
 def _backward(
-    tensors: list[Tensor], offsets: Tensor, longest: int, window: int, scale: float, flash: bool
+    tensors: list[Tensor], seqstart: Tensor, max_seqlen: int, window: int, scale: float, flash: bool
 ) -> list[Tensor]:
-    """tensors: the output's gradient, the output, its logsumexp, query, key and value."""
-    grads = _library().memory_efficient_attention_backward(
-        *tensors, _mask(offsets, longest, window), scale=scale, op=_kernels(flash).BwOp
+    """Return the gradients of q, k and v from [grad_output, output, logsumexp, q, k, v]."""
+    grads = _fmha().memory_efficient_attention_backward(
+        *tensors, _mask(seqstart, max_seqlen, window), scale=scale, op=_kernels(flash).BwOp
     )
     return [grad.contiguous() for grad in grads]
 
 
 @_backward.register_fake
-def _backward_shapes(tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [part.new_empty(part.shape) for part in tensors[3:]]
+def _backward_fake(tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors[3:]]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:4])
     ctx.options = inputs[4:]
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *tensors, offsets = ctx.saved_tensors
-    return *_backward([grad, *tensors], offsets, *ctx.options), *[None] * 5
+def _autograd_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *tensors, seqstart = ctx.saved_tensors
+    return *_backward([grad, *tensors], seqstart, *ctx.options), *[None] * 5
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_forward.register_autograd(_autograd_backward, setup_context=_setup_context)

@@ -1,1 +1,1 @@
-"""Operations that the stock model does slowly, or with too much memory."""
+"""Replacements for operations that the HF model does slowly, or with too much memory."""

@@ -1,7 +1,8 @@
-"""Cross entropy over a large vocabulary, a chunk of tokens at a time.
+"""The lm_head and cross-entropy fused, and computed for one chunk of tokens at a time.
 
-Only one chunk's logits exist at once, and only for tokens that are trained. When training, each
-chunk's gradients are formed as soon as its logits are, so nothing is kept or computed twice.
+Only one chunk's logits exist at once, and only for tokens that are trained. In training, a chunk's
+gradients are computed right after its logits, so nothing is kept or computed twice. The tensors'
+shapes are given in `HeadLoss.__call__`.
 """
 
 import math
@@ -17,46 +18,49 @@ from finetune.data.batch import IGNORE_INDEX, TILE
 from finetune.ops.kernels.matmul import add_product
 from finetune.utils.device import has_triton
 
-# Logits a chunk. A GPU needs large matmuls to be busy; a CPU is faster within its caches. The plain
-# code has several fp32 copies of a chunk, and the kernel none.
+# The number of logits in a chunk. A GPU needs large matmuls to be busy, and a CPU is faster within
+# its caches. The PyTorch code makes several fp32 copies of a chunk, and the Triton kernel none.
 KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
-ALIGNED_ROWS = 64  # a GPU multiplies by a head of another size more slowly
+VOCAB_MULTIPLE = 64  # the lm_head's matmul is slower on a GPU at other vocabulary sizes
 
 
 class TokenRows(NamedTuple):
-    """Trained rows that replace some rows of a frozen matrix."""
+    """Trainable rows that replace some rows of a frozen embedding or lm_head."""
 
-    ids: Tensor  # [tokens]
-    values: Tensor  # [tokens, width]
+    ids: Tensor  # [num_rows]
+    values: Tensor  # [num_rows, hidden_size]
 
 
 class LossOutput(NamedTuple):
     loss: Tensor  # summed over the trained tokens
-    correct: Tensor | None = None  # trained tokens that were the top guess; without gradients only
+    correct: Tensor | None = None  # how many targets were the top-1 prediction; only under no_grad
 
 
-def score_chunk(logits: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
-    """The summed loss of [tokens, vocabulary]. If asked, its gradient takes their place."""
+def score_chunk(logits: Tensor, targets: Tensor, with_grad: bool) -> Tensor:
+    """Return the summed loss of `logits`, [tokens, vocab_size], against `targets`, [tokens].
+
+    If `with_grad` is set, the logits are overwritten with their gradient.
+    """
     targets = targets.unsqueeze(1)
     trained = targets != IGNORE_INDEX
     log_probs = logits.float().log_softmax(-1)
     loss = -(log_probs.gather(1, targets.clamp(min=0)) * trained).sum()
-    if differentiate:
+    if with_grad:
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets
         logits.copy_(log_probs.exp_().add_(is_target, alpha=-1).mul_(trained))
     return loss
 
 
-def chunk_tokens(tokens: int, vocabulary: int, budget: int) -> int:
-    """Never all of them, and where that leaves a choice, whole tiles."""
-    most = max(min(budget // vocabulary, math.ceil(tokens / 2)), 1)
-    return most // TILE * TILE or most
+def chunk_tokens(tokens: int, vocab_size: int, max_logits: int) -> int:
+    """Return the tokens per chunk: at most half of them, and a multiple of TILE if possible."""
+    limit = max(min(max_logits // vocab_size, math.ceil(tokens / 2)), 1)
+    return limit // TILE * TILE or limit
 
 
 def _scorer(device: torch.device) -> tuple[Callable[[Tensor, Tensor, bool], Tensor], int]:
-    """With the logits that it takes at once."""
+    """Return the device's `score_chunk` function, and how many logits to give it at once."""
     if has_triton(device):
         from finetune.ops.kernels import cross_entropy_triton
 
@@ -65,56 +69,56 @@ def _scorer(device: torch.device) -> tuple[Callable[[Tensor, Tensor, bool], Tens
 
 
 def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The head in `dtype`. Its mean row shifts all of a token's logits alike, and wastes bits."""
+    """Cast the lm_head to `dtype`, less its mean row: softmax ignores that, and it costs bits."""
     if dtype == torch.float32:
         return weight.float()
     return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
 
 
-def _operands(
+def _prepare_lm_head(
     weight: Tensor, bias: Tensor | None, rows: TokenRows | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the head's matrix in `dtype`, with `rows` in their places, and its bias.
+    """Return the lm_head's weight in `dtype`, with the trainable `rows` put in, and its bias.
 
-    New tokens leave an adapter's vocabulary at an odd size. The copy is padded to an aligned one,
-    with rows whose bias gives them no probability.
+    New tokens leave a LoRA model's vocabulary at an odd size, so the copy is padded to
+    VOCAB_MULTIPLE with rows whose bias of -inf gives them no probability.
     """
     if rows is None:
         return _centred(weight, dtype), bias
-    vocabulary, padding = len(weight), -len(weight) % ALIGNED_ROWS
-    head = weight.new_empty((vocabulary + padding, weight.shape[1]), dtype=dtype)
-    head[vocabulary:] = 0
+    vocab_size, padding = len(weight), -len(weight) % VOCAB_MULTIPLE
+    lm_head = weight.new_empty((vocab_size + padding, weight.shape[1]), dtype=dtype)
+    lm_head[vocab_size:] = 0
     if dtype == torch.float32:
-        head[:vocabulary], head[rows.ids] = weight, rows.values
+        lm_head[:vocab_size], lm_head[rows.ids] = weight, rows.values
     else:
         mean = weight.mean(0)  # see `_centred`
-        torch.sub(weight, mean, out=head[:vocabulary])
-        head[rows.ids] = (rows.values - mean).to(dtype)
+        torch.sub(weight, mean, out=lm_head[:vocab_size])
+        lm_head[rows.ids] = (rows.values - mean).to(dtype)
     if padding:
-        bias = head.new_zeros(vocabulary) if bias is None else bias
+        bias = lm_head.new_zeros(vocab_size) if bias is None else bias
         bias = torch.nn.functional.pad(bias, (0, padding), value=-math.inf)
-    return head, bias
+    return lm_head, bias
 
 
 def _chunks(
-    hidden: Tensor, head: Tensor, bias: Tensor | None, scored: Tensor, budget: int
+    hidden: Tensor, lm_head: Tensor, bias: Tensor | None, scored: Tensor, max_logits: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each chunk's indices, states and logits. The logits take the same room in every batch."""
-    size = chunk_tokens(len(hidden), len(head), budget)
-    room = head.new_empty(size, len(head))
-    for start in range(0, len(scored), size):
-        index = scored[start : start + size]
-        states, logits = hidden.index_select(0, index).to(head.dtype), room[: len(index)]
+    """Yield each chunk's token indices, hidden states and logits. All logits reuse one buffer."""
+    chunk_size = chunk_tokens(len(hidden), len(lm_head), max_logits)
+    buffer = lm_head.new_empty(chunk_size, len(lm_head))
+    for start in range(0, len(scored), chunk_size):
+        index = scored[start : start + chunk_size]
+        states, logits = hidden.index_select(0, index).to(lm_head.dtype), buffer[: len(index)]
         if bias is not None:
-            torch.addmm(bias.to(head.dtype), states, head.T, out=logits)
-        elif head.is_cuda:
-            torch.mm(states, head.T, out=logits)
+            torch.addmm(bias.to(lm_head.dtype), states, lm_head.T, out=logits)
+        elif lm_head.is_cuda:
+            torch.mm(states, lm_head.T, out=logits)
         else:
-            logits.copy_(states @ head.T)  # the form that a CPU's bf16 is emulated in
+            logits.copy_(states @ lm_head.T)  # bf16 emulation does not cover `out=`
         yield index, states, logits
 
 
-class _HeadFunction(torch.autograd.Function):
+class _FusedLinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -127,20 +131,20 @@ class _HeadFunction(torch.autograd.Function):
         scored: Tensor,
         settings: "HeadLoss",
     ) -> Tensor:
-        """`row_values` is `rows.values` again, as autograd does not look inside a tuple."""
-        head, shift = _operands(weight, bias, rows, settings.dtype)
-        score, budget = _scorer(hidden.device)
+        """Compute the loss and gradients. `row_values` is `rows.values`, exposed to autograd."""
+        lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings.dtype)
+        score, max_logits = _scorer(hidden.device)
         loss = hidden.new_zeros((), dtype=torch.float32)
-        parts = hidden, weight, bias, row_values
+        inputs = hidden, weight, bias, row_values
         hidden_grad, weight_grad, bias_grad, rows_grad = (
-            torch.zeros_like(part, dtype=torch.float32) if part is not None and needed else None
-            for part, needed in zip(parts, ctx.needs_input_grad, strict=False)
+            torch.zeros_like(x, dtype=torch.float32) if x is not None and needed else None
+            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         )
-        for index, states, logits in _chunks(hidden, head, shift, scored, budget):
+        for index, states, logits in _chunks(hidden, lm_head, lm_bias, scored, max_logits):
             loss += score(logits, targets[index], True)
             if hidden_grad is not None:
                 states_grad = torch.zeros_like(states, dtype=torch.float32)
-                add_product(states_grad, logits, head)
+                add_product(states_grad, logits, lm_head)
                 hidden_grad.index_copy_(0, index, states_grad)
             if weight_grad is not None:
                 add_product(weight_grad, logits.T, states)
@@ -149,26 +153,26 @@ class _HeadFunction(torch.autograd.Function):
             if rows is not None and rows_grad is not None:
                 add_product(rows_grad, logits[:, rows.ids].T, states)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad, rows_grad)
-        ctx.total = weight.grad if settings.in_place and weight.requires_grad else None
+        ctx.accumulated_grad = weight.grad if settings.in_place and weight.requires_grad else None
         return loss
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        parts = list(ctx.saved_tensors)
-        if ctx.total is not None:
-            ctx.total.addcmul_(parts[1], grads[0])
-            parts[1] = None
-        # In place, to spare a copy of the head. A second backward fails autograd's own check.
-        scaled = [None if part is None else part.mul_(grads[0]) for part in parts]
+        saved = list(ctx.saved_tensors)
+        if ctx.accumulated_grad is not None:
+            ctx.accumulated_grad.addcmul_(saved[1], grads[0])
+            saved[1] = None
+        # Scale in place, to avoid a copy of the lm_head. Autograd then refuses a second backward.
+        scaled = [None if grad is None else grad.mul_(grads[0]) for grad in saved]
         return *scaled, None, None, None, None
 
 
 @dataclass(frozen=True)
 class HeadLoss:
-    """The output head and the loss as one operation."""
+    """The lm_head and the cross-entropy loss as one operation."""
 
-    dtype: torch.dtype  # of its matmuls
-    in_place: bool = False  # add to the gradient that the head has, past any hooks
+    dtype: torch.dtype  # the matmuls run in this dtype
+    in_place: bool = False  # add to the lm_head's existing `.grad`, bypassing gradient hooks
 
     def __call__(
         self,
@@ -179,17 +183,19 @@ class HeadLoss:
         scored: Tensor,
         rows: TokenRows | None = None,
     ) -> LossOutput:
-        """hidden: [tokens, width]. weight: [vocabulary, width]. targets: [tokens].
-        scored: distinct indices of tokens, with all that have a target among them.
-        rows: only for a frozen weight and bias.
+        """Return the summed loss. `rows` may be given only with a frozen weight and bias.
+
+        hidden: [tokens, hidden_size]. targets: [tokens].
+        weight: [vocab_size, hidden_size]. bias: [vocab_size].
+        scored: [num_scored] distinct token indices, which include every token that has a target.
         """
         if torch.is_grad_enabled():
-            parts = hidden, weight, bias, rows.values if rows else None
-            return LossOutput(_HeadFunction.apply(*parts, rows, targets, scored, self))
-        head, bias = _operands(weight, bias, rows, self.dtype)
-        score, budget = _scorer(hidden.device)
+            inputs = hidden, weight, bias, rows.values if rows else None
+            return LossOutput(_FusedLinearCrossEntropy.apply(*inputs, rows, targets, scored, self))
+        lm_head, bias = _prepare_lm_head(weight, bias, rows, self.dtype)
+        score, max_logits = _scorer(hidden.device)
         loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
-        for index, _, logits in _chunks(hidden, head, bias, scored, budget):
+        for index, _, logits in _chunks(hidden, lm_head, bias, scored, max_logits):
             loss += score(logits, targets[index], False)
             correct += (logits.argmax(-1) == targets[index]).sum()
         return LossOutput(loss, correct)
@@ -202,11 +208,11 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> LossOutput:
-    """For a model that makes its own logits, [tokens, vocabulary]: upcast a chunk at a time."""
+    """Sum the loss of [tokens, vocab_size] logits on [tokens] targets, upcasting chunk by chunk."""
     size = chunk_tokens(len(logits), logits.shape[1], GPU_CHUNK if logits.is_cuda else CPU_CHUNK)
-    parts = zip(logits.split(size), targets.split(size), strict=True)
+    chunks = zip(logits.split(size), targets.split(size), strict=True)
     if torch.is_grad_enabled():
-        losses = [checkpoint(_loss, *part, use_reentrant=False) for part in parts]
+        losses = [checkpoint(_loss, *chunk, use_reentrant=False) for chunk in chunks]
         return LossOutput(torch.stack(losses).sum())
-    loss = torch.stack([_loss(*part) for part in parts]).sum()
+    loss = torch.stack([_loss(*chunk) for chunk in chunks]).sum()
     return LossOutput(loss, (logits.argmax(-1) == targets).sum())

@@ -1,6 +1,6 @@
-"""A linear layer whose three matmuls run in fp8: torchao's recipe of one scale a tensor.
+"""A linear layer whose three matmuls run in fp8, with torchao's tensorwise dynamic scaling.
 
-Each scale comes from its tensor's largest value at that moment, so there is no state to save.
+Each scale comes from its tensor's current amax, so there is no state to checkpoint.
 """
 
 from typing import Any, NamedTuple
@@ -10,73 +10,76 @@ from torch import Tensor
 from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
-VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
-STEEPEST = 1.13  # GELU's slope
-Pair = tuple[Tensor, Tensor]  # fp8 values, and their scale
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2  # for values, and for gradients
+MAX_GELU_SLOPE = 1.13
+Scaled = tuple[Tensor, Tensor]  # fp8 values, and their scale
 
 
-class Cast(NamedTuple):
-    """A matrix times `scale`, in both layouts: an fp8 matmul sums only along contiguous rows."""
+class Fp8Matrix(NamedTuple):
+    """A matrix times `scale`, and its transpose: an fp8 matmul reduces only contiguous rows."""
 
-    data: Tensor
-    transposed: Tensor
-    scale: Tensor
-    sums: Tensor  # of a gradient's columns before the cast, in parts
+    data: Tensor  # [rows, columns]
+    transposed: Tensor  # [columns, rows]
+    scale: Tensor  # a scalar
+    sums: Tensor  # [tiles, columns]: a gradient's column sums before the cast, for the bias
 
 
-def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def cast_transpose(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Return [rows, columns] times a scalar in fp8, its transpose, and the unscaled column sums."""
     data = to_fp8_saturated(matrix.float() * scale, dtype)
     return data, data.T.contiguous(), matrix.sum(0, keepdim=True, dtype=torch.float32)
 
 
 def cast(
     matrix: Tensor,
-    dtype: torch.dtype = VALUES,
-    fit: list[float] | None = None,
-    before: Tensor | None = None,
-) -> Cast:
-    """For `fit` and `before`, which need a GPU, see `fp8_triton.cast_both_ways`."""
-    # Row by row first, which the compiler can do in the kernel that makes the matrix.
-    largest = matrix.abs().amax(1).amax().float()
-    scale = amax_to_scale(largest if before is None else STEEPEST * largest, dtype)
+    dtype: torch.dtype = E4M3,
+    gelu_fit: list[float] | None = None,
+    gelu_input: Tensor | None = None,
+) -> Fp8Matrix:
+    """Cast [rows, columns] to fp8. The GELU options need a GPU: see `fp8_triton.cast_transpose`."""
+    # Reduce each row first, which the compiler can fuse into the kernel that makes the matrix.
+    amax = matrix.abs().amax(1).amax().float()
+    scale = amax_to_scale(amax if gelu_input is None else MAX_GELU_SLOPE * amax, dtype)
     if matrix.is_cuda:
         from finetune.ops.kernels import fp8_triton
 
-        parts = fp8_triton.cast_both_ways(matrix, scale, dtype, dtype == GRADIENTS, fit, before)
+        parts = fp8_triton.cast_transpose(matrix, scale, dtype, dtype == E5M2, gelu_fit, gelu_input)
     else:
-        parts = cast_both_ways(matrix, scale, dtype)
-    return Cast(parts[0], parts[1], scale, parts[2])
+        parts = cast_transpose(matrix, scale, dtype)
+    return Fp8Matrix(parts[0], parts[1], scale, parts[2])
 
 
-def _product(
-    left: Pair,
-    right: Pair,
+def _scaled_mm(
+    left: Scaled,
+    right: Scaled,
     dtype: torch.dtype,
     bias: Tensor | None = None,
-    fast: bool = False,
+    fast_accum: bool = False,
 ) -> Tensor:
-    """left @ right, each with its scale. A `fast` sum has fewer bits than fp32."""
+    """Multiply [m, k] by [k, n], undoing their scales. `fast_accum` sums in less than fp32."""
     (a, a_scale), (b, b_scale) = left, right
     if a.is_cuda:
-        return addmm_float8_unwrapped(a, a_scale, b, b_scale, dtype, None, bias, fast)
+        return addmm_float8_unwrapped(a, a_scale, b, b_scale, dtype, None, bias, fast_accum)
     product = (a.float() / a_scale) @ (b.float() / b_scale)
     return (product if bias is None else product + bias).to(dtype)
 
 
-def _forward(inputs: Cast, matrix: Cast, bias: Tensor | None) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The outputs, and what `_backward` needs."""
-    shift = None if bias is None else bias.bfloat16()
+def _forward(
+    inputs: Fp8Matrix, matrix: Fp8Matrix, bias: Tensor | None
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Return the outputs, [tokens, out_features], and the tensors that `_backward` needs."""
+    bf16_bias = None if bias is None else bias.bfloat16()
     pairs = (inputs.data, inputs.scale), (matrix.data.T, matrix.scale)
-    # Turned only in the backward pass, they would outlive it when PyTorch 2.11 compiles them.
-    kept = inputs.transposed.T, inputs.scale, matrix.transposed.T, matrix.scale
-    return _product(*pairs, torch.bfloat16, shift, fast=True), kept
+    # If `.T` were left to the backward pass, these would outlive it when compiled by PyTorch 2.11.
+    saved = inputs.transposed.T, inputs.scale, matrix.transposed.T, matrix.scale
+    return _scaled_mm(*pairs, torch.bfloat16, bf16_bias, fast_accum=True), saved
 
 
-def _backward(grad: Cast, kept: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the inputs, of the weight in its `dtype`, and of the bias."""
+def _backward(grad: Fp8Matrix, saved: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the inputs, of the weight in `dtype`, and of the bias."""
     return (
-        _product((grad.data, grad.scale), kept[2:], torch.bfloat16),
-        _product((grad.transposed, grad.scale), kept[:2], dtype),
+        _scaled_mm((grad.data, grad.scale), saved[2:], torch.bfloat16),
+        _scaled_mm((grad.transposed, grad.scale), saved[:2], dtype),
         grad.sums.sum(0),
     )
 
@@ -84,17 +87,17 @@ def _backward(grad: Cast, kept: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, matrix: Cast
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, matrix: Fp8Matrix
     ) -> Tensor:
-        outputs, kept = _forward(cast(inputs), matrix, bias)
-        ctx.save_for_backward(*kept)
+        outputs, saved = _forward(cast(inputs), matrix, bias)
+        ctx.save_for_backward(*saved)
         ctx.dtype, ctx.has_bias = weight.dtype, bias is not None
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, bias = _backward(cast(grads[0], GRADIENTS), ctx.saved_tensors, ctx.dtype)
-        return inputs, weight, bias if ctx.has_bias else None, None
+        dx, dw, db = _backward(cast(grads[0], E5M2), ctx.saved_tensors, ctx.dtype)
+        return dx, dw, db if ctx.has_bias else None, None
 
 
 class _GeluMlp(torch.autograd.Function):
@@ -106,35 +109,35 @@ class _GeluMlp(torch.autograd.Function):
         up_bias: Tensor,
         down_weight: Tensor,
         down_bias: Tensor,
-        up: Cast,
-        down: Cast,
-        fit: list[float],
+        up: Fp8Matrix,
+        down: Fp8Matrix,
+        gelu_fit: list[float],
     ) -> Tensor:
-        before, kept_up = _forward(cast(inputs), up, up_bias)
-        outputs, kept_down = _forward(cast(before, VALUES, fit), down, down_bias)
-        ctx.save_for_backward(before, *kept_up, *kept_down)
-        ctx.dtype, ctx.fit = up_weight.dtype, fit
+        gelu_input, saved_up = _forward(cast(inputs), up, up_bias)
+        outputs, saved_down = _forward(cast(gelu_input, E4M3, gelu_fit), down, down_bias)
+        ctx.save_for_backward(gelu_input, *saved_up, *saved_down)
+        ctx.dtype, ctx.fit = up_weight.dtype, gelu_fit
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        before, *kept = ctx.saved_tensors
-        after, *down = _backward(cast(grads[0], GRADIENTS), kept[4:], ctx.dtype)
-        inputs_and_up = _backward(cast(after, GRADIENTS, ctx.fit, before), kept[:4], ctx.dtype)
-        return *inputs_and_up, *down, None, None, None
+        gelu_input, *saved = ctx.saved_tensors
+        gelu_grad, *down_grads = _backward(cast(grads[0], E5M2), saved[4:], ctx.dtype)
+        up_grads = _backward(cast(gelu_grad, E5M2, ctx.fit, gelu_input), saved[:4], ctx.dtype)
+        return *up_grads, *down_grads, None, None, None
 
 
 class Layer(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    matrix: Cast  # of the weight
+    weight: Tensor  # [out_features, in_features]
+    bias: Tensor | None  # [out_features]
+    matrix: Fp8Matrix  # the weight, cast
 
 
 def fp8_linear(inputs: Tensor, layer: Layer) -> Tensor:
-    """As `linear` on bf16 inputs."""
+    """Apply `layer` to bf16 `inputs`, [..., in_features]."""
     return _Linear.apply(inputs.flatten(0, -2), *layer).unflatten(0, inputs.shape[:-1])
 
 
-def fp8_gelu_mlp(inputs: Tensor, up: Layer, down: Layer, fit: list[float]) -> Tensor:
-    """Two of those with biases, on [tokens, width]. The GELU between them is part of the casts."""
-    return _GeluMlp.apply(inputs, *up[:2], *down[:2], up.matrix, down.matrix, fit)
+def fp8_gelu_mlp(inputs: Tensor, up: Layer, down: Layer, gelu_fit: list[float]) -> Tensor:
+    """Apply two biased layers to [tokens, hidden_size], with the GELU fused into the fp8 casts."""
+    return _GeluMlp.apply(inputs, *up[:2], *down[:2], up.matrix, down.matrix, gelu_fit)

@@ -1,7 +1,7 @@
-"""A matmul with frozen matrices, however they are stored, and with their adapters.
+"""Frozen linear layers, plain or in NF4 (QLoRA), and their LoRA adapters, as one matmul.
 
-The matrices are decoded for the forward pass, and again for the backward pass. Both operations
-are opaque to the compiler, which would otherwise keep every decoded matrix: a whole model.
+The weights are dequantized for the forward pass, and again for the backward pass. Both passes are
+custom ops, because the compiler would otherwise save every dequantized weight: a whole model.
 """
 
 from typing import Any, NamedTuple
@@ -11,103 +11,106 @@ from torch import Tensor
 
 from finetune.ops.kernels.matmul import linear
 
-NF4_BLOCK = 64  # weights that share a scale, as transformers has it when it loads in 4 bits
+NF4_BLOCK = 64  # how many weights share a scale, as in transformers' load_in_4bit
 
 
 class Frozen(NamedTuple):
-    """Matrices that read the same input, and whose outputs lie side by side."""
+    """The weights of layers that read the same input, and whose outputs are concatenated."""
 
-    stored: list[Tensor]  # [outputs, inputs] each, or their codes
-    scales: list[Tensor]  # of the codes; none if the matrices are not quantized
-    outputs: list[int]
+    weights: list[Tensor]  # each is [out_features, in_features], or its NF4 codes
+    scales: list[Tensor]  # the NF4 scales of each weight; empty if they are not quantized
+    out_sizes: list[int]  # the out_features of each weight
 
 
-class Adapter(NamedTuple):
-    low: Tensor  # [..., rank]: the inputs, through the first matrix
-    up: Tensor  # [all outputs, rank]
-    # [rank, inputs]: if given, the gradient that `low` passes on to the inputs is formed with the
-    # frozen matrices', and `low` must have been made from detached inputs.
-    down: Tensor | None
+class LoraArgs(NamedTuple):
+    xA: Tensor  # [..., rank]: the inputs times lora_A
+    lora_B: Tensor  # [sum(out_sizes), rank], already times the LoRA scaling
+    # If lora_A, [rank, in_features], is given, the inputs' gradient is one matmul with W + B A.
+    # `xA` must then have been computed from detached inputs.
+    lora_A: Tensor | None
 
 
 def encode_nf4(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Two codes a byte, and the fp32 scales."""
-    import bitsandbytes  # noqa: F401  (it registers the operations)
+    """Quantize [out_features, in_features] to NF4: two codes per byte, and fp32 block scales."""
+    import bitsandbytes  # noqa: F401  (registers torch.ops.bitsandbytes)
 
     return torch.ops.bitsandbytes.quantize_4bit(matrix.contiguous(), NF4_BLOCK, "nf4", torch.uint8)
 
 
 def decode_nf4(codes: Tensor, scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """Dequantize `codes`, [numel / 2, 1], with `scales`, [numel / NF4_BLOCK], into `shape`."""
     return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
 
 
-def _matrix(frozen: Frozen, width: int, dtype: torch.dtype, beside: Tensor | None = None) -> Tensor:
-    """All of them stacked, with further columns `beside` them."""
+def _dequantize(
+    frozen: Frozen, in_size: int, dtype: torch.dtype, extra: Tensor | None = None
+) -> Tensor:
+    """Dequantize and stack the weights, and append the columns `extra`, [sum(out_sizes), rank]."""
 
     def decoded(index: int) -> Tensor:
-        stored, shape = frozen.stored[index], [frozen.outputs[index], width]
-        return decode_nf4(stored, frozen.scales[index], shape, dtype) if frozen.scales else stored
+        weights, shape = frozen.weights[index], [frozen.out_sizes[index], in_size]
+        return decode_nf4(weights, frozen.scales[index], shape, dtype) if frozen.scales else weights
 
-    if len(frozen.stored) == 1 and beside is None:
+    if len(frozen.weights) == 1 and extra is None:
         return decoded(0).to(dtype)
-    columns = width + (0 if beside is None else beside.shape[1])
-    whole = frozen.stored[0].new_empty((sum(frozen.outputs), columns), dtype=dtype)
-    for index, rows in enumerate(whole[:, :width].split(frozen.outputs)):
+    columns = in_size + (0 if extra is None else extra.shape[1])
+    stacked = frozen.weights[0].new_empty((sum(frozen.out_sizes), columns), dtype=dtype)
+    for index, rows in enumerate(stacked[:, :in_size].split(frozen.out_sizes)):
         rows.copy_(decoded(index))
-    if beside is not None:
-        whole[:, width:] = beside
-    return whole
+    if extra is not None:
+        stacked[:, in_size:] = extra
+    return stacked
 
 
 @torch.library.custom_op("finetune::frozen_forward", mutates_args=())
 def _forward(
     inputs: Tensor,
-    stored: list[Tensor],
+    weights: list[Tensor],
     scales: list[Tensor],
-    outputs: list[int],
-    up: Tensor | None,
+    out_sizes: list[int],
+    lora_B: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    width = inputs.shape[-1] - (0 if up is None else up.shape[1])
-    matrix = _matrix(Frozen(stored, scales, outputs), width, inputs.dtype, up)
-    return _product(inputs, matrix, bias)
+    in_size = inputs.shape[-1] - (0 if lora_B is None else lora_B.shape[1])
+    matrix = _dequantize(Frozen(weights, scales, out_sizes), in_size, inputs.dtype, lora_B)
+    return _linear(inputs, matrix, bias)
 
 
 @torch.library.custom_op("finetune::frozen_backward", mutates_args=())
 def _backward(
     grad: Tensor,
-    stored: list[Tensor],
+    weights: list[Tensor],
     scales: list[Tensor],
-    outputs: list[int],
-    width: int,
+    out_sizes: list[int],
+    in_size: int,
     adapter: list[Tensor],
 ) -> Tensor:
-    matrix = _matrix(Frozen(stored, scales, outputs), width, grad.dtype)
+    matrix = _dequantize(Frozen(weights, scales, out_sizes), in_size, grad.dtype)
     if adapter:
-        # What rounding takes from a young adapter here is within the gradient's own rounding.
-        up, down = adapter
-        matrix = matrix.addmm(up, down) if grad.is_cuda else matrix + up.float() @ down.float()
-    return _product(grad, matrix.T, None)
+        # Rounding W + B A can lose a small adapter, but by less than the gradient's own rounding.
+        B, A = adapter
+        matrix = matrix.addmm(B, A) if grad.is_cuda else matrix + B.float() @ A.float()
+    return _linear(grad, matrix.T, None)
 
 
-def _product(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     dtype = inputs.dtype
     with torch.autocast(inputs.device.type, enabled=False):
         if inputs.is_cuda:
             return linear(inputs, matrix, bias)
-        # As a GPU sums half-precision operands. The CPU's bf16 is not emulated in an operator.
-        shift = None if bias is None else bias.to(dtype)
-        return linear(inputs.float(), matrix.to(dtype), shift).to(dtype)
+        # Accumulate in fp32 as a GPU does. The CPU's bf16 emulation does not reach custom ops.
+        cast_bias = None if bias is None else bias.to(dtype)
+        return linear(inputs.float(), matrix.to(dtype), cast_bias).to(dtype)
 
 
 @_forward.register_fake
-def _forward_shape(inputs: Tensor, _: Any, __: Any, outputs: list[int], *___: Any) -> Tensor:
-    return inputs.new_empty(*inputs.shape[:-1], sum(outputs))
+def _forward_fake(inputs: Tensor, _: Any, __: Any, out_sizes: list[int], *___: Any) -> Tensor:
+    return inputs.new_empty(*inputs.shape[:-1], sum(out_sizes))
 
 
 @_backward.register_fake
-def _backward_shape(grad: Tensor, _: Any, __: Any, ___: Any, width: int, *____: Any) -> Tensor:
-    return grad.new_empty(*grad.shape[:-1], width)
+def _backward_fake(grad: Tensor, _: Any, __: Any, ___: Any, in_size: int, *____: Any) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], in_size)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -116,33 +119,38 @@ class _FrozenLinear(torch.autograd.Function):
         ctx: Any,
         inputs: Tensor,
         bias: Tensor | None,
-        low: Tensor | None,
-        up: Tensor | None,
-        down: Tensor | None,
+        xA: Tensor | None,
+        lora_B: Tensor | None,
+        lora_A: Tensor | None,
         frozen: Frozen,
     ) -> Tensor:
-        ctx.save_for_backward(low, up, down)
-        ctx.frozen, ctx.width = frozen, inputs.shape[-1]
+        ctx.save_for_backward(xA, lora_B, lora_A)
+        ctx.frozen, ctx.in_size = frozen, inputs.shape[-1]
         ctx.bias_is_trained = bias is not None and bias.requires_grad
-        # One matmul forms W x + B (A x), as [W, B] times [x, A x]. Added to a rounded product, a
-        # young adapter's output would be rounded away.
-        wide = inputs if low is None else torch.cat([inputs, low], -1)
-        return _forward(wide, *frozen, up, bias)
+        # One matmul computes W x + B (A x), as [W, B] times [x, A x]. Early in training B (A x) is
+        # so small that adding it to an already rounded W x would lose it.
+        joined = inputs if xA is None else torch.cat([inputs, xA], -1)
+        return _forward(joined, *frozen, lora_B, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        [grad], (low, up, down) = grads, ctx.saved_tensors
-        inputs_grad = _backward(grad, *ctx.frozen, ctx.width, [] if down is None else [up, down])
+        [grad], (xA, lora_B, lora_A) = grads, ctx.saved_tensors
+        x_grad = _backward(
+            grad, *ctx.frozen, ctx.in_size, [] if lora_A is None else [lora_B, lora_A]
+        )
         flat = grad.flatten(0, -2)
         bias_grad = flat.sum(0, dtype=torch.float32) if ctx.bias_is_trained else None
-        low_grad = None if up is None else linear(grad, up.T)
-        up_grad = None if low is None else linear(flat.T, low.flatten(0, -2).T)
-        return inputs_grad, bias_grad, low_grad, up_grad, None, None
+        xA_grad = None if lora_B is None else linear(grad, lora_B.T)
+        lora_B_grad = None if xA is None else linear(flat.T, xA.flatten(0, -2).T)
+        return x_grad, bias_grad, xA_grad, lora_B_grad, None, None
 
 
 def frozen_linear(
-    inputs: Tensor, frozen: Frozen, bias: Tensor | None = None, adapter: Adapter | None = None
+    inputs: Tensor, frozen: Frozen, bias: Tensor | None = None, adapter: LoraArgs | None = None
 ) -> Tensor:
-    """As `linear`, in the dtype of `inputs`, which the adapter has too. The bias is fp32."""
-    low, up, down = adapter or (None, None, None)
-    return _FrozenLinear.apply(inputs, bias, low, up, down, frozen)
+    """Apply the layers to `inputs`, [..., in_features], giving [..., sum(out_sizes)].
+
+    The result and `adapter` have the dtype of `inputs`. `bias` is fp32 [sum(out_sizes)].
+    """
+    xA, lora_B, lora_A = adapter or (None, None, None)
+    return _FrozenLinear.apply(inputs, bias, xA, lora_B, lora_A, frozen)

@@ -1,4 +1,4 @@
-"""Matmuls in half precision whose weight gradients are summed in the weights' own dtype."""
+"""Half-precision matmuls that accumulate weight gradients in the weights' own dtype."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,25 +9,25 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In the dtype of `inputs`, to which the other operands are rounded."""
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Apply `weight`, [out_features, in_features], to [..., in_features] in the inputs' dtype."""
     dtype = inputs.dtype
-    shift = None if bias is None else _runnable(bias.to(dtype))
-    operands = _runnable(inputs), _runnable(matrix.to(dtype))
-    outputs = torch.nn.functional.linear(*operands, shift)
+    cast_bias = None if bias is None else _upcast_cpu_fp16(bias.to(dtype))
+    operands = _upcast_cpu_fp16(inputs), _upcast_cpu_fp16(weight.to(dtype))
+    outputs = torch.nn.functional.linear(*operands, cast_bias)
     # PyTorch 2.11 compiles a zero gradient for a Function that ends in a cast that does nothing.
     return outputs if outputs.dtype == dtype else outputs.to(dtype)
 
 
-def _runnable(operand: Tensor) -> Tensor:
-    """Most CPUs have no fp16 matmul. Rounded operands, summed in fp32, are what a GPU computes."""
+def _upcast_cpu_fp16(operand: Tensor) -> Tensor:
+    """Upcast fp16 on a CPU, which rarely has an fp16 matmul. A GPU accumulates in fp32 too."""
     return operand.float() if operand.dtype == torch.float16 and not operand.is_cuda else operand
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, where `total` may have more bits than the factors."""
+    """Add `left @ right`, [m, k] by [k, n], to `total`, [m, n], which may have a wider dtype."""
     if not left.is_cuda:
-        left, right = left.float(), right.float()  # as a GPU sums half-precision operands
+        left, right = left.float(), right.float()  # accumulate in fp32, as a GPU does
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif total.dtype == torch.float32:
@@ -47,7 +47,7 @@ class _WeightGradient(torch.autograd.Function):
         ctx: Any, outputs: Tensor, inputs: Tensor, weight: Tensor, total: Tensor | None, start: int
     ) -> Tensor:
         ctx.save_for_backward(inputs)
-        # Not saved with the inputs, since other parts of the backward pass add to it.
+        # save_for_backward would refuse `total`, as other parts of the backward pass modify it.
         ctx.total = total
         ctx.start, ctx.shape, ctx.dtype = start, weight.shape, weight.dtype
         return outputs.view_as(outputs)
@@ -56,18 +56,19 @@ class _WeightGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         [grad], [inputs] = grads, ctx.saved_tensors
         total = grad.new_zeros(ctx.shape, dtype=ctx.dtype) if ctx.total is None else ctx.total
-        own = grad.flatten(0, -2).narrow(1, ctx.start, ctx.shape[0])
-        _add_product(total, own.T, inputs.flatten(0, -2))
+        grad_slice = grad.flatten(0, -2).narrow(1, ctx.start, ctx.shape[0])
+        _add_product(total, grad_slice.T, inputs.flatten(0, -2))
         return grad, None, total if ctx.total is None else None, None, None
 
 
 def with_weight_gradients(
     outputs: Tensor, inputs: Tensor, weights: list[Tensor], in_place: bool
 ) -> Tensor:
-    """`outputs`, which were formed from `inputs` and a detached copy of the stacked `weights`.
+    """Attach `weights` to the graph of `outputs`, which came from their detached stack.
 
-    The backward pass then gives the weights their gradients. With `in_place`, the matmul itself
-    adds to the gradient that a weight has, which spares three passes over it. Hooks do not see it.
+    `inputs` is [..., in_features], each weight [out_features, in_features], and `outputs`
+    [..., all out_features]. With `in_place`, the backward matmul accumulates straight into `.grad`,
+    which saves three passes over it but bypasses gradient hooks.
     """
     start = 0
     for weight in weights if torch.is_grad_enabled() else ():
@@ -82,7 +83,7 @@ _MATMULS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.badd
 
 
 class WidenedMatmuls(TorchDispatchMode):
-    """bf16 operands, summed in fp32 and rounded once, are what bf16 hardware computes too."""
+    """Emulates bf16 matmuls as the hardware computes them: accumulated in fp32, rounded once."""
 
     def __torch_dispatch__(
         self,
@@ -97,7 +98,7 @@ class WidenedMatmuls(TorchDispatchMode):
 
 
 def emulate_if_missing(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
-    """Put it around both the forward and the backward pass. Compiled code cannot run inside."""
+    """Emulate bf16 on a CPU without it. Wrap both forward and backward, and no compiled code."""
     missing = dtype == torch.bfloat16 and device.type == "cpu" and not _cpu_has_bf16()
     return WidenedMatmuls() if missing else nullcontext()
 

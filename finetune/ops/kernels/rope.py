@@ -1,4 +1,4 @@
-"""Split a fused QKV projection and rotate its queries and keys: the plain reference."""
+"""Split a fused QKV projection and apply RoPE to q and k: the PyTorch reference."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,45 +6,46 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Triple = tuple[Tensor, Tensor, Tensor]
+QKV = tuple[Tensor, Tensor, Tensor]
 
 
 class QKVLayout(NamedTuple):
-    """How the queries, keys and values of one token lie in a fused projection."""
+    """Where one token's queries, keys and values lie in the output of a fused QKV projection."""
 
     num_heads: int
-    num_kv_heads: int  # and as many values
+    num_kv_heads: int  # fewer than num_heads with GQA
     head_dim: int
-    rotary_dim: int  # a head's first dimensions, which rotary turns
-    by_head: bool = False  # a query, key and value for each head in turn; else all queries first
-    interleaved: bool = False  # dimension 2i turns with 2i + 1; else i with i + turned / 2
+    rotary_dim: int  # RoPE rotates this many of a head's leading dimensions
+    by_head: bool = False  # q, k and v alternate head by head (NeoX); else all q come first
+    interleaved: bool = False  # RoPE pairs 2i with 2i + 1 (GPT-J); else i with i + rotary_dim / 2
 
-    def views(self, qkv: Tensor) -> Triple:
-        """From [..., all of them] to three of [..., heads, size]."""
+    def views(self, qkv: Tensor) -> QKV:
+        """Split [..., qkv_size] into views of q, k and v, each [..., its heads, head_dim]."""
         if self.by_head:
-            query, key, value = qkv.unflatten(-1, (self.num_heads, 3, self.head_dim)).unbind(-2)
+            q, k, v = qkv.unflatten(-1, (self.num_heads, 3, self.head_dim)).unbind(-2)
         else:
             counts = [self.num_heads, self.num_kv_heads, self.num_kv_heads]
-            query, key, value = qkv.unflatten(-1, (-1, self.head_dim)).split(counts, -2)
-        return query, key, value
+            q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(counts, -2)
+        return q, k, v
 
 
-SplitQKVRoPE = Callable[[Tensor, Tensor, Tensor, QKVLayout], Triple]
+SplitQKVRoPE = Callable[[Tensor, Tensor, Tensor, QKVLayout], QKV]
 
 
-def split_qkv_rope(qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> Triple:
-    """Queries, keys and values, each [rows, length, heads, size].
+def split_qkv_rope(qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> QKV:
+    """Return q and k with RoPE applied, and v, each [batch, seq_len, its heads, head_dim].
 
-    cos, sin: fp32 [rows, length, turned / 2], at each token's own position.
+    `qkv` is [batch, seq_len, (num_heads + 2 * num_kv_heads) * head_dim]. `cos` and `sin` are fp32
+    [batch, seq_len, rotary_dim / 2], taken at each token's position id.
     """
-    query, key, value = heads.views(qkv)
-    return rotate(query, cos, sin, heads), rotate(key, cos, sin, heads), value
+    q, k, v = heads.views(qkv)
+    return rotate(q, cos, sin, heads), rotate(k, cos, sin, heads), v
 
 
-def rotate(part: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> Tensor:
-    """part: [rows, length, heads, size]. It is turned in fp32, and keeps its dtype."""
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> Tensor:
+    """Apply RoPE to `x`, [batch, seq_len, heads, head_dim], in fp32, and return it in its dtype."""
     cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
-    shape, across = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
-    low, high = part[..., : heads.rotary_dim].unflatten(-1, shape).unbind(across)
-    rotary_dim = torch.stack([low * cos - high * sin, high * cos + low * sin], across)
-    return torch.cat([rotary_dim.flatten(-2).to(part.dtype), part[..., heads.rotary_dim :]], -1)
+    shape, pair_dim = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
+    x1, x2 = x[..., : heads.rotary_dim].unflatten(-1, shape).unbind(pair_dim)
+    rotated = torch.stack([x1 * cos - x2 * sin, x2 * cos + x1 * sin], pair_dim)
+    return torch.cat([rotated.flatten(-2).to(x.dtype), x[..., heads.rotary_dim :]], -1)

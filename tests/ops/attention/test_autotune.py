@@ -19,8 +19,8 @@ class Leaky(SdpaAttention):
 
 
 class WrongBackward(SdpaAttention):
-    def attend(self, query, key, *rest):
-        return super().attend(query, 2 * key - key.detach(), *rest)
+    def attend(self, q, k, *rest):
+        return super().attend(q, 2 * k - k.detach(), *rest)
 
 
 class NanInPadding(SdpaAttention):
@@ -39,16 +39,16 @@ class HalfOnly(SdpaAttention):
     support = BackendSupport(dtypes=HALF)
 
 
-PROBLEM = AttentionSpec(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
+SPEC = AttentionSpec(BatchShape(2, 32, 20, 2), 2, 16, torch.float32, torch.device("cpu"))
 ROWS = rows_of([20, 12], [9, 9])
 
 
-def select(wanted, refusals=None):
-    return select_backend(wanted, PROBLEM, ROWS, refusals or {})[0]
+def select(requested, refusals=None):
+    return select_backend(requested, SPEC, ROWS, refusals or {})[0]
 
 
 @pytest.mark.parametrize(
-    ("kind", "reason"),
+    ("backend_class", "reason"),
     [
         (Leaky, "wrong output"),
         (WrongBackward, "wrong key gradient"),
@@ -59,9 +59,9 @@ def select(wanted, refusals=None):
     ],
 )
 def test_a_faulty_backend_stops_the_run_if_named_and_is_passed_over_in_a_list(
-    kind, reason, monkeypatch, caplog
+    backend_class, reason, monkeypatch, caplog
 ):
-    monkeypatch.setitem(BACKENDS, "flash", kind)
+    monkeypatch.setitem(BACKENDS, "flash", backend_class)
     with pytest.raises(InputError, match=f"flash: {reason}"):
         select("flash")
     with caplog.at_level(logging.INFO, "finetune"):
@@ -70,26 +70,30 @@ def test_a_faulty_backend_stops_the_run_if_named_and_is_passed_over_in_a_list(
 
 
 @pytest.mark.parametrize("fastest", ["sdpa", "eager"])
-def test_auto_takes_the_fastest_that_is_right_and_logs_the_table(fastest, monkeypatch, caplog):
+def test_auto_takes_the_fastest_that_is_correct_and_logs_the_table(fastest, monkeypatch, caplog):
     times = {Leaky: 0.1, BACKENDS[fastest]: 1.0}
     monkeypatch.setitem(BACKENDS, "flash", Leaky)
-    monkeypatch.setattr(Autotuner, "_time", lambda self, backend, _: times.get(type(backend), 2.0))
+    monkeypatch.setattr(
+        Autotuner, "_milliseconds", lambda _, tried, __: times.get(type(tried), 2.0)
+    )
     with caplog.at_level(logging.INFO, "finetune"):
         assert select("auto") == fastest
     assert all(f"\n  {name} " in caplog.text for name in BACKENDS)
 
 
-def test_the_fastest_is_remembered_for_its_shape_while_it_is_right(monkeypatch, tmp_path):
-    def choose(fastest, spec=PROBLEM):
-        kind = BACKENDS[fastest]
-        monkeypatch.setattr(Autotuner, "_time", lambda _, backend, __: 2 - (type(backend) is kind))
+def test_the_fastest_is_cached_for_its_shape_while_it_stays_correct(monkeypatch, tmp_path):
+    def choose(fastest, spec=SPEC):
+        backend_class = BACKENDS[fastest]
+        monkeypatch.setattr(
+            Autotuner, "_milliseconds", lambda _, backend, __: 2 - (type(backend) is backend_class)
+        )
         return select_fastest(spec, ROWS, {}, [None]).name
 
     assert choose("sdpa") == choose("eager") == "sdpa"
     for file in (tmp_path / "cache" / "attention").iterdir():
         file.write_bytes(b"\xff\0")
     assert choose("eager") == choose("sdpa") == "eager"
-    assert choose("sdpa", replace(PROBLEM, num_heads=4)) == "sdpa"
+    assert choose("sdpa", replace(SPEC, num_heads=4)) == "sdpa"
     monkeypatch.setitem(BACKENDS, "eager", Leaky)
     assert choose("eager") == "sdpa"
 

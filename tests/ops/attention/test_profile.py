@@ -1,4 +1,4 @@
-"""Proof from a GPU profile of a real training step that the named kernel is the one that ran."""
+"""Profile a real training step on a GPU, to check that the named backend is the one that ran."""
 
 import re
 
@@ -30,7 +30,7 @@ def profile_step(trainer, step):
     return on_gpu, {event.name for event in profile.events()}
 
 
-def families_in(kernels):
+def kernel_families(kernels):
     return {
         family
         for family, patterns in KERNELS.items()
@@ -38,8 +38,8 @@ def families_in(kernels):
     }
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
-@pytest.mark.parametrize("packing", [True, False], ids=["packed", "single"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["uncompiled", "compiled"])
+@pytest.mark.parametrize("packing", [True, False], ids=["packed", "unpacked"])
 @pytest.mark.parametrize("name", ["cudnn", "flash", "flex", "xformers", "sdpa", "eager"])
 def test_the_named_kernel_runs_and_nothing_recompiles(base, name, packing, compiled):
     keys = {"attention.backend": name, "data.packing": packing, "train.compile": compiled}
@@ -51,10 +51,10 @@ def test_the_named_kernel_runs_and_nothing_recompiles(base, name, packing, compi
     assert trainer.history.failed_checks == 0
     assert kernels.count("rotary_kernel") == 2 * LAYERS
     if name == "sdpa":  # PyTorch's own choice among its fused kernels
-        assert len(families_in(kernels) - {"flex"}) == 1
+        assert len(kernel_families(kernels) - {"flex"}) == 1
     else:
         # xFormers dispatches to FlashAttention in half precision; its operators tell them apart.
-        assert families_in(kernels) == {"xformers": {"flash"}, "eager": set()}.get(name, {name})
+        assert kernel_families(kernels) == {"xformers": {"flash"}, "eager": set()}.get(name, {name})
     assert ({"xformers_flash::flash_fwd", "xformers_flash::flash_bwd"} <= events) == (
         name == "xformers"
     )
@@ -64,4 +64,4 @@ def test_the_named_kernel_runs_and_nothing_recompiles(base, name, packing, compi
 def test_a_warm_compile_cache_does_not_serve_another_backend(base):
     for name in ("cudnn", "flash", "cudnn"):
         keys = {"attention.backend": name, "train.compile": True, "train.precision": "bf16"}
-        assert families_in(profile_step(make_trainer(base | keys), 1)[0]) == {name}
+        assert kernel_families(profile_step(make_trainer(base | keys), 1)[0]) == {name}

@@ -7,27 +7,27 @@ from finetune.ops.kernels import cross_entropy
 from finetune.ops.kernels.cross_entropy import HeadLoss, TokenRows, logits_loss
 from tests.support import DEVICE, relative_error
 
-TOKENS, WIDTH, VOCABULARY = 1001, 16, 304
+TOKENS, HIDDEN_SIZE, VOCAB_SIZE = 1001, 16, 304
 
 
 @pytest.fixture(autouse=True)
 def many_chunks(monkeypatch):
     for name in ("CPU_CHUNK", "GPU_CHUNK", "KERNEL_CHUNK"):
-        monkeypatch.setattr(cross_entropy, name, 4 * VOCABULARY)
+        monkeypatch.setattr(cross_entropy, name, 4 * VOCAB_SIZE)
 
 
 def inputs():
     torch.manual_seed(0)
-    hidden = torch.randn(TOKENS, WIDTH, device=DEVICE, requires_grad=True)
-    weight = (torch.randn(VOCABULARY, WIDTH, device=DEVICE) / 4).requires_grad_()
-    bias = torch.randn(VOCABULARY, device=DEVICE).bfloat16().float().requires_grad_()
-    targets = torch.randint(VOCABULARY, (TOKENS,), device=DEVICE)
+    hidden = torch.randn(TOKENS, HIDDEN_SIZE, device=DEVICE, requires_grad=True)
+    weight = (torch.randn(VOCAB_SIZE, HIDDEN_SIZE, device=DEVICE) / 4).requires_grad_()
+    bias = torch.randn(VOCAB_SIZE, device=DEVICE).bfloat16().float().requires_grad_()
+    targets = torch.randint(VOCAB_SIZE, (TOKENS,), device=DEVICE)
     targets[::5] = (hidden @ weight.T + bias).argmax(-1)[::5]
     targets[::3] = -100
     return hidden, weight, bias, targets
 
 
-def plain(hidden, weight, bias, targets):
+def reference(hidden, weight, bias, targets):
     return torch.nn.functional.cross_entropy(hidden @ weight.T + bias, targets, reduction="sum")
 
 
@@ -48,17 +48,17 @@ def from_logits(hidden, weight, bias, targets):
     [
         (chunked(torch.float32), 1e-5),
         (from_logits, 1e-5),
-        # One rounding's worth. Summing the chunks' gradients in bf16 would give several.
+        # This allows one rounding. Summing the chunks' gradients in bf16 would give several.
         (chunked(torch.bfloat16), 2**-8),
     ],
 )
-def test_loss_and_gradients_are_those_of_whole_logits(loss, tolerance):
+def test_loss_and_gradients_match_unchunked_cross_entropy(loss, tolerance):
     hidden, weight, bias, targets = inputs()
     actual, expected = (
         (value, *torch.autograd.grad(value * 0.3, (hidden, weight, bias)))
         for value in (
             loss(hidden, weight, bias, targets).loss,
-            plain(hidden, weight, bias, targets),
+            reference(hidden, weight, bias, targets),
         )
     )
     assert max(map(relative_error, actual, expected)) < tolerance
@@ -69,14 +69,14 @@ def test_loss_and_gradients_are_those_of_whole_logits(loss, tolerance):
 def test_trained_rows_take_the_place_of_the_frozen_ones(dtype, tolerance, has_bias):
     hidden, weight, bias, targets = inputs()
     weight, bias = weight.detach() + 3, bias.detach() * has_bias  # all rows share an offset
-    ids, frozen = torch.tensor([2, 7, VOCABULARY - 1], device=DEVICE), weight.clone()
+    ids, frozen = torch.tensor([2, 7, VOCAB_SIZE - 1], device=DEVICE), weight.clone()
     rows = TokenRows(ids, weight[:3].clone().requires_grad_())
     scored = torch.arange(TOKENS, device=DEVICE)
     arguments = hidden, weight, bias if has_bias else None, targets, scored, rows
-    whole = weight.index_copy(0, *rows)
+    merged = weight.index_copy(0, *rows)
     actual, expected = (
         (value, *torch.autograd.grad(value * 0.3, (hidden, rows.values)))
-        for value in (HeadLoss(dtype)(*arguments).loss, plain(hidden, whole, bias, targets))
+        for value in (HeadLoss(dtype)(*arguments).loss, reference(hidden, merged, bias, targets))
     )
     assert max(map(relative_error, actual, expected)) < tolerance
     with torch.no_grad():
@@ -85,19 +85,19 @@ def test_trained_rows_take_the_place_of_the_frozen_ones(dtype, tolerance, has_bi
 
 
 @pytest.mark.parametrize("loss", [chunked(torch.float32), from_logits])
-def test_scoring_counts_the_right_guesses(loss):
+def test_evaluation_counts_correct_top_1_predictions(loss):
     hidden, weight, bias, targets = inputs()
     with torch.no_grad():
         scores = loss(hidden, weight, bias, targets)
     assert scores.loss.item() == pytest.approx(
-        plain(hidden, weight, bias, targets).item(), rel=1e-5
+        reference(hidden, weight, bias, targets).item(), rel=1e-5
     )
     assert scores.correct == ((hidden @ weight.T + bias).argmax(-1) == targets).sum() > 100
 
 
-def test_the_head_s_gradient_is_added_to_the_one_that_it_has():
+def test_in_place_accumulates_into_the_lm_head_gradient():
     hidden, weight, *rest = inputs()
-    [expected] = torch.autograd.grad(plain(hidden, weight, *rest) * 0.3, weight)
+    [expected] = torch.autograd.grad(reference(hidden, weight, *rest) * 0.3, weight)
     weight.grad = torch.ones_like(weight)
     (chunked(torch.float32, in_place=True)(hidden, weight, *rest).loss * 0.3).backward()
     assert relative_error(weight.grad - 1, expected) < 1e-5
@@ -107,20 +107,20 @@ def test_tokens_that_are_not_scored_cost_no_matmul():
     arguments = inputs()
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         chunked(torch.float32)(*arguments)
-    assert counter.get_total_flops() == 2 * 700 * WIDTH * VOCABULARY
+    assert counter.get_total_flops() == 2 * 700 * HIDDEN_SIZE * VOCAB_SIZE
 
 
-@pytest.mark.parametrize("vocabulary", [5, 304, 40001])
+@pytest.mark.parametrize("vocab_size", [5, 304, 40001])
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 )
-def test_the_kernel_scores_a_chunk_as_the_plain_code_does(vocabulary, dtype):
+def test_the_triton_kernel_matches_the_pytorch_reference(vocab_size, dtype):
     pytest.importorskip("triton")
     from finetune.ops.kernels import cross_entropy_triton as kernel
 
     torch.manual_seed(0)
-    logits = (3 * torch.randn(4, vocabulary, device=DEVICE) + 200).to(dtype)
-    targets = torch.tensor([0, -100, vocabulary - 1, 3], device=DEVICE)
+    logits = (3 * torch.randn(4, vocab_size, device=DEVICE) + 200).to(dtype)
+    targets = torch.tensor([0, -100, vocab_size - 1, 3], device=DEVICE)
     actual, expected = logits.clone(), logits.float().clone()
     loss = cross_entropy.score_chunk(expected, targets, True).item()
     assert kernel.score_chunk(actual, targets, False).item() == pytest.approx(loss, rel=1e-5)
@@ -129,7 +129,7 @@ def test_the_kernel_scores_a_chunk_as_the_plain_code_does(vocabulary, dtype):
     assert relative_error(actual, expected) < max(torch.finfo(dtype).eps / 2, 1e-5)
 
 
-def test_no_tensor_comes_near_the_size_of_the_whole_logits():
+def test_no_tensor_comes_near_the_size_of_the_full_logits():
     sizes = []
 
     class Sizes(TorchDispatchMode):
@@ -141,4 +141,4 @@ def test_no_tensor_comes_near_the_size_of_the_whole_logits():
     arguments = inputs()
     with Sizes():
         chunked(torch.bfloat16)(*arguments).loss.backward()
-    assert max(sizes) <= TOKENS * WIDTH
+    assert max(sizes) <= TOKENS * HIDDEN_SIZE

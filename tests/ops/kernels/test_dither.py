@@ -4,26 +4,26 @@ import torch
 from finetune.ops.kernels.dither import compiled_dithered, dithered
 from tests.support import DEVICE
 
-HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+HALF_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
-def published(dtype):
+def representable_weights(dtype):
     torch.manual_seed(0)
     return (0.2 * torch.randn(384, 520, device=DEVICE)).to(dtype).float()
 
 
-@HALVES
-def test_a_value_on_the_grid_stays_and_any_other_goes_to_a_neighbour(dtype):
-    start = published(dtype)
+@HALF_DTYPES
+def test_a_representable_value_stays_and_any_other_goes_to_a_neighbour(dtype):
+    start = representable_weights(dtype)
     assert torch.equal(dithered(start, dtype).float(), start)
     moved = torch.randn_like(start)
-    step = torch.finfo(dtype).eps * moved.abs().clamp(min=torch.finfo(dtype).tiny)
-    assert ((dithered(moved, dtype) - moved).abs() <= step).all()
+    ulp = torch.finfo(dtype).eps * moved.abs().clamp(min=torch.finfo(dtype).tiny)
+    assert ((dithered(moved, dtype) - moved).abs() <= ulp).all()
 
 
-@HALVES
-def test_an_update_far_under_a_step_counts_in_full(dtype):
-    start = published(dtype)
+@HALF_DTYPES
+def test_an_update_far_below_one_ulp_counts_on_average(dtype):
+    start = representable_weights(dtype)
     update = start.abs() * torch.finfo(dtype).eps / 50 * torch.randn_like(start).sign()
     assert (start + update).to(dtype).float().equal(start)
     seen = dithered(start + update, dtype) - start
@@ -31,7 +31,7 @@ def test_an_update_far_under_a_step_counts_in_full(dtype):
 
 
 @pytest.mark.gpu
-@HALVES
+@HALF_DTYPES
 def test_the_compiled_kernel_rounds_alike(dtype):
     for size in ((384, 520), (64, 64), (8192, 2048)):
         matrix = torch.randn(size, device=DEVICE)

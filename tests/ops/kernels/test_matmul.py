@@ -6,7 +6,7 @@ from finetune.ops.kernels.matmul import WidenedMatmuls, emulate_if_missing
 
 
 def linear_and_gradients(dtype):
-    """The operands are the same bf16 numbers in any dtype."""
+    """Run a linear layer forward and backward, on the same bf16 values whatever the dtype."""
     torch.manual_seed(0)
     *leaves, upstream = (
         torch.randn(shape).bfloat16().to(dtype) for shape in ((9, 64), (5, 64), (5,), (9, 5))
