@@ -28,7 +28,7 @@ from finetune.utils.signals import CALLER_VARIABLE
 
 StrPath = str | os.PathLike[str]
 
-KEPT_CHARACTERS = 8000  # of the log's end, which holds the error
+LOG_TAIL_CHARACTERS = 8000  # enough to hold the error message
 _ERRORS = {kind.exit_status: kind for kind in (InputError, ParityError)}
 
 
@@ -47,7 +47,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """What `finetune train --json` prints: `status`, `eval_loss`, `parity` and more."""
+        """Return what `finetune train --json` prints: `status`, `eval_loss`, `parity` and more."""
         try:
             record = read_values(self._folder)
         except OSError:
@@ -58,7 +58,7 @@ class Run:
 
     @property
     def model(self) -> Path:
-        """The result: a transformers folder, or a PEFT adapter."""
+        """Return the path of the trained model: a transformers folder, or a PEFT adapter."""
         return self._folder / "model"
 
     @property
@@ -66,7 +66,7 @@ class Run:
         return self._folder / "report.html"
 
     def metrics(self) -> list[dict[str, float | None]]:
-        """One record a step."""
+        """Return the metrics of each step."""
         return read_metrics(self._folder)
 
     def generate(
@@ -79,7 +79,7 @@ class Run:
         seed: int = 0,
         base_model: StrPath | None = None,
     ) -> str:
-        """As `finetune generate`. Each call loads the model anew."""
+        """Return the model's answer, as `finetune generate` does. Each call loads the model."""
         _require(prompt, str, "prompt", "a string")
         values = {
             "prompt": "-",
@@ -89,7 +89,8 @@ class Run:
             "seed": _require(seed, Integral, "seed", "an integer"),
             "base-model": _base_model(base_model),
         }
-        return _call("generate", self._folder.absolute(), *_options(values), typed=prompt)["answer"]
+        flags = _to_flags(values)
+        return _run_command("generate", self._folder.absolute(), *flags, stdin=prompt)["answer"]
 
     def export(
         self,
@@ -100,7 +101,7 @@ class Run:
         dtype: Literal["fp32", "bf16", "fp16"] | None = None,
         base_model: StrPath | None = None,
     ) -> Path:
-        """As `finetune export`."""
+        """Export the model, as `finetune export` does, and return its path."""
         values = {
             "to": _path(to, "to"),
             "merge": _require(merge, bool, "merge", "True or False"),
@@ -108,18 +109,18 @@ class Run:
             "dtype": _require(dtype, str | None, "dtype", '"fp32", "bf16", "fp16" or None'),
             "base-model": _base_model(base_model),
         }
-        return Path(_call("export", self._folder.absolute(), *_options(values))["path"])
+        return Path(_run_command("export", self._folder.absolute(), *_to_flags(values))["path"])
 
 
 def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = None) -> Run:
-    """As `finetune train --config CONFIG`, with values under dotted keys on top.
+    """Run `finetune train --config CONFIG`, with `overrides` set under their dotted keys.
 
     An interrupt saves a checkpoint, and the same call then resumes. A failure raises `RunError`,
-    or one of its kinds `InputError` and `ParityError`.
+    or its subclasses `InputError` and `ParityError`.
     """
     _require(overrides, Mapping | None, "overrides", "a dict such as {'train.lr': 2e-5}")
     values = {
-        _require(key, str, "a key of overrides", "a string"): _plain(value)
+        _require(key, str, "a key of overrides", "a string"): _paths_to_text(value)
         for key, value in (overrides or {}).items()
     }
     if config is None or config == "":
@@ -129,14 +130,14 @@ def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = N
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         path = Path(scratch, "config.yaml")
         path.write_text(to_yaml(settings.model_dump(mode="json")), encoding="utf-8")
-        _call("train", "--config", path)
+        _run_command("train", "--config", path)
     return Run(Path(settings.output).expanduser().absolute())
 
 
-def _require(value: Any, kind: Any, name: str, wanted: str) -> Any:
+def _require(value: Any, kind: Any, name: str, expected: str) -> Any:
     """Return `value` if it is a `kind`. True and False do not count as numbers."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-        raise InputError(f"{name} cannot be {reprlib.repr(value)}. Give {wanted}.")
+        raise InputError(f"{name} cannot be {reprlib.repr(value)}. Give {expected}.")
     return value
 
 
@@ -149,13 +150,13 @@ def _base_model(value: StrPath | None) -> Path | None:
     return None if value is None else _path(value, "base_model")
 
 
-def _plain(value: Any) -> Any:
+def _paths_to_text(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_paths_to_text(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _options(values: Mapping[str, Any]) -> list[str]:
+def _to_flags(values: Mapping[str, Any]) -> list[str]:
     return [
         f"--{name}" if value is True else f"--{name}={value}"
         for name, value in values.items()
@@ -163,43 +164,43 @@ def _options(values: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _call(*arguments: StrPath, typed: str = "") -> dict[str, Any]:
-    """`typed` is the command's standard input."""
+def _run_command(*arguments: StrPath, stdin: str = "") -> dict[str, Any]:
+    """Run a command in a new process, and return its JSON report or raise its error."""
     if any("\0" in str(argument) for argument in arguments):
         raise InputError("an argument holds a NUL character. Remove it.")
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as report:
-        given.write(f"{typed}\n".encode(errors="surrogatepass"))
-        given.seek(0)
+    with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as report:
+        source.write(f"{stdin}\n".encode(errors="surrogatepass"))
+        source.seek(0)
         with subprocess.Popen(
             [sys.executable, "-m", "finetune", *arguments, "--json"],
-            stdin=given,
+            stdin=source,
             stdout=report,
             stderr=subprocess.PIPE,
             env=os.environ | {CALLER_VARIABLE: "1", "PYTHONIOENCODING": "utf-8"},
             start_new_session=True,  # or a terminal's Ctrl-C would reach it twice
         ) as process:
-            log_end = _relay(process)
+            log_tail = _relay_log(process)
         if process.returncode:
-            *before, message = re.split(r"(?:^|[\r\n])(?:finetune \w+: )?error: ", log_end)
+            *before, message = re.split(r"(?:^|[\r\n])(?:finetune \w+: )?error: ", log_tail)
             ending = f"{arguments[0]} ended with status {process.returncode}. See its log."
             raise _ERRORS.get(process.returncode, RunError)(message.strip() if before else ending)
         report.seek(0)
         return json.load(report)
 
 
-def _relay(process: "subprocess.Popen[bytes]") -> str:
-    """Show its log, and pass interrupts on. Returns the log's end."""
+def _relay_log(process: "subprocess.Popen[bytes]") -> str:
+    """Print the process's log and forward interrupts until it ends. Return the log's tail."""
     assert process.stderr
-    decoder, log_end, interrupted = codecs.getincrementaldecoder("utf-8")("replace"), "", False
+    decoder, log_tail, interrupted = codecs.getincrementaldecoder("utf-8")("replace"), "", False
     while True:
         try:
             if not (chunk := os.read(process.stderr.fileno(), 2**16)):
                 break
             print(text := decoder.decode(chunk), end="", file=sys.stderr, flush=True)
-            log_end = (log_end + text)[-KEPT_CHARACTERS:]
+            log_tail = (log_tail + text)[-LOG_TAIL_CHARACTERS:]
         except KeyboardInterrupt:
             interrupted = True
             process.send_signal(signal.SIGINT)
     if interrupted:
         raise KeyboardInterrupt
-    return log_end
+    return log_tail

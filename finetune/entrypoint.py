@@ -3,9 +3,9 @@
     python -m finetune.entrypoint train --config neox.yaml
     python -m finetune.entrypoint accelerate launch train.py --config neox.yaml
 
-It is the image's entry point. With one process, `accelerate launch` does not pass SIGTERM on; with
-several it kills them after 30 seconds; and it turns every failure into status 1. So each trainer
-checks in here, and is signalled directly.
+This is the Docker image's entry point. `accelerate launch` does not forward SIGTERM to one process,
+kills several after 30 seconds, and turns every failure into status 1. So each trainer registers its
+pid and exit status here, and is signalled directly.
 """
 
 import os
@@ -21,7 +21,7 @@ import psutil
 
 from finetune.cli.arguments import COMMANDS, SEVERAL_PROCESSES
 from finetune.utils.errors import InputError
-from finetune.utils.gpus import count_visible
+from finetune.utils.gpus import count_visible_gpus
 from finetune.utils.signals import (
     ENTRYPOINT_PID_VARIABLE,
     ENTRYPOINT_VARIABLE,
@@ -30,16 +30,16 @@ from finetune.utils.signals import (
 )
 
 VOLUME_VARIABLE = "FINETUNE_VOLUME"
-SCRIPT = "train.py"  # which only a checkout has
+SCRIPT = "train.py"  # a checkout has it, but an installed package does not
 # The launcher warns of each of these that is left out.
 QUIET_DEFAULTS = ("--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no")
 NOT_FOUND = 127
 
 
 def expand(command: Sequence[str]) -> list[str]:
-    """One of finetune's commands gets every visible GPU that it can use."""
+    """Return the command line to run, with a launcher if the command can use several GPUs."""
     module = ["-m", "finetune"]
-    if command[0] in SEVERAL_PROCESSES and (count := count_visible()) > 1:
+    if command[0] in SEVERAL_PROCESSES and (count := count_visible_gpus()) > 1:
         launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={count}"]
         return [sys.executable, *launcher, *QUIET_DEFAULTS, *module, *command]
     if command[0] in (*COMMANDS, "-h", "--help"):
@@ -52,29 +52,30 @@ def expand(command: Sequence[str]) -> list[str]:
 
 
 def supervise(command: Sequence[str], folder: Path) -> int:
+    """Forward signals until the command and its trainers have ended, and return the exit status."""
     received: list[int] = []
     for kind in stop_signals():
         signal.signal(kind, lambda number, _: received.append(number))
     environment = os.environ | {ENTRYPOINT_VARIABLE: str(folder)}
     environment[ENTRYPOINT_PID_VARIABLE] = str(os.getpid())
-    restored = (signal.SIGPIPE, signal.SIGXFSZ)  # which Python ignores
+    restored = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores them, and a child would too
     child = os.posix_spawnp(command[0], list(command), environment, setsigdef=restored)
-    status, passed_on = None, dict[int, int]()
-    while (trainers := _running(folder)) or status is None:
-        # The command itself gets a signal only if no trainer has: it would hurry them.
-        for pid in trainers or ([] if passed_on.keys() - {child} else [child]):
-            for number in received[passed_on.get(pid, 0) :]:
-                passed_on[pid] = passed_on.get(pid, 0) + 1
+    status, forwarded = None, dict[int, int]()
+    while (trainers := _running_trainers(folder)) or status is None:
+        # The launcher is signalled only if no trainer was, or it would kill them while they save.
+        for pid in trainers or ([] if forwarded.keys() - {child} else [child]):
+            for number in received[forwarded.get(pid, 0) :]:
+                forwarded[pid] = forwarded.get(pid, 0) + 1
                 with suppress(ProcessLookupError):
                     os.kill(pid, number)
         time.sleep(POLL_S)
-        status = _reap().get(child, status)
-    # The others are stopped by a signal once one has failed, so the lowest status is the cause.
+        status = _reap_children().get(child, status)
+    # Once one trainer fails, a signal stops the others, so the lowest status is the cause.
     reported = [int(text) for file in folder.iterdir() if (text := file.read_text())]
     return status and min(filter(None, reported), default=status)
 
 
-def _running(folder: Path) -> list[int]:
+def _running_trainers(folder: Path) -> list[int]:
     running = []
     for file in folder.iterdir():
         with suppress(psutil.NoSuchProcess):
@@ -84,8 +85,8 @@ def _running(folder: Path) -> list[int]:
     return running
 
 
-def _reap() -> dict[int, int]:
-    """The statuses of the children that have ended. Process 1 inherits every orphan."""
+def _reap_children() -> dict[int, int]:
+    """Return each ended child's exit status by pid. As process 1, this reaps orphans too."""
     statuses = {}
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:

@@ -35,7 +35,7 @@ def test_a_run_is_interrupted_resumed_prompted_and_exported(base, capsys, comman
     assert str(load_stock(run.export("out", dtype="bf16"), "auto").dtype) == "torch.bfloat16"
 
 
-def test_failures_are_raised_with_the_command_s_message(base):
+def test_failures_are_raised_with_the_commands_message(base):
     with pytest.raises(finetune.InputError, match=r"unknown key train\.lrr"):
         finetune.train(overrides=base | {"train.lrr": 1})
     with pytest.raises(finetune.InputError, match=r"^argument --temperature: '-1'"):
@@ -65,7 +65,7 @@ def test_failures_are_raised_with_the_command_s_message(base):
         (lambda _: finetune.train("neox", {1: 2}), "a key of overrides cannot be 1"),
     ],
 )
-def test_an_argument_of_the_wrong_kind_is_an_input_error(call, message):
+def test_an_argument_of_the_wrong_type_is_an_input_error(call, message):
     with pytest.raises(finetune.InputError, match=message):
         call(finetune.Run("run"))
 

@@ -1,4 +1,4 @@
-"""The image's entry point, as a process."""
+"""Run the Docker image's entry point as a real process."""
 
 import json
 import os
@@ -38,13 +38,13 @@ CONTAINED = [
 def image_environment(volume):
     lines = re.findall(r"^ENV (.*)", DOCKERFILE.replace("\\\n", ""), re.MULTILINE)
     pairs = (pair.split("=") for line in lines for pair in line.split())
-    own = {name: value.replace("/workspace", str(volume)) for name, value in pairs}
-    return own | {
+    variables = {name: value.replace("/workspace", str(volume)) for name, value in pairs}
+    return variables | {
         name: os.environ[name] for name in ("PATH", "PYTHONPATH", "WANDB_ERROR_REPORTING")
     }
 
 
-def test_the_image_s_line_trains_stops_and_resumes_on_its_volume(base):
+def test_the_images_entry_point_trains_stops_and_resumes_on_its_volume(base):
     assert f"ENTRYPOINT {json.dumps(['python', *ENTRYPOINT[1:]])}" in DOCKERFILE
     if subprocess.run(["sh", "-c", 'exec "$@"', "-", *CONTAINED, "true"]).returncode:
         pytest.skip("needs the right to make namespaces")
@@ -95,7 +95,7 @@ def test_only_visible_gpus_count(driver, monkeypatch, visible, processes):
     assert expand(["generate", "run"]) == [sys.executable, "-m", "finetune", "generate", "run"]
 
 
-def test_it_passes_sigterm_past_the_launcher_and_stands_in_for_the_script(base):
+def test_sigterm_bypasses_the_launcher_and_a_missing_train_py_is_replaced(base):
     line = [*ENTRYPOINT, *ONE, "train.py", *training(base, ENDLESS)[1:]]
     with under_way(line) as (process, _):
         process.terminate()

@@ -1,4 +1,4 @@
-"""The run's settings. Nothing here imports torch, so that a typo is answered at once."""
+"""The config: its schema and its loader. Nothing here imports torch, so a typo fails at once."""
 
 from finetune.config.document import to_yaml
 from finetune.config.load import apply_overrides, load_config, with_values

@@ -1,8 +1,7 @@
-"""Parse a config's YAML, within limits that keep a mistaken file from taking time or memory.
+"""Read and write a config's YAML, within limits on its size and depth.
 
-Config keys that take a free-form mapping, such as the chat template's variables.
-
-The schema cannot say what type such a value has, so it gets the type that JSON would give it.
+The schema gives most values their type. Those under `MAPPING_KEYS`, such as the chat template's
+variables, are free-form, and get the type that JSON would give them.
 """
 
 import json
@@ -18,20 +17,27 @@ from finetune.utils.errors import InputError, first_line
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 20
-MAX_VALUES = 50_000  # with every alias written out
+MAX_VALUES = 50_000  # counted with every alias expanded
+MAPPING_KEYS = ("data.template_kwargs",)
 NULL = "tag:yaml.org,2002:null"
-# Web pages leave these where YAML needs a space: in the indentation, or after a dash or a key.
-_HARD_SPACE = re.compile(r"^ *+(- )?(-|[\w.]++:)? *+\xa0", re.MULTILINE)
 _MERGE = "tag:yaml.org,2002:merge"
+# Web pages leave these where YAML needs a space: in the indentation, or after a dash or a key.
+_NO_BREAK_SPACE = re.compile(r"^ *+(- )?(-|[\w.]++:)? *+\xa0", re.MULTILINE)
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?\Z")
+_CONSTANTS = {
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+    **dict.fromkeys(("null", "Null", "NULL", "~", "")),
+}
 
 
 def compose(text: str, source: str) -> yaml.Node | None:
-    """The tree of nodes. Nothing is constructed from it, so no tag can run code."""
-    if match := _HARD_SPACE.search(text):
+    """Parse YAML into a tree of nodes. No object is constructed, so no tag can run code."""
+    if match := _NO_BREAK_SPACE.search(text):
         line = text.count("\n", 0, match.end()) + 1
         raise InputError(f"{source}:{line}: a no-break space. Type a plain space in its place.")
     try:
-        _require_bounded(text, source)
+        _require_within_limits(text, source)
         return yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -47,10 +53,10 @@ def compose(text: str, source: str) -> yaml.Node | None:
         ) from None
 
 
-def _require_bounded(text: str, source: str) -> None:
+def _require_within_limits(text: str, source: str) -> None:
     values = deepest = 0
-    anchors: dict[str | None, tuple[int, int]] = {}  # the values and the levels that each holds
-    unclosed: list[tuple[str | None, int, int]] = []  # an anchor, and both counts at its start
+    anchors: dict[str | None, tuple[int, int]] = {}  # each anchor's number of values and depth
+    unclosed: list[tuple[str | None, int, int]] = []  # anchor, and both counts when it opened
     for event in yaml.parse(text, yaml.SafeLoader):
         origin = f"{source}:{event.start_mark.line + 1 if event.start_mark else 1}"
         if isinstance(event, yaml.CollectionStartEvent):
@@ -63,8 +69,8 @@ def _require_bounded(text: str, source: str) -> None:
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _, _ in unclosed):
                 raise InputError(f"{origin}: the alias *{event.anchor} holds itself. Remove it.")
-            held, levels = anchors.get(event.anchor, (1, 0))
-            values, deepest = values + held, max(deepest, len(unclosed) + levels)
+            size, depth = anchors.get(event.anchor, (1, 0))
+            values, deepest = values + size, max(deepest, len(unclosed) + depth)
         elif isinstance(event, yaml.ScalarEvent):
             values += 1
         if deepest > MAX_NESTING:
@@ -79,7 +85,7 @@ def _require_bounded(text: str, source: str) -> None:
 
 
 def entries(node: yaml.MappingNode, source: str) -> Iterator[tuple[str, yaml.Node, str]]:
-    """Each key, its value and its place. Keys that `<<` brings in give way to the others."""
+    """Yield each key, its value and its "file:line". Explicit keys win over those from `<<`."""
     merged: list[yaml.Node] = []
     seen = set()
     for name, child in node.value:
@@ -100,17 +106,8 @@ def entries(node: yaml.MappingNode, source: str) -> Iterator[tuple[str, yaml.Nod
                 yield entry
 
 
-MAPPING_KEYS = ("data.template_kwargs",)
-_CONSTANTS = {
-    **dict.fromkeys(("true", "True", "TRUE"), True),
-    **dict.fromkeys(("false", "False", "FALSE"), False),
-    **dict.fromkeys(("null", "Null", "NULL", "~", "")),
-}
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?\Z")
-
-
 def mapping_of(key: str) -> str | None:
-    """Return the mapping key that `key` is, or is an entry of."""
+    """Return the one of `MAPPING_KEYS` that the dotted `key` is or lies under, if any."""
     return next((name for name in MAPPING_KEYS if f"{key}.".startswith(f"{name}.")), None)
 
 
@@ -124,10 +121,10 @@ def from_node(node: yaml.Node, key: str, source: str) -> Any:
                 raise InputError(f"{origin}: {name} is set twice in {key}. Keep one.")
             mapping[name] = from_node(child, key, source)
         return mapping
-    # This is the tag that the scalar has if it is neither quoted nor tagged, as by !!str.
-    plain_tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
+    # A scalar whose tag differs from the implicit one was tagged, as by !!str, and stays text.
+    implicit_tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
     is_quoted = isinstance(node, yaml.ScalarNode) and node.style
-    return node.value if is_quoted or node.tag != plain_tag else _scalar(node.value)
+    return node.value if is_quoted or node.tag != implicit_tag else _parse_scalar(node.value)
 
 
 def from_text(text: str, key: str, origin: str) -> Any:
@@ -135,7 +132,7 @@ def from_text(text: str, key: str, origin: str) -> Any:
     source = f"{origin}, {key}"
     if text.startswith(tuple("[{'\"")) and (node := compose(text, source)):
         return from_node(node, key, source)
-    return _scalar(text)
+    return _parse_scalar(text)
 
 
 def from_python(value: Any, key: str, origin: str) -> Any:
@@ -170,14 +167,14 @@ def with_entry(mapping: Any, key: str, value: Any, origin: str) -> dict[str, Any
     return put(mapping, *path)
 
 
-def _scalar(text: str) -> Any:
+def _parse_scalar(text: str) -> Any:
     if _NUMBER.match(text) and math.isfinite(number := json.loads(text)):
         return number
     return _CONSTANTS.get(text, text)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as "1e5", which is a number in JSON but not in PyYAML's YAML 1.1."""
+    """A dumper that quotes text such as "1e5", a number in JSON but not in PyYAML's YAML 1.1."""
 
 
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-0123456789"))

@@ -1,4 +1,4 @@
-"""From a YAML file and KEY=VALUE overrides to a validated Config.
+"""Build a validated Config from a YAML file and KEY=VALUE overrides.
 
 Scalars stay text until the schema reads them by the key's type. YAML's own guesses would
 make `1e-5` a string, and a column named `no` a boolean.
@@ -26,8 +26,8 @@ from finetune.utils.text import redact
 
 _KEYS = dotted_keys()
 _SECTIONS = {key[:end] for key in _KEYS for end, letter in enumerate(key) if letter == "."}
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = 100
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = 100
 _SOURCE_LISTS = ("data.train", "data.eval")
 
 
@@ -37,7 +37,7 @@ class Setting(NamedTuple):
 
 
 Settings = dict[str, Setting]
-Values = Mapping[str, Any]  # by their dotted keys
+Values = Mapping[str, Any]  # by dotted key, such as "train.lr"
 
 
 def load_config(
@@ -46,48 +46,49 @@ def load_config(
     default_output: str = "runs/{}",
     values: Values | None = None,
 ) -> Config:
-    """Read the config at a path, else under configs/, else among those shipped.
+    """Load the config file `name`: a path, a file under configs/, or a shipped config.
 
-    `default_output` is filled in with the file's name. `values` win over the file's.
+    `overrides` win over `values`, and those over the file, whose stem fills `default_output`.
     """
-    path = _find(name)
+    path = _find_config(name)
     settings: Settings = {}
     root = compose(read_text(path, MAX_BYTES), str(path))
-    for key, setting in _walk(root, "", str(path)) if root else ():
+    for key, setting in _flatten(root, "", str(path)) if root else ():
         if key in settings:
             raise InputError(f"{setting.origin}: {key} is set twice. Keep one.")
         settings[key] = setting
     if path.resolve().parent == shipped_folder() / "configs":
-        _anchor_sample_data(settings)
+        _locate_sample_data(settings)
     settings.setdefault("output", Setting(default_output.format(path.stem), str(path)))
-    return _resolve(_merge(settings, _given(values or {}), _parse_overrides(overrides)), str(path))
+    merged = _merge(settings, _from_values(values or {}), _parse_overrides(overrides))
+    return _resolve(merged, str(path))
 
 
 def apply_overrides(values: Values, overrides: Sequence[str] = ()) -> Config:
-    """A config from values under dotted keys, with KEY=VALUE overrides on top."""
-    return _resolve(_merge(_given(values), _parse_overrides(overrides)), "config")
+    """Build a config from values under dotted keys, with KEY=VALUE overrides on top."""
+    return _resolve(_merge(_from_values(values), _parse_overrides(overrides)), "config")
 
 
 def _resolve(settings: Settings, source: str) -> Config:
     """Validate the settings, and fill in those that the environment decides."""
-    output = output_folder(_validate(settings, source).output)
+    output = _output_folder(_validate(settings, source).output)
     settings = settings | {"output": Setting(output, source)}
-    if project := default_project(output):
+    if project := _default_project(output):
         settings.setdefault("wandb.project", Setting(project, "WANDB_PROJECT"))
     return _validate(settings, source)
 
 
-def _given(values: Values) -> Settings:
+def _from_values(values: Values) -> Settings:
     origin, settings = "config", {}
     for key, value in values.items():
         if document.mapping_of(key):
             value = document.from_python(value, key, origin)
-        settings[_known(key, origin)] = Setting(value, origin)
+        settings[_require_known(key, origin)] = Setting(value, origin)
     return settings
 
 
 def _merge(*layers: Settings) -> Settings:
-    """Later layers win. A whole mapping replaces an earlier one, and an entry is set inside it."""
+    """Merge so that later layers win. A whole mapping replaces one, and an entry updates it."""
     merged: Settings = {}
     for layer in layers:
         for key, (value, origin) in sorted(layer.items(), key=lambda item: item[0].count(".")):
@@ -102,12 +103,12 @@ def _merge(*layers: Settings) -> Settings:
 
 
 def with_values(config: Config, values: dict[str, Any]) -> Config:
-    """`config` with other values under some dotted keys."""
+    """Return a validated copy of `config` with `values` set under their dotted keys."""
     current = {key: attrgetter(key)(config) for key in _KEYS}
-    return _validate(_merge(_given(current), _given(values)), "config")
+    return _validate(_merge(_from_values(current), _from_values(values)), "config")
 
 
-def _find(name: str) -> Path:
+def _find_config(name: str) -> Path:
     expanded = os.path.expanduser(name)  # noqa: PTH111  (Path's own raises for an unknown user)
     for folder in (Path(), Path("configs"), shipped_folder() / "configs"):
         for path in (folder / expanded, folder / f"{expanded}.yaml"):
@@ -117,14 +118,14 @@ def _find(name: str) -> Path:
     raise InputError(f"--config {name}: no such file. Give a path, or one of: {shipped}.")
 
 
-def _anchor_sample_data(settings: Settings) -> None:
+def _locate_sample_data(settings: Settings) -> None:
     """Let a shipped config find the shipped data from any working directory."""
     value, origin = settings.get("data.train", Setting(None, ""))
     if isinstance(value, str) and (shipped_folder() / value).is_file():
         settings["data.train"] = Setting(str(shipped_folder() / value), origin)
 
 
-def _walk(node: yaml.Node, section: str, source: str) -> Iterator[tuple[str, Setting]]:
+def _flatten(node: yaml.Node, section: str, source: str) -> Iterator[tuple[str, Setting]]:
     if not isinstance(node, yaml.MappingNode):
         raise InputError(
             f"{source}:{node.start_mark.line + 1}: {section or 'a config'} holds `key: value` "
@@ -133,18 +134,18 @@ def _walk(node: yaml.Node, section: str, source: str) -> Iterator[tuple[str, Set
     for name, child, origin in entries(node, source):
         key = f"{section}.{name}" if section else name
         if document.mapping_of(key):
-            yield _known(key, origin), Setting(document.from_node(child, key, source), origin)
+            yield key, Setting(document.from_node(child, key, source), origin)
         elif key not in _SECTIONS:
-            yield _known(key, origin), Setting(_value(child, key, origin), origin)
+            yield _require_known(key, origin), Setting(_read_value(child, key, origin), origin)
         elif child.tag != NULL:
-            yield from _walk(child, key, source)
+            yield from _flatten(child, key, source)
 
 
 def _first_key(section: str) -> str:
     return next(key for key in _KEYS if key.startswith(section))
 
 
-def _value(node: yaml.Node, key: str, origin: str) -> Any:
+def _read_value(node: yaml.Node, key: str, origin: str) -> Any:
     is_list = isinstance(node, yaml.SequenceNode)
     items = node.value if is_list else [node]
     values = []
@@ -152,14 +153,14 @@ def _value(node: yaml.Node, key: str, origin: str) -> Any:
         if isinstance(item, yaml.ScalarNode):
             values.append(None if item.tag == NULL else item.value)
         elif isinstance(item, yaml.MappingNode) and key in _SOURCE_LISTS:
-            values.append(_fields(item, Source, key, origin.rpartition(":")[0] or origin))
+            values.append(_read_fields(item, Source, key, origin.rpartition(":")[0] or origin))
         else:
             raise InputError(f"{origin}: {key} takes a value or a flat list, not nested keys.")
     return values if is_list else values[0]
 
 
-def _fields(node: yaml.MappingNode, kind: type[BaseModel], key: str, source: str) -> dict[str, Any]:
-    """The settings of one data source, or its columns."""
+def _read_fields(node: yaml.MappingNode, kind: type[BaseModel], key: str, source: str) -> Values:
+    """Read the settings of one data source, or of its `columns`."""
     fields: dict[str, Any] = {}
     for name, child, origin in entries(node, source):
         if name not in kind.model_fields:
@@ -168,13 +169,13 @@ def _fields(node: yaml.MappingNode, kind: type[BaseModel], key: str, source: str
         if name in fields:
             raise InputError(f"{origin}: {name} is set twice in {key}. Keep one.")
         if name == "columns" and isinstance(child, yaml.MappingNode):
-            fields[name] = _fields(child, Columns, f"the columns of {key}", source)
+            fields[name] = _read_fields(child, Columns, f"the columns of {key}", source)
         else:
-            fields[name] = _value(child, f"{name} in {key}", origin)
+            fields[name] = _read_value(child, f"{name} in {key}", origin)
     return fields
 
 
-def _known(key: str, origin: str) -> str:
+def _require_known(key: str, origin: str) -> str:
     if (document.mapping_of(key) or key) in _KEYS:
         return key
     if key in _SECTIONS:
@@ -192,16 +193,16 @@ def _parse_overrides(overrides: Sequence[str]) -> Settings:
         if not equals:
             raise InputError(f"{origin}: {override!r} is not KEY=VALUE, as in train.lr=2e-5.")
         if key in _SECTIONS and text.startswith("{") and (node := compose(text, origin)):
-            for inner, (found, _) in _walk(node, key, origin):
-                settings[inner] = Setting(None if found in nulls[2:] else found, origin)
+            for inner, (given, _) in _flatten(node, key, origin):
+                settings[inner] = Setting(None if given in nulls[2:] else given, origin)
             continue
         value: Any = None if text in nulls else text
         nested = text.startswith("[") or (text.startswith("{") and key in _SOURCE_LISTS)
         if document.mapping_of(key):
             value = document.from_text(text, key, origin)
         elif nested and (node := compose(text, f"{origin}, {key}")):
-            value = _value(node, key, origin)
-        settings[_known(key, origin)] = Setting(value, origin)
+            value = _read_value(node, key, origin)
+        settings[_require_known(key, origin)] = Setting(value, origin)
     return settings
 
 
@@ -221,28 +222,29 @@ def _validate(settings: Settings, source: str) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise InputError(_explain(error, settings, source)) from None
+        raise InputError(_describe_errors(error, settings, source)) from None
 
 
-def _explain(error: ValidationError, settings: Settings, source: str) -> str:
-    """One line a key. A key of several types has one complaint a type."""
-    complaints: dict[str, list[str]] = {}
+def _describe_errors(error: ValidationError, settings: Settings, source: str) -> str:
+    """Return one line for each invalid key, joining pydantic's errors for a union's types."""
+    expectations: dict[str, list[str]] = {}
     for detail in error.errors():
         place = ".".join(map(str, detail["loc"])) + "."
         key = next(key for key in _KEYS if place.startswith(key + "."))
-        wanted = detail["msg"].removeprefix("Input should be ").partition(", unable")[0]
-        wanted = wanted.removeprefix("Value error, ")
+        expected = detail["msg"].removeprefix("Input should be ").partition(", unable")[0]
+        expected = expected.removeprefix("Value error, ")
         if detail["type"] == "dict_type":
-            wanted = "a mapping, such as {enable_thinking: false}"
+            expected = "a mapping, such as {enable_thinking: false}"
         if key in _SOURCE_LISTS and len(detail["loc"]) > 3:
-            wanted = "a path" if detail["type"] == "missing" else f"{detail['loc'][3]}: {wanted}"
-        complaints.setdefault(key, []).append(wanted)
+            field = detail["loc"][3]
+            expected = "a path" if detail["type"] == "missing" else f"{field}: {expected}"
+        expectations.setdefault(key, []).append(expected)
     return "\n".join(
-        f"{settings[key].origin}: {key} cannot be {_SHORT.repr(settings[key].value)}. "
-        f"Expected: {', or '.join(wanted)}."
+        f"{settings[key].origin}: {key} cannot be {_SHORT_REPR.repr(settings[key].value)}. "
+        f"Expected: {', or '.join(expected)}."
         if key in settings
         else f"{source}: {key} is required. Add it, or pass {key}=VALUE."
-        for key, wanted in complaints.items()
+        for key, expected in expectations.items()
     )
 
 
@@ -251,7 +253,7 @@ def sweep_run_id() -> str | None:
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
-def output_folder(output: str) -> str:
+def _output_folder(output: str) -> str:
     """Return the run's folder. An agent's runs share one `output`, so each gets a subfolder."""
     run_id = sweep_run_id()
     if not run_id or Path(output).name == run_id:  # the Python API loads a config twice
@@ -261,10 +263,10 @@ def output_folder(output: str) -> str:
     return str(Path(output, run_id))
 
 
-def default_project(output: str) -> str | None:
-    """Return the W&B project for a config that names none.
+def _default_project(output: str) -> str | None:
+    """Return the W&B project of the run that resumes in `output`, or else WANDB_PROJECT.
 
-    A run that resumes in `output` stays in its project, as W&B knows its id only there.
+    A resumed run must stay in its project, as W&B knows its id only there.
     """
     # A damaged run.json is reported when the run opens its folder.
     with suppress(OSError, ValueError, LookupError, TypeError, RuntimeError):

@@ -22,18 +22,18 @@ Auto = Literal["auto"]
 Text = Annotated[str, Field(min_length=1)]
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 Format = Literal["auto", "text", "completion", "alpaca", "chat"]
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
 
-def _has_home(path: str) -> str:
+def _require_known_user(path: str) -> str:
     if path.startswith("~") and os.path.expanduser(path) == path:  # noqa: PTH111
         raise ValueError("a path that exists: there is no such user after the ~")
     return path
 
 
-PathText = Annotated[Text, AfterValidator(_has_home)]  # a path, or a name that may be one
+PathText = Annotated[Text, AfterValidator(_require_known_user)]  # a path, or a name that may be one
 
 
 class Section(BaseModel):
@@ -56,7 +56,7 @@ class Columns(Section):
 
 
 class Source(Section):
-    """An entry of `data.train` or `data.eval`. docs/data.md says what `data` fills in."""
+    """An entry of `data.train` or `data.eval`. docs/data.md says which keys it inherits."""
 
     path: PathText
     weight: Annotated[float, Field(gt=0, le=1e15)] | None = None
@@ -72,7 +72,7 @@ class Source(Section):
         return {"path": value} if isinstance(value, str) else value
 
     @model_serializer(mode="wrap")
-    def _briefly(self, dump: SerializerFunctionWrapHandler) -> Any:
+    def _dump_without_defaults(self, dump: SerializerFunctionWrapHandler) -> Any:
         given = {name: value for name, value in dump(self).items() if value is not None}
         return given if len(given) > 1 else self.path
 
@@ -98,11 +98,11 @@ def _text_encoding(name: str) -> str:
 
 
 def template_variables(variables: dict[str, Any]) -> dict[str, Any]:
-    """Refuse the names that are no variables, or that are arguments of `apply_chat_template`."""
-    taken = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
-    taken |= {"chat_template", "conversation", "conversations", "tokenize"}
+    """Refuse names that are not identifiers, or that are arguments of `apply_chat_template`."""
+    reserved = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
+    reserved |= {"chat_template", "conversation", "conversations", "tokenize"}
     for name in variables:
-        if not name.isidentifier() or name in taken:
+        if not name.isidentifier() or name in reserved:
             raise ValueError(f"names of the template's own variables, which {name[:60]!r} is not")
     return variables
 
@@ -113,7 +113,7 @@ Sources = Annotated[list[Source], Field(min_length=1), ONE_OR_MORE]
 class DataConfig(Section):
     train: Annotated[Sources, AfterValidator(_all_or_no_weights)]
     eval: Annotated[Sources, AfterValidator(_no_weights)] | None = None
-    eval_fraction: Share = 0.05
+    eval_fraction: Fraction = 0.05
     subset: Text | None = None
     split: Text | None = None
     eval_split: Text | None = None
@@ -141,7 +141,7 @@ class TrainConfig(Section):
     warmup_steps: Count = 0
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     weight_decay: Annotated[float, Field(ge=0)] = 0
-    betas: tuple[Share, Share] = (0.9, 0.999)
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Annotated[float, Field(gt=0)] = 1e-8
     max_grad_norm: Annotated[float, Field(ge=0)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -157,7 +157,7 @@ class TrainConfig(Section):
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=0, le=2**16)] = 0
     alpha: Annotated[int, Field(ge=1, le=2**20)] | None = None
-    dropout: Share = 0
+    dropout: Fraction = 0
     targets: Annotated[list[Text], Field(min_length=1), ONE_OR_MORE] | None = None
     also_train: Annotated[list[Text], ONE_OR_MORE] = []
 
@@ -169,7 +169,7 @@ class AttentionConfig(Section):
 
 
 def _digits_as_number(value: Any) -> Any:
-    """Or "1" would be read as true."""
+    """Turn digits into an int, as pydantic would read "1" as True."""
     is_number = isinstance(value, str) and value.isdecimal() and len(value) < 10
     return int(value) if is_number else value
 
@@ -185,7 +185,7 @@ class MemoryConfig(Section):
 
 
 class Limits(NamedTuple):
-    """Of a parity check."""
+    """The tolerances of a parity check."""
 
     max_loss_delta: float = 0.01
     min_grad_cosine: float = 0.99
@@ -246,25 +246,25 @@ class Config(Section):
 
     @property
     def trains_in_bf16(self) -> bool:
-        """Adapters are fp32, whatever their base is."""
+        """Return True if the trained weights are stored in bf16. LoRA adapters are always fp32."""
         return self.train.weight_dtype == "bf16" and not self.lora.rank
 
     @property
     def limits(self) -> Limits:
-        """Those under `parity`, with `auto` settled."""
-        usual = FP8_LIMITS if self.train.precision == "fp8" else Limits()
-        given = {name: getattr(self.parity, name) for name in usual._fields}
-        return usual._replace(**{name: limit for name, limit in given.items() if limit != "auto"})
+        """Return the parity tolerances, with `auto` resolved for the run's precision."""
+        default = FP8_LIMITS if self.train.precision == "fp8" else Limits()
+        given = {name: getattr(self.parity, name) for name in default._fields}
+        return default._replace(**{name: limit for name, limit in given.items() if limit != "auto"})
 
     @property
     def moments(self) -> str:
-        """`train.optimizer_state`, with `auto` settled."""
+        """Return the format of AdamW's moments: `train.optimizer_state` with `auto` resolved."""
         wanted = self.train.optimizer_state
         return wanted if wanted != "auto" else "bf16" if self.trains_in_bf16 else "fp32"
 
 
 def dotted_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:
-    """Every key that takes a value, such as `train.lr`."""
+    """Return every key that takes a value, such as `train.lr`."""
     keys = []
     for name, field in section.model_fields.items():
         kind = field.annotation
@@ -276,6 +276,6 @@ def dotted_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str
 
 
 def dotted_values(config: Config) -> dict[str, Any]:
-    """Every key's value, as JSON has it."""
+    """Return each dotted key with its value in JSON's types."""
     tree = config.model_dump(mode="json")
     return {key: reduce(getitem, key.split("."), tree) for key in dotted_keys()}

@@ -1,4 +1,4 @@
-"""Say which key was meant by one that the schema does not have."""
+"""Suggest a config key for a typo, or for another trainer's name of a setting."""
 
 import difflib
 from collections.abc import Collection
@@ -73,6 +73,7 @@ _OTHER_NAMES = {
     "output": "output_dir",
     "output, whose last part names the run": "run_name wandb_name",
 }
+# These settings of other trainers need no key here, for the reason given.
 _NOT_KEYS = {
     "The same command resumes a run": "resume resume_from_checkpoint auto_resume_from_checkpoints",
     "Every step is logged": "logging_steps logging_strategy log_every_n_steps",
@@ -90,7 +91,7 @@ HINTS = {
 
 
 def suggest(key: str) -> str:
-    """Return a sentence that leads from the unknown `key` to ours."""
+    """Return a sentence that says which key to use in place of the unknown `key`."""
     keys = dotted_keys()
     section, _, name = key.lower().replace("-", "_").lstrip("_").rpartition(".")
     siblings = _names_in(section, keys)

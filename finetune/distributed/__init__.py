@@ -1,4 +1,4 @@
-"""Several processes: how they agree, and how the weights are spread over them."""
+"""Distributed training: the process group, the launcher's options, and DDP or FSDP."""
 
 from finetune.distributed.group import Group, join_group
 from finetune.distributed.strategy import ParallelStrategy, local

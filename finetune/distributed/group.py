@@ -1,4 +1,4 @@
-"""The processes of a run. Every process must make the same calls, in the same order."""
+"""The process group of a run. Every rank must make the same calls, in the same order."""
 
 import atexit
 import functools
@@ -18,20 +18,20 @@ from accelerate.utils import parse_flag_from_env
 from finetune.utils import watchdog
 from finetune.utils.device import require_usable_gpu
 from finetune.utils.errors import InputError, RunError, first_line
-from finetune.utils.gpus import spare_shared_memory
+from finetune.utils.gpus import disable_nccl_shm_if_small
 from finetune.utils.host_memory import local_world_size
 
 Value = TypeVar("Value")
 
-# The others wait while the main process downloads a model or writes the result.
-PATIENCE = timedelta(hours=2)
+# This is long because the other ranks wait while rank 0 downloads or saves a model.
+TIMEOUT = timedelta(hours=2)
 _OTHER_ENGINES = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron"}
 _SWITCHES = (*_OTHER_ENGINES, "ACCELERATE_USE_CPU", "ACCELERATE_USE_FSDP", "ACCELERATE_DEBUG_MODE")
 
 
 @dataclass(frozen=True)
 class Group:
-    """Its messages go between the hosts, and so never wait for a GPU's queue."""
+    """The ranks of a run. Its collectives use Gloo on the CPU, so they never wait for a GPU."""
 
     device: torch.device
     rank: int = 0
@@ -43,13 +43,13 @@ class Group:
         return self.rank == 0
 
     def with_new_channel(self) -> Self:
-        """For another thread, whose messages must not mix with this one's."""
+        """Return a copy with its own Gloo group, so that two threads' collectives cannot mix."""
         if self.world_size == 1:
             return self
-        return replace(self, channel=dist.new_group(backend="gloo", timeout=PATIENCE))
+        return replace(self, channel=dist.new_group(backend="gloo", timeout=TIMEOUT))
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Each process's `value`, by rank."""
+        """Return every rank's `value`, in the order of the ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, self.channel)
@@ -63,15 +63,14 @@ class Group:
         return largest.item()
 
     def shard(self, items: Sequence[Value]) -> tuple[Sequence[Value], int]:
-        """This process's share of `items`, and the size of the largest share."""
+        """Return this rank's shard of `items`, and the size of the largest shard."""
         return items[self.rank :: self.world_size], math.ceil(len(items) / self.world_size)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the body fails in one process, all raise its error. It must send no message itself."""
+        """Raise on every rank if the body fails on any. The body must not call a collective."""
         failure: RunError | OSError | None = None
-        # Once all are here, none can be waiting for a peer that is stuck elsewhere. So after a
-        # signal the watchdog may let the body, and the wait for the slowest, take any time.
+        # After this barrier no rank is stuck elsewhere, so the watchdog can be paused.
         self.all_reduce_max(0)
         with watchdog.saving():
             try:
@@ -81,13 +80,13 @@ class Group:
                     raise
                 failure = error
             failures = self.all_gather(failure)
-        for rank, found in enumerate(failures):
-            if found:
-                kind = type(found) if isinstance(found, RunError) else RunError
-                raise kind(f"process {rank}: {found}" if rank else str(found)).shared() from None
+        for rank, cause in enumerate(failures):
+            if cause:
+                kind = type(cause) if isinstance(cause, RunError) else RunError
+                raise kind(f"process {rank}: {cause}" if rank else str(cause)).shared() from None
 
     def on_main(self, work: Callable[[], Value]) -> Value:
-        """Only the main process does `work`. All get its result or its error."""
+        """Run `work` on rank 0, and return its result or raise its error on every rank."""
         result: Any = None
         with self.together():
             if self.is_main:
@@ -96,14 +95,14 @@ class Group:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Around a command's work. It explains the loss of another process."""
+        """Turn a failed collective in the body, as after a rank has died, into a `RunError`."""
         try:
             yield
         except BaseException as error:
             if self.world_size > 1 and not getattr(error, "is_shared", False):
-                atexit.unregister(_leave)  # it could wait for a process that waits for this one
-            lost = isinstance(error, RuntimeError) and "gloo" in str(error)
-            if not lost and not isinstance(error, dist.DistError):
+                atexit.unregister(_destroy_group)  # it could deadlock with a waiting rank
+            from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+            if not from_gloo and not isinstance(error, dist.DistError):
                 raise
             raise RunError(
                 f"process {self.rank} cannot reach the others ({first_line(error)})\n"
@@ -111,7 +110,7 @@ class Group:
             ) from None
 
 
-def _leave() -> None:
+def _destroy_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -153,7 +152,7 @@ def _join() -> Group:
             f"Pass --num_processes {gpus} to accelerate launch."
         )
     if not on_cpu and local_ranks > 1:
-        spare_shared_memory()
+        disable_nccl_shm_if_small()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         watchdog.start()
     try:
@@ -170,12 +169,12 @@ def _join() -> Group:
             f"WORLD_SIZE is {announced}, but no launcher has started this process. Start it with "
             "accelerate launch --multi_gpu, or unset WORLD_SIZE."
         )
-    atexit.register(_leave)
+    atexit.register(_destroy_group)
     return group
 
 
 def require_backend(device: torch.device) -> None:
-    """DDP and FSDP need one, even in a process that no launcher has started."""
+    """Create a default process group of one rank if there is none, as DDP and FSDP need one."""
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -1,1 +1,1 @@
-"""Files, processes and the terminal. Nothing here imports torch."""
+"""Files, processes, the terminal and devices. Only `device` and `host_memory` import torch."""

@@ -1,4 +1,4 @@
-"""Show the package's log on standard error."""
+"""Show the log and progress bars on standard error."""
 
 import io
 import logging
@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, Self, TextIO, cast
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -14,7 +14,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from finetune.utils.text import printable, redact
 
 # transformers imports torchao if it is installed, which warns of parts that we never use.
-NOISY = ("torchao", "torch.utils._pytree")
+NOISY_LOGGERS = ("torchao", "torch.utils._pytree")
+LOG_FILE_INTERVAL_S = 10  # between updates of a progress bar that is not on a terminal
 
 
 def is_main_process() -> bool:
@@ -27,25 +28,25 @@ class _Formatter(logging.Formatter):
         return prefix + printable(record.getMessage())
 
 
-class _Stream:
-    """It hides keys, and outlives its reader: Ctrl-C ends `tee` while the run has yet to save."""
+class _SafeStream:
+    """A stream that redacts secrets and survives a closed pipe: Ctrl-C ends `tee` before a save."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._attempt(self._stream.write, redact(text))
+        self._ignoring_errors(self._stream.write, redact(text))
         return len(text)
 
     def flush(self) -> None:
-        self._attempt(self._stream.flush)
+        self._ignoring_errors(self._stream.flush)
 
-    def _attempt(self, action: Any, *arguments: str) -> None:
+    def _ignoring_errors(self, action: Any, *arguments: str) -> None:
         try:
             action(*arguments)
-        except BrokenPipeError:  # or Python's own last flush would fail, and change the exit status
-            with suppress(io.UnsupportedOperation), open(os.devnull, "w") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+        except BrokenPipeError:  # Python's flush at exit would fail too, and change the exit status
+            with suppress(io.UnsupportedOperation), open(os.devnull, "w") as null:  # noqa: PTH123
+                os.dup2(null.fileno(), self._stream.fileno())
         except OSError:
             pass
 
@@ -55,14 +56,14 @@ class _Stream:
 
 @contextmanager
 def console_log() -> Iterator[None]:
-    """Standard output goes there too, as it is kept for the report. Only the main process logs."""
-    stream = cast(TextIO, _Stream(sys.stderr))
+    """Send rank 0's log and all prints to standard error, keeping standard output for reports."""
+    stream = cast(TextIO, _SafeStream(sys.stderr))
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("finetune")
     logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logger.addHandler(handler)
-    for name in NOISY:
+    for name in NOISY_LOGGERS:
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with redirect_stderr(stream), redirect_stdout(stream):
@@ -71,37 +72,30 @@ def console_log() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-LOG_FILE_INTERVAL_S = 10
-
-
-def _interval_s() -> float:
+def _refresh_s() -> float:
     return 0.2 if sys.stderr.isatty() else LOG_FILE_INTERVAL_S
 
 
 def byte_bar(label: str, total: int) -> "tqdm[Any]":
-    return tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=_interval_s())
+    return tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=_refresh_s())
 
 
 class Progress(ExitStack):
-    """Of training: loss, tokens a second and time left."""
+    """The training progress bar: loss, tokens per second and time left."""
 
     def __init__(self, steps: int, done: int, shown: bool) -> None:
         super().__init__()
-        self._steps, self._done, self._shown = steps, done, shown
-
-    def __enter__(self) -> Self:
         self._bar = self.enter_context(
             tqdm(
-                total=self._steps,
-                initial=self._done,
-                disable=not self._shown,
+                total=steps,
+                initial=done,
+                disable=not shown,
                 bar_format="{n}/{total} |{bar:20}| {desc}{remaining} left",
-                mininterval=_interval_s(),
+                mininterval=_refresh_s(),
             )
         )
         if (logger := logging.getLogger("finetune")).handlers:
             self.enter_context(logging_redirect_tqdm([logger]))
-        return self
 
     def advance(self, loss: float, tokens_per_s: float) -> None:
         self._bar.set_description_str(f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s, ", False)

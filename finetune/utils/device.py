@@ -1,4 +1,4 @@
-"""The device that a run has: its precision, its clock and its peak rate."""
+"""What a device supports: precisions, kernels and peak FLOP/s; and its random state."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from finetune.utils.errors import InputError, RunError
-from finetune.utils.gpus import Fault, are_hidden, why_unused
+from finetune.utils.gpus import Fault, diagnose_no_cuda, gpus_are_hidden
 
 GIB = 2**30
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,14 +30,12 @@ PEAK_TFLOPS = {
 def gpu_fault() -> Fault | None:
     """Return why torch cannot use this machine's GPU, or None if it can or there is none."""
     if not torch.cuda.is_available():
-        return why_unused(torch.version.cuda)
-    built = [
-        int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    ]
+        return diagnose_no_cuda(torch.version.cuda)
+    archs = [int(sm) for sm in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     major, minor = torch.cuda.get_device_capability()
-    if 10 * major + minor < min(built, default=0):
+    if 10 * major + minor < min(archs, default=0):
         return Fault(
-            f"this build of torch needs compute capability {min(built) / 10}, and the GPU has "
+            f"this build of torch needs compute capability {min(archs) / 10}, and the GPU has "
             f"{major}.{minor}",
             "Use a newer GPU, or install torch's build for CUDA 12.6.",
         )
@@ -46,7 +44,7 @@ def gpu_fault() -> Fault | None:
 
 def require_usable_gpu() -> None:
     """Refuse to fall back to the CPU on a machine with a GPU, unless the user has hidden it."""
-    if (fault := gpu_fault()) and not are_hidden():
+    if (fault := gpu_fault()) and not gpus_are_hidden():
         raise RunError(
             f"this machine has a GPU that torch cannot use: {fault.reason}. {fault.cure}\n"
             'To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".'
@@ -66,15 +64,15 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def dtype_of(precision: str) -> torch.dtype:
-    """Around its fp8 matmuls, a model runs in bf16."""
+    """Return the activations' dtype. In fp8 that is bf16, as only the matmuls are in 8 bits."""
     return DTYPES["bf16" if precision == "fp8" else precision]
 
 
 def lack_for_fp8(device: torch.device) -> tuple[str, str] | None:
-    """What it needs and does not have, and the cure."""
+    """Return what fp8 lacks on this device and how to fix that, or None if it can run."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
-        have = device_name(device) if device.type == "cuda" else "a CPU"
-        return f"needs an Ada or Hopper GPU, or a later one, and this is {have}", "Rent such a GPU."
+        name = device_name(device) if device.type == "cuda" else "a CPU"
+        return f"needs an Ada or Hopper GPU, or a later one, and this is {name}", "Rent such a GPU."
     return None if find_spec("torchao") else ("needs torchao", INSTALL_TORCHAO)
 
 
@@ -92,9 +90,9 @@ def resolve_precision(wanted: str, device: torch.device) -> str:
 
 
 def half_precision(wanted: str, device: torch.device) -> str:
-    """The half precision that `wanted` names, or else the device's usual one."""
-    usual = "auto" if device.type == "cuda" else "bf16"
-    return resolve_precision(wanted if wanted in ("bf16", "fp16") else usual, device)
+    """Return `wanted` if it is bf16 or fp16, and else the device's default half precision."""
+    default = "auto" if device.type == "cuda" else "bf16"
+    return resolve_precision(wanted if wanted in ("bf16", "fp16") else default, device)
 
 
 def device_name(device: torch.device) -> str:
@@ -112,7 +110,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    """It needs no memory of a tensor's size."""
+    """Check for NaN and infinity without allocating a full-size mask."""
     checked = [t for t in tensors if t.is_floating_point() and t.numel()]
     return bool(torch.nn.utils.get_total_norm(checked, torch.inf).isfinite())
 
@@ -122,7 +120,7 @@ def keep_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 
 def seed_step(device: torch.device, seed: int, step: int, rank: int) -> None:
-    """A step's dropout follows from its number, so a resumed run has the same random state."""
+    """Seed dropout from the step and the rank, so that a resumed run draws the same masks."""
     generator = torch.default_generator
     if device.type == "cuda":
         generator = torch.cuda.default_generators[device.index or 0]

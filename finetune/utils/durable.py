@@ -1,4 +1,4 @@
-"""Write so that a crash or a power cut leaves the old state or the new one, and nothing between."""
+"""Atomic writes: a crash or a power cut leaves the old state or the new one, never a mixture."""
 
 import errno
 import fcntl
@@ -11,10 +11,10 @@ from pathlib import Path
 
 from finetune.utils.errors import InputError, RunError
 
-# The suffix of all that is being written or removed. No user's file has it, so whatever does is
-# the leftover of a killed process, and can go.
+# A path has this suffix while it is being written or removed. No user's file has it, so such a
+# path that a killed process has left behind is safe to delete.
 ASIDE = ".finetune.partial"
-OLD_ASIDE = ".partial"  # that of checkpoint format 1, which a user's file may have too
+OLD_ASIDE = ".partial"  # the suffix in checkpoint format 1, which a user's file may have too
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -23,13 +23,13 @@ def aside(path: Path) -> Path:
 
 
 def unused(path: Path) -> Path:
-    """`path`, or else the first of `path-2`, `path-3`, ... that does not exist."""
+    """Return `path`, or else the first of `path-2`, `path-3`, ... that does not exist."""
     names = (path.name if n == 1 else f"{path.name}-{n}" for n in count(1))
     return next(free for name in names if not os.path.lexists(free := path.with_name(name)))
 
 
 def sync(path: Path) -> None:
-    """Wait until the disk has a file's content, or a folder's list of names."""
+    """Flush a file's content, or a folder's entries, to the disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -41,7 +41,7 @@ def sync(path: Path) -> None:
 
 
 def commit(path: Path) -> None:
-    """Give its name to the file or folder that was written aside for `path`."""
+    """Sync the file or folder at `aside(path)`, and rename it to `path` atomically."""
     for written in (*aside(path).rglob("*"), aside(path)):
         sync(written)
     aside(path).replace(path)
@@ -52,7 +52,7 @@ def commit(path: Path) -> None:
 def staging(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill and `commit` as `path`. It is removed if the body fails.
 
-    It is locked meanwhile, which tells a killed process's leftover from a live one's work.
+    The folder is locked, which distinguishes a live process's work from a killed one's leftover.
     """
     folder = aside(path)
     folder.mkdir(exist_ok=True)
@@ -87,13 +87,13 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that it is never found half removed."""
+    """Rename a folder and then delete it, so that it is never found half deleted."""
     shutil.rmtree(path.rename(aside(path)))
 
 
 @contextmanager
 def writing(path: Path | str) -> Iterator[None]:
-    """A failed write does not say which file it was."""
+    """Turn an OSError in the body into a `RunError` that names `path`, as the OSError may not."""
     try:
         yield
     except OSError as error:

@@ -12,36 +12,36 @@ class RunError(Exception):
     is_shared = False
 
     def shared(self) -> Self:
-        """Mark it as raised by all processes alike, so that only the main one reports it."""
+        """Mark the error as raised on every rank, so that only rank 0 reports it."""
         self.is_shared = True
         return self
 
 
 class InputError(RunError):
-    """A config, file or name is wrong. The message says where, and how to mend it."""
+    """A config, file or name is wrong. The message says where, and how to fix it."""
 
     exit_status = 2
 
 
 class BadRecord(Exception):
-    """One record of a data file is wrong. Whoever knows its file and line reports it."""
+    """One record of a data file is wrong. The caller adds the file and line."""
 
 
 class ParityError(RunError):
-    """The fast path left the reference, and the config asks to stop when it does."""
+    """A parity check failed under `parity.on_fail=stop`."""
 
     exit_status = 3
 
 
 class Stop(NamedTuple):
-    """Why a run should save and end before its last step."""
+    """A request that the run save a checkpoint and end before its last step."""
 
     reason: str
     exit_status: int
 
 
 class Stopped(RunError):
-    """A run has done so."""
+    """The run ended before its last step because of a `Stop`."""
 
     def __init__(self, message: str, exit_status: int = 1) -> None:
         super().__init__(message)
@@ -53,6 +53,6 @@ class Interrupted(KeyboardInterrupt):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, short enough to quote in one of ours."""
+    """Return the first line of a library's error, redacted and short enough to quote in ours."""
     lines = redact(str(error)).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

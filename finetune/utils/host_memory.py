@@ -1,4 +1,4 @@
-"""Host memory: how much there is, and page-locked blocks of it for fast copies to a GPU."""
+"""Host memory: how much is free, and pinned blocks of it for fast copies to and from a GPU."""
 
 import ctypes
 import mmap
@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,32 +19,34 @@ from finetune.utils.device import GIB
 from finetune.utils.errors import InputError, RunError, first_line
 
 PROC = Path("/proc/self")
+BLOCK_BYTES = 2**28  # how much memory is pinned in one call
+ALIGNMENT = 256
 
 
-class _Files(NamedTuple):
+class _CgroupFiles(NamedTuple):
     limit: str
     usage: str
-    stat_prefix: str  # of the entries of memory.stat that count the groups below too
+    stat_prefix: str  # marks the entries of memory.stat that include child cgroups
 
 
-_V1 = _Files("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_V2 = _Files("memory.max", "memory.current", "")
+_V1 = _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_V2 = _CgroupFiles("memory.max", "memory.current", "")
 
 
-def free_bytes() -> int | None:
-    """Return the room under the tightest limit, or None if no limit is found.
+def cgroup_free_bytes() -> int | None:
+    """Return the bytes left under the tightest cgroup limit, or None if there is no limit.
 
-    Slurm puts the limit on the job's group, and the process in a group some levels below it.
+    Slurm puts the limit on the job's cgroup, and the process in a cgroup some levels below it.
     """
-    rooms = []
-    for folder, files in _memory_groups():
+    free = []
+    for folder, files in _memory_cgroups():
         with suppress(OSError, ValueError):  # no limit is a missing file, or the word "max"
-            rooms.append(int((folder / files.limit).read_text()) - _used_bytes(folder, files))
-    return max(min(rooms), 0) if rooms else None
+            free.append(int((folder / files.limit).read_text()) - _used_bytes(folder, files))
+    return max(min(free), 0) if free else None
 
 
-def _used_bytes(folder: Path, files: _Files) -> int:
-    """Return what all processes of a group use, less the page cache, which the kernel can evict."""
+def _used_bytes(folder: Path, files: _CgroupFiles) -> int:
+    """Return what a cgroup's processes use, less the page cache, which the kernel can evict."""
     try:
         stat = dict(line.split() for line in _lines(folder / "memory.stat"))
         cache = sum(int(stat[f"{files.stat_prefix}{age}_file"]) for age in ("active", "inactive"))
@@ -52,8 +55,8 @@ def _used_bytes(folder: Path, files: _Files) -> int:
         return psutil.Process().memory_info().rss
 
 
-def _memory_groups() -> Iterator[tuple[Path, _Files]]:
-    """Yield the folder of this process's group, and those of its ancestors that are mounted."""
+def _memory_cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
+    """Yield the folder of this process's cgroup, and those of its ancestors that are mounted."""
     paths = {}
     for line in _lines(PROC / "cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -64,9 +67,9 @@ def _memory_groups() -> Iterator[tuple[Path, _Files]]:
         root, mount, kind, options = fields[3], fields[4], fields[-3], fields[-1].split(",")
         is_v1 = kind == "cgroup" and "memory" in options
         files = _V1 if is_v1 else _V2
-        if (is_v1 or kind == "cgroup2") and (own := paths.get(files)):
+        if (is_v1 or kind == "cgroup2") and (cgroup := paths.get(files)):
             # A container may have only its own part of the hierarchy mounted.
-            inside = own.relative_to(root) if own.is_relative_to(root) else Path()
+            inside = cgroup.relative_to(root) if cgroup.is_relative_to(root) else Path()
             yield from ((mount / folder, files) for folder in (inside, *inside.parents))
 
 
@@ -77,13 +80,9 @@ def _lines(path: Path) -> list[str]:
         return []
 
 
-BLOCK_BYTES = 2**28  # page-locked at a time
-ALIGNMENT = 256
-
-
 def host_bytes() -> int:
     """Return the free memory. A container or a Slurm job may have only some of its host's."""
-    available, allowed = psutil.virtual_memory().available, free_bytes()
+    available, allowed = psutil.virtual_memory().available, cgroup_free_bytes()
     return available if allowed is None else min(available, allowed)
 
 
@@ -94,34 +93,37 @@ def local_world_size() -> int:
 
 
 class HostArena:
-    """`pin_memory` would round each size up to a power of two, and fault the pages in under the
-    driver's lock, which halts training.
+    """An allocator of pinned host memory.
+
+    Torch's `pin_memory` would round each size up to a power of two, and fault the pages in under
+    the driver's lock, which stalls training.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._locked: list[Tensor] = []
-        weakref.finalize(self, _unlock, self._locked, device).atexit = False
+        self._pinned: list[Tensor] = []
+        weakref.finalize(self, _unpin, self._pinned, device).atexit = False
 
     def carve(self, sizes: Sequence[int]) -> list[Tensor]:
-        """Zeroed bytes."""
+        """Return a zeroed uint8 tensor of each size in bytes."""
         padded = [-(-max(size, 1) // ALIGNMENT) * ALIGNMENT for size in sizes]
-        made, free = [], torch.empty(0)
-        for index, (size, room) in enumerate(zip(sizes, padded, strict=True)):
-            if room > len(free):
-                free = self._block(_leading_sum(padded[index:], BLOCK_BYTES))
-            made.append(free[:size])
-            free = free[room:]
-        return made
+        buffers, free = [], torch.empty(0)
+        for index, (size, stride) in enumerate(zip(sizes, padded, strict=True)):
+            if stride > len(free):  # a new block holds as many as fit, and at least this one
+                ends = takewhile(lambda end: end <= BLOCK_BYTES, accumulate(padded[index:]))
+                free = self._pinned_block(max(ends, default=stride))
+            buffers.append(free[:size])
+            free = free[stride:]
+        return buffers
 
-    def zeros_like(self, forms: Sequence[Tensor], key: str) -> list[Tensor]:
-        """`key` is the setting that asks for them."""
-        sizes = [form.nbytes for form in forms]
+    def zeros_like(self, templates: Sequence[Tensor], key: str) -> list[Tensor]:
+        """Return pinned zeros like each template. An error names the config `key` that asked."""
+        sizes = [template.nbytes for template in templates]
         try:
-            if sum(sizes) > (room := host_bytes()):
-                raise MemoryError(f"{room / GIB:.1f} GiB are free")
-            carved = zip(self.carve(sizes), forms, strict=True)
-            return [piece.view(form.dtype).view(form.shape) for piece, form in carved]
+            if sum(sizes) > (free := host_bytes()):
+                raise MemoryError(f"{free / GIB:.1f} GiB are free")
+            carved = zip(self.carve(sizes), templates, strict=True)
+            return [raw.view(template.dtype).view(template.shape) for raw, template in carved]
         except (MemoryError, OSError, RuntimeError) as error:
             raise RunError(
                 f"{key}: the host has no room for {sum(sizes) / GIB:.1f} GiB "
@@ -129,12 +131,12 @@ class HostArena:
             ) from None
 
     def release(self) -> None:
-        _unlock(self._locked, self._device)
+        _unpin(self._pinned, self._device)
 
-    def _block(self, size: int) -> Tensor:
+    def _pinned_block(self, size: int) -> Tensor:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)  # fewer pages to lock
+            pages.madvise(mmap.MADV_HUGEPAGE)  # fewer pages to pin
         block = torch.frombuffer(pages, dtype=torch.uint8)
         with watchdog.saving():  # a save waits for the blocks of a checkpoint's snapshot
             ctypes.memset(block.data_ptr(), 0, size)
@@ -142,21 +144,11 @@ class HostArena:
             with torch.cuda.device(self._device):  # a new thread starts on GPU 0
                 runtime = torch.cuda.cudart()
                 torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), size, 0))
-            self._locked.append(block)
+            self._pinned.append(block)
         return block
 
 
-def _leading_sum(sizes: Sequence[int], most: int) -> int:
-    """Of as many as stay under `most`, and at least one."""
-    total = sizes[0]
-    for size in sizes[1:]:
-        if total + size > most:
-            break
-        total += size
-    return total
-
-
-def _unlock(blocks: list[Tensor], device: torch.device) -> None:
+def _unpin(blocks: list[Tensor], device: torch.device) -> None:
     while blocks:
         with torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(blocks[-1].data_ptr())

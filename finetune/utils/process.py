@@ -1,4 +1,4 @@
-"""Start work in a process of its own, and import quickly there."""
+"""Set a process up before it imports torch, and run work in a new process."""
 
 import atexit
 import gc
@@ -16,13 +16,12 @@ from finetune.utils.errors import RunError
 from finetune.utils.signals import Signals
 
 Result = TypeVar("Result")
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """torch and transformers make a million objects that last. The collector need not scan them,
-    now or in any later collection.
-    """
+    """Keep the garbage collector from ever scanning the million objects that imports create."""
     if "torch" in sys.modules:
         yield
         return
@@ -32,18 +31,18 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(_thaw_if_watched)
+        atexit.register(_unfreeze_for_triton)
 
 
-def _thaw_if_watched() -> None:
-    """From 3.9, Triton reports each of its objects that outlives Python. Freeing takes a second."""
+def _unfreeze_for_triton() -> None:
+    """Spend a second on freeing objects at exit only for Triton 3.9+, which reports leaks."""
     version = getattr(sys.modules.get("triton"), "__version__", "0.0")
     if [int(part) for part in version.split(".")[:2]] >= [3, 9]:
         gc.unfreeze()
 
 
 def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
-    """Rivals get a process each, so that none inherits another's memory or compiled code."""
+    """Run `work` in a spawned process, which inherits no GPU memory or compiled code."""
     with Signals(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return pool.submit(_with_log, work, *arguments).result()
@@ -53,7 +52,7 @@ def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
             ) from None
         except KeyboardInterrupt:
             for child in multiprocessing.active_children():
-                child.terminate()  # it saves first, and the pool waits for that
+                child.terminate()  # the child saves first, and the pool waits for it
             raise
 
 
@@ -63,15 +62,12 @@ def _with_log(work: Callable[..., Result], *arguments: Any) -> Result:
             return work(*arguments)
     finally:
         if (parent := multiprocessing.parent_process()) and not parent.is_alive():
-            os._exit(1)  # or it would wait for more work for ever
-
-
-VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+            os._exit(1)  # an orphaned worker would wait for more work for ever
 
 
 def request_expandable_segments() -> bool:
-    """Ask for one growing segment, in which freed blocks merge. The user's own setting wins."""
-    if any(os.environ.get(variable) for variable in VARIABLES):
+    """Ask the CUDA allocator for expandable segments, or return False if the user set it up."""
+    if any(os.environ.get(variable) for variable in ALLOCATOR_VARIABLES):
         return False
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     return True

@@ -1,4 +1,4 @@
-"""Hear SIGTERM, Ctrl-C, a closed terminal and a launcher's death. It does not import torch."""
+"""Handle SIGTERM, Ctrl-C, a closed terminal and the death of the launcher."""
 
 import functools
 import multiprocessing
@@ -17,14 +17,14 @@ import psutil
 from finetune.utils.console import is_main_process
 from finetune.utils.errors import Interrupted, Stop
 
-ENTRYPOINT_VARIABLE = "FINETUNE_ENTRYPOINT"  # a folder, with a file for each process's number
+ENTRYPOINT_VARIABLE = "FINETUNE_ENTRYPOINT"  # a folder with a file for each trainer's pid
 ENTRYPOINT_PID_VARIABLE = "FINETUNE_ENTRYPOINT_PID"
 CALLER_VARIABLE = "FINETUNE_CALLED"
 # Set by the Python API, by `accelerate launch` and by torchrun.
 _LAUNCHER_VARIABLES = (CALLER_VARIABLE, "ACCELERATE_DYNAMO_USE_FULLGRAPH", "TORCHELASTIC_RUN_ID")
 POLL_S = 0.1
 # One Ctrl-C can arrive twice: from the terminal, and passed on by a launcher.
-ECHO_S = 0.5
+DUPLICATE_WINDOW_S = 0.5
 
 
 @functools.cache
@@ -34,13 +34,12 @@ def _first_parent(_pid: int) -> int:
 
 
 def check_in(exit_status: int | None = None) -> None:
-    """With the entry point: when a command starts, and with its status when it ends."""
+    """Register this process with the entry point, or at its end report its exit status there."""
     _first_parent(os.getpid())  # the launcher may die during the slow imports
     if folder := os.environ.get(ENTRYPOINT_VARIABLE):
         with suppress(OSError):
-            Path(folder, str(os.getpid())).write_text(
-                "" if exit_status is None else f"{exit_status}"
-            )
+            text = "" if exit_status is None else str(exit_status)
+            Path(folder, str(os.getpid())).write_text(text)
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -70,17 +69,17 @@ class Launcher:
 
 
 class Signals(ExitStack):
-    """While entered, a signal raises `Interrupted`. After `defer`, it only sets `stop`.
+    """A context in which a stop signal raises `Interrupted`, or after `defer` only sets `stop`.
 
     Python runs a handler only between two of the main thread's instructions, which a GPU or
-    another process can hold up without end. So a thread of its own listens for a second Ctrl-C.
+    another rank can block for ever. So a separate thread listens for a second Ctrl-C.
     """
 
     latest: ClassVar["Signals | None"] = None  # the last to be entered, for the watchdog
 
     def __init__(self) -> None:
         super().__init__()
-        self.first_heard: int | None = None  # set even while no handler can run
+        self.first_signal: int | None = None  # set even while no handler can run
         self.stop: Stop | None = None
         self.started = time.monotonic()
         self._announce: Callable[[], None] | None = None
@@ -88,7 +87,7 @@ class Signals(ExitStack):
 
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():
-            return self  # signals are then the main thread's affair
+            return self  # only the main thread can install handlers
         Signals.latest = self
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -104,7 +103,7 @@ class Signals(ExitStack):
         return self
 
     def defer(self, announce: Callable[[], None]) -> None:
-        """From now on there is work to save. `announce` is called as soon as a signal comes."""
+        """Have later signals only set `stop`, so that the run can save, and call `announce`."""
         self._announce = announce
 
     @property
@@ -118,39 +117,39 @@ class Signals(ExitStack):
             raise Interrupted(self.stop.exit_status)
 
     def _listen(self, reader: int) -> None:
-        heard: dict[int, float] = {}
+        received_at: dict[int, float] = {}
         while True:
             if not select.select([reader], [], [], POLL_S)[0]:
-                self._follow_launcher()
+                self._stop_if_orphaned()
                 continue
             if not (number := os.read(reader, 1)[0]):
                 return
             now = time.monotonic()
             # torchrun passes a second Ctrl-C on as SIGTERM.
-            insists = number == signal.SIGINT or (
+            is_ctrl_c = number == signal.SIGINT or (
                 number == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ
             )
-            if insists and now - heard.get(signal.SIGINT, now) > ECHO_S:
-                _say("exiting at once; the last whole checkpoint stays")
+            if is_ctrl_c and now - received_at.get(signal.SIGINT, now) > DUPLICATE_WINDOW_S:
+                _notify("exiting at once; the last whole checkpoint stays")
                 os._exit(128 + signal.SIGINT)
-            if number in stop_signals():
-                self.first_heard = self.first_heard or number
-            if number in stop_signals() and self._announce and not heard:
+            if number not in stop_signals():
+                continue
+            self.first_signal = self.first_signal or number
+            if self._announce and not received_at:
                 self._announce()
                 again = f"; Ctrl-C again, or kill -INT {os.getpid()}, exits at once"
-                _say("stopping after this step" + (again if number == signal.SIGINT else ""))
-            if number in stop_signals():
-                heard.setdefault(number, now)
+                _notify("stopping after this step" + (again if number == signal.SIGINT else ""))
+            received_at.setdefault(number, now)
 
-    def _follow_launcher(self) -> None:
-        """With one process, `accelerate launch` dies of a signal and does not pass it on."""
+    def _stop_if_orphaned(self) -> None:
+        """Stop if the launcher died: with one process, Accelerate does not forward signals."""
         if not self.stop and self._launcher.has_gone():
             self.stop = Stop("Stopped, as the launcher has gone.", 128 + signal.SIGTERM)
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _say(text: str) -> None:
-    """Past the log, whose lock the main thread may hold."""
+def _notify(text: str) -> None:
+    """Write straight to standard error, as the main thread may hold the log's lock."""
     if is_main_process():
         with suppress(OSError):
             os.write(2, f"\n{text}\n".encode())

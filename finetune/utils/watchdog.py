@@ -23,7 +23,7 @@ DEFAULT_TIMEOUT_S = 45
 ALARM_MARGIN_S = 15
 
 _lock = threading.Lock()
-_savers = 0  # the threads that are inside `saving`
+_saving_threads = 0  # how many threads are inside `saving`
 _alarm_is_set = False
 
 
@@ -39,22 +39,22 @@ def start() -> None:
 def saving() -> Iterator[None]:
     """Mark work that may block for long but cannot deadlock, such as writing a checkpoint.
 
-    It holds the watchdog off only once training has begun: before that, a stop loses nothing.
+    The watchdog pauses for it only once training has begun: before that, a stop loses nothing.
     """
-    global _savers
+    global _saving_threads
     with _lock:
-        _savers += 1
+        _saving_threads += 1
         if _is_saving():
             _set_alarm(0)  # the work may hold the GIL, and so keep the watchdog from doing this
     try:
         yield
     finally:
         with _lock:
-            _savers -= 1
+            _saving_threads -= 1
 
 
 def _set_alarm(seconds: int) -> None:
-    """SIGALRM ends the process even where no thread can run, as in the interpreter's exit."""
+    """Schedule SIGALRM, or cancel it with 0. It ends the process even if no thread can run."""
     global _alarm_is_set
     if seconds or _alarm_is_set:
         signal.alarm(seconds)
@@ -62,12 +62,12 @@ def _set_alarm(seconds: int) -> None:
 
 
 def _is_saving() -> bool:
-    return bool(_savers and Signals.latest and Signals.latest.is_deferred)
+    return bool(_saving_threads and Signals.latest and Signals.latest.is_deferred)
 
 
 def _stop_signal(launcher: Launcher) -> int | None:
-    heard = Signals.latest.first_heard if Signals.latest else None
-    return heard or (signal.SIGTERM if launcher.has_gone() else None)
+    received = Signals.latest.first_signal if Signals.latest else None
+    return received or (signal.SIGTERM if launcher.has_gone() else None)
 
 
 def _main_thread_position() -> tuple[CodeType | None, int]:
@@ -90,10 +90,10 @@ def _watch(launcher: Launcher, timeout_s: int) -> None:
                 position, deadline = current, time.monotonic() + timeout_s
                 _set_alarm(timeout_s + ALARM_MARGIN_S)
             elif time.monotonic() > deadline:
-                _give_up(number, timeout_s)
+                _exit_without_saving(number, timeout_s)
 
 
-def _give_up(number: int, timeout_s: int) -> NoReturn:
+def _exit_without_saving(number: int, timeout_s: int) -> NoReturn:
     check_in(128 + number)
     with suppress(OSError):  # not through the log, whose lock the main thread may hold
         os.write(

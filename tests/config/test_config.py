@@ -66,8 +66,8 @@ def test_sources_take_settings_and_aliases_and_survive_being_written_out():
     assert load(yaml.safe_dump(config.model_dump(mode="json"))) == config
 
 
-LAUGHS = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
-CHAIN = "".join(f"a{n + 1}: &a{n + 1} {{<<: *a{n}}}\n" for n in range(2000))
+BILLION_LAUGHS = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
+ALIAS_CHAIN = "".join(f"a{n + 1}: &a{n + 1} {{<<: *a{n}}}\n" for n in range(2000))
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ CHAIN = "".join(f"a{n + 1}: &a{n + 1} {{<<: *a{n}}}\n" for n in range(2000))
     [
         (MINIMAL + "#" * 2**18, "c.yaml: larger than the limit of 256 KiB"),
         ("a: " + "[" * 100_000, "c.yaml:1: nested deeper than the limit of 20"),
-        ("a0: &a0 {}\n" + CHAIN, "c.yaml:20: nested deeper"),
-        ("a0: &a0 x\n" + LAUGHS, "c.yaml:6: with its aliases written out.*50,000 values"),
+        ("a0: &a0 {}\n" + ALIAS_CHAIN, "c.yaml:20: nested deeper"),
+        ("a0: &a0 x\n" + BILLION_LAUGHS, "c.yaml:6: with its aliases written out.*50,000 values"),
     ],
     ids=["size", "nesting", "nesting through aliases", "aliases"],
 )
@@ -113,7 +113,7 @@ def test_a_config_past_a_limit_is_refused(text, message):
         (MINIMAL, "version=2", "version cannot be"),
     ],
 )
-def test_a_mistake_is_named_with_its_place(text, override, message):
+def test_a_mistake_is_named_with_its_file_and_line(text, override, message):
     with pytest.raises(InputError, match=message):
         load(text, *filter(None, [override]))
 
@@ -166,7 +166,7 @@ def test_another_trainers_name_or_a_typo_leads_to_our_key(theirs, ours):
     ],
     ids=lambda text: text[:30],
 )
-def test_no_far_fetched_key_is_offered(key, message):
+def test_an_unrelated_key_gets_no_misleading_suggestion(key, message):
     with pytest.raises(InputError, match=message):
         load(MINIMAL, f"{key}=1")
 

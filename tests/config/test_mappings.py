@@ -22,10 +22,10 @@ def load(text, *overrides, values=None):
     return load_config("c.yaml", overrides, values=values)
 
 
-def assert_holds(config, expected):
+def assert_template_kwargs(config, expected):
     """Compare as JSON, in which 1 is not true and not 1.0."""
-    found = config.data.template_kwargs
-    assert json.dumps(found, sort_keys=True) == json.dumps(expected, sort_keys=True)
+    actual = config.data.template_kwargs
+    assert json.dumps(actual, sort_keys=True) == json.dumps(expected, sort_keys=True)
 
 
 @pytest.mark.parametrize(
@@ -46,17 +46,17 @@ def test_a_value_has_its_json_type_wherever_it_is_given(text, value):
         load(MINIMAL, f"{KEY}.x={text}"),
         load(MINIMAL, values={f"{KEY}.x": value}),
     ):
-        assert_holds(config, {"x": value})
+        assert_template_kwargs(config, {"x": value})
 
 
 def test_an_entry_is_merged_and_a_whole_mapping_replaces():
     file = MINIMAL + "  template_kwargs: {a: !!str 1, b: {c: 2}}\n"
     merged = load(file, f"{KEY}.b.d=x: y #z", values={f"{KEY}.e": date(2026, 1, 2)})
-    assert_holds(merged, {"a": "1", "b": {"c": 2, "d": "x: y #z"}, "e": "2026-01-02"})
+    assert_template_kwargs(merged, {"a": "1", "b": {"c": 2, "d": "x: y #z"}, "e": "2026-01-02"})
     assert with_values(merged, {f"{KEY}.a": 5}).data.template_kwargs["a"] == 5
     assert merged.data.template_kwargs["a"] == "1"
-    assert_holds(load(file, f"{KEY}.y=2", f"{KEY}={{x: 1}}"), {"x": 1, "y": 2})
-    assert_holds(load(file, f"{KEY}=null"), {})
+    assert_template_kwargs(load(file, f"{KEY}.y=2", f"{KEY}={{x: 1}}"), {"x": 1, "y": 2})
+    assert_template_kwargs(load(file, f"{KEY}=null"), {})
 
 
 TEXT = st.text("01e.-+_: #~aé\n", max_size=5) | st.sampled_from(["no", "true", "null", "1e5", "<<"])
@@ -70,13 +70,13 @@ VALUES = st.recursive(
 @given(st.dictionaries(st.sampled_from(["a", "no", "null", "é"]), VALUES, max_size=3))
 def test_a_mapping_survives_being_written_out(mapping):
     config = apply_overrides(REQUIRED | {KEY: mapping})
-    assert_holds(load(to_yaml(config.model_dump(mode="json"))), mapping)
+    assert_template_kwargs(load(to_yaml(config.model_dump(mode="json"))), mapping)
 
 
 def test_a_mapping_survives_pyyamls_own_writer():
     mapping = {"a": ["no", "false", "3", "2026-01-02", "", None, False, 1e-5, 1e20], "on": {}}
     config = apply_overrides(REQUIRED | {KEY: mapping})
-    assert_holds(load(yaml.safe_dump(config.model_dump(mode="json"))), mapping)
+    assert_template_kwargs(load(yaml.safe_dump(config.model_dump(mode="json"))), mapping)
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,18 @@ import torch
 from finetune.distributed import join_group
 from finetune.utils.device import gpu_fault
 from finetune.utils.errors import RunError
-from finetune.utils.gpus import spare_shared_memory
+from finetune.utils.gpus import disable_nccl_shm_if_small
 
 
 @pytest.mark.parametrize(
-    ("free_mib", "own", "expected"), [(64, None, "1"), (64, "0", "0"), (1024, None, None)]
+    ("free_mib", "user_value", "expected"), [(64, None, "1"), (64, "0", "0"), (1024, None, None)]
 )
-def test_nccl_leaves_a_small_shared_memory_alone_unless_told(monkeypatch, free_mib, own, expected):
-    monkeypatch.setattr("os.environ", {"NCCL_SHM_DISABLE": own} if own else {})
+def test_nccl_avoids_a_small_dev_shm_unless_the_user_chose(
+    monkeypatch, free_mib, user_value, expected
+):
+    monkeypatch.setattr("os.environ", {"NCCL_SHM_DISABLE": user_value} if user_value else {})
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free_mib * 2**20))
-    spare_shared_memory()
+    disable_nccl_shm_if_small()
     assert os.environ.get("NCCL_SHM_DISABLE") == expected
 
 
@@ -59,15 +61,17 @@ def test_work_that_runs_no_model_needs_no_usable_gpu(cli, old_driver):
 
 
 @pytest.mark.parametrize(
-    ("said", "is_fault"),
+    ("output", "is_fault"),
     [
         ("Failed to initialize NVML: Driver/library version mismatch", True),
         ("No devices were found", False),
     ],
 )
-def test_a_broken_driver_is_told_from_a_machine_without_a_gpu(old_driver, said, is_fault):
-    Path("bin/nvidia-smi").write_text(f"#!/bin/sh\necho '{said}'\nexit 18\n")
-    assert (said in str(gpu_fault())) == is_fault
+def test_a_broken_driver_is_distinguished_from_a_machine_without_a_gpu(
+    old_driver, output, is_fault
+):
+    Path("bin/nvidia-smi").write_text(f"#!/bin/sh\necho '{output}'\nexit 18\n")
+    assert (output in str(gpu_fault())) == is_fault
 
 
 @pytest.mark.parametrize(("capability", "is_fault"), [((7, 0), True), ((8, 9), False)])

@@ -12,11 +12,11 @@ VERSIONS = {
 }
 
 
-def mount(monkeypatch, version, own, root, groups):
-    """Lay out a hierarchy. `groups` has each folder's limit, usage and page cache, in MiB."""
+def mount(monkeypatch, version, cgroup, root, groups):
+    """Lay out cgroups. `groups` has each folder's limit, usage and page cache, in MiB."""
     line, kind, unlimited = VERSIONS[version]
     monkeypatch.setattr(host_memory, "PROC", Path())
-    Path("cgroup").write_text(f"5:pids:/elsewhere\n{line.format(own)}\n")
+    Path("cgroup").write_text(f"5:pids:/elsewhere\n{line.format(cgroup)}\n")
     Path("mountinfo").write_text(
         "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
         f"2 1 0:2 {root} {Path('fs').absolute()} rw shared:9 - {kind}\n"
@@ -39,12 +39,12 @@ def test_the_limit_of_a_slurm_job_counts_with_all_that_its_tasks_use(monkeypatch
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize(("own", "root"), [("/", "/"), ("/docker/a", "/docker/a"), ("/a", "/b")])
-def test_the_limit_of_a_container_counts(monkeypatch, version, own, root):
-    mount(monkeypatch, version, own, root, {"": (64, 24, 0)})
+@pytest.mark.parametrize(("cgroup", "root"), [("/", "/"), ("/docker/a", "/docker/a"), ("/a", "/b")])
+def test_the_limit_of_a_container_counts(monkeypatch, version, cgroup, root):
+    mount(monkeypatch, version, cgroup, root, {"": (64, 24, 0)})
     assert host_bytes() == 40 * MIB
 
 
 def test_without_a_limit_the_hosts_free_memory_counts(monkeypatch):
     mount(monkeypatch, 2, "/user", "/", {"user": (None, 5, 0)})
-    assert (host_memory.free_bytes(), host_bytes() > 100 * MIB) == (None, True)
+    assert (host_memory.cgroup_free_bytes(), host_bytes() > 100 * MIB) == (None, True)

@@ -1,9 +1,9 @@
 import pytest
 
-from finetune.utils.process import VARIABLES, request_expandable_segments
+from finetune.utils.process import ALLOCATOR_VARIABLES, request_expandable_segments
 
 
-@pytest.mark.parametrize("variable", VARIABLES)
+@pytest.mark.parametrize("variable", ALLOCATOR_VARIABLES)
 def test_the_users_allocator_setting_wins(variable, monkeypatch):
     environment = {variable: "max_split_size_mb:64"}
     monkeypatch.setattr("os.environ", environment)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from finetune.training import job
-from finetune.utils.signals import ECHO_S
+from finetune.utils.signals import DUPLICATE_WINDOW_S
 from tests.processes import (
     ENDLESS,
     ONE,
@@ -39,7 +39,7 @@ sys.exit(main(["train", *sys.argv[2:]]))
 
 @pytest.fixture
 def hangup():
-    """Sets SIGHUP's handler, which the tests inherit from whatever runs them."""
+    """Yield a setter of SIGHUP's handler, which tests inherit from whatever runs them."""
     before = signal.getsignal(signal.SIGHUP)
     yield lambda handler: signal.signal(signal.SIGHUP, handler)
     signal.signal(signal.SIGHUP, before)
@@ -88,7 +88,7 @@ def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_log(base):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_a_second_ctrl_c_exits_at_once_and_an_echo_of_the_first_does_not(base, processes):
+def test_a_second_ctrl_c_exits_at_once_and_a_duplicate_of_the_first_does_not(base, processes):
     Path("stuck.py").write_text(STUCK)
     launcher = PYTHON if processes == 1 else several()
     with under_way([*launcher, "stuck.py", *training(base, ENDLESS)]) as (process, trainers):
@@ -96,7 +96,7 @@ def test_a_second_ctrl_c_exits_at_once_and_an_echo_of_the_first_does_not(base, p
             trainer.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGINT)
         wait_for(lambda: "stopping after this step" in Path("log").read_text())
-        time.sleep(2 * ECHO_S)
+        time.sleep(2 * DUPLICATE_WINDOW_S)
         assert not any(map(is_over, trainers))
         process.send_signal(signal.SIGINT)
         wait_for(lambda: all(map(is_over, trainers)))

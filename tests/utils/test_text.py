@@ -19,7 +19,7 @@ TOKEN = "hf_" + "aB3" * 12
         ("hf_models/a and me@example.org", "hf_models/a and me@example.org"),
     ],
 )
-def test_keys_are_hidden_and_other_text_is_not(monkeypatch, text, shown):
+def test_secrets_are_redacted_and_other_text_is_not(monkeypatch, text, shown):
     monkeypatch.setenv("WANDB_API_KEY", "from-the-environment\n")
     monkeypatch.setenv("HF_TOKEN", "a")
     assert redact(text) == shown
@@ -28,13 +28,13 @@ def test_keys_are_hidden_and_other_text_is_not(monkeypatch, text, shown):
 @pytest.mark.parametrize(
     "argument", [TOKEN, f"HF_TOKEN={TOKEN}", f"wandb.group={TOKEN}", f"train.lr={TOKEN}"]
 )
-def test_a_key_in_the_config_is_refused_and_not_repeated(cli, argument):
+def test_a_secret_in_the_config_is_refused_and_not_repeated(cli, argument):
     status, out, err = cli("train", argument)
     assert (status, snapshot()) == (2, {})
     assert TOKEN[:20] not in out + err
 
 
-def test_a_key_in_a_librarys_message_reaches_neither_log_nor_report(cli, during):
+def test_a_secret_in_a_librarys_message_reaches_neither_log_nor_report(cli, during):
     def fail(_):
         print(f"header: {TOKEN}")
         logging.getLogger("finetune").warning("header: %s", TOKEN)
