@@ -193,7 +193,7 @@ class Limits(NamedTuple):
     max_layer_error: float = 0.5
 
 
-FP8_LIMITS = Limits(0.05, 0.9, 0.1, 0.9)  # docs/fp8.md has the measurements
+FP8_LIMITS = Limits(0.05, 0.9, 0.1, 0.9)  # see fp8 in docs/measurements.md
 
 
 class ParityConfig(Section):
