@@ -10,16 +10,16 @@ import numpy as np
 from finetune.data.check import DataCheck
 from finetune.data.findings import Finding, describe_finding
 from finetune.data.io.files import File
-from finetune.data.packing.fit import Fitted
-from finetune.data.tokenize.cache import Cached
+from finetune.data.packing.fit import FittedSource
+from finetune.data.tokenize.cache import TokenizedSource
 from finetune.utils.errors import InputError
 from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
 
-Account = dict[str, Any]
+SourceStats = dict[str, Any]
 
-CHANGES = {
+CHANGE_LABELS = {
     "split": "split across rows",
     "turns_apart": "turns made examples of their own",
     "cut": "cut at the start",
@@ -29,30 +29,37 @@ CHANGES = {
     "dropped_bad": "dropped as their label calls the answer bad",
     "skipped_broken": "skipped as broken",
 }
-_HARMLESS = ("split", "turns_apart")
+_LOSSLESS = ("split", "turns_apart")
 
 
-def make_account(
-    files: Sequence[File], cached: Cached, fitted: Fitted, check: DataCheck, train_all: bool
-) -> Account:
+def source_stats(
+    files: Sequence[File],
+    source: TokenizedSource,
+    fitted: FittedSource,
+    check: DataCheck,
+    train_all: bool,
+) -> SourceStats:
     """This also runs the data check on the source's sample. `train_all` is `data.train_on=all`."""
-    facts, moot = cached.facts, "prompt_marked_trained" if train_all else "mask_overridden"
+    metadata, irrelevant = (
+        source.metadata,
+        "prompt_marked_trained" if train_all else "mask_overridden",
+    )
     findings = [
         {"kind": kind, "subject": subject, "count": count, "first": f"{files[file].name}:{line}"}
-        for kind, subject, count, file, line in facts["findings"]
-        if kind != moot
+        for kind, subject, count, file, line in metadata["findings"]
+        if kind != irrelevant
     ]
-    notes = [f"{files[file].name}: {note}" for file, note in facts["notes"]]
+    notes = [f"{files[file].name}: {note}" for file, note in metadata["notes"]]
     notes += [
-        describe_finding(Finding(found["kind"], found["subject"]), found["count"], found["first"])
-        for found in findings
+        describe_finding(Finding(entry["kind"], entry["subject"]), entry["count"], entry["first"])
+        for entry in findings
     ]
     faults = [
         f"{files[specimen['file']].name}:{specimen['line']}: {fault}"
-        for specimen in facts["specimens"]
-        if (fault := check.fault(specimen, cached.tokens))
+        for specimen in metadata["specimens"]
+        if (fault := check.fault(specimen, source.tokens))
     ]
-    checked = len(facts["specimens"])
+    checked = len(metadata["specimens"])
     if faults:
         notes.append(
             f"the data check failed on {len(faults)} of {checked} sampled records ({faults[0]}). "
@@ -60,32 +67,32 @@ def make_account(
         )
     return {
         "files": len(files),
-        "layouts": facts["layouts"],
+        "layouts": metadata["layouts"],
         "examples": len(fitted.places),
         "tokens": int(fitted.places["length"].sum(dtype=np.int64)),
         **asdict(fitted.tally),
         "first": {name: origins for name, origins in fitted.first.items() if origins},
-        "broken": [f"{files[file].name}:{line}: {why}" for file, line, why in facts["broken"]],
+        "broken": [f"{files[file].name}:{line}: {why}" for file, line, why in metadata["broken"]],
         "notes": notes,
         "findings": findings,
         "check": {"records": checked, "failed": len(faults), "faults": faults[:5]},
     }
 
 
-def describe_changes(account: Account, origins: bool = True) -> list[str]:
+def describe_changes(stats: SourceStats, origins: bool = True) -> list[str]:
     """Such as `3 dropped as too long (a.jsonl:2, ...)`."""
     changes = []
-    for name, label in CHANGES.items():
-        if count := account.get(name):
-            first = account["first"].get(name, [])[:3] if origins and name not in _HARMLESS else []
+    for name, label in CHANGE_LABELS.items():
+        if count := stats.get(name):
+            first = stats["first"].get(name, [])[:3] if origins and name not in _LOSSLESS else []
             more = ", ..." if count > len(first) else ""
             changes.append(f"{count:,} {label}" + (f" ({listing(first)}{more})" if first else ""))
     return changes
 
 
-def describe_check(accounts: Sequence[Account]) -> str:
+def describe_check(sources: Sequence[SourceStats]) -> str:
     """Say how the data check went on all sources together."""
-    checks = [account["check"] for account in accounts if "check" in account]
+    checks = [stats["check"] for stats in sources if "check" in stats]
     records, failed = (sum(check[name] for check in checks) for name in ("records", "failed"))
     if failed:
         return f"FAILED on {failed} of {records} sampled records"
@@ -94,28 +101,28 @@ def describe_check(accounts: Sequence[Account]) -> str:
     return f"passed on {records} sampled records: their prompts, answers and stop tokens"
 
 
-def report_account(account: Account) -> None:
+def log_stats(stats: SourceStats) -> None:
     """Log the account, and refuse a source that leaves nothing right to train on."""
-    name, changes = "{key}: {path}".format(**account), describe_changes(account)
-    for found in account["findings"]:
-        if (found["kind"], found["subject"]) == ("lost_characters", " "):
+    name, changes = "{key}: {path}".format(**stats), describe_changes(stats)
+    for finding in stats["findings"]:
+        if (finding["kind"], finding["subject"]) == ("lost_characters", " "):
             raise InputError(
-                f"model.name: its tokenizer drops the spaces between words ({found['first']}). "
+                f"model.name: its tokenizer drops the spaces between words ({finding['first']}). "
                 "Check tokenizer_class in its tokenizer_config.json, or use another model."
             )
-    for note in account["notes"]:
+    for note in stats["notes"]:
         log.warning("%s", note)
-    for fault in account["broken"]:
+    for fault in stats["broken"]:
         log.warning("skipped %s", fault)
-    if not account["records"]:
+    if not stats["records"]:
         raise InputError(f"{name} holds no records. Add some.")
-    outcome = "{examples:,} examples from {records:,} records".format(**account)
-    if not account["examples"]:
-        cure = "Raise data.max_length." if account["dropped_overlong"] else "Add text to train on."
-        cure = "Mend the records." if account["skipped_broken"] else cure
-        raise InputError(f"{name}: {outcome}; {', '.join(changes)}. {cure}")
-    reused = ", from the token cache" if account["cached"] else ""
-    log.info("%s: %s, read as %s%s", name, outcome, listing(account["layouts"]), reused)
+    outcome = "{examples:,} examples from {records:,} records".format(**stats)
+    if not stats["examples"]:
+        fix = "Raise data.max_length." if stats["dropped_overlong"] else "Add text to train on."
+        fix = "Mend the records." if stats["skipped_broken"] else fix
+        raise InputError(f"{name}: {outcome}; {', '.join(changes)}. {fix}")
+    reused = ", from the token cache" if stats["cached"] else ""
+    log.info("%s: %s, read as %s%s", name, outcome, listing(stats["layouts"]), reused)
     if changes:
-        lost = any(account[change] for change in CHANGES if change not in _HARMLESS)
+        lost = any(stats[change] for change in CHANGE_LABELS if change not in _LOSSLESS)
         log.log(logging.WARNING if lost else logging.INFO, "%s: %s", name, ", ".join(changes))

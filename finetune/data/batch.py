@@ -33,13 +33,13 @@ def count_trained_tokens(rows: Sequence[Row]) -> int:
     return sum(int((example.labels[1:] != IGNORE_INDEX).sum()) for row in rows for example in row)
 
 
-def first_rows(rows: Sequence[Row], trained_tokens: int, fewest: int = 1) -> list[Row]:
+def first_rows(rows: Sequence[Row], trained_tokens: int, min_rows: int = 1) -> list[Row]:
     """Leading rows, until there are `fewest` and they hold that many trained tokens."""
     taken = []
     for row in rows:
         taken.append(row)
         trained_tokens -= count_trained_tokens([row])
-        if trained_tokens <= 0 and len(taken) >= fewest:
+        if trained_tokens <= 0 and len(taken) >= min_rows:
             break
     return taken
 
@@ -75,11 +75,13 @@ class Batch(NamedTuple):
 
 def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Batch:
     """Lay up to `shape.batch_size` rows out in the fixed shape. The rest is padding."""
-    block = np.zeros(SAMPLED_TOKENS + 4 * shape.batch_size * shape.seq_len, np.int64)
-    input_ids, targets, positions, order = block[SAMPLED_TOKENS:].reshape(4, shape.batch_size, -1)
+    buffer = np.zeros(SAMPLED_TOKENS + 4 * shape.batch_size * shape.seq_len, np.int64)
+    input_ids, targets, positions, loss_order = buffer[SAMPLED_TOKENS:].reshape(
+        4, shape.batch_size, -1
+    )
     targets.fill(IGNORE_INDEX)
-    padding = np.arange(shape.seq_len) % shape.max_seqlen
-    positions[:] = padding
+    padding_positions = np.arange(shape.seq_len) % shape.max_seqlen
+    positions[:] = padding_positions
     for index, row in enumerate(rows):
         end = 0
         for example in row:
@@ -87,24 +89,26 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
             input_ids[index, start:end] = example.input_ids
             targets[index, start : end - 1] = example.labels[1:]
             positions[index, start:end] = np.arange(end - start)
-        positions[index, end:] = padding[: shape.seq_len - end]
+        positions[index, end:] = padding_positions[: shape.seq_len - end]
     if len(trained := np.flatnonzero(targets != IGNORE_INDEX)):
-        block[:SAMPLED_TOKENS] = trained[np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS]
-    order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORE_INDEX)])
-    whole = torch.from_numpy(block)
+        buffer[:SAMPLED_TOKENS] = trained[
+            np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS
+        ]
+    loss_order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORE_INDEX)])
+    flat = torch.from_numpy(buffer)
     if device.type == "cuda":
-        whole = whole.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
-    whole = whole.to(device, non_blocking=True)
-    parts = whole[SAMPLED_TOKENS:].view(4, shape.batch_size, -1)
+        flat = flat.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
+    flat = flat.to(device, non_blocking=True)
+    parts = flat[SAMPLED_TOKENS:].view(4, shape.batch_size, -1)
     scored = parts[3].flatten()[: math.ceil(len(trained) / TILE) * TILE]
-    return Batch(parts[0], parts[1], parts[2], whole[:SAMPLED_TOKENS], scored)
+    return Batch(parts[0], parts[1], parts[2], flat[:SAMPLED_TOKENS], scored)
 
 
 def micro_batches(
-    rows: Sequence[Row], shape: BatchShape, device: torch.device, rank: int = 0, processes: int = 1
+    rows: Sequence[Row], shape: BatchShape, device: torch.device, rank: int = 0, world_size: int = 1
 ) -> Iterator[tuple[Batch, bool]]:
     """One process's, each with whether it is the last. All have as many, if need be of padding."""
-    stride = shape.batch_size * processes
+    stride = shape.batch_size * world_size
     for start in range(0, len(rows), stride):
-        own = rows[start + rank : start + stride : processes]
-        yield collate(own, shape, device), start + stride >= len(rows)
+        local_rows = rows[start + rank : start + stride : world_size]
+        yield collate(local_rows, shape, device), start + stride >= len(rows)

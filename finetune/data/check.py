@@ -11,18 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from finetune.data.chat.answers import contains_text, no_whitespace
 from finetune.data.chat.render import TemplateSource
-from finetune.data.chat.template import Template
-from finetune.data.chat.turns import holds, squash
-from finetune.data.examples import unmark
+from finetune.data.chat.template import ChatTemplate
+from finetune.data.examples import from_signed
 from finetune.data.formats.messages import REASONING, Message
-from finetune.data.formats.records import Chat, Pair
-from finetune.data.tokenizer import RoundTrip, composed, leading_ids
+from finetune.data.formats.records import Chat, Completion
+from finetune.data.tokenizer import TextCodec, leading_ids, to_nfc
 
 MAX_RECORDS = 32
 MAX_TOKENS = 100_000
 MAX_TURNS = 4  # of a conversation: its first and last ones
-MAX_OPENER = 32  # tokens with which a prompt may begin the answer
+MAX_PREFILL_TOKENS = 32  # tokens with which a prompt may begin the answer
 
 Answer = tuple[list[int], list[int]]  # all tokens before a run of trained ones, and that run
 
@@ -35,7 +35,7 @@ class Specimen(TypedDict):
     variety: str  # records of one variety take the same path through the encoder
     start: int
     lengths: list[int]
-    sample: list[Any]  # the fields of a Chat, or of a Pair
+    sample: list[Any]  # the fields of a Chat, or of a Completion
     lacks_reasoning: bool  # which has been counted and warned of
 
 
@@ -55,11 +55,11 @@ def choose_specimens(specimens: list[Specimen]) -> list[Specimen]:
 
 class DataCheck:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template: Template, source: TemplateSource
+        self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, source: TemplateSource
     ) -> None:
         self._tokenizer, self._template, self._source = tokenizer, template, source
-        self._trip = RoundTrip(tokenizer)
-        self._lead = leading_ids(tokenizer)
+        self._codec = TextCodec(tokenizer)
+        self._bos_ids = leading_ids(tokenizer)
 
     def fault(self, specimen: Specimen, tokens: NDArray[np.int32]) -> str | None:
         """Say how the record's examples differ from it, or return None if they do not."""
@@ -67,88 +67,96 @@ class DataCheck:
         answers = [
             answer
             for end, length in zip(ends, specimen["lengths"], strict=True)
-            for answer in _answers(tokens[end - length : end])
+            for answer in _trained_answers(tokens[end - length : end])
         ]
-        if len(fields := specimen["sample"]) == len(Pair._fields):
-            return next(self._pair_faults(Pair(*fields), answers), None)
+        if len(fields := specimen["sample"]) == len(Completion._fields):
+            return next(self._completion_faults(Completion(*fields), answers), None)
         return next(self._chat_faults(Chat(*fields), answers, specimen["lacks_reasoning"]), None)
 
-    def _pair_faults(self, pair: Pair, answers: list[Answer]) -> Iterator[str]:
-        yield from self._tokenizer_faults([pair.prompt or "", pair.completion])
+    def _completion_faults(self, sample: Completion, answers: list[Answer]) -> Iterator[str]:
+        yield from self._tokenizer_faults([sample.prompt or "", sample.completion])
         if len(answers) != 1:
             yield f"it has one answer, and {len(answers)} are trained"
         [(prompt, answer)] = answers
-        expected = self._trip.encode(pair.prompt or "")
-        if pair.prompt and prompt not in (expected, self._lead + expected):
+        expected = self._codec.encode(sample.prompt or "")
+        if sample.prompt and prompt not in (expected, self._bos_ids + expected):
             yield "the tokens before its answer are not those of its prompt"
         eos = self._tokenizer.eos_token
-        trained = squash(self._trip.decode(answer)).removesuffix(eos)
-        if trained != squash(composed(pair.completion)).removesuffix(eos):
+        trained = no_whitespace(self._codec.decode(answer)).removesuffix(eos)
+        if trained != no_whitespace(to_nfc(sample.completion)).removesuffix(eos):
             yield "the trained tokens are not its text"
-        if pair.prompt is not None and answer[-1] != self._tokenizer.eos_token_id:
+        if sample.prompt is not None and answer[-1] != self._tokenizer.eos_token_id:
             yield "its answer does not end in the EOS"
 
     def _chat_faults(
         self, chat: Chat, answers: list[Answer], lacks_reasoning: bool
     ) -> Iterator[str]:
         yield from self._tokenizer_faults([text for m in chat.messages for text in _texts(m)])
-        if len(answers) != len(turns := chat.turns):
+        if len(answers) != len(turns := chat.trained_turns):
             yield f"it has {len(turns)} answers, and {len(answers)} are trained"
         stops = self._tokenizer.convert_tokens_to_ids(self._template.end_tokens)
         stops = {*stops, self._tokenizer.eos_token_id}
-        block = self._template.turns.block
+        block = self._template.answers.block
         for turn in dict.fromkeys([*turns[: MAX_TURNS // 2], *turns[-MAX_TURNS // 2 :]]):
             name, message = f"message {turn + 1}", chat.messages[turn]
-            following = self._following(chat, turn, answers)
-            if len(following) != 1:
+            matches = self._answers_after_prompt(chat, turn, answers)
+            if len(matches) != 1:
                 yield f"{name} is not trained once after the prompt that inference gives"
-            [(prompt, answer)] = following
+            [(prompt, answer)] = matches
             if answer[-1] not in stops or not stops.isdisjoint(answer[:-1]):
                 yield f"{name} does not end at its first stop token"
-            trained, opening = self._trip.decode(answer), self._trip.decode(prompt[-MAX_OPENER:])
+            trained, prefill = (
+                self._codec.decode(answer),
+                self._codec.decode(prompt[-MAX_PREFILL_TOKENS:]),
+            )
             for text in _texts(message, lacks_reasoning):
-                text = composed(block.without_empty(text) if block else text)
-                if not (holds(trained, text) or _behind(opening, text) in squash(trained)):
+                text = to_nfc(block.without_empty(text) if block else text)
+                if not (
+                    contains_text(trained, text)
+                    or _after_prompt(prefill, text) in no_whitespace(trained)
+                ):
                     yield f"some of {name} is not among its trained tokens"
 
-    def _following(self, chat: Chat, turn: int, answers: list[Answer]) -> list[Answer]:
+    def _answers_after_prompt(self, chat: Chat, turn: int, answers: list[Answer]) -> list[Answer]:
         """Return the trained answers that follow the prompt of inference for this turn."""
         renderer, history = self._template.renderer, chat.messages[:turn]
         source = self._source
         if isinstance(source, dict):
             source = source["tool_use" if chat.tools and "tool_use" in source else "default"]
         prompt = self._tokenizer.apply_chat_template(
-            list(map(renderer.dialect.spell, history)),
+            list(map(renderer.dialect.convert, history)),
             chat.tools,
             chat_template=source,
             add_generation_prompt=True,
             tokenize=False,
             **{**renderer.clock, **chat.variables},
         )
-        expected, escaped = self._trip.encode(prompt), list[str]()
+        expected, escaped = self._codec.encode(prompt), list[str]()
         self._template.markers.escape([history, chat.tools], escaped)
         if not escaped:
             return [answer for answer in answers if answer[0] == expected]
         # The stock tokenizer reads a marker inside a message as its token, so compare the texts.
-        text = squash(self._trip.decode(expected))
-        return [answer for answer in answers if squash(self._trip.decode(answer[0])) == text]
+        text = no_whitespace(self._codec.decode(expected))
+        return [
+            answer for answer in answers if no_whitespace(self._codec.decode(answer[0])) == text
+        ]
 
     def _tokenizer_faults(self, texts: list[str]) -> Iterator[str]:
-        if not all(map(self._trip.keeps, filter(None, texts))):
+        if not all(map(self._codec.keeps, filter(None, texts))):
             yield "the tokenizer changes its text"
 
 
-def _answers(marked: NDArray[np.int32]) -> Iterator[Answer]:
+def _trained_answers(signed: NDArray[np.int32]) -> Iterator[Answer]:
     """Yield each run of trained tokens, after all the tokens that come before it."""
-    ids = unmark(marked).tolist()
-    edges = np.flatnonzero(np.diff(marked >= 0, prepend=False, append=False))
+    ids = from_signed(signed).tolist()
+    edges = np.flatnonzero(np.diff(signed >= 0, prepend=False, append=False))
     for start, end in edges.reshape(-1, 2).tolist():
         yield ids[:start], ids[start:end]
 
 
-def _behind(prompt: str, text: str) -> str:
+def _after_prompt(prompt: str, text: str) -> str:
     """Return `text` without whitespace, and without any start that the prompt has written."""
-    prompt, text = squash(prompt), squash(text)
+    prompt, text = no_whitespace(prompt), no_whitespace(text)
     lengths = range(min(len(prompt), len(text)), -1, -1)
     return text[next(length for length in lengths if prompt.endswith(text[:length])) :]
 

@@ -8,7 +8,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import Columns, DataConfig, Source
-from finetune.data.account import Account, describe_check, make_account, report_account
+from finetune.data.account import SourceStats, describe_check, log_stats, source_stats
 from finetune.data.chat.prompt import PromptFormat
 from finetune.data.chat.selection import choose_template
 from finetune.data.check import DataCheck
@@ -18,10 +18,10 @@ from finetune.data.io.layouts import Detector
 from finetune.data.io.sources import locate
 from finetune.data.packing.fit import fit
 from finetune.data.pins import Pins
-from finetune.data.tokenize.build import Builder
-from finetune.data.tokenize.cache import Cached
+from finetune.data.tokenize.build import TokenCache
+from finetune.data.tokenize.cache import TokenizedSource
 from finetune.data.tokenize.encode import Kind
-from finetune.data.tokenize.legacy import LegacyBuilder
+from finetune.data.tokenize.legacy import LegacyTokenCache
 from finetune.data.tokenizer import add_special_tokens
 from finetune.utils.errors import InputError
 from finetune.utils.text import listing
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class Loaded:
     train: Examples
     eval: Examples | None
-    sources: list[Account]  # the training sources first
+    sources: list[SourceStats]  # the training sources first
     files: list[File]
     highest_token: int
     new_tokens: list[int]  # that the model has never seen
@@ -54,39 +54,41 @@ def load_data(
     format-1 checkpoints had.
     """
     pins = pins.model_copy(deep=True) if pins else Pins()
-    wanted = {"data.train": config.train, "data.eval": config.eval or []}
-    located = {key: locate(sources, config, key, pins) for key, sources in wanted.items()}
+    sources_by_key = {"data.train": config.train, "data.eval": config.eval or []}
+    files_by_key = {
+        key: locate(sources, config, key, pins) for key, sources in sources_by_key.items()
+    }
     template = choose_template(tokenizer, config)
     new_tokens = add_special_tokens(tokenizer, config.special_tokens, template.tokens)
     date = pins.template_date or datetime.date.today()
-    builder = (LegacyBuilder if legacy else Builder)(tokenizer, template.source, config, date)
-    check = DataCheck(tokenizer, builder.template, template.source)
+    cache = (LegacyTokenCache if legacy else TokenCache)(tokenizer, template.source, config, date)
+    check = DataCheck(tokenizer, cache.template, template.source)
 
-    caches: list[Cached] = []
-    examples, accounts = {}, []
-    for key, sources in wanted.items():
+    tokenized: list[TokenizedSource] = []
+    examples, all_stats = {}, []
+    for key, sources in sources_by_key.items():
         places = []
-        for source, files in zip(sources, located[key], strict=True):
-            cached, reused = builder.load(files, _detector(source, config))
-            fitted = fit(cached, files, config, tokenizer.bos_token_id)
-            fitted.places["source"] = len(caches)
-            account = make_account(files, cached, fitted, check, config.train_on == "all")
-            accounts.append({"key": key, "path": source.path, **account, "cached": reused})
-            report_account(accounts[-1])
+        for source, files in zip(sources, files_by_key[key], strict=True):
+            tokens, reused = cache.load(files, _detector(source, config))
+            fitted = fit(tokens, files, config, tokenizer.bos_token_id)
+            fitted.places["source"] = len(tokenized)
+            stats = source_stats(files, tokens, fitted, check, config.train_on == "all")
+            all_stats.append({"key": key, "path": source.path, **stats, "cached": reused})
+            log_stats(all_stats[-1])
             places.append(fitted.places)
-            caches.append(cached)
+            tokenized.append(tokens)
         if places:
-            stores = [cached.tokens for cached in caches]
+            stores = [tokens.tokens for tokens in tokenized]
             examples[key] = Examples(stores, np.concatenate(places), config.train_on == "all")
 
     end_tokens = []
-    has_chat = any((cached.sequences["kind"] == Kind.CHAT).any() for cached in caches)
-    pins.template_date = builder.date if has_chat else None
+    has_chat = any((tokens.sequences["kind"] == Kind.CHAT).any() for tokens in tokenized)
+    pins.template_date = cache.date if has_chat else None
     if has_chat:
         tokenizer.chat_template = template.source
-        end_tokens = builder.template.end_tokens
+        end_tokens = cache.template.end_tokens
         ending = listing(end_tokens) or "no special token, so each gets an EOS"
-        dated = f", dated {builder.date}" if builder.date else ""
+        dated = f", dated {cache.date}" if cache.date else ""
         log.info("chat: %s%s; an answer ends with %s", template.name, dated, ending)
     elif config.chat_template != "auto" or config.template_kwargs:
         key = "data.template_kwargs" if config.chat_template == "auto" else "data.chat_template"
@@ -95,13 +97,13 @@ def load_data(
             "into the template, or unset it."
         )
     if not legacy:
-        log.info("data check: %s", describe_check(accounts))
+        log.info("data check: %s", describe_check(all_stats))
     return Loaded(
         examples["data.train"],
         examples.get("data.eval"),
-        accounts,
-        [file for sources in located.values() for files in sources for file in files],
-        max(cached.facts["highest_token"] for cached in caches),
+        all_stats,
+        [file for sources in files_by_key.values() for files in sources for file in files],
+        max(tokens.metadata["highest_token"] for tokens in tokenized),
         new_tokens,
         tokenizer.convert_tokens_to_ids(end_tokens),
         "chat" if has_chat else "raw",

@@ -25,23 +25,23 @@ log = logging.getLogger(__name__)
 
 
 def add_special_tokens(
-    tokenizer: PreTrainedTokenizerBase, tokens: list[str], for_template: Mapping[str, bool]
+    tokenizer: PreTrainedTokenizerBase, tokens: list[str], template_tokens: Mapping[str, bool]
 ) -> list[int]:
     """Make each a single token. Returns the ids that the tokenizer did not have.
 
     `for_template` holds the tokens that the chat template needs, and whether each is special.
     """
-    known = len(tokenizer)
+    old_size = len(tokenizer)
     tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in tokens], True)
     if tokens:
-        count = len(tokenizer) - known
+        count = len(tokenizer) - old_size
         log.info("data.special_tokens: %s; %d of them are new", listing(tokens), count)
-    if missing := [token for token in for_template if token not in tokenizer.get_added_vocab()]:
+    if missing := [token for token in template_tokens if token not in tokenizer.get_added_vocab()]:
         tokenizer.add_tokens(
-            [AddedToken(t, special=for_template[t], normalized=False) for t in missing]
+            [AddedToken(t, special=template_tokens[t], normalized=False) for t in missing]
         )
         log.info("data.chat_template: the tokenizer gains %s", listing(missing))
-    return list(range(known, len(tokenizer)))
+    return list(range(old_size, len(tokenizer)))
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -62,10 +62,10 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 # The tokenizer needs about 100 bytes of memory a character, so longer texts go in parts.
-LONGEST_PART = 2**17
-WINDOW = 64
-CONTEXT = 16
-_BORDERS = (r"(?<=\w)(?= \w)", r"(?<=\S)(?=\s)", r"(?<=\w)(?=\W)", r"(?<=.)")
+MAX_PART_CHARACTERS = 2**17
+_WINDOW = 64
+_CONTEXT = 16
+_LIKELY_BOUNDARIES = (r"(?<=\w)(?= \w)", r"(?<=\S)(?=\s)", r"(?<=\w)(?=\W)", r"(?<=.)")
 # No token spans this character, and it gives none itself. Put inside a special token's text, it
 # keeps that as plain text. It is half of a surrogate pair, which no record may hold.
 BREAK = "\udfff"
@@ -83,7 +83,7 @@ class Piece(NamedTuple):
     text: str
 
 
-class Splicer:
+class PieceEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._specials = special_pattern(tokenizer)
@@ -102,11 +102,11 @@ class Splicer:
 
     def context(self, before: str) -> str:
         """As much of `before` as the tokens of what follows depend on."""
-        window = before[-WINDOW:].rpartition(BREAK)[2]
+        window = before[-_WINDOW:].rpartition(BREAK)[2]
         starts = [match.start() for match in self._specials.finditer(window)]
-        return window[starts[-1] :] if starts else window[-CONTEXT:]
+        return window[starts[-1] :] if starts else window[-_CONTEXT:]
 
-    def apart(self, text: str) -> Piece:
+    def continuation(self, text: str) -> Piece:
         """`text` as the continuation of a prompt whose tokens are already fixed."""
         return Piece(self._anchors[0], text)
 
@@ -117,65 +117,67 @@ class Splicer:
         """
         # The text between a template's turns is the same in every conversation.
         distinct = dict.fromkeys(pieces)
-        short = [p for p in distinct if len(p.text) <= LONGEST_PART and BREAK not in p.text]
+        short = [p for p in distinct if len(p.text) <= MAX_PART_CHARACTERS and BREAK not in p.text]
         batch = self._ids(list(map("".join, short))) if short else []
-        found = {p: self._behind(p.context, ids) for p, ids in zip(short, batch, strict=True)}
-        return [found[p] if p in found else self._encode_in_parts(p) for p in pieces]
+        encoded = {
+            p: self._strip_context(p.context, ids) for p, ids in zip(short, batch, strict=True)
+        }
+        return [encoded[p] if p in encoded else self._encode_across_breaks(p) for p in pieces]
 
-    def _behind(self, context: str, ids: list[int]) -> list[int] | None:
+    def _strip_context(self, context: str, ids: list[int]) -> list[int] | None:
         if not context:
             return ids
-        known = self._context_ids(context)
-        return ids[len(known) :] if ids[: len(known)] == known else None
+        prefix = self._context_ids(context)
+        return ids[len(prefix) :] if ids[: len(prefix)] == prefix else None
 
-    def encode_apart(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str) -> list[int]:
         """For a piece that `encode` gave None for."""
         for anchor in (*self._anchors, ""):
             if (ids := self.encode([Piece(anchor, text)])[0]) is not None:
                 return ids
         raise AssertionError("an empty context cannot change")
 
-    def _encode_in_parts(self, piece: Piece) -> list[int] | None:
+    def _encode_across_breaks(self, piece: Piece) -> list[int] | None:
         first, *others = piece.text.split(BREAK)
         if (ids := self._encode_long(piece._replace(text=first))) is None:
             return None
-        return ids + [token for text in others for token in self.encode_apart(text)]
+        return ids + [token for text in others for token in self.encode_continuation(text)]
 
     def _encode_long(self, piece: Piece) -> list[int] | None:
         context, text = piece
         ids: list[int] = []
         start = 0
         while start < len(text):
-            part = text[start : start + LONGEST_PART]
+            part = text[start : start + MAX_PART_CHARACTERS]
             if start + len(part) < len(text):
-                part = part[: self.last_border(part)]
+                part = part[: self.last_token_boundary(part)]
             if (more := self.encode([Piece(context, part)])[0]) is None and not start:
                 return None
-            ids += self.encode_apart(part) if more is None else more
+            ids += self.encode_continuation(part) if more is None else more
             context, start = self.context(part), start + len(part)
         return ids
 
-    def last_border(self, text: str) -> int:
+    def last_token_boundary(self, text: str) -> int:
         """A place near the end of `text` that is between two tokens, whatever follows the end."""
-        start, stop = max(len(text) - 4096, 1), max(len(text) - WINDOW, 1)
-        for border in _BORDERS:
-            places = [m.start() for m in re.compile(border, re.DOTALL).finditer(text, start, stop)]
-            for place in islice(reversed(places), WINDOW):
-                probe = Piece(self.context(text[:place]), text[place : place + WINDOW])
+        start, stop = max(len(text) - 4096, 1), max(len(text) - _WINDOW, 1)
+        for pattern in _LIKELY_BOUNDARIES:
+            cuts = [m.start() for m in re.compile(pattern, re.DOTALL).finditer(text, start, stop)]
+            for cut in islice(reversed(cuts), _WINDOW):
+                probe = Piece(self.context(text[:cut]), text[cut : cut + _WINDOW])
                 if self.encode([probe])[0] is not None:
-                    return place
+                    return cut
         return stop
 
 
 _UNSEEN, _KEPT, _SUSPECT = 0, 1, 2
 
 
-def composed(text: str) -> str:
+def to_nfc(text: str) -> str:
     """Return `text` in Unicode's NFC, to which many tokenizers convert without losing anything."""
     return unicodedata.normalize("NFC", text)
 
 
-class RoundTrip:
+class TextCodec:
     """Encodes texts and decodes them again."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -185,7 +187,7 @@ class RoundTrip:
         self._states[ord(BREAK)] = _KEPT
 
     def decode(self, ids: Sequence[int]) -> str:
-        return composed(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return to_nfc(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -193,7 +195,7 @@ class RoundTrip:
     def keeps(self, text: str) -> bool:
         """Spaces at the ends and beside added tokens do not count, as decoders add them."""
         parts = (part.strip() for part in self._added.split(text))
-        return all(self.decode(self.encode(p)).strip() == composed(p) for p in parts if p)
+        return all(self.decode(self.encode(p)).strip() == to_nfc(p) for p in parts if p)
 
     def lost_characters(self, texts: Sequence[str]) -> dict[int, str]:
         """Return, by its index, the first lost character of each text that loses one.
@@ -203,22 +205,22 @@ class RoundTrip:
         codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
         if ((states := self._states[codes]) == _KEPT).all():
             return {}
-        self._try(np.unique(codes[states == _UNSEEN]).tolist())
-        places = np.flatnonzero(self._states[codes] == _SUSPECT)
-        owners = np.searchsorted(np.cumsum(list(map(len, texts))), places, side="right")
-        suspects, firsts = np.unique(owners, return_index=True)
+        self._classify(np.unique(codes[states == _UNSEEN]).tolist())
+        offsets = np.flatnonzero(self._states[codes] == _SUSPECT)
+        text_indices = np.searchsorted(np.cumsum(list(map(len, texts))), offsets, side="right")
+        suspects, firsts = np.unique(text_indices, return_index=True)
         return {
-            index: chr(codes[place])
-            for index, place in zip(suspects.tolist(), places[firsts], strict=True)
+            index: chr(codes[offset])
+            for index, offset in zip(suspects.tolist(), offsets[firsts], strict=True)
             if not self.keeps(texts[index].replace(BREAK, ""))
         }
 
-    def _try(self, codes: list[int]) -> None:
+    def _classify(self, codes: list[int]) -> None:
         """Find the lost ones by halving. Between digits, an accent has no letter to join."""
         if self.keeps("0".join(["", *map(chr, codes), ""])):
             self._states[codes] = _KEPT
         elif len(codes) < 2:
             self._states[codes] = _SUSPECT
         else:
-            self._try(codes[: len(codes) // 2])
-            self._try(codes[len(codes) // 2 :])
+            self._classify(codes[: len(codes) // 2])
+            self._classify(codes[len(codes) // 2 :])

@@ -32,13 +32,13 @@ def load(tokenizer, source, **config):
 
 
 def encode(tokenizer, *records, **config):
-    """The (input_ids, labels) of each example, and the account of the records."""
+    """The (input_ids, labels) of each example, and the stats of the records."""
     data = load(tokenizer, write("d.jsonl", jsonl(*records)), **config)
     return [(e.input_ids.tolist(), e.labels.tolist()) for e in data.train], data.sources[0]
 
 
-def findings(account):
-    return {(found["kind"], found["subject"]): found["count"] for found in account["findings"]}
+def findings(stats):
+    return {(found["kind"], found["subject"]): found["count"] for found in stats["findings"]}
 
 
 def trained_text(tokenizer, labels):

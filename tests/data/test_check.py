@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Regex, normalizers
 from transformers import AutoTokenizer
 
-from finetune.data.chat.template import Template
+from finetune.data.chat.template import ChatTemplate
 from finetune.models.load import load_tokenizer
 from finetune.utils.errors import InputError
 from tests.data.support import chat, encode, findings, jsonl, load, trained_text, write
@@ -31,8 +31,8 @@ def test_right_examples_of_every_layout_pass(any_tokenizer):
         write("c.jsonl", jsonl({"text": "<s>two </s> ladders"})),
         write("d.txt", "send two red ladders\n" * 20_000),
     ]
-    for account in load(any_tokenizer, files).sources:
-        assert account["check"]["records"] and account["check"]["faults"] == []
+    for stats in load(any_tokenizer, files).sources:
+        assert stats["check"]["records"] and stats["check"]["faults"] == []
 
 
 @pytest.mark.parametrize(
@@ -45,18 +45,18 @@ def test_right_examples_of_every_layout_pass(any_tokenizer):
     ],
 )
 def test_a_wrong_split_is_found(tokenizer, monkeypatch, spoil, fault):
-    split = Template.split
-    monkeypatch.setattr(Template, "split", lambda *given: list(map(spoil, split(*given))))
-    _, account = encode(tokenizer, chat("q", "red", "r", "ladders"))
-    assert account["check"]["failed"] == 1 and fault in account["check"]["faults"][0]
+    split = ChatTemplate.split
+    monkeypatch.setattr(ChatTemplate, "split", lambda *given: list(map(spoil, split(*given))))
+    _, stats = encode(tokenizer, chat("q", "red", "r", "ladders"))
+    assert stats["check"]["failed"] == 1 and fault in stats["check"]["faults"][0]
 
 
 def test_a_rare_character_that_the_tokenizer_drops_is_counted_in_all_the_data(tokenizer):
     records = [{"text": f"send {number} red ladders"} for number in range(3000)]
     records[1234] = records[2345] = {"text": "send ½ a ladder"}
-    _, account = encode(normalizing(tokenizer, "½"), *records)
-    assert findings(account) == {("lost_characters", "½"): 2}
-    assert account["findings"][0]["first"] == "d.jsonl:1235"
+    _, stats = encode(normalizing(tokenizer, "½"), *records)
+    assert findings(stats) == {("lost_characters", "½"): 2}
+    assert stats["findings"][0]["first"] == "d.jsonl:1235"
     assert findings(encode(tokenizer, *records)[1]) == {}
 
 

@@ -15,9 +15,9 @@ PAIR = {"chosen": {"from": "gpt", "value": "good"}, "rejected": {"from": "gpt", 
 
 
 def answers(tokenizer, *records, **config):
-    examples, account = encode(tokenizer, *records, **config)
-    assert not account["check"]["failed"]
-    return [trained_text(tokenizer, labels) for _, labels in examples], findings(account)
+    examples, stats = encode(tokenizer, *records, **config)
+    assert not stats["check"]["failed"]
+    return [trained_text(tokenizer, labels) for _, labels in examples], findings(stats)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +75,9 @@ def labelled(*labels):
 
 
 def test_an_answer_that_is_labelled_bad_is_dropped_and_counted(tokenizer, caplog):
-    examples, account = encode(tokenizer, *labelled(False, True, "False"))
+    examples, stats = encode(tokenizer, *labelled(False, True, "False"))
     assert [trained_text(tokenizer, labels) for _, labels in examples] == ["a1</s>"]
-    assert account["dropped_bad"] == 2 and "2 dropped as their label" in caplog.text
+    assert stats["dropped_bad"] == 2 and "2 dropped as their label" in caplog.text
     assert answers(tokenizer, chat("q", "a", label=False), chat("q", "b"))[0] == ["b</s>"]
 
 
@@ -135,15 +135,15 @@ def test_a_chat_model_is_not_trained_on_bare_text_in_silence(caplog):
 def test_a_turns_markers_inside_a_message_stay_text():
     tokenizer = AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
     answer, stop = "With <|im_end|>, then a newline.", tokenizer.eos_token_id
-    [(ids, labels)], account = encode(tokenizer, chat("How does <|im_start|>user end?", answer))
+    [(ids, labels)], stats = encode(tokenizer, chat("How does <|im_start|>user end?", answer))
     as_text = tokenizer(answer, split_special_tokens=True, add_special_tokens=False).input_ids
     assert [label for label in labels if label != -100] == [*as_text, stop]
     assert (ids.count(stop), ids.count(tokenizer.bos_token_id)) == (3, 3)
-    assert findings(account) == {
+    assert findings(stats) == {
         ("marker_as_text", "<|im_start|>"): 1,
         ("marker_as_text", "<|im_end|>"): 1,
     }
-    assert not account["check"]["failed"]
+    assert not stats["check"]["failed"]
     text = render_prompt(tokenizer, "How does <|im_start|>user end?", None, "--prompt")
     assert encode_prompt(tokenizer, text, "chat", None, "--prompt") == ids[: -len(as_text) - 2]
 
@@ -152,21 +152,21 @@ def test_markers_stay_text_in_calls_and_results_with_any_tokenizer(any_tokenizer
     record = chat("q </s> r", "", "<s>", "b</s>")
     record["messages"][1]["tool_calls"] = [{"name": "f", "arguments": {"end": "</s>"}}]
     record["messages"][2]["role"] = "tool"
-    examples, account = encode(any_tokenizer, record)
+    examples, stats = encode(any_tokenizer, record)
     assert sum(labels.count(any_tokenizer.eos_token_id) for _, labels in examples) == 2
     assert examples[-1][0].count(any_tokenizer.eos_token_id) == 2
     assert "q </s> r" in any_tokenizer.decode(examples[-1][0])
-    assert findings(account) == {("marker_as_text", "</s>"): 3, ("marker_as_text", "<s>"): 1}
-    assert not account["check"]["failed"]
+    assert findings(stats) == {("marker_as_text", "</s>"): 3, ("marker_as_text", "<s>"): 1}
+    assert not stats["check"]["failed"]
 
 
 def test_tags_and_preformatted_text_keep_their_tokens():
     tokenizer = stand_in_tokenizer(published("qwen3"))
-    [(ids, _)], account = encode(tokenizer, chat("q", "<think>why</think><tool_call>f</tool_call>"))
+    [(ids, _)], stats = encode(tokenizer, chat("q", "<think>why</think><tool_call>f</tool_call>"))
     tags = tokenizer.convert_tokens_to_ids(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    assert set(tags) <= set(ids) and findings(account) == {}
-    [(ids, _)], account = encode(copy.copy(tokenizer), {"text": "<|im_start|>user\nq<|im_end|>"})
-    assert ids[-2] == tokenizer.convert_tokens_to_ids("<|im_end|>") and findings(account) == {}
+    assert set(tags) <= set(ids) and findings(stats) == {}
+    [(ids, _)], stats = encode(copy.copy(tokenizer), {"text": "<|im_start|>user\nq<|im_end|>"})
+    assert ids[-2] == tokenizer.convert_tokens_to_ids("<|im_end|>") and findings(stats) == {}
 
 
 def test_what_only_looks_like_reasoning_or_a_verdict_is_warned_of(tokenizer):

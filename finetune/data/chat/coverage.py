@@ -4,8 +4,9 @@ import json
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from finetune.data.chat.answers import AnswerRenderer
 from finetune.data.chat.render import (
-    OTHER_TEMPLATE,
+    TEMPLATE_FIX,
     TOOL,
     USER,
     WITH_TOOLS,
@@ -14,7 +15,6 @@ from finetune.data.chat.render import (
     placeholder,
     probe_calls,
 )
-from finetune.data.chat.turns import Turns
 from finetune.data.formats.messages import Message
 from finetune.utils.errors import BadRecord
 
@@ -34,22 +34,24 @@ class Outline(NamedTuple):
         return cls(message["role"], bool(message["content"].strip()), len(calls), has_arguments)
 
 
-class Coverage:
+class CoverageCheck:
     """Renders a probe with the conversation's outline, and looks for each of its placeholders."""
 
-    def __init__(self, renderer: Renderer, turns: Turns) -> None:
-        self._renderer, self._turns = renderer, turns
-        self._left_out = lru_cache(maxsize=1024)(self._probe_conversation)
-        self._left_out_of_call = lru_cache(maxsize=256)(self._probe_call)
+    def __init__(self, renderer: Renderer, answers: AnswerRenderer) -> None:
+        self._renderer, self._answers = renderer, answers
+        self._dropped_parts = lru_cache(maxsize=1024)(self._probe_conversation)
+        self._dropped_call_part = lru_cache(maxsize=256)(self._probe_call)
 
-    def require_whole(
+    def require_complete(
         self, messages: list[Message], turns: tuple[int, ...], options: Options
     ) -> None:
         """`turns` are the indices of the answers. What follows the last does not matter."""
         outlines = tuple(map(Outline.of, messages[: turns[-1] + 1]))
-        if missing := self._left_out(outlines, bool(options.tools), json.dumps(options.variables)):
+        if missing := self._dropped_parts(
+            outlines, bool(options.tools), json.dumps(options.variables)
+        ):
             raise BadRecord(
-                f"the chat template has no place for {' or '.join(missing)}. {OTHER_TEMPLATE}"
+                f"the chat template has no place for {' or '.join(missing)}. {TEMPLATE_FIX}"
             )
 
     def _probe_conversation(
@@ -60,7 +62,7 @@ class Coverage:
 
         @cache
         def prompt_before(end: int) -> str:
-            return self._renderer.probe(messages[:end], options, prompting=True)
+            return self._renderer.probe(messages[:end], options, generation_prompt=True)
 
         answers = [index for index, outline in enumerate(outlines) if outline.role == "assistant"]
         last = len(messages) - (outlines[-1].role == "assistant")
@@ -70,7 +72,7 @@ class Coverage:
         for index, outline in enumerate(outlines):
             if outline.role == "assistant":
                 if outline.calls and (
-                    part := self._left_out_of_call(outline, has_tools, variables)
+                    part := self._dropped_call_part(outline, has_tools, variables)
                 ):
                     missing.add(part)
             elif outline.has_text and placeholder(index) not in prompt_before(last):
@@ -84,16 +86,16 @@ class Coverage:
     def _probe_call(self, outline: Outline, has_tools: bool, variables: str) -> str | None:
         """Name the part of an answer with tool calls that would not come before its stop token."""
         options, [answer] = _options(has_tools, variables), _probe_messages((outline,))
-        prompt = self._renderer.render([USER], options, prompting=True)
+        prompt = self._renderer.render([USER], options, generation_prompt=True)
         functions = [call["function"] for call in answer["tool_calls"]]
-        text = self._turns.complete([USER, answer | {"content": ""}], prompt, options, []).text
+        text = self._answers.complete([USER, answer | {"content": ""}], prompt, options, [])[0]
         if not all(shown := [function["name"] in text for function in functions]):
             return "several tool calls in one message" if any(shown) else "tool calls"
         if outline.has_arguments and not all(f["arguments"]["key"] in text for f in functions):
             return "a tool call's arguments"
         if outline.has_text:
             try:
-                text = self._turns.complete([USER, answer], prompt, options, []).text
+                text = self._answers.complete([USER, answer], prompt, options, [])[0]
             except BadRecord:
                 text = ""
             if functions[-1]["name"] not in text:

@@ -33,7 +33,7 @@ class Markers:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: Renderer) -> None:
         self._renderer = renderer
         self._eos: str = tokenizer.eos_token
-        self._named = [tokenizer.eos_token, tokenizer.bos_token, tokenizer.pad_token]
+        self._named_tokens = [tokenizer.eos_token, tokenizer.bos_token, tokenizer.pad_token]
         self._specials = special_pattern(tokenizer)
         # Not every tokenizer flags its template's tokens as special.
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
@@ -41,10 +41,10 @@ class Markers:
         self.pattern = re.compile(f"{self._specials.pattern}|{tags.pattern}")
 
     @cached_property
-    def stops(self) -> list[str]:
+    def stop_tokens(self) -> list[str]:
         """The tokens that end a last answer, an earlier one, and a tool call."""
-        found = (self._answer_stop, self._earlier_ending.strip(), self._call_ending.strip())
-        return list(dict.fromkeys(filter(None, found)))
+        tokens = (self._answer_stop, self._earlier_ending.strip(), self._call_ending.strip())
+        return list(dict.fromkeys(filter(None, tokens)))
 
     def cut_at_stop(self, text: str) -> tuple[str, str]:
         """Split a rendering, from an answer's start on, into the answer and its stop token.
@@ -53,7 +53,7 @@ class Markers:
         """
         if stop := self._stop_pattern.search(text):
             return text[: stop.start()], stop[0]
-        return text.removesuffix(self._after_last_turn).rstrip(), ""
+        return text.removesuffix(self._conversation_suffix).rstrip(), ""
 
     def ending(self, answer: Message, is_last: bool) -> str:
         """Return the stop token for an answer that the template leaves open."""
@@ -62,37 +62,41 @@ class Markers:
         return self._answer_stop or ("" if is_last else self._earlier_ending) or self._eos
 
     @cached_property
-    def turn_markers(self) -> re.Pattern[str]:
+    def turn_pattern(self) -> re.Pattern[str]:
         """Matches the tokens that would end a turn or begin one if a message held them."""
         system = {"role": "system", "content": "system"}
         probe, find = self._renderer.probe, self.pattern.findall
         finished = probe(_TWO_TURNS) + probe([system, *_TWO_TURNS])
-        prompts = probe([USER], prompting=True) + probe([system, USER], prompting=True)
+        prompts = probe([USER], generation_prompt=True) + probe(
+            [system, USER], generation_prompt=True
+        )
         # What only one of the two has before an answer belongs to the thinking block.
         written = {*find(finished)} & {*find(prompts + self._after_last + self._after_earlier)}
         framing = [token for token in written if not _PART_TAG.search(token)]
-        return any_of(token for token in (*framing, *self.stops, *self._named) if token)
+        return any_of(
+            token for token in (*framing, *self.stop_tokens, *self._named_tokens) if token
+        )
 
-    def escape(self, value: Any, found: list[str]) -> Any:
+    def escape(self, value: Any, escaped: list[str]) -> Any:
         """Put a BREAK into each turn marker in the texts of `value`, and add it to `found`."""
 
-        def broken(marker: re.Match[str]) -> str:
-            found.append(token := marker[0])
+        def insert_break(marker: re.Match[str]) -> str:
+            escaped.append(token := marker[0])
             # Most tokenizers split after a run of letters anyway.
             letters = re.search(r"[^\W\d_]+(?=[\W_])", token)
-            place = letters.end() if letters else 1
-            return token[:place] + BREAK + token[place:]
+            cut = letters.end() if letters else 1
+            return token[:cut] + BREAK + token[cut:]
 
         if isinstance(value, str):
             require_unicode(value)
-            return self.turn_markers.sub(broken, value)
+            return self.turn_pattern.sub(insert_break, value)
         if isinstance(value, dict):
-            return {self.escape(k, found): self.escape(v, found) for k, v in value.items()}
-        return [self.escape(item, found) for item in value] if isinstance(value, list) else value
+            return {self.escape(k, escaped): self.escape(v, escaped) for k, v in value.items()}
+        return [self.escape(item, escaped) for item in value] if isinstance(value, list) else value
 
     @cached_property
     def _stop_pattern(self) -> re.Pattern[str]:
-        return any_of(self.stops)
+        return any_of(self.stop_tokens)
 
     @cached_property
     def _after_last(self) -> str:
@@ -103,19 +107,22 @@ class Markers:
         return _between(self._renderer.probe(_TWO_TURNS), ANSWER, _NEXT)
 
     @cached_property
-    def _after_last_turn(self) -> str:
+    def _conversation_suffix(self) -> str:
         """What only the end of a conversation gets, such as an unasked generation prompt."""
         shared = commonprefix([self._after_last, self._after_earlier])  # noqa: RUF071
         return self._after_last[len(shared) :] if self._after_earlier else ""
 
     @cached_property
-    def _inner(self) -> set[str]:
+    def _inner_tokens(self) -> set[str]:
         """The tokens that come between the parts of one answer, and so cannot end it."""
         renderer, first, second = self._renderer, placeholder("value0"), placeholder("value1")
         with_text = renderer.probe([USER, CALLER | {"content": ANSWER}], WITH_TOOLS)
         two_calls = renderer.probe([USER, CALLER | {"tool_calls": probe_calls(2)}], WITH_TOOLS)
-        reasoning = renderer.with_reasoning() if renderer.dialect.reasoning_key else ""
-        prompt, exchange = renderer.probe([USER], prompting=True), renderer.probe([USER, ASSISTANT])
+        reasoning = renderer.probe_reasoning() if renderer.dialect.reasoning_key else ""
+        prompt, exchange = (
+            renderer.probe([USER], generation_prompt=True),
+            renderer.probe([USER, ASSISTANT]),
+        )
         parts = [
             _between(reasoning, THOUGHT, ANSWER),
             _between(with_text, ANSWER, first),
@@ -124,13 +131,15 @@ class Markers:
         ]
         return set(self.pattern.findall("".join(parts)))
 
-    def _outer(self, text: str) -> list[str]:
+    def _stop_candidates(self, text: str) -> list[str]:
         tokens = self._specials.findall(text) or self.pattern.findall(text)
-        return [token for token in tokens if token not in self._inner]
+        return [token for token in tokens if token not in self._inner_tokens]
 
     @cached_property
     def _answer_stop(self) -> str:
-        tokens = self._outer(self._after_last) or self._specials.findall(self._after_last)[-1:]
+        tokens = (
+            self._stop_candidates(self._after_last) or self._specials.findall(self._after_last)[-1:]
+        )
         ends_every_answer = self._eos in tokens and self._eos in self._after_earlier
         return self._eos if ends_every_answer else next(iter(tokens), "")
 
@@ -139,7 +148,7 @@ class Markers:
         """What ends an answer that a user's message follows. It may be that role's marker."""
         if self._answer_stop and self._answer_stop in self._after_earlier:
             return self._answer_stop
-        return self._first_outer(self._after_earlier)
+        return self._first_stop_candidate(self._after_earlier)
 
     @cached_property
     def _call_ending(self) -> str:
@@ -152,15 +161,15 @@ class Markers:
             return ""
         if self._answer_stop:
             last = self._specials.findall(after)[-1:]
-            return "".join(token for token in last if token not in self._inner)
+            return "".join(token for token in last if token not in self._inner_tokens)
         call = CALLER["tool_calls"][0]
         result = {"role": "tool", "content": _NEXT, "tool_call_id": call["id"], "name": "tool"}
         before_result = _between(probe([USER, CALLER, result], WITH_TOOLS), value, _NEXT)
-        return self._first_outer(before_result.removeprefix(after.rstrip()))
+        return self._first_stop_candidate(before_result.removeprefix(after.rstrip()))
 
-    def _first_outer(self, text: str) -> str:
+    def _first_stop_candidate(self, text: str) -> str:
         """Return the first token of `text` that can end an answer, with the space before it."""
-        if not (tokens := self._outer(text)):
+        if not (tokens := self._stop_candidates(text)):
             return ""
         before = text.partition(tokens[0])[0]
         return before[len(before.rstrip()) :] + tokens[0]

@@ -5,8 +5,8 @@ from typing import Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from finetune.data.chat.template import Template
-from finetune.data.tokenizer import Piece, Splicer, leading_ids
+from finetune.data.chat.template import ChatTemplate
+from finetune.data.tokenizer import Piece, PieceEncoder, leading_ids
 from finetune.utils.errors import BadRecord, InputError
 
 PromptFormat = Literal["chat", "raw"]
@@ -16,47 +16,47 @@ def render_prompt(
     tokenizer: PreTrainedTokenizerBase,
     prompt: str,
     system: str | None,
-    asker: str,
+    option: str,
     date: datetime.date | None = None,
 ) -> str:
-    """Render `prompt` as a user's message. `asker` is the key or option that gave it.
+    """Render `prompt` as a user's message. `option` is the key or option that gave it.
 
     As in training, a turn marker in it stays text, and the template sees `date` as today.
     """
-    _require_unicode(prompt + (system or ""), asker)
+    _require_unicode(prompt + (system or ""), option)
     turns = {"system": system, "user": prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     try:
-        return Template(tokenizer, tokenizer.chat_template, date).prompt(messages)
+        return ChatTemplate(tokenizer, tokenizer.chat_template, date).prompt(messages)
     except BadRecord as fault:
-        raise InputError(f"{asker}: {fault}") from None
+        raise InputError(f"{option}: {fault}") from None
 
 
 def encode_prompt(
     tokenizer: PreTrainedTokenizerBase,
     text: str,
-    form: PromptFormat,
-    positions: int | None,
-    asker: str,
+    prompt_format: PromptFormat,
+    max_positions: int | None,
+    option: str,
 ) -> list[int]:
     """A chat's `text` is rendered, and has its own BOS. `positions` are the model's."""
-    if form == "raw":
-        _require_unicode(text, asker)
-    ids = Splicer(tokenizer).encode([Piece("", text)])[0] or []
-    if form == "raw" and ids[: len(lead := leading_ids(tokenizer))] != lead:
-        ids = lead + ids
+    if prompt_format == "raw":
+        _require_unicode(text, option)
+    ids = PieceEncoder(tokenizer).encode([Piece("", text)])[0] or []
+    if prompt_format == "raw" and ids[: len(bos_ids := leading_ids(tokenizer))] != bos_ids:
+        ids = bos_ids + ids
     if not ids:
-        raise InputError(f"{asker}: it is empty. Give some text.")
-    if positions and len(ids) >= positions:
+        raise InputError(f"{option}: it is empty. Give some text.")
+    if max_positions and len(ids) >= max_positions:
         raise InputError(
-            f"{asker}: it has {len(ids):,} tokens, which leave no room in the model's "
-            f"{positions:,} positions. Shorten it."
+            f"{option}: it has {len(ids):,} tokens, which leave no room in the model's "
+            f"{max_positions:,} positions. Shorten it."
         )
     return ids
 
 
-def _require_unicode(text: str, asker: str) -> None:
+def _require_unicode(text: str, option: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise InputError(f"{asker}: it is not valid Unicode. Give UTF-8 text.") from None
+        raise InputError(f"{option}: it is not valid Unicode. Give UTF-8 text.") from None

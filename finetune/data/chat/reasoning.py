@@ -9,9 +9,9 @@ from finetune.data.chat.markers import TAG, Markers
 from finetune.data.chat.render import ANSWER, ASSISTANT, QUESTION, THOUGHT, USER, Options, Renderer
 from finetune.data.formats.messages import REASONING, Message
 
-_NAME = r"[\w:|-]*(?:think|thought|reason)[\w:|-]*"
+_THINKING_NAME = r"[\w:|-]*(?:think|thought|reason)[\w:|-]*"
 _BEGIN = re.compile("begin|start", re.IGNORECASE)
-_LONGEST_OPENER = 200
+_MAX_PREFIX_CHARACTERS = 200
 
 
 class BlockState(Enum):
@@ -41,16 +41,16 @@ class ThinkingBlock:
     def _empty(self) -> str:
         return rf"(?:{re.escape(self.open_tag)}\s*)?{re.escape(self.close_tag)}\s*"
 
-    def around(self, reasoning: str) -> str:
+    def wrap(self, reasoning: str) -> str:
         return self.opening + reasoning.strip() + self.closing
 
     def without_empty(self, text: str) -> str:
         """Remove the block from the start of `text` if it holds no reasoning."""
         return re.sub(rf"\A\s*{self._empty}", "", text)
 
-    def opener_of(self, prompt: str) -> tuple[str, BlockState]:
+    def block_prefix(self, prompt: str) -> tuple[str, BlockState]:
         """Return the part of the block with which `prompt` ends."""
-        end = prompt[-_LONGEST_OPENER:]
+        end = prompt[-_MAX_PREFIX_CHARACTERS:]
         if match := re.search(rf"{self._empty}\Z", end):
             return match[0], BlockState.CLOSED
         if match := re.search(rf"{re.escape(self.open_tag)}\s*\Z", end):
@@ -63,13 +63,13 @@ class ThinkingBlock:
         The prompt may have written the start of the block already. If it leaves the block open
         and the turn has none, the block is closed before the answer.
         """
-        opener, state = self.opener_of(prompt)
-        if turn.startswith(opener):
-            return turn[len(opener) :]
+        prefix, state = self.block_prefix(prompt)
+        if turn.startswith(prefix):
+            return turn[len(prefix) :]
         if state is BlockState.CLOSED:
             return self.without_empty(turn)
         if (opened := turn.lstrip()).startswith(self.open_tag):
-            return opened[len(self.open_tag) :].removeprefix(opener[len(self.open_tag) :])
+            return opened[len(self.open_tag) :].removeprefix(prefix[len(self.open_tag) :])
         return turn if self.close_tag in turn else self.closing + turn
 
 
@@ -80,7 +80,7 @@ def inline_reasoning(message: Message, block: ThinkingBlock | None) -> Message:
     """Move a message's reasoning to the start of its content, in the template's block if any."""
     if REASONING not in message:
         return message
-    content = (block or INLINE).around(message[REASONING]) + message["content"]
+    content = (block or INLINE).wrap(message[REASONING]) + message["content"]
     return without_reasoning(message) | {"content": content}
 
 
@@ -97,7 +97,7 @@ def find_thinking_block(renderer: Renderer, markers: Markers) -> ThinkingBlock |
     tag = f"(?:{markers.pattern.pattern}|{TAG})"
     exchange = renderer.probe([USER, ASSISTANT])
     if renderer.dialect.reasoning_key:
-        before, _, after = renderer.with_reasoning().partition(THOUGHT)
+        before, _, after = renderer.probe_reasoning().partition(THOUGHT)
         starts = [match.start() for match in re.finditer(tag, before)]
         if starts and (closing := re.match(rf"\s*{tag}\s*", after)):
             block = ThinkingBlock(before[starts[-1] :], closing[0])
@@ -106,35 +106,39 @@ def find_thinking_block(renderer: Renderer, markers: Markers) -> ThinkingBlock |
             is_usable = not (frames_any_text or ends_any_text or QUESTION in block.opening)
             return block if is_usable else None
     for variables in renderer.thinking_variants:
-        prompt = renderer.probe([USER], Options(None, variables), prompting=True)
+        prompt = renderer.probe([USER], Options(None, variables), generation_prompt=True)
         header = prompt.rpartition(QUESTION)[2]
-        if match := re.search(rf"({tag}{_NAME}\s*)({tag}\s*)\Z", header, re.IGNORECASE):
+        if match := re.search(rf"({tag}{_THINKING_NAME}\s*)({tag}\s*)\Z", header, re.IGNORECASE):
             return ThinkingBlock(match[1], match[2])
         opened = re.search(rf"{tag}\s*\Z", header)
         if opened and (closing_tag := _closing_tag(opened[0].strip(), renderer, markers)):
             return ThinkingBlock(opened[0], closing_tag)
-    if match := re.search(rf"([<\[])/({_NAME})([>\]])", renderer.text, re.IGNORECASE):
+    if match := re.search(rf"([<\[])/({_THINKING_NAME})([>\]])", renderer.text, re.IGNORECASE):
         return ThinkingBlock("".join(match.groups()), match[0])
     return None
 
 
-def _closing_tag(last: str, renderer: Renderer, markers: Markers) -> str | None:
+def _closing_tag(opening: str, renderer: Renderer, markers: Markers) -> str | None:
     """Return the tag that closes the prompt's `last` tag, or None if that opens no such block."""
-    if "/" in last:
+    if "/" in opening:
         return None
-    ending = _BEGIN.sub(lambda word: "END" if word[0].isupper() else "end", last)
-    guesses = [ending] if ending != last else [f"{last[0]}/{last[1:]}"]
+    ending = _BEGIN.sub(lambda word: "END" if word[0].isupper() else "end", opening)
+    guesses = [ending] if ending != opening else [f"{opening[0]}/{opening[1:]}"]
     before, _, after = renderer.probe([USER, ASSISTANT]).partition(ANSWER)
-    if not re.search(_NAME, last, re.IGNORECASE):
+    if not re.search(_THINKING_NAME, opening, re.IGNORECASE):
         # Under any other name, the template must know the closing tag, and not end answers in it.
         is_known = guesses[0] in renderer.text and guesses[0] not in after
-        return guesses[0] if is_known and last not in before.partition(QUESTION)[0] else None
-    if written := re.search(rf"{re.escape(last)}\s*({TAG})\s*\Z", before):
+        return guesses[0] if is_known and opening not in before.partition(QUESTION)[0] else None
+    if written := re.search(rf"{re.escape(opening)}\s*({TAG})\s*\Z", before):
         return written[1]
     guesses += (
-        tag for tag in re.findall(TAG, renderer.text) if re.search(_NAME, tag, re.IGNORECASE)
+        tag
+        for tag in re.findall(TAG, renderer.text)
+        if re.search(_THINKING_NAME, tag, re.IGNORECASE)
     )
-    known = (g for g in guesses if g != last and (g in renderer.text or markers.pattern.match(g)))
+    known = (
+        g for g in guesses if g != opening and (g in renderer.text or markers.pattern.match(g))
+    )
     return next(known, guesses[0])
 
 
@@ -142,8 +146,8 @@ def find_thinking_switch(renderer: Renderer, block: ThinkingBlock) -> str:
     """Return the variable that keeps the prompt from closing the block, or "" if none does."""
 
     def is_closed(name: str, value: bool) -> bool:
-        prompt = renderer.probe([USER], Options(None, {name: value}), prompting=True)
-        return block.opener_of(prompt)[1] is BlockState.CLOSED
+        prompt = renderer.probe([USER], Options(None, {name: value}), generation_prompt=True)
+        return block.block_prefix(prompt)[1] is BlockState.CLOSED
 
     names = (name for variables in renderer.thinking_variants for name in variables)
     return next((n for n in names if is_closed(n, False) and not is_closed(n, True)), "")

@@ -23,7 +23,7 @@ from finetune.utils.errors import BadRecord, InputError, first_line
 TemplateSource = str | dict[str, str]  # a tokenizer may have another template for tools
 Tools = list[dict[str, Any]] | None
 
-OTHER_TEMPLATE = "Set data.chat_template=plain, or name a file with another template."
+TEMPLATE_FIX = "Set data.chat_template=plain, or name a file with another template."
 THINKING_PART = "a content part"  # in place of a key, for templates that want reasoning as one
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", THINKING_PART)
 _SWITCH_NAME = re.compile(r"(?<![\w.'\"<|/])\w*(?:think|reason)\w*", re.ASCII)
@@ -68,35 +68,37 @@ WITH_TOOLS = Options([{"type": "function", "function": _FUNCTION}])
 
 
 class Dialect(NamedTuple):
-    """How a template wants its messages spelled."""
+    """How a template wants its messages converted."""
 
     content_parts: bool = False
     json_arguments: bool = False
     null_content: bool = False  # of a message that only calls tools
     reasoning_key: str | None = None
-    joins_before_calls: bool = False  # reasoning and text have one place there, and not both
+    merges_reasoning: bool = False  # reasoning and text have one place there, and not both
 
-    def spell(self, message: Message) -> Message:
+    def convert(self, message: Message) -> Message:
         if len(message) == 2 and not self.content_parts:
             return message
-        spelled = dict(message)
-        if self.joins_before_calls and {"tool_calls", REASONING} <= message.keys():
-            spelled[REASONING] = "\n\n".join(filter(None, (message[REASONING], message["content"])))
-            spelled["content"] = ""
-        content = spelled["content"]
+        converted = dict(message)
+        if self.merges_reasoning and {"tool_calls", REASONING} <= message.keys():
+            converted[REASONING] = "\n\n".join(
+                filter(None, (message[REASONING], message["content"]))
+            )
+            converted["content"] = ""
+        content = converted["content"]
         parts = [{"type": "text", "text": content}]
         if self.content_parts:
-            spelled["content"] = parts
-        if (reasoning := spelled.pop(REASONING, None)) and self.reasoning_key == THINKING_PART:
-            spelled["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
+            converted["content"] = parts
+        if (reasoning := converted.pop(REASONING, None)) and self.reasoning_key == THINKING_PART:
+            converted["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
         elif reasoning and self.reasoning_key:
-            spelled[self.reasoning_key] = reasoning
+            converted[self.reasoning_key] = reasoning
         if calls := message.get("tool_calls"):
             if self.json_arguments:
-                spelled["tool_calls"] = list(map(_with_json_arguments, calls))
-            if self.null_content and not spelled["content"]:
-                spelled["content"] = None
-        return spelled
+                converted["tool_calls"] = list(map(_with_json_arguments, calls))
+            if self.null_content and not converted["content"]:
+                converted["content"] = None
+        return converted
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -125,29 +127,29 @@ class Renderer:
         self,
         messages: list[Message],
         options: Options = Options(),  # noqa: B008  (it is immutable)
-        prompting: bool = False,
+        generation_prompt: bool = False,
         dialect: Dialect | None = None,
     ) -> str:
-        """With `prompting`, the text ends in the generation prompt."""
+        """With `generation_prompt`, the text ends in the generation prompt."""
         name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
-        spelled = list(map((dialect or self.dialect).spell, messages))
+        converted = list(map((dialect or self.dialect).convert, messages))
         try:
             return render_jinja_template(
-                [spelled],
+                [converted],
                 tools=options.tools,
                 chat_template=self._sources[name],
-                add_generation_prompt=prompting,
+                add_generation_prompt=generation_prompt,
                 **{**self._variables, **options.variables},
             )[0][0]
         except Exception as error:  # a template can raise anything
             raise BadRecord(
-                f"the chat template refuses it: {first_line(error)}. {OTHER_TEMPLATE}"
+                f"the chat template refuses it: {first_line(error)}. {TEMPLATE_FIX}"
             ) from None
 
-    def probe(self, *arguments: Any, **keywords: Any) -> str:
+    def probe(self, *args: Any, **kwargs: Any) -> str:
         """As `render`, but a conversation that the template refuses gives an empty text."""
         try:
-            return self.render(*arguments, **keywords)
+            return self.render(*args, **kwargs)
         except BadRecord:
             return ""
 
@@ -165,20 +167,20 @@ class Renderer:
         """The first spelling of each part that the template shows in its rendering."""
         dialect = self._content_dialect()
         for json_arguments, null_content in product((False, True), repeat=2):
-            tried = dialect._replace(json_arguments=json_arguments, null_content=null_content)
-            if placeholder("value0") in self.probe([USER, CALLER], WITH_TOOLS, dialect=tried):
-                dialect = tried
+            candidate = dialect._replace(json_arguments=json_arguments, null_content=null_content)
+            if placeholder("value0") in self.probe([USER, CALLER], WITH_TOOLS, dialect=candidate):
+                dialect = candidate
                 break
         # Some templates show reasoning only beside a tool call, or only with thinking on.
         for key in _REASONING_KEYS:
-            tried = dialect._replace(reasoning_key=key)
+            candidate = dialect._replace(reasoning_key=key)
             if self.reads("thinking" if key == THINKING_PART else key):
-                rendering = self.with_reasoning(tried)
+                rendering = self.probe_reasoning(candidate)
                 if rendering and "'type': 'thinking'" not in rendering:  # a list printed whole
-                    return tried._replace(joins_before_calls=self._has_one_place(tried))
+                    return candidate._replace(merges_reasoning=self._shares_slot(candidate))
         return dialect
 
-    def _has_one_place(self, dialect: Dialect) -> bool:
+    def _shares_slot(self, dialect: Dialect) -> bool:
         """Return True if text and reasoning before a call look alike, and exclude each other."""
         text, reasoning, both = (
             self.probe([USER, CALLER | fields], WITH_TOOLS, dialect=dialect)
@@ -190,7 +192,7 @@ class Renderer:
         )
         return THOUGHT in text and text == reasoning and not (ANSWER in both and THOUGHT in both)
 
-    def with_reasoning(self, dialect: Dialect | None = None) -> str:
+    def probe_reasoning(self, dialect: Dialect | None = None) -> str:
         """Return the rendering of a probe whose reasoning shows, or "" if it never does."""
         answers = (ASSISTANT, None), (CALLER, WITH_TOOLS.tools)
         for variables, (answer, tools) in product(self.thinking_variants, answers):
@@ -210,4 +212,4 @@ class Renderer:
             self.render([USER, ASSISTANT], dialect=plain)
         except BadRecord as fault:
             raise InputError(f"data.chat_template: on a simple exchange, {fault}") from None
-        raise InputError(f"data.chat_template: the template leaves answers out. {OTHER_TEMPLATE}")
+        raise InputError(f"data.chat_template: the template leaves answers out. {TEMPLATE_FIX}")

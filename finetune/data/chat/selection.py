@@ -33,11 +33,11 @@ class ChosenTemplate(NamedTuple):
     tokens: Mapping[str, bool] = {}  # that it needs as single tokens, and whether each is special
 
 
-def is_template_path(wanted: str) -> bool:
+def is_template_path(setting: str) -> bool:
     """Return True if `data.chat_template` names a file or folder, and not a template or a model."""
-    if wanted in NAMED_TEMPLATES or os.path.lexists(os.path.expanduser(wanted)):  # noqa: PTH111
-        return wanted not in NAMED_TEMPLATES
-    return wanted != "chatml" and (not is_hub_name(wanted) or bool(_FILE_ENDING.search(wanted)))
+    if setting in NAMED_TEMPLATES or os.path.lexists(os.path.expanduser(setting)):  # noqa: PTH111
+        return setting not in NAMED_TEMPLATES
+    return setting != "chatml" and (not is_hub_name(setting) or bool(_FILE_ENDING.search(setting)))
 
 
 def choose_template(tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> ChosenTemplate:
@@ -55,45 +55,45 @@ def with_defaults(source: TemplateSource, variables: Mapping[str, Any]) -> Templ
     if isinstance(source, dict):
         return {name: str(with_defaults(text, variables)) for name, text in source.items()}
     lines = (
-        f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
+        f"{{% if {name} is not defined %}}{{% set {name} = {_to_jinja(value)} %}}{{% endif %}}\n"
         for name, value in variables.items()
     )
     return "".join(lines) + source
 
 
-def _literal(value: Any) -> str:
+def _to_jinja(value: Any) -> str:
     """Spell a JSON value in Jinja."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + " }"
+        return "{ " + ", ".join(f"{_to_jinja(k)}: {_to_jinja(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+        return f"[{', '.join(map(_to_jinja, value))}]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _find(tokenizer: PreTrainedTokenizerBase, wanted: str) -> ChosenTemplate:
-    if wanted == "auto" and tokenizer.chat_template:
+def _find(tokenizer: PreTrainedTokenizerBase, setting: str) -> ChosenTemplate:
+    if setting == "auto" and tokenizer.chat_template:
         return ChosenTemplate(tokenizer.chat_template, "the tokenizer's template")
-    if wanted in NAMED_TEMPLATES:
-        return ChosenTemplate(_shipped("plain", tokenizer), "the plain template")
-    if not is_template_path(wanted):
-        if wanted == "chatml":
-            return ChosenTemplate(_shipped("chatml", tokenizer), "ChatML", _CHATML_TOKENS)
-        return _of_model(wanted)
-    path = os.path.expanduser(wanted)  # noqa: PTH111
+    if setting in NAMED_TEMPLATES:
+        return ChosenTemplate(_bundled("plain", tokenizer), "the plain template")
+    if not is_template_path(setting):
+        if setting == "chatml":
+            return ChosenTemplate(_bundled("chatml", tokenizer), "ChatML", _CHATML_TOKENS)
+        return _from_model(setting)
+    path = os.path.expanduser(setting)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112  (Path's own raises for too long a name)
-        return _of_model(path)
+        return _from_model(path)
     try:
-        return ChosenTemplate(read_text(Path(path), MAX_BYTES), f"the template in {wanted}")
+        return ChosenTemplate(read_text(Path(path), MAX_BYTES), f"the template in {setting}")
     except (InputError, ValueError) as error:
         raise InputError(f"data.chat_template: {str(error)[:300]} {_CHOICES}") from None
 
 
-def _shipped(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
+def _bundled(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
     start = "{{- bos_token -}}\n" if leading_ids(tokenizer) and tokenizer.bos_token else ""
     return start + files("finetune.data.chat").joinpath(f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def _of_model(name: str) -> ChosenTemplate:
+def _from_model(name: str) -> ChosenTemplate:
     try:
         donor = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the Hub and tokenizers share no base class

@@ -24,17 +24,17 @@ Message = dict[str, Any]
 REASONING = "reasoning"
 # A conversation is rendered once for each answer, so its cost grows with the square of this.
 MAX_MESSAGES = 2000
-_CALL = "call"
-_SPELLINGS = {
+_CALL_ROLE = "call"
+_ROLE_ALIASES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"),
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
-    _CALL: ("function_call", "tool_call"),
+    _CALL_ROLE: ("function_call", "tool_call"),
 }
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_ROLES = {alias: role for role, aliases in _ROLE_ALIASES.items() for alias in aliases}
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
-_CALL_KEYS, _PASSED_ON = ("tool_calls", "function_call"), ("name", "tool_call_id")
+_CALL_KEYS, _PASSTHROUGH_KEYS = ("tool_calls", "function_call"), ("name", "tool_call_id")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "think")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "think")
@@ -52,7 +52,9 @@ class MessageReader:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
 
-    def read(self, value: Any, column: str, given: int = 0) -> tuple[list[Message], list[bool]]:
+    def read(
+        self, value: Any, column: str, num_prompt: int = 0
+    ) -> tuple[list[Message], list[bool]]:
         """Return the messages, and whether each is an answer to train on.
 
         The first `given` of them are a prompt, and are not trained whatever their role.
@@ -70,17 +72,17 @@ class MessageReader:
                 *results, message = self._messages(item)
                 messages += *results, message
                 trained += [False] * len(results)
-                trained.append(self._is_trained(item, message) and number > given)
+                trained.append(self._is_trained(item, message) and number > num_prompt)
             except BadRecord as fault:
                 raise BadRecord(f"message {number}: {fault}") from None
         return messages, trained
 
     def _messages(self, item: dict[str, Any]) -> list[Message]:
         """Return the message, after any tool results that it holds as parts."""
-        spelling = as_text(required(item, _ROLE_KEYS, "key"), "role")
-        if not (role := _ROLES.get(spelling) or _ROLES.get(normal_name(spelling))):
-            raise BadRecord(f"unknown role {spelling[:60]!r}. Use system, user, assistant or tool.")
-        if len(item) == 2 and role != _CALL and isinstance(text := _content(item), str):
+        alias = as_text(required(item, _ROLE_KEYS, "key"), "role")
+        if not (role := _ROLES.get(alias) or _ROLES.get(normal_name(alias))):
+            raise BadRecord(f"unknown role {alias[:60]!r}. Use system, user, assistant or tool.")
+        if len(item) == 2 and role != _CALL_ROLE and isinstance(text := _content(item), str):
             return [{"role": role, "content": text}]
         calls = optional(item, _CALL_KEYS[:1]) or optional(item, _CALL_KEYS[1:])
         reasoning = self._reasoning(item, role)
@@ -88,11 +90,11 @@ class MessageReader:
         content = (
             optional(item, _CONTENT_KEYS) if may_be_empty else required(item, _CONTENT_KEYS, "key")
         )
-        if role == _CALL:
+        if role == _CALL_ROLE:
             role, calls, content = "assistant", content, ""
             if not calls:
                 raise BadRecord("the tool call is empty. Add it, or remove the message.")
-        parts = _sort_parts("" if may_be_empty and not _is_set(content) else content)
+        parts = _group_parts("" if may_be_empty and not _has_value(content) else content)
         if calls:
             is_list = isinstance(calls, list) or str(calls).lstrip().startswith("[")
             parts["calls"] += as_list(calls, "tool_calls") if is_list else [calls]
@@ -102,8 +104,8 @@ class MessageReader:
 
         message: Message = {"role": role, "content": "".join(parts["text"])}
         if parts["calls"]:
-            message["tool_calls"] = list(map(_call, parts["calls"]))
-        message |= {key: as_text(item[key], key) for key in _PASSED_ON if item.get(key)}
+            message["tool_calls"] = list(map(_read_tool_call, parts["calls"]))
+        message |= {key: as_text(item[key], key) for key in _PASSTHROUGH_KEYS if item.get(key)}
         message |= reasoning
         if (more := "\n\n".join(parts["reasoning"])).strip() and more != message.get(REASONING):
             message[REASONING] = "\n\n".join(filter(None, (message.get(REASONING), more)))
@@ -112,7 +114,7 @@ class MessageReader:
         return [*parts["results"], *([message] if has_more or not parts["results"] else [])]
 
     def _reasoning(self, item: dict[str, Any], role: str) -> Message:
-        if role not in ("assistant", _CALL):
+        if role not in ("assistant", _CALL_ROLE):
             return {}
         given = (value for key, value in item.items() if _is_reasoning(key, value))
         # Servers return the same reasoning under two keys.
@@ -135,8 +137,8 @@ class MessageReader:
     def _note_unknown_keys(self, item: dict[str, Any], role: str) -> None:
         known = (*_ROLE_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *_LOSS_FLAGS)
         for key, value in item.items():
-            is_known = normal_name(key) in known or key in _PASSED_ON
-            if _is_set(value) and not (
+            is_known = normal_name(key) in known or key in _PASSTHROUGH_KEYS
+            if _has_value(value) and not (
                 is_known or (role == "assistant" and _is_reasoning(key, value))
             ):
                 self.findings.append(Finding("unknown_key", key))
@@ -144,17 +146,17 @@ class MessageReader:
         for part in parts if isinstance(parts, list) else ():  # only whole answers can be masked
             flags = _LOSS_FLAGS.keys() & part.keys() if isinstance(part, dict) else ()
             self.findings += (
-                Finding("unknown_key", f"content[].{f}") for f in flags if _is_set(part[f])
+                Finding("unknown_key", f"content[].{f}") for f in flags if _has_value(part[f])
             )
 
 
-def _is_set(value: Any) -> bool:
+def _has_value(value: Any) -> bool:
     """A table gives every message all keys, with null or NaN for those that it lacked."""
     return value is not None and value == value and value not in ("", [], {})
 
 
 def _is_reasoning(key: str, value: Any) -> bool:
-    return normal_name(key) in _REASONING_KEYS and _is_set(value) and not isinstance(value, bool)
+    return normal_name(key) in _REASONING_KEYS and _has_value(value) and not isinstance(value, bool)
 
 
 def _content(item: dict[str, Any]) -> Any:
@@ -165,7 +167,7 @@ def _loss_flags(item: dict[str, Any], strict: bool) -> list[bool]:
     """Return what each of the message's flags says about training it."""
     flags = []
     for key, value in item.items():
-        if (means_yes := _LOSS_FLAGS.get(normal_name(key))) is not None and _is_set(value):
+        if (means_yes := _LOSS_FLAGS.get(normal_name(key))) is not None and _has_value(value):
             if (flag := as_flag(value)) is not None:
                 flags.append(flag == means_yes)
             elif strict:
@@ -177,7 +179,7 @@ def _loss_flags(item: dict[str, Any], strict: bool) -> list[bool]:
     return flags
 
 
-def _sort_parts(content: Any) -> dict[str, list[Any]]:
+def _group_parts(content: Any) -> dict[str, list[Any]]:
     parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "calls": [], "results": []}
     for part in content if isinstance(content, list) else [as_text(content, "content")]:
         kind = part.get("type", "text") if isinstance(part, dict) else None
@@ -190,7 +192,7 @@ def _sort_parts(content: Any) -> dict[str, list[Any]]:
         elif kind == "tool_use":
             parts["calls"].append(part | {"arguments": part.get("input")})
         elif kind == "tool_result":
-            result = {"role": "tool", "content": _only_text(part.get("content") or "")}
+            result = {"role": "tool", "content": _tool_result_text(part.get("content") or "")}
             call = part.get("tool_use_id")
             parts["results"].append(
                 result | ({"tool_call_id": as_text(call, "id")} if call else {})
@@ -200,8 +202,8 @@ def _sort_parts(content: Any) -> dict[str, list[Any]]:
     return parts
 
 
-def _only_text(content: Any) -> str:
-    parts = _sort_parts(content)
+def _tool_result_text(content: Any) -> str:
+    parts = _group_parts(content)
     texts = parts.pop("text")
     if any(parts.values()):
         raise BadRecord("a tool's result holds a part that is not text. Remove it.")
@@ -216,11 +218,11 @@ def _reasoning_text(value: Any) -> str:
         keys = (*_REASONING_KEYS, "text", "content", "summary")
         if value.keys().isdisjoint(keys):
             raise BadRecord("its reasoning is an object without a 'text'. Make it text.")
-        return _reasoning_text(next((value[key] for key in keys if _is_set(value.get(key))), ""))
+        return _reasoning_text(next((value[key] for key in keys if _has_value(value.get(key))), ""))
     return as_text(value, "reasoning")
 
 
-def _call(value: Any) -> dict[str, Any]:
+def _read_tool_call(value: Any) -> dict[str, Any]:
     """Templates take the arguments as an object, where OpenAI's format has a string."""
     call = as_object(value, "tool_calls")
     function = as_object(call.get("function") or call, "function")

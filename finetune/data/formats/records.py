@@ -28,7 +28,7 @@ from finetune.utils.errors import BadRecord
 Cells = dict[str, Any]
 
 
-class Pair(NamedTuple):
+class Completion(NamedTuple):
     prompt: str | None  # None for plain text
     completion: str
 
@@ -40,17 +40,17 @@ class Chat(NamedTuple):
     variables: Mapping[str, Any] = {}  # for the chat template
 
     @property
-    def turns(self) -> tuple[int, ...]:
+    def trained_turns(self) -> tuple[int, ...]:
         """The indices of the answers to train. One that opens the conversation has no prompt."""
         return tuple(index for index, trained in enumerate(self.trained) if trained and index)
 
 
-Sample = Pair | Chat
+Sample = Completion | Chat
 
 
 def columns_of(content: Cells | str) -> Cells:
     value = parse_json(content) if isinstance(content, str) else content
-    if _holds_messages(value):
+    if _is_message_list(value):
         return {"messages": value}
     if not isinstance(value, dict):
         raise BadRecord('each record must be one object, like {"text": "..."}.')
@@ -61,30 +61,30 @@ def _cell(record: Cells, name: str) -> str:
     return as_text(required(record, (name,)), name)
 
 
-def _joined(*parts: str) -> str:
+def _join_paragraphs(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part.strip())
 
 
 def _prompt(record: Cells, layout: Layout) -> str:
     if len(layout.prompt) == 1:
         return _cell(record, layout.prompt[0])
-    return _joined(*(optional_text(record, (name,)) for name in layout.prompt))
+    return _join_paragraphs(*(optional_text(record, (name,)) for name in layout.prompt))
 
 
 def _text(record: Cells, layout: Layout, _: MessageReader) -> list[Sample]:
-    return [Pair(None, _cell(record, layout.answer))]
+    return [Completion(None, _cell(record, layout.answer))]
 
 
 def _completion(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
-    is_side = layout.answer.casefold() in layouts.PAIR and _holds_messages(
+    is_preference_chat = layout.answer.casefold() in layouts.PAIR and _is_message_list(
         optional(record, (layout.answer,))
     )
-    if is_side or _holds_messages(required(record, layout.prompt[:1])):
+    if is_preference_chat or _is_message_list(required(record, layout.prompt[:1])):
         return _chat(record, layout, reader)
-    return [Pair(_prompt(record, layout), _cell(record, layout.answer))]
+    return [Completion(_prompt(record, layout), _cell(record, layout.answer))]
 
 
-def _holds_messages(value: Any) -> bool:
+def _is_message_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
@@ -99,21 +99,21 @@ def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample
             raise BadRecord("'history' must hold pairs of a question and its answer. Mend it.")
         history += _exchange(*(as_text(text, "history") for text in pair))
     instances = [record]
-    answers: layouts.Names = (layout.answer,)
+    answer_columns: layouts.Names = (layout.answer,)
     if layout.answer == layouts.INSTANCES:
-        items = as_list(required(record, answers), layout.answer)
+        items = as_list(required(record, answer_columns), layout.answer)
         instances = [as_object(item, layout.answer) for item in items]
-        answers = ("output", *layouts.ANSWERS)
+        answer_columns = ("output", *layouts.ANSWERS)
     instruction = _prompt(record, layout)
-    shared = len(instruction) + sum(len(turn["content"]) for turn in history)
-    if len(instances) * shared > MAX_CHARACTERS:
+    shared_size = len(instruction) + sum(len(turn["content"]) for turn in history)
+    if len(instances) * shared_size > MAX_CHARACTERS:
         raise BadRecord(f"with its instruction before each instance, {TOO_LARGE}")
-    taken = set(map(layouts.normal_name, layout.prompt))
-    inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in taken]
+    prompt_columns = set(map(layouts.normal_name, layout.prompt))
+    inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in prompt_columns]
     samples: list[Sample] = []
     for instance in instances:
-        question = _joined(instruction, *(optional_text(instance, i) for i in inputs))
-        answer = as_text(required(instance, answers), answers[0])
+        question = _join_paragraphs(instruction, *(optional_text(instance, i) for i in inputs))
+        answer = as_text(required(instance, answer_columns), answer_columns[0])
         messages, trained = reader.read([*history, *_exchange(question, answer)], "history")
         samples.append(_conversation(record, layout, messages, trained))
     return samples
@@ -124,15 +124,15 @@ def _chat(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     if not layout.prompt:
         return [_conversation(record, layout, *reader.read(answer, layout.answer))]
     prompt = required(record, layout.prompt[:1])
-    if not _holds_messages(prompt):
+    if not _is_message_list(prompt):
         prompt = [{"role": "user", "content": _prompt(record, layout)}]
     if isinstance(answer, dict):  # ShareGPT gives each side of a pair as one message
         answer = [answer]
-    elif not _holds_messages(answer):
+    elif not _is_message_list(answer):
         answer = [{"role": "assistant", "content": as_text(answer, layout.answer)}]
     elif answer[: len(prompt)] == prompt and layout.answer.casefold() in layouts.PAIR:
         answer = answer[len(prompt) :]  # a side of a pair often repeats the prompt
-    messages, trained = reader.read([*prompt, *answer], layout.answer, given=len(prompt))
+    messages, trained = reader.read([*prompt, *answer], layout.answer, num_prompt=len(prompt))
     return [_conversation(record, layout, messages, trained)]
 
 
@@ -184,9 +184,17 @@ FORMATS: dict[str, Callable[[Cells, Layout, MessageReader], list[Sample]]] = {
 
 
 _LABELS = ("label", "kto_tag")
-_NEGATIVE = ("no", "bad", "wrong", "incorrect", "rejected", "undesirable", "-1")  # or a class
+_BAD_LABELS = (
+    "no",
+    "bad",
+    "wrong",
+    "incorrect",
+    "rejected",
+    "undesirable",
+    "-1",
+)  # or a class
 # Columns that are likely to bear on what is trained, however short their values are.
-_TELLING = {
+_MEANINGFUL_COLUMNS = {
     *(*layouts.SYSTEM, *layouts.ALPACA_INPUT, *layouts.HISTORY, *layouts.TOOLS),
     *(*layouts.VARIABLES, "instruction", "passage", "choices", "options", "reasoning"),
     *("weight", "loss", "loss_mask"),
@@ -196,47 +204,47 @@ _PROSE = re.compile(r"[^\W\d_]\S*+\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u30ff\u34
 
 
 @lru_cache(maxsize=4096)
-def unused_columns(layout: Layout, named: Columns, names: Names) -> Names:
-    used = {*layout.columns, *map(normal_name, named.ignore or ())}
+def unused_columns(layout: Layout, columns: Columns, names: Names) -> Names:
+    used = {*layout.columns, *map(normal_name, columns.ignore or ())}
     return tuple(name for name in names if normal_name(name) not in used)
 
 
-def holds_pair(record: dict[str, Any], unused: Names) -> bool:
+def ignores_preference_pair(record: dict[str, Any], unused: Names) -> bool:
     """Return True if the layout leaves out both sides of a preference pair."""
     sides = (find_name(unused, (side,)) for side in layouts.PAIR)
     return len(unused) > 1 and all(name and record[name] for name in sides)
 
 
-def unused_text(record: dict[str, Any], unused: Names) -> list[Finding]:
+def find_unused_text(record: dict[str, Any], unused: Names) -> list[Finding]:
     findings = []
-    if holds_pair(record, unused):
+    if ignores_preference_pair(record, unused):
         findings.append(Finding("preference_pair"))
         unused = tuple(name for name in unused if normal_name(name) not in layouts.PAIR)
     for name in unused:
-        condemns = normal_name(name) in _LABELS and str(record[name]).lower() in _NEGATIVE
-        if condemns or _holds_text(record[name], normal_name(name) in _TELLING):
+        is_negative = normal_name(name) in _LABELS and str(record[name]).lower() in _BAD_LABELS
+        if is_negative or _contains_text(record[name], normal_name(name) in _MEANINGFUL_COLUMNS):
             findings.append(Finding("unused_column", name))
     return findings
 
 
-def _holds_text(value: Any, however_short: bool) -> bool:
+def _contains_text(value: Any, any_value: bool) -> bool:
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
-        return any(_holds_text(item, however_short) for item in items)
+        return any(_contains_text(item, any_value) for item in items)
     if isinstance(value, str):
-        return bool(value.strip() if however_short else _PROSE.search(value))
-    return however_short and value is not None and value == value
+        return bool(value.strip() if any_value else _PROSE.search(value))
+    return any_value and value is not None and value == value
 
 
-def read_label(record: dict[str, Any], layout: Layout, named: Columns, unused: Names) -> str:
+def read_label(record: dict[str, Any], layout: Layout, columns: Columns, unused: Names) -> str:
     """Say what the record's label calls its answer: "good", "bad", "zero", "other" or "".
 
     A 0 may be a verdict or the number of a class, which only the source's other labels can tell.
     A column that `data.columns.label` names is always a verdict.
     """
-    if named.label:
-        if (flag := as_flag(optional(record, (named.label,)))) is None:
-            raise BadRecord(f"{named.label!r}, the label, must be true or false. Mend it.")
+    if columns.label:
+        if (flag := as_flag(optional(record, (columns.label,)))) is None:
+            raise BadRecord(f"{columns.label!r}, the label, must be true or false. Mend it.")
         return "good" if flag else "bad"
     if layout.format == "text" or not (name := find_name(unused, _LABELS)):
         return ""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from finetune.config.schema import Config, DataConfig, Source
 from finetune.data.batch import TILE, BatchShape
-from finetune.data.examples import Examples, Rows, unmark
+from finetune.data.examples import Examples, Rows, from_signed
 from finetune.data.packing.pack import pack
 from finetune.utils.errors import InputError
 
@@ -27,35 +27,35 @@ class Corpus:
     max_length: int
     overlap: int = 0  # held-out examples that are training examples too
 
-    def shape(self, rows: int) -> BatchShape:
+    def shape(self, batch_size: int) -> BatchShape:
         """The smallest shape of `rows` rows that any batch of this data fits into."""
-        parts = [part for part in (self.train, self.eval) if part]
-        longest_row = max(int(part.lengths.max()) for part in parts)
+        splits = [rows for rows in (self.train, self.eval) if rows]
+        longest_row = max(int(rows.lengths.max()) for rows in splits)
         return BatchShape(
-            batch_size=rows,
+            batch_size=batch_size,
             seq_len=min(self.max_length, math.ceil(longest_row / TILE) * TILE),
-            max_seqlen=max(int(part.examples.lengths.max()) for part in parts),
-            max_examples_per_row=max(int(part.sizes.max()) for part in parts),
+            max_seqlen=max(int(rows.examples.lengths.max()) for rows in splits),
+            max_examples_per_row=max(int(rows.sizes.max()) for rows in splits),
         )
 
     @cached_property
     def digest(self) -> str:
         """Of every token and label, in its row. Checkpoints store it, so it must stay as it is."""
-        total = xxhash.xxh3_128()
+        hasher = xxhash.xxh3_128()
         for rows in (self.train, self.eval):
-            total.update(np.array([len(rows), *rows.sizes], "<i8").data)
-            total.update(rows.examples.lengths.astype("<i4").data)
+            hasher.update(np.array([len(rows), *rows.sizes], "<i8").data)
+            hasher.update(rows.examples.lengths.astype("<i4").data)
             for example in rows.examples:
-                total.update(example.input_ids.data)
-                total.update(example.labels.data)
-        return total.hexdigest()
+                hasher.update(example.input_ids.data)
+                hasher.update(example.labels.data)
+        return hasher.hexdigest()
 
 
 def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> Corpus:
-    """Split off an eval set unless there is one, then weigh, shuffle and pack."""
-    data, random = config.data, np.random.default_rng(config.train.seed)
+    """Split off an eval set unless there is one, then mix_sources, shuffle and pack."""
+    data, rng = config.data, np.random.default_rng(config.train.seed)
     if held_out is None:
-        train, held_out = hold_out(train, data.eval_fraction, random)
+        train, held_out = hold_out(train, data.eval_fraction, rng)
     if overlap := count_overlap(train, held_out):
         log.warning(
             "%s of the %s eval examples also occur in the training set, so the held-out loss "
@@ -63,13 +63,13 @@ def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> 
             f"{overlap:,}",
             f"{len(held_out):,}",
         )
-    train = weigh(train, data.train, random)
+    train = mix_sources(train, data.train, rng)
     if config.train.shuffle:
-        train = train.take(random.permutation(len(train)))
-    return Corpus(_rows(train, data), _rows(held_out, data), data.max_length, overlap)
+        train = train.take(rng.permutation(len(train)))
+    return Corpus(_make_rows(train, data), _make_rows(held_out, data), data.max_length, overlap)
 
 
-def _rows(examples: Examples, config: DataConfig) -> Rows:
+def _make_rows(examples: Examples, config: DataConfig) -> Rows:
     if not config.packing:
         return Rows(examples, np.ones(len(examples), int))
     order, sizes = array("q"), array("q")
@@ -80,22 +80,24 @@ def _rows(examples: Examples, config: DataConfig) -> Rows:
 
 
 MAX_GROWTH = 100  # of an epoch, through weights
-_PROBES = 8
+_FINGERPRINT_TOKENS = 8
 
 
 def hold_out(
-    examples: Examples, fraction: float, random: np.random.Generator
+    examples: Examples, fraction: float, rng: np.random.Generator
 ) -> tuple[Examples, Examples]:
-    held = np.zeros(len(examples), bool)
+    is_eval = np.zeros(len(examples), bool)
     if fraction:
         count = min(max(round(fraction * len(examples)), 1), len(examples) - 1)
         if not count:
             log.warning("data.eval_fraction: one example cannot be split, so there is no eval set")
-        held[random.permutation(len(examples))[:count]] = True
-    return examples.take(~held), examples.take(held)
+        is_eval[rng.permutation(len(examples))[:count]] = True
+    return examples.take(~is_eval), examples.take(is_eval)
 
 
-def weigh(examples: Examples, sources: Sequence[Source], random: np.random.Generator) -> Examples:
+def mix_sources(
+    examples: Examples, sources: Sequence[Source], rng: np.random.Generator
+) -> Examples:
     """Repeat sources until each has its weight's share of the tokens. Nothing is left out."""
     if not sources[0].weight:
         return examples
@@ -108,17 +110,17 @@ def weigh(examples: Examples, sources: Sequence[Source], random: np.random.Gener
         )
     weights = np.array([source.weight for source in sources])
     with np.errstate(all="ignore"):
-        passes = weights / tokens / (weights / tokens).min()
-    if not passes @ tokens <= MAX_GROWTH * tokens.sum():
+        repeats = weights / tokens / (weights / tokens).min()
+    if not repeats @ tokens <= MAX_GROWTH * tokens.sum():
         raise InputError(
-            f"data.train: these weights would repeat {sources[passes.argmax()].path} "
-            f"{passes.max():,.0f} times, and make an epoch more than {MAX_GROWTH} times the data. "
+            f"data.train: these weights would repeat {sources[repeats.argmax()].path} "
+            f"{repeats.max():,.0f} times, and make an epoch more than {MAX_GROWTH} times the data. "
             "Bring them nearer to the sources' sizes."
         )
     chosen = []
-    for source, indices, times, weight in zip(sources, members, passes, weights, strict=True):
+    for source, indices, times, weight in zip(sources, members, repeats, weights, strict=True):
         whole, extra = divmod(round(times * len(indices)), len(indices))
-        chosen += [np.tile(indices, whole), np.sort(random.permutation(indices)[:extra])]
+        chosen += [np.tile(indices, whole), np.sort(rng.permutation(indices)[:extra])]
         share = f"{weight / weights.sum():.1%}"
         log.info("%s: %s of the tokens, seen %.2f times an epoch", source.path, share, times)
     return examples.take(np.concatenate(chosen))
@@ -128,26 +130,26 @@ def count_overlap(train: Examples, held_out: Examples) -> int:
     """How many held-out examples are also training examples, token for token."""
     if not len(held_out):
         return 0
-    train_marks, held_marks = _marks(train), _marks(held_out)
-    suspects = held_out.take(np.isin(held_marks, train_marks))
-    wanted = [hash(example.input_ids.tobytes()) for example in suspects]
-    unseen = set(wanted)
-    for example in train.take(np.isin(train_marks, held_marks)):
+    train_keys, eval_keys = _fingerprints(train), _fingerprints(held_out)
+    candidates = held_out.take(np.isin(eval_keys, train_keys))
+    hashes = [hash(example.input_ids.tobytes()) for example in candidates]
+    unseen = set(hashes)
+    for example in train.take(np.isin(train_keys, eval_keys)):
         unseen.discard(hash(example.input_ids.tobytes()))
         if not unseen:
             break
-    return sum(digest not in unseen for digest in wanted)
+    return sum(digest not in unseen for digest in hashes)
 
 
-def _marks(examples: Examples) -> NDArray[np.int64]:
+def _fingerprints(examples: Examples) -> NDArray[np.int64]:
     """Equal for equal examples, and seldom for others: their length and a few of their tokens."""
-    marks = examples.lengths.astype(np.int64)
+    fingerprints = examples.lengths.astype(np.int64)
     for source, store in enumerate(examples.stores):
-        own = examples.places["source"] == source
-        starts, lengths = examples.places["start"][own], marks[own]
-        mark = lengths
-        for probe in range(_PROBES):
-            marked = store[starts + 1 + (lengths - 1) * probe // _PROBES]
-            mark = mark * 1_000_003 + unmark(marked)
-        marks[own] = mark
-    return marks
+        in_source = examples.places["source"] == source
+        starts, lengths = examples.places["start"][in_source], fingerprints[in_source]
+        fingerprint = lengths
+        for index in range(_FINGERPRINT_TOKENS):
+            signed = store[starts + 1 + (lengths - 1) * index // _FINGERPRINT_TOKENS]
+            fingerprint = fingerprint * 1_000_003 + from_signed(signed)
+        fingerprints[in_source] = fingerprint
+    return fingerprints

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from finetune.config.schema import DataConfig
 from finetune.data.examples import PLACES
 from finetune.data.io.files import File
-from finetune.data.tokenize.cache import Cached
+from finetune.data.tokenize.cache import TokenizedSource
 from finetune.data.tokenize.encode import Kind
 from finetune.utils.errors import InputError
 
-MAX_NAMED = 5
+MAX_ORIGINS = 5
 
 
 @dataclass
@@ -32,17 +32,19 @@ class Tally:
 
 
 @dataclass
-class Fitted:
+class FittedSource:
     places: NDArray[np.void]
     tally: Tally
     first: dict[str, list[str]] = field(default_factory=dict)  # origins, by the tally's names
 
 
-def fit(cached: Cached, files: Sequence[File], config: DataConfig, bos: int | None) -> Fitted:
-    sequences, limit = cached.sequences, config.max_length
+def fit(
+    source: TokenizedSource, files: Sequence[File], config: DataConfig, bos: int | None
+) -> FittedSource:
+    sequences, max_length = source.sequences, config.max_length
     lengths = sequences["length"]
     starts = np.cumsum(lengths) - lengths
-    overlong = lengths > limit
+    overlong = lengths > max_length
 
     def origin(index: int) -> str:
         return f"{files[sequences['file'][index]].name}:{sequences['line'][index]}"
@@ -50,64 +52,64 @@ def fit(cached: Cached, files: Sequence[File], config: DataConfig, bos: int | No
     if config.overlong == "error" and overlong.any():
         index = int(overlong.argmax())
         raise InputError(
-            f"{origin(index)}: {lengths[index]} tokens, but data.max_length is {limit}. "
+            f"{origin(index)}: {lengths[index]} tokens, but data.max_length is {max_length}. "
             "Raise it, or set data.overlong to auto or drop."
         )
-    mended = overlong & (config.overlong == "auto")
-    split = mended & (sequences["kind"] == Kind.TEXT)
-    cut = mended & ~split
+    adjusted = overlong & (config.overlong == "auto")
+    split = adjusted & (sequences["kind"] == Kind.TEXT)
+    cut = adjusted & ~split
     # A single token trains nothing.
-    pieces = np.where(split, -(-lengths // limit), (lengths > 1) & (cut | ~overlong))
-    tally = Tally(**cached.facts["counts"])
+    pieces = np.where(split, -(-lengths // max_length), (lengths > 1) & (cut | ~overlong))
+    tally = Tally(**source.metadata["counts"])
     cuts = []
     for index in np.flatnonzero(cut).tolist():
-        marked = cached.tokens[starts[index] : starts[index] + lengths[index]]
-        if window := _keep_the_answer(marked, limit, bos):
+        signed = source.tokens[starts[index] : starts[index] + lengths[index]]
+        if window := _truncation_window(signed, max_length, bos):
             cuts.append((index, *window))
         else:
             pieces[index], cut[index] = 0, False
 
     firsts = np.cumsum(pieces) - pieces
-    offsets = (np.arange(pieces.sum()) - np.repeat(firsts, pieces)) * limit
+    offsets = (np.arange(pieces.sum()) - np.repeat(firsts, pieces)) * max_length
     places = np.zeros(len(offsets), PLACES)
     places["start"] = np.repeat(starts, pieces) + offsets
-    places["length"] = np.minimum(np.repeat(lengths, pieces) - offsets, limit)
-    places["lead"], places["untrained"] = -1, 1
+    places["length"] = np.minimum(np.repeat(lengths, pieces) - offsets, max_length)
+    places["bos_index"], places["num_untrained"] = -1, 1
     # A last piece of one token would lose the EOS, so it takes a token from the one before.
     lone = np.flatnonzero(places["length"] == 1)
     places["length"][lone - 1] -= 1
     places["start"][lone] -= 1
     places["length"][lone] = 2
-    for index, start, length, keeps_bos, untrained, lost_answers in cuts:
-        lead = starts[index] if keeps_bos else -1
-        places[firsts[index]] = (0, starts[index] + start, length, lead, untrained)
+    for index, start, length, keeps_bos, num_untrained, lost_answers in cuts:
+        bos_index = starts[index] if keeps_bos else -1
+        places[firsts[index]] = (0, starts[index] + start, length, bos_index, num_untrained)
         tally.cut_answers += lost_answers
 
-    fitted = Fitted(places, tally)
+    fitted = FittedSource(places, tally)
     changes = {"split": split, "cut": cut, "dropped_overlong": overlong & (pieces == 0)}
     for name, changed in changes.items():
         setattr(tally, name, int(changed.sum()))
-        fitted.first[name] = list(map(origin, np.flatnonzero(changed)[:MAX_NAMED]))
+        fitted.first[name] = list(map(origin, np.flatnonzero(changed)[:MAX_ORIGINS]))
     tally.dropped_empty += int((lengths < 2).sum())
     return fitted
 
 
-def _keep_the_answer(
-    marked: NDArray[np.int32], limit: int, bos: int | None
+def _truncation_window(
+    signed: NDArray[np.int32], max_length: int, bos: int | None
 ) -> tuple[int, int, bool, int, int] | None:
     """The window that ends with the last answer that fits behind some of its prompt.
 
     Returns its start and length, whether its first token gives way to the BOS, how many of its
     leading tokens are not trained, and how many answers it loses.
     """
-    edges = np.flatnonzero(np.diff(marked >= 0, prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(signed >= 0, prepend=False, append=False))
     answers = edges.reshape(-1, 2)
-    keeps_bos = bos is not None and marked[0] == ~bos
-    fitting = answers[answers[:, 1] - answers[:, 0] + keeps_bos < limit]
+    keeps_bos = bos is not None and signed[0] == ~bos
+    fitting = answers[answers[:, 1] - answers[:, 0] + keeps_bos < max_length]
     if not len(fitting):
         return None
     end = int(fitting[-1, 1])
-    start = max(end - limit, 0)
+    start = max(end - max_length, 0)
     # An answer that has lost all of its prompt is only context for the next.
     kept = answers[(answers[:, 0] > start + (keeps_bos and start > 0)) & (answers[:, 1] <= end)]
     if not len(kept):

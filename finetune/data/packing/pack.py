@@ -7,11 +7,11 @@ from itertools import islice
 
 LOOKAHEAD = 1024
 # A row with more than this share free gives its last examples back, and tries combinations.
-MAX_FREE = 0.01
-GIVEN_BACK, TRIED = 8, 48
+MAX_PADDING = 0.01
+REFILL_REMOVED, REFILL_CANDIDATES = 8, 48
 
 
-class _Waiting:
+class _Lookahead:
     """The next examples, in order and by length."""
 
     def __init__(self) -> None:
@@ -34,47 +34,47 @@ def pack(lengths: Iterable[int], capacity: int) -> Iterator[list[int]]:
     A row takes examples in order, and its last gap is closed with the best fit among the next
     LOOKAHEAD. Sorting by length would fill rows as well, but give each step one kind of example.
     """
-    upcoming, waiting = enumerate(lengths), _Waiting()
+    upcoming, queue = enumerate(lengths), _Lookahead()
     row: list[tuple[int, int]] = []
-    room = capacity
+    free = capacity
     while True:
-        for index, length in islice(upcoming, max(LOOKAHEAD - len(waiting.lengths), 0)):
-            waiting.add(index, length)
-        if not waiting.lengths:
+        for index, length in islice(upcoming, max(LOOKAHEAD - len(queue.lengths), 0)):
+            queue.add(index, length)
+        if not queue.lengths:
             break
-        shortest = waiting.by_length[0][0]
-        if room < shortest:
-            if room > MAX_FREE * capacity:
-                row = _refill(row, room, waiting)
+        shortest = queue.by_length[0][0]
+        if free < shortest:
+            if free > MAX_PADDING * capacity:
+                row = _refill(row, free, queue)
             yield [index for index, _ in row]
-            row, room = [], capacity
+            row, free = [], capacity
             continue
-        index = next(iter(waiting.lengths))
-        if row and room - waiting.lengths[index] < shortest:
-            index = -waiting.by_length[bisect_right(waiting.by_length, (room, 0)) - 1][1]
-        row.append(waiting.take(index))
-        room -= row[-1][1]
+        index = next(iter(queue.lengths))
+        if row and free - queue.lengths[index] < shortest:
+            index = -queue.by_length[bisect_right(queue.by_length, (free, 0)) - 1][1]
+        row.append(queue.take(index))
+        free -= row[-1][1]
     if row:
         yield [index for index, _ in row]
 
 
-def _refill(row: list[tuple[int, int]], room: int, waiting: _Waiting) -> list[tuple[int, int]]:
-    """Replace the row's last examples with the subset of candidates that leaves the least room."""
-    kept = max(len(row) - GIVEN_BACK, 1)
-    row, given_back = row[:kept], row[kept:]
-    if not given_back:
+def _refill(row: list[tuple[int, int]], free: int, queue: _Lookahead) -> list[tuple[int, int]]:
+    """Replace the row's last examples with the subset of candidates that leaves the least free."""
+    kept = max(len(row) - REFILL_REMOVED, 1)
+    row, removed = row[:kept], row[kept:]
+    if not removed:
         return row
-    room += sum(length for _, length in given_back)
-    candidates = [*given_back, *islice(waiting.lengths.items(), TRIED)]
-    for index, length in reversed(given_back):
-        waiting.add(index, length)
-        waiting.lengths.move_to_end(index, last=False)
+    free += sum(length for _, length in removed)
+    candidates = [*removed, *islice(queue.lengths.items(), REFILL_CANDIDATES)]
+    for index, length in reversed(removed):
+        queue.add(index, length)
+        queue.lengths.move_to_end(index, last=False)
     sums = [1]  # bit n of sums[k]: some of the first k candidates add up to n
     for _, length in candidates:
-        sums.append((sums[-1] | sums[-1] << length) & ((2 << room) - 1))
+        sums.append((sums[-1] | sums[-1] << length) & ((2 << free) - 1))
     total, chosen = sums[-1].bit_length() - 1, []
     for (index, length), without in zip(reversed(candidates), reversed(sums[:-1]), strict=True):
         if not without >> total & 1:
-            chosen.append(waiting.take(index))
+            chosen.append(queue.take(index))
             total -= length
     return row + chosen[::-1]

@@ -30,7 +30,7 @@ class Sampler:
         """The rows of `step`, which counts from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if self._config.shuffle and epoch != self._epoch:
-            random = np.random.default_rng([self._config.seed, epoch + 1])
-            self._epoch, self._order = epoch, random.permutation(len(self._rows))
+            rng = np.random.default_rng([self._config.seed, epoch + 1])
+            self._epoch, self._order = epoch, rng.permutation(len(self._rows))
         size = self._config.batch_size
         return [self._rows[row] for row in self._order[index * size : (index + 1) * size]]

@@ -17,15 +17,21 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import DataConfig
 from finetune.data.chat.render import TemplateSource
-from finetune.data.chat.template import Template
+from finetune.data.chat.template import ChatTemplate
 from finetune.data.check import MAX_RECORDS, Specimen, choose_specimens
-from finetune.data.examples import unmark
+from finetune.data.examples import from_signed
 from finetune.data.findings import Finding, Findings
 from finetune.data.io.files import File, unreadable
 from finetune.data.io.layouts import Detector
-from finetune.data.tokenize.blocks import Blocks
-from finetune.data.tokenize.cache import Cached, CacheWriter, locked, read_cache, write_cache
-from finetune.data.tokenize.encode import Encoder, Kind
+from finetune.data.tokenize.cache import (
+    CacheWriter,
+    TokenizedSource,
+    locked,
+    read_cache,
+    write_cache,
+)
+from finetune.data.tokenize.chunks import ChunkReader
+from finetune.data.tokenize.encode import ChunkEncoder, Kind
 from finetune.data.tokenize.workers import map_in_order
 from finetune.data.tokenizer import leading_ids
 from finetune.utils import files
@@ -35,12 +41,12 @@ from finetune.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 
-MAX_BROKEN_NAMED = 5
+MAX_BROKEN_LISTED = 5
 
 
-class Builder:
-    template_class: type[Template] = Template
-    encoder_class: type[Encoder] = Encoder
+class TokenCache:
+    template_class: type[ChatTemplate] = ChatTemplate
+    encoder_class: type[ChunkEncoder] = ChunkEncoder
 
     def __init__(
         self,
@@ -56,12 +62,12 @@ class Builder:
         # The cache comes before data.max_length and data.overlong, and so serves them all.
         settings = [config.encoding, config.on_error, config.train_on == "last_answer"]
         settings += [config.reasoning, str(self.date)]
-        rules = [self.encoder_class.__name__, _code()]
-        self._key = _digest([_describe(tokenizer), template, settings, rules])
+        rules = [self.encoder_class.__name__, _source_code()]
+        self._key = _digest([_describe_tokenizer(tokenizer), template, settings, rules])
 
-    def load(self, files: Sequence[File], detector: Detector) -> tuple[Cached, bool]:
+    def load(self, files: Sequence[File], detector: Detector) -> tuple[TokenizedSource, bool]:
         """The tokens, and whether they were in the cache."""
-        stamps, hashes = _stamps(files), _hashes(files)
+        stamps, hashes = _file_stamps(files), _file_hashes(files)
         contents = [(hashes[file.path], file.member, file.kind) for file in files]
         key = _digest([self._key, contents, detector.format, detector.columns.model_dump()])
         path = cache_folder() / "tokens" / f"{key[:40]}.tokens"
@@ -74,7 +80,7 @@ class Builder:
                 log.warning("%s is damaged or cut short, and is built again", path)
             with write_cache(path) as writer:
                 self._build(files, detector, writer)
-                for changed, stamp in _stamps(files).items():
+                for changed, stamp in _file_stamps(files).items():
                     if stamp != stamps[changed]:
                         raise InputError(f"{changed}: it changed while it was read. Start again.")
         if not (cached := read_cache(path)):
@@ -83,13 +89,13 @@ class Builder:
 
     def _build(self, files: Sequence[File], detector: Detector, writer: CacheWriter) -> None:
         encoder = self.encoder_class(self.tokenizer, self.template, detector, self.config)
-        blocks = Blocks(files, detector, self.config, encoder.splicer)
+        chunks = ChunkReader(files, detector, self.config, encoder.piece_encoder)
         counts: Counter[str] = Counter()
         broken: list[tuple[int, int, str]] = []
         findings, labels, specimens = Findings(), Findings(), list[Specimen]()
         sequences, highest, written = [], 0, 0
         with (
-            closing(map_in_order(encoder, blocks)) as results,
+            closing(map_in_order(encoder, chunks)) as results,
             byte_bar("tokenize", sum(file.size for file in files)) as bar,
         ):
             for result in results:
@@ -112,21 +118,21 @@ class Builder:
                 if len(specimens) > 8 * MAX_RECORDS:
                     specimens = choose_specimens(specimens)
                 counts.update(result.counts, skipped_broken=len(result.broken))
-                broken += result.broken[: MAX_BROKEN_NAMED - len(broken)]
-                highest = max(highest, unmark(result.tokens).max(initial=0))
+                broken += result.broken[: MAX_BROKEN_LISTED - len(broken)]
+                highest = max(highest, from_signed(result.tokens).max(initial=0))
                 bar.update(max(result.position - bar.n, 0))
         _require_clear_labels(labels, files)
         counts["dropped_bad"] = labels.counts.get(Finding("bad"), 0)
-        facts = {
+        metadata = {
             "counts": counts,
             "findings": findings.as_json(),
             "specimens": choose_specimens(specimens),
             "broken": broken,
-            "notes": blocks.notes,
-            "layouts": list(map(str, blocks.layouts)),
+            "notes": chunks.notes,
+            "layouts": list(map(str, chunks.layouts)),
             "highest_token": int(highest),
         }
-        writer.finish(_join_documents(np.concatenate(sequences)), facts)
+        writer.finish(_join_documents(np.concatenate(sequences)), metadata)
 
 
 def _require_clear_labels(labels: Findings, files: Sequence[File]) -> None:
@@ -140,7 +146,7 @@ def _require_clear_labels(labels: Findings, files: Sequence[File]) -> None:
 
 
 def _join_documents(parts: NDArray[np.void]) -> NDArray[np.void]:
-    starts = np.flatnonzero(parts["kind"] != Kind.MORE_TEXT)
+    starts = np.flatnonzero(parts["kind"] != Kind.CONTINUED_TEXT)
     if len(starts) == len(parts):
         return parts
     whole = parts[starts]
@@ -152,8 +158,8 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
-    lead = leading_ids(tokenizer)  # first, as a call resets the backend's padding and truncation
+def _describe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
+    bos_ids = leading_ids(tokenizer)  # first, as a call resets the backend's padding and truncation
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [tokenizer.get_vocab(), tokenizer.init_kwargs]
     specials = [
@@ -161,10 +167,10 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
         tokenizer.split_special_tokens,
         bool(tokenizer.chat_template),
     ]
-    return [type(tokenizer).__name__, rules, lead, specials]
+    return [type(tokenizer).__name__, rules, bos_ids, specials]
 
 
-def _code() -> list[str]:
+def _source_code() -> list[str]:
     """A mended reader must not be served what the old one read."""
     package = Path(__file__).parents[1]
     sources = [*sorted(package.rglob("*.py")), Path(files.__file__)]
@@ -175,12 +181,12 @@ def _code() -> list[str]:
     ]
 
 
-def _stamps(files: Sequence[File]) -> dict[Path, tuple[int, int]]:
+def _file_stamps(files: Sequence[File]) -> dict[Path, tuple[int, int]]:
     stats = {file.path: file.path.stat() for file in files}
     return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
 
 
-def _hashes(files: Sequence[File]) -> dict[Path, str]:
+def _file_hashes(files: Sequence[File]) -> dict[Path, str]:
     hashes = {}
     for file in files:
         if file.path not in hashes:

@@ -23,23 +23,23 @@ from finetune.utils.errors import InputError, RunError
 from finetune.utils.files import CACHE_VARIABLE
 
 FORMAT_VERSION = 1
-_NUMBER = struct.Struct("<I")
+_UINT32 = struct.Struct("<I")
 
 
-class Cached(NamedTuple):
+class TokenizedSource(NamedTuple):
     tokens: NDArray[np.int32]  # marked
     sequences: NDArray[np.void]
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
 
-def read_cache(path: Path) -> Cached | None:
+def read_cache(path: Path) -> TokenizedSource | None:
     """None if there is no whole file of this version."""
     try:
         with path.open("rb") as file:
-            end = file.seek(-2 * _NUMBER.size, os.SEEK_END)
+            end = file.seek(-2 * _UINT32.size, os.SEEK_END)
             footer_bytes, expected = struct.unpack("<II", file.read())
             file.seek(0)
-            checksum, left = 0, end + _NUMBER.size
+            checksum, left = 0, end + _UINT32.size
             while left and (block := file.read(min(left, 2**20))):
                 checksum, left = zlib.crc32(block, checksum), left - len(block)
             if checksum != expected:
@@ -52,7 +52,7 @@ def read_cache(path: Path) -> Cached | None:
     if footer["version"] != FORMAT_VERSION:
         return None
     tokens, sequences = np.split(whole[: end - footer_bytes], [footer["token_bytes"]])
-    return Cached(tokens.view(np.int32), sequences.view(SEQUENCES), footer["facts"])
+    return TokenizedSource(tokens.view(np.int32), sequences.view(SEQUENCES), footer["facts"])
 
 
 class CacheWriter:
@@ -64,35 +64,35 @@ class CacheWriter:
         self._checksum = zlib.crc32(view, self._checksum)
         self._file.write(view)
 
-    def finish(self, sequences: NDArray[np.void], facts: dict[str, Any]) -> None:
-        footer = {"version": FORMAT_VERSION, "token_bytes": self._file.tell(), "facts": facts}
+    def finish(self, sequences: NDArray[np.void], metadata: dict[str, Any]) -> None:
+        footer = {"version": FORMAT_VERSION, "token_bytes": self._file.tell(), "facts": metadata}
         encoded = json.dumps(footer, default=str).encode()
         self.add(sequences)
-        self.add(encoded + _NUMBER.pack(len(encoded)))
-        self.add(_NUMBER.pack(self._checksum))
+        self.add(encoded + _UINT32.pack(len(encoded)))
+        self.add(_UINT32.pack(self._checksum))
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Of runs that start together, one builds the file and the others wait for it."""
-    cure = f"Set {CACHE_VARIABLE} to another folder."
+    fix = f"Set {CACHE_VARIABLE} to another folder."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             yield
     except OSError as error:
-        kind = RunError if error.errno in DISK_FULL else InputError
-        raise kind(
-            f"{path.parent}: cannot write the token cache: {error.strerror}. {cure}"
+        error_type = RunError if error.errno in DISK_FULL else InputError
+        raise error_type(
+            f"{path.parent}: cannot write the token cache: {error.strerror}. {fix}"
         ) from None
 
 
 @contextmanager
 def write_cache(path: Path) -> Iterator[CacheWriter]:
-    aside = path.with_suffix(".partial")
+    partial = path.with_suffix(".partial")
     try:
-        with aside.open("wb") as file:
+        with partial.open("wb") as file:
             yield CacheWriter(file)
-        aside.replace(path)
+        partial.replace(path)
     finally:
-        aside.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)

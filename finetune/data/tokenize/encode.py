@@ -1,4 +1,4 @@
-"""What a worker does: from a block of records to tokens, with the trained ones marked."""
+"""What a worker does: from a chunk of records to tokens, with the trained ones marked."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -13,32 +13,39 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import DataConfig
 from finetune.data.chat.reasoning import inline_reasoning, without_reasoning
-from finetune.data.chat.template import Pieces, Template
+from finetune.data.chat.template import ChatTemplate, TextSpans
 from finetune.data.check import Specimen
-from finetune.data.examples import mark
+from finetune.data.examples import to_signed
 from finetune.data.findings import REASONING_LEFT_OUT, Finding, Findings
 from finetune.data.formats.messages import REASONING, MessageReader
 from finetune.data.formats.records import (
     FORMATS,
     Cells,
     Chat,
-    Pair,
+    Completion,
     Sample,
     columns_of,
-    holds_pair,
+    find_unused_text,
+    ignores_preference_pair,
     read_label,
     unused_columns,
-    unused_text,
 )
 from finetune.data.io import layouts
 from finetune.data.io.layouts import Detector
-from finetune.data.tokenize.blocks import Block, Item, Part
-from finetune.data.tokenizer import BREAK, Piece, RoundTrip, Splicer, leading_ids, require_unicode
+from finetune.data.tokenize.chunks import Chunk, DocumentPart, Item
+from finetune.data.tokenizer import (
+    BREAK,
+    Piece,
+    PieceEncoder,
+    TextCodec,
+    leading_ids,
+    require_unicode,
+)
 from finetune.utils.errors import BadRecord, InputError
 
-Runs = list[list[int]]  # untrained and trained tokens by turns, starting with untrained
+TokenSpans = list[list[int]]  # untrained and trained tokens by turns, starting with untrained
 
-FIRST_SPECIMENS = 32  # from a source's first block, which may be its only one
+FIRST_SPECIMENS = 32  # from a source's first chunk, which may be its only one
 SEQUENCES = np.dtype([("length", "i8"), ("line", "i8"), ("file", "i4"), ("kind", "u1")])
 
 
@@ -46,7 +53,7 @@ class Kind(IntEnum):
     TEXT = 0
     COMPLETION = 1
     CHAT = 2
-    MORE_TEXT = 3  # goes on with the sequence before it
+    CONTINUED_TEXT = 3  # goes on with the sequence before it
 
 
 class Draft(NamedTuple):
@@ -70,7 +77,7 @@ class Draft(NamedTuple):
 
 
 @dataclass
-class Encoded:
+class EncodedChunk:
     position: int
     failure: InputError | None
     tokens: NDArray[np.int32] = field(init=False)  # marked
@@ -79,34 +86,34 @@ class Encoded:
     broken: list[tuple[int, int, str]] = field(default_factory=list)  # file, line, fault
     findings: Findings = field(default_factory=Findings)
     labels: Findings = field(default_factory=Findings)  # of the kinds that `read_label` gives
-    specimens: list[Specimen] = field(default_factory=list)  # starting from this block's start
+    specimens: list[Specimen] = field(default_factory=list)  # starting from this chunk's start
 
 
-class Encoder:
+class ChunkEncoder:
     reader_class = MessageReader
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        template: Template,
+        template: ChatTemplate,
         detector: Detector,
         config: DataConfig,
     ) -> None:
-        self.splicer, self.round_trip = Splicer(tokenizer), RoundTrip(tokenizer)
+        self.piece_encoder, self.codec = PieceEncoder(tokenizer), TextCodec(tokenizer)
         self.template, self.detector, self.config = template, detector, config
         self.reader = self.reader_class()
-        self.lead, self.eos = leading_ids(tokenizer), tokenizer.eos_token_id
+        self.bos_ids, self.eos = leading_ids(tokenizer), tokenizer.eos_token_id
         self.expects_chat = bool(tokenizer.chat_template) and detector.format == "auto"
 
-    def __call__(self, block: Block) -> Encoded:
-        result = Encoded(block.position, block.failure)
+    def __call__(self, chunk: Chunk) -> EncodedChunk:
+        result = EncodedChunk(chunk.position, chunk.failure)
         drafts = []
-        for item in block.items:
+        for item in chunk.items:
             result.counts["records"] += not (
-                isinstance(item.content, Part) and item.content.context
+                isinstance(item.content, DocumentPart) and item.content.context
             )
             try:
-                drafts += self._drafts(item, result)
+                drafts += self._render_record(item, result)
             except BadRecord as fault:
                 result.broken.append((item.file, item.line, str(fault)))
                 if self.config.on_error == "stop":
@@ -114,40 +121,42 @@ class Encoder:
                     break
 
         pieces = [piece for d in drafts for example in d.examples for piece in example]
-        encoded = iter(self.splicer.encode(pieces))
-        sequences, runs, trained, lengths = [], [], [], []
+        encoded = iter(self.piece_encoder.encode(pieces))
+        sequences, spans, trained, lengths = [], [], [], []
         for draft in drafts:
-            finish = self._chat if draft.kind == Kind.CHAT else self._plain
+            to_spans = self._chat_spans if draft.kind == Kind.CHAT else self._completion_spans
             examples = [
                 example
-                for own in draft.examples
-                for example in finish(draft, own, list(islice(encoded, len(own))))
+                for example_pieces in draft.examples
+                for example in to_spans(
+                    draft, example_pieces, list(islice(encoded, len(example_pieces)))
+                )
             ]
             result.counts["turns_apart"] += len(examples) - 1
             lengths.append([sum(map(len, example)) for example in examples])
             for example, length in zip(examples, lengths[-1], strict=True):
                 sequences.append((length, draft.item.line, draft.item.file, draft.kind))
-                runs += example
+                spans += example
                 trained += [index % 2 == 1 for index in range(len(example))]
-        tokens = np.fromiter(chain.from_iterable(runs), np.int32)
-        mask = np.repeat(np.array(trained, bool), np.array(list(map(len, runs)), int))
-        result.tokens = mark(tokens, mask)
+        tokens = np.fromiter(chain.from_iterable(spans), np.int32)
+        mask = np.repeat(np.array(trained, bool), np.array(list(map(len, spans)), int))
+        result.tokens = to_signed(tokens, mask)
         result.sequences = np.array(sequences, SEQUENCES)
-        result.specimens = _specimens(drafts, lengths, FIRST_SPECIMENS if block.is_first else 1)
+        result.specimens = _specimens(drafts, lengths, FIRST_SPECIMENS if chunk.is_first else 1)
         self._find_lost_characters(drafts, result.findings)
         return result
 
-    def _drafts(self, item: Item, result: Encoded) -> list[Draft]:
+    def _render_record(self, item: Item, result: EncodedChunk) -> list[Draft]:
         content = item.content
         if isinstance(content, BadRecord):
             raise content
-        if isinstance(content, Part):
+        if isinstance(content, DocumentPart):
             if content.last and not content.context and not content.text.strip():
                 result.counts["dropped_empty"] += 1
                 return []
-            kind = Kind.MORE_TEXT if content.context else Kind.TEXT
+            kind = Kind.CONTINUED_TEXT if content.context else Kind.TEXT
             pieces = [Piece(content.context, content.text)]
-            return [Draft(item, kind, Pair(None, content.text), [pieces], last=content.last)]
+            return [Draft(item, kind, Completion(None, content.text), [pieces], last=content.last)]
         record = columns_of(content)
         fitting = self.detector.fitting(tuple(record))
         if fitting and item.layout not in fitting:
@@ -157,49 +166,53 @@ class Encoder:
             )
         findings = self.reader.findings = []
         samples = FORMATS[item.layout.format](record, item.layout, self.reader)
-        if not self._admits(item, record, samples, result):
+        if not self._check_unused_columns(item, record, samples, result):
             return []
-        made = [
-            self._pair(item, sample) if isinstance(sample, Pair) else self._render(item, sample)
+        results = [
+            self._render_completion(item, sample)
+            if isinstance(sample, Completion)
+            else self._render_chat(item, sample)
             for sample in samples
         ] or [None]
-        result.counts["dropped_empty"] += made.count(None)
+        result.counts["dropped_empty"] += results.count(None)
         for finding in findings:
             result.findings.add(finding, item.file, item.line)
-        drafts = filter(None, made)
+        drafts = filter(None, results)
         return [d._replace(findings=tuple(findings)) for d in drafts] if findings else list(drafts)
 
-    def _admits(self, item: Item, record: Cells, samples: list[Sample], result: Encoded) -> bool:
+    def _check_unused_columns(
+        self, item: Item, record: Cells, samples: list[Sample], result: EncodedChunk
+    ) -> bool:
         """Look at the columns that the layout leaves out. False if they call the answer bad."""
-        named, layout = self.detector.columns, item.layout
+        columns, layout = self.detector.columns, item.layout
         chat = samples[0] if samples and isinstance(samples[0], Chat) else None
         if chat and layout.format == "completion":  # its prompt is a list of messages
             layout = layout._replace(format="chat")
-        if not (unused := unused_columns(layout, named, tuple(record))) and not named.label:
+        if not (unused := unused_columns(layout, columns, tuple(record))) and not columns.label:
             return True
-        if label := read_label(record, layout, named, unused):
+        if label := read_label(record, layout, columns, unused):
             result.labels.add(Finding(label), item.file, item.line)
-        if chat and not any(chat.trained[-1:]) and holds_pair(record, unused):
+        if chat and not any(chat.trained[-1:]) and ignores_preference_pair(record, unused):
             raise BadRecord(f"the answer to this conversation is {layouts.PREFERENCE_PAIR}")
-        self.reader.findings += unused_text(record, unused)
+        self.reader.findings += find_unused_text(record, unused)
         return label != "bad"
 
-    def _pair(self, item: Item, pair: Pair) -> Draft | None:
-        prompt, completion = pair
+    def _render_completion(self, item: Item, sample: Completion) -> Draft | None:
+        prompt, completion = sample
         if not completion.strip():
             return None
         require_unicode(completion)
         if prompt is None:
-            return Draft(item, Kind.TEXT, pair, [[Piece("", completion)]])
+            return Draft(item, Kind.TEXT, sample, [[Piece("", completion)]])
         require_unicode(prompt)
         if self.expects_chat and not self.template.markers.pattern.search(prompt):
             self.reader.findings.append(Finding("bare_prompt"))
-        answer = self.splicer.apart(completion) if prompt else Piece("", completion)
-        return Draft(item, Kind.COMPLETION, pair, [[Piece("", prompt), answer]])
+        answer = self.piece_encoder.continuation(completion) if prompt else Piece("", completion)
+        return Draft(item, Kind.COMPLETION, sample, [[Piece("", prompt), answer]])
 
-    def _render(self, item: Item, chat: Chat) -> Draft | None:
+    def _render_chat(self, item: Item, chat: Chat) -> Draft | None:
         if self.config.reasoning == "inline":
-            block = self.template.turns.block
+            block = self.template.answers.block
             chat = chat._replace(messages=[inline_reasoning(m, block) for m in chat.messages])
         elif self.config.reasoning == "drop":
             chat = chat._replace(messages=list(map(without_reasoning, chat.messages)))
@@ -218,7 +231,7 @@ class Encoder:
             return None
         for text in chain.from_iterable(examples):
             require_unicode(text if text.isascii() else text.replace(BREAK, ""))
-        return Draft(item, Kind.CHAT, chat, list(map(self._linked, examples)))
+        return Draft(item, Kind.CHAT, chat, list(map(self._with_context, examples)))
 
     def _has_answer(self, chat: Chat, turn: int) -> bool:
         """Return whether the message is trained. One that only reasons is not, if that is lost."""
@@ -229,62 +242,67 @@ class Encoder:
             or "tool_calls" in message
         ):
             return chat.trained[turn]
-        found: list[Finding] = []
-        self.template.split(chat._replace(trained=[i == turn for i in range(turn + 1)]), found)
-        lost = [finding for finding in found if finding.kind in REASONING_LEFT_OUT]
+        findings: list[Finding] = []
+        self.template.split(chat._replace(trained=[i == turn for i in range(turn + 1)]), findings)
+        lost = [finding for finding in findings if finding.kind in REASONING_LEFT_OUT]
         self.reader.findings += lost
         return REASONING in message and not lost
 
     def _find_lost_characters(self, drafts: list[Draft], findings: Findings) -> None:
         texts = ["".join(p.text for pieces in d.examples for p in pieces) for d in drafts]
-        for index, character in self.round_trip.lost_characters(texts).items():
+        for index, character in self.codec.lost_characters(texts).items():
             item = drafts[index].item
             findings.add(Finding("lost_characters", character), item.file, item.line)
 
-    def _linked(self, texts: Pieces) -> list[Piece]:
+    def _with_context(self, texts: TextSpans) -> list[Piece]:
         pieces = [Piece("", texts[0])]
         for text in texts[1:]:
-            pieces.append(Piece(self.splicer.context("".join(pieces[-1])), text))
+            pieces.append(Piece(self.piece_encoder.context("".join(pieces[-1])), text))
         return pieces
 
-    def _plain(
+    def _completion_spans(
         self, draft: Draft, pieces: list[Piece], encoded: list[list[int] | None]
-    ) -> list[Runs]:
+    ) -> list[TokenSpans]:
         """Text or a completion, with one BOS if the tokenizer gives one, and one EOS."""
         prompt = (encoded[0] or []) if draft.kind == Kind.COMPLETION else []
         if (answer := encoded[-1]) is None:
-            answer = self.splicer.encode_apart(pieces[-1].text)
+            answer = self.piece_encoder.encode_continuation(pieces[-1].text)
         if draft.last and answer[-1:] != [self.eos]:
             answer = [*answer, self.eos]
-        if draft.kind != Kind.MORE_TEXT and (prompt or answer)[: len(self.lead)] != self.lead:
-            prompt = self.lead + prompt
+        if (
+            draft.kind != Kind.CONTINUED_TEXT
+            and (prompt or answer)[: len(self.bos_ids)] != self.bos_ids
+        ):
+            prompt = self.bos_ids + prompt
         return [[prompt, answer]]
 
-    def _chat(self, _: Draft, pieces: list[Piece], encoded: list[list[int] | None]) -> list[Runs]:
+    def _chat_spans(
+        self, _: Draft, pieces: list[Piece], encoded: list[list[int] | None]
+    ) -> list[TokenSpans]:
         """Where a token would span a border, later prompts have other tokens at inference than
         the answer before it has here. Their turns go into another example.
         """
         texts, examples = [piece.text for piece in pieces], []
         while None in encoded:
             first = encoded.index(None)
-            runs = [run for run in encoded[:first] if run is not None]
+            spans = [span for span in encoded[:first] if span is not None]
             if first % 2:
-                runs.append(self.splicer.encode_apart(texts[first]))
-            examples.append(runs)
-            if len(texts) < len(runs) + 2:
+                spans.append(self.piece_encoder.encode_continuation(texts[first]))
+            examples.append(spans)
+            if len(texts) < len(spans) + 2:
                 return examples
-            texts = ["".join(texts[: len(runs) + 1]), *texts[len(runs) + 1 :]]
-            encoded = self.splicer.encode(self._linked(texts))
-        return [*examples, [run for run in encoded if run is not None]]
+            texts = ["".join(texts[: len(spans) + 1]), *texts[len(spans) + 1 :]]
+            encoded = self.piece_encoder.encode(self._with_context(texts))
+        return [*examples, [span for span in encoded if span is not None]]
 
 
 def _specimens(drafts: list[Draft], lengths: list[list[int]], count: int) -> list[Specimen]:
     """Take `count` evenly spaced samples, and the first of each variety, for the data check."""
     specimens: list[Specimen] = []
     varieties, start, stride = set(), 0, -(-len(drafts) // count)
-    for index, (draft, own) in enumerate(zip(drafts, lengths, strict=True)):
+    for index, (draft, example_lengths) in enumerate(zip(drafts, lengths, strict=True)):
         is_wanted = (variety := draft.variety) not in varieties or not index % stride
-        if is_wanted and draft.kind != Kind.MORE_TEXT:
+        if is_wanted and draft.kind != Kind.CONTINUED_TEXT:
             varieties.add(variety)
             specimens.append(
                 Specimen(
@@ -292,10 +310,10 @@ def _specimens(drafts: list[Draft], lengths: list[list[int]], count: int) -> lis
                     line=draft.item.line,
                     variety=str(variety),
                     start=start,
-                    lengths=own,
+                    lengths=example_lengths,
                     sample=list(draft.sample),
                     lacks_reasoning=any(f.kind in REASONING_LEFT_OUT for f in draft.findings),
                 )
             )
-        start += sum(own)
+        start += sum(example_lengths)
     return specimens

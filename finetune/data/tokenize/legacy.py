@@ -27,14 +27,14 @@ from finetune.data.chat.render import (
     TemplateSource,
     placeholder,
 )
-from finetune.data.chat.template import Pieces, Template
+from finetune.data.chat.template import ChatTemplate, TextSpans
 from finetune.data.findings import Finding, Findings
 from finetune.data.formats.messages import Message, MessageReader
 from finetune.data.formats.records import Chat
 from finetune.data.io.cells import as_flag, as_text
-from finetune.data.tokenize.blocks import Block
-from finetune.data.tokenize.build import Builder
-from finetune.data.tokenize.encode import Encoded, Encoder
+from finetune.data.tokenize.build import TokenCache
+from finetune.data.tokenize.chunks import Chunk
+from finetune.data.tokenize.encode import ChunkEncoder, EncodedChunk
 from finetune.data.tokenizer import any_of, special_pattern
 from finetune.utils.errors import BadRecord
 
@@ -52,7 +52,7 @@ class LegacyReader(MessageReader):
         return message["role"] == "assistant" and says_something and is_wanted
 
 
-class LegacyTemplate(Template):
+class LegacyTemplate(ChatTemplate):
     """Trains each answer as it stands in the final rendering, up to its first end token."""
 
     def __init__(
@@ -63,49 +63,55 @@ class LegacyTemplate(Template):
         self._eos: str = tokenizer.eos_token
         self._specials = special_pattern(tokenizer)
 
-    def _after(self, mark: str, messages: list[Message], options: Options | None = None) -> str:
-        _, found, rest = self.renderer.probe(messages, options or Options()).rpartition(mark)
+    def _text_after(
+        self, needle: str, messages: list[Message], options: Options | None = None
+    ) -> str:
+        _, found, rest = self.renderer.probe(messages, options or Options()).rpartition(needle)
         return rest if found else ""
 
     @cached_property
     def _earlier_end(self) -> list[str]:
-        rest = self._after(ANSWER, [USER, ASSISTANT, USER, ASSISTANT | {"content": "answer"}])
+        rest = self._text_after(ANSWER, [USER, ASSISTANT, USER, ASSISTANT | {"content": "answer"}])
         return self._specials.findall(rest.partition(QUESTION)[0])[:1]
 
     @cached_property
     def end_tokens(self) -> list[str]:
-        if not (ends := self._specials.findall(self._after(ANSWER, [USER, ASSISTANT]))[:1]):
+        if not (ends := self._specials.findall(self._text_after(ANSWER, [USER, ASSISTANT]))[:1]):
             return []
         ends += self._earlier_end
-        call = self._after(placeholder("call0"), [USER, CALLER], WITH_TOOLS)
+        call = self._text_after(placeholder("call0"), [USER, CALLER], WITH_TOOLS)
         if not set(ends) & set(after_call := self._specials.findall(call)):
             ends += after_call[-1:]
         return list(dict.fromkeys(ends))
 
     @cached_property
     def _ending(self) -> re.Pattern[str] | None:
-        endings = self.end_tokens or self._after(ANSWER, [USER, ASSISTANT]).split()[:1]
+        endings = self.end_tokens or self._text_after(ANSWER, [USER, ASSISTANT]).split()[:1]
         return any_of(endings) if endings else None
 
-    def split(self, chat: Chat, findings: list[Finding]) -> list[Pieces]:
-        if not chat.turns:
+    def split(self, chat: Chat, findings: list[Finding]) -> list[TextSpans]:
+        if not chat.trained_turns:
             return []
         messages, options = chat.messages, Options(chat.tools)
         self._refuse_left_out(chat)
         final = self.renderer.render(messages, options)
-        pieces: Pieces = []
+        spans: TextSpans = []
         examples, done = [], 0
-        for turn in chat.turns:
-            prompt = self.renderer.render(messages[:turn], options, prompting=True)
+        for turn in chat.trained_turns:
+            prompt = self.renderer.render(messages[:turn], options, generation_prompt=True)
             closed = turn == len(messages) - 1 or self._earlier_end or not self.end_tokens
-            end = self._end(final, prompt, messages[turn]) if closed and len(prompt) >= done else 0
+            end = (
+                self._answer_end(final, prompt, messages[turn])
+                if closed and len(prompt) >= done
+                else 0
+            )
             if not end:
-                examples.append(self._alone(messages[: turn + 1], options, prompt))
+                examples.append(self._separate_example(messages[: turn + 1], options, prompt))
             else:
-                pieces += final[done : len(prompt)], final[len(prompt) : end]
+                spans += final[done : len(prompt)], final[len(prompt) : end]
                 done = end
-        if pieces:
-            examples.append([*pieces, final[done:]] if self.end_tokens and final[done:] else pieces)
+        if spans:
+            examples.append([*spans, final[done:]] if self.end_tokens and final[done:] else spans)
         for example in () if self.end_tokens else examples:
             example[-1] += self._eos
         return examples
@@ -116,11 +122,11 @@ class LegacyTemplate(Template):
         for message in chat.messages:
             if "tool_calls" in message:
                 parts |= {"calls", "text and calls" if message["content"] else ""}
-        if parts & self._unplaced:
+        if parts & self._dropped_parts:
             raise BadRecord("the chat template has no place for a part of it.")
 
     @cached_property
-    def _unplaced(self) -> set[str]:
+    def _dropped_parts(self) -> set[str]:
         reply, tools = ASSISTANT | {"content": "answer"}, WITH_TOOLS
         result = {"role": "tool", "content": ANSWER, "name": "f", "tool_call_id": "call00000"}
         probes = {
@@ -133,11 +139,11 @@ class LegacyTemplate(Template):
         }
         return {
             part
-            for part, (mark, *probe) in probes.items()
-            if (rendering := self.renderer.probe(*probe)) and mark not in rendering
+            for part, (needle, *probe) in probes.items()
+            if (rendering := self.renderer.probe(*probe)) and needle not in rendering
         }
 
-    def _end(self, rendering: str, prompt: str, answer: Message) -> int | None:
+    def _answer_end(self, rendering: str, prompt: str, answer: Message) -> int | None:
         if not rendering.startswith(prompt):
             return None
         start = rendering.find(content := answer["content"].strip(), len(prompt))
@@ -147,34 +153,36 @@ class LegacyTemplate(Template):
         ends = [match.end() for match in self._ending.finditer(rendering, len(prompt))]
         return ends[quoted] if quoted < len(ends) and (start >= 0 or not quoted) else None
 
-    def _alone(self, messages: list[Message], options: Options, prompt: str) -> Pieces:
+    def _separate_example(
+        self, messages: list[Message], options: Options, prompt: str
+    ) -> TextSpans:
         rendering, answer = self.renderer.render(messages, options), messages[-1]
-        if end := self._end(rendering, prompt, answer):
+        if end := self._answer_end(rendering, prompt, answer):
             return [prompt, rendering[len(prompt) : end]]
         shared = commonprefix([prompt, rendering])  # noqa: RUF071
         if "tool_calls" in answer:
-            return [prompt, rendering[len(shared) : self._end(rendering, shared, answer)]]
+            return [prompt, rendering[len(shared) : self._answer_end(rendering, shared, answer)]]
         content = answer["content"]
         opening = next(n for n in range(64, -1, -1) if prompt.endswith(content[:n]))
         opening = opening if opening >= len(prompt) - len(shared) else 0
         return [prompt, content[opening:] + "".join(self.end_tokens[:1])]
 
 
-class LegacyEncoder(Encoder):
+class LegacyEncoder(ChunkEncoder):
     """Reads no label, refuses no preference pair, and has nothing to report or check."""
 
     reader_class = LegacyReader
 
-    def __call__(self, block: Block) -> Encoded:
-        result = super().__call__(block)
+    def __call__(self, chunk: Chunk) -> EncodedChunk:
+        result = super().__call__(chunk)
         result.findings, result.specimens = Findings(), []
         return result
 
-    def _admits(self, *_: Any) -> bool:
+    def _check_unused_columns(self, *_: Any) -> bool:
         return True
 
 
-class LegacyBuilder(Builder):
+class LegacyTokenCache(TokenCache):
     template_class, encoder_class = LegacyTemplate, LegacyEncoder
 
     def __init__(

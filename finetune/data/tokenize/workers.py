@@ -22,9 +22,9 @@ from finetune.utils.signals import stop_signals
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
-MIN_FOR_WORKERS = 8  # inputs; with fewer, starting processes costs more than it saves
+MIN_INPUTS_FOR_WORKERS = 8  # inputs; with fewer, starting processes costs more than it saves
 MAX_WORKERS = 64  # one process cannot read for more
-_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 _work: Callable[[Any], Any]  # set in a worker
 
@@ -33,7 +33,7 @@ def usable_cores() -> int:
     """A container sees all cores of its host, and may have the time of only a few."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     try:
-        quota, period = map(int, _QUOTA.read_text().split())
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
     except (OSError, ValueError):
         return cores
     return min(cores, math.ceil(quota / period))
@@ -47,11 +47,11 @@ def map_in_order(
     Where forking is not safe, the work is done here, and the tokenizer uses its own threads.
     """
     stream, count = iter(inputs), min(usable_cores(), MAX_WORKERS)
-    first = list(islice(stream, MIN_FOR_WORKERS))
-    if len(first) < MIN_FOR_WORKERS or count == 1 or sys.platform != "linux":
+    first = list(islice(stream, MIN_INPUTS_FOR_WORKERS))
+    if len(first) < MIN_INPUTS_FOR_WORKERS or count == 1 or sys.platform != "linux":
         yield from map(work, chain(first, stream))
         return
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,))
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _init_worker, (work,))
     try:
         with warnings.catch_warnings():  # the workers use no lock of this process's threads
             warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
@@ -68,7 +68,7 @@ def map_in_order(
         pool.shutdown(cancel_futures=True)
 
 
-def _start(work: Callable[[Any], Any]) -> None:
+def _init_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     gc.freeze()  # or each full collection would copy the heap that is shared with the parent
@@ -77,10 +77,10 @@ def _start(work: Callable[[Any], Any]) -> None:
     for number in stop_signals():
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -155,19 +155,19 @@ def test_every_answer_is_trained_once_between_its_prompt_and_its_stop(name):
     writer = Writer(crc32(name.encode()))
     records = [*writer.usual().values(), *(writer.any() for _ in range(RANDOM_RECORDS))]
     tokenizer, data = load(published(name), records)
-    [account], found = data.sources, trained_answers(tokenizer, data)
+    [stats], found = data.sources, trained_answers(tokenizer, data)
     assert set(tokenizer.convert_ids_to_tokens(data.end_tokens)) <= STOPS | {"<eos>"}
     stops = {*data.end_tokens, tokenizer.eos_token_id}
     refused = left_out = 0
     for record in filter(answers_of, records):
         if not any(word in found for word in words(record)):
-            assert has_no_place(tokenizer, record), (record, account["broken"])
+            assert has_no_place(tokenizer, record), (record, stats["broken"])
             refused += 1
             continue
         for turn, _ in answers_of(record):
             left_out += check_answer(tokenizer, record, turn, found, stops)
     assert not found  # nothing else is trained
-    assert account["skipped_broken"] == refused
+    assert stats["skipped_broken"] == refused
     kinds = ("no_place_for_reasoning", "thinking_is_off")
-    assert sum(f["count"] for f in account["findings"] if f["kind"] in kinds) == left_out
-    assert account["check"]["faults"] == []
+    assert sum(f["count"] for f in stats["findings"] if f["kind"] in kinds) == left_out
+    assert stats["check"]["faults"] == []

@@ -18,9 +18,9 @@ def answered(**fields):
 def trained(name, record, **config):
     """The trained text of each example under a published template, and the findings."""
     tokenizer = stand_in_tokenizer(published(name))
-    examples, account = encode(tokenizer, record, **config)
-    assert account["check"] == {"records": 1, "failed": 0, "faults": []}
-    return [trained_text(tokenizer, labels) for _, labels in examples], findings(account)
+    examples, stats = encode(tokenizer, record, **config)
+    assert stats["check"] == {"records": 1, "failed": 0, "faults": []}
+    return [trained_text(tokenizer, labels) for _, labels in examples], findings(stats)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_block_may_have_any_tags(opener, content, closer):
         f"{{% if add_generation_prompt %}}<|turn|>{opener}{{% endif %}}"
     )
     records = answered(), answered(thinking="why"), answered(content=f"{opener}why{closer}so")
-    examples, account = encode(tokenizer, *records)
+    examples, stats = encode(tokenizer, *records)
     texts = [trained_text(tokenizer, labels) for _, labels in examples]
     assert texts == [f"{why}{closer}so<|stop|>" for why in ("", "why", "why")]
-    assert account["notes"] == []
+    assert stats["notes"] == []

@@ -90,9 +90,9 @@ def test_a_records_variables_win():
 
 def test_variables_that_can_have_no_effect_are_reported(tokenizer, caplog):
     record = chat("q", "a", chat_template_kwargs={"effort": "low"})
-    _, account = encode(tokenizer, record, template_kwargs={"enable_thinking": False})
+    _, stats = encode(tokenizer, record, template_kwargs={"enable_thinking": False})
     assert "the plain template does not read enable_thinking" in caplog.text
-    assert findings(account) == {("unread_variable", "effort"): 1}
+    assert findings(stats) == {("unread_variable", "effort"): 1}
     with pytest.raises(InputError, match=r"d.jsonl:1: 'chat_template_kwargs' must hold"):
         encode(tokenizer, chat("q", "a", chat_template_kwargs={"messages": []}))
     with pytest.raises(InputError, match="the tokenizer sets eos_token"):

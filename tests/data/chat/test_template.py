@@ -198,15 +198,15 @@ def test_a_long_conversation_loses_its_oldest_part_and_keeps_the_last_answer(sen
     record = chat("send " * 20, "red " * 20, "send " * 3, "two", "send", "more")
     [(whole, _)], _ = encode(sentencepiece, record)
     for limit in range(12, len(whole)):
-        [(ids, labels)], account = encode(sentencepiece, record, max_length=limit)
+        [(ids, labels)], stats = encode(sentencepiece, record, max_length=limit)
         assert ids == [1, *whole[1 - limit :]]
         answers = trained_text(sentencepiece, labels).split("</s>")[:-1]
-        assert answers == ["red " * 20, "two", "more"][account["cut_answers"] :]
+        assert answers == ["red " * 20, "two", "more"][stats["cut_answers"] :]
         assert marked(sentencepiece, ids, labels).endswith("[more</s>]")
-        assert (account["cut"], labels[1]) == (1, -100)
+        assert (stats["cut"], labels[1]) == (1, -100)
 
 
 def test_a_last_answer_that_cannot_fit_leaves_the_earlier_ones(tokenizer):
-    [example], account = encode(tokenizer, chat("q", "a", "r", "red " * 99), max_length=64)
+    [example], stats = encode(tokenizer, chat("q", "a", "r", "red " * 99), max_length=64)
     assert marked(tokenizer, *example) == "### User:\nq\n\n### Assistant:\n[a</s>]"
-    assert (account["cut"], account["cut_answers"]) == (1, 1)
+    assert (stats["cut"], stats["cut_answers"]) == (1, 1)

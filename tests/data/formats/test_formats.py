@@ -140,8 +140,8 @@ def test_which_answers_are_trained(read):
 def test_a_conversation_with_no_answer_to_a_prompt_is_dropped_and_counted(tokenizer):
     greeting = {"messages": [{"role": "assistant", "content": "hello"}]}
     name = write("d.jsonl", jsonl(chat("q"), chat("q", " "), chat(), greeting, chat("q", "a")))
-    [account] = load(tokenizer, name).sources
-    assert (account["examples"], account["dropped_empty"]) == (1, 4)
+    [stats] = load(tokenizer, name).sources
+    assert (stats["examples"], stats["dropped_empty"]) == (1, 4)
 
 
 @pytest.mark.parametrize(
@@ -207,8 +207,8 @@ def test_any_value_in_any_place_is_read_or_refused_with_its_line(tokenizer, data
     holder, key = spots[data.draw(st.integers(0, len(spots) - 1))]
     holder[key] = value
     try:
-        [account] = load(tokenizer, write("d.jsonl", whole + jsonl(record))).sources
+        [stats] = load(tokenizer, write("d.jsonl", whole + jsonl(record))).sources
     except InputError as error:
         assert str(error).startswith("d.jsonl:2: ")
     else:
-        assert account["examples"] + account["dropped_empty"] >= account["records"] == 2
+        assert stats["examples"] + stats["dropped_empty"] >= stats["records"] == 2

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from finetune.data.tokenize import blocks, cache, workers
-from finetune.data.tokenize.encode import Encoder
+from finetune.data.tokenize import cache, chunks, workers
+from finetune.data.tokenize.encode import ChunkEncoder
 from finetune.utils import files
 from finetune.utils.errors import InputError, RunError
 from tests.data.chat.test_template import HEADED, with_template
@@ -26,7 +26,7 @@ def cache_files():
 
 def test_a_second_start_tokenizes_nothing(tokenizer, monkeypatch):
     first = show(tokenizer, write("d.jsonl", DATA))
-    monkeypatch.setattr(Encoder, "__call__", None)
+    monkeypatch.setattr(ChunkEncoder, "__call__", None)
     assert show(tokenizer, shutil.copy("d.jsonl", "moved.jsonl")) == first
     assert is_cached(tokenizer, max_length=16, train_on="all")
 
@@ -94,7 +94,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(tokenizer, monkeypat
 
 @pytest.fixture
 def in_workers(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 200)
     monkeypatch.setattr(workers, "usable_cores", lambda: 3)
 
 

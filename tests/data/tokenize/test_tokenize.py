@@ -46,22 +46,22 @@ def test_a_long_text_is_split_with_no_token_lost(tokenizer, limit):
 
 def test_a_long_prompt_loses_its_oldest_part_and_keeps_bos_and_answer(adds_bos_and_eos):
     record = {"prompt": WORDS * 4 + "Record:", "completion": " red"}
-    [(ids, labels)], tally = encode(adds_bos_and_eos, record, max_length=12)
-    assert (len(ids), ids[0], tally["cut"]) == (12, 1, 1)
+    [(ids, labels)], stats = encode(adds_bos_and_eos, record, max_length=12)
+    assert (len(ids), ids[0], stats["cut"]) == (12, 1, 1)
     assert adds_bos_and_eos.decode(ids).endswith("Monday. Record: red</s>")
     assert trained_text(adds_bos_and_eos, labels) == " red</s>"
 
 
 def test_what_cannot_be_trained_is_dropped_and_counted(tokenizer):
     records = [{"prompt": "send", "completion": text} for text in (" red", " ", WORDS * 4)]
-    examples, tally = encode(tokenizer, *records, max_length=12)
-    assert (len(examples), tally["dropped_empty"], tally["dropped_overlong"]) == (1, 1, 1)
+    examples, stats = encode(tokenizer, *records, max_length=12)
+    assert (len(examples), stats["dropped_empty"], stats["dropped_overlong"]) == (1, 1, 1)
 
 
 def test_overlong_can_drop_or_stop(tokenizer):
     records = {"text": "send"}, {"text": WORDS * 4}
-    examples, tally = encode(tokenizer, *records, max_length=12, overlong="drop")
-    assert (len(examples), tally["dropped_overlong"]) == (1, 1)
+    examples, stats = encode(tokenizer, *records, max_length=12, overlong="drop")
+    assert (len(examples), stats["dropped_overlong"]) == (1, 1)
     with pytest.raises(InputError, match=r"d.jsonl:2: \d+ tokens, but data.max_length is 12"):
         encode(tokenizer, *records, max_length=12, overlong="error")
     with pytest.raises(InputError, match=r"0 examples.*Raise data.max_length"):
@@ -78,7 +78,7 @@ def test_a_text_that_is_tokenized_in_parts_has_the_tokens_of_the_whole(any_token
     text = "".join(parts) + "end"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(document, "PASSAGE_CHARACTERS", size)
-        patch.setattr("finetune.data.tokenizer.LONGEST_PART", size)
+        patch.setattr("finetune.data.tokenizer.MAX_PART_CHARACTERS", size)
         [from_file] = load(any_tokenizer, write("d.txt", text), max_length=9999).train
         [(from_record, _)], _ = encode(any_tokenizer, {"text": text}, max_length=9999)
     assert from_file.input_ids.tolist() == from_record == [*any_tokenizer(text).input_ids, 0]

@@ -4,7 +4,6 @@ import json
 import re
 from functools import cached_property, lru_cache
 from os.path import commonprefix
-from typing import NamedTuple
 
 from finetune.data.chat.markers import TAG, Markers
 from finetune.data.chat.reasoning import (
@@ -18,8 +17,8 @@ from finetune.data.chat.render import (
     ANSWER,
     ASSISTANT,
     CALLER,
-    OTHER_TEMPLATE,
     QUESTION,
+    TEMPLATE_FIX,
     THOUGHT,
     USER,
     WITH_TOOLS,
@@ -31,32 +30,27 @@ from finetune.data.formats.messages import REASONING, Message
 from finetune.utils.errors import BadRecord
 
 
-class Completion(NamedTuple):
-    text: str
-    stop: str  # empty if the template writes no stop token here
-
-
-def squash(text: str) -> str:
+def no_whitespace(text: str) -> str:
     """Remove all whitespace, which templates trim and add freely."""
     return "".join(text.split())
 
 
-def holds(rendering: str, text: str) -> bool:
+def contains_text(rendering: str, text: str) -> bool:
     """Return True if `text` is in `rendering`, whitespace aside, as it is or as a JSON string."""
     if text in rendering:
         return True
     quoted = (json.dumps(text, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True))
-    return any(squash(form) in squash(rendering) for form in (text, *quoted))
+    return any(no_whitespace(form) in no_whitespace(rendering) for form in (text, *quoted))
 
 
-class Turns:
+class AnswerRenderer:
     """An answer is taken from the rendering in which it is the last message, since a template
     shows all of an answer there, if anywhere. What the template removes even there is put back.
     """
 
     def __init__(self, renderer: Renderer, markers: Markers) -> None:
         self._renderer, self._markers = renderer, markers
-        self._shows_reasoning = lru_cache(maxsize=256)(self._probe_reasoning)
+        self._shows_reasoning = lru_cache(maxsize=256)(self._probe_shows_reasoning)
 
     @cached_property
     def block(self) -> ThinkingBlock | None:
@@ -64,71 +58,71 @@ class Turns:
 
     def complete(
         self, messages: list[Message], prompt: str, options: Options, findings: list[Finding]
-    ) -> Completion:
+    ) -> tuple[str, str]:
         """Return what follows `prompt` to give the last of `messages`.
 
         Reasoning that cannot be trained as given is reported in `findings`.
         """
         *history, answer = messages
         block, reasoning, content = self.block, answer.get(REASONING), answer["content"]
-        is_off = self._opener(prompt)[1] is BlockState.CLOSED
+        thinking_off = self._block_prefix(prompt)[1] is BlockState.CLOSED
         is_native = (
             reasoning
-            and not is_off
+            and not thinking_off
             and self._shows_reasoning(json.dumps(options.variables), "tool_calls" in answer)
         )
         shown = answer if is_native else without_reasoning(answer)
-        text, stop = self._turn(history, shown, prompt, options)
+        text, stop = self._render_whole(history, shown, prompt, options)
 
         if block and block.close_tag in content:
             if text.count(block.close_tag) > content.count(block.close_tag):
                 text = block.without_empty(text)  # the content brings its own block
-            if is_off and block.close_tag in block.without_empty(content):
-                findings.append(Finding("reasoning_after_closed_block", self._switch))
-        if reasoning and not (is_native and holds(text, reasoning)):
-            if is_off:
-                findings.append(Finding("thinking_is_off", self._switch))
+            if thinking_off and block.close_tag in block.without_empty(content):
+                findings.append(Finding("reasoning_after_closed_block", self._thinking_switch))
+        if reasoning and not (is_native and contains_text(text, reasoning)):
+            if thinking_off:
+                findings.append(Finding("thinking_is_off", self._thinking_switch))
             elif block:
-                text = block.around(reasoning) + block.without_empty(text)
+                text = block.wrap(reasoning) + block.without_empty(text)
             else:
                 findings.append(Finding("no_place_for_reasoning"))
-        return Completion(block.continuation(prompt, text) if block else text, stop)
+        return block.continuation(prompt, text) if block else text, stop
 
-    def is_same(self, prompt: str, found: str, wanted: str) -> bool:
+    def is_same(self, prompt: str, rendered: str, expected: str) -> bool:
         """Return True if the two differ only in whitespace, or in an empty thinking block."""
-        if found == wanted or squash(found) == squash(wanted):
+        if rendered == expected or no_whitespace(rendered) == no_whitespace(expected):
             return True
-        if not self.block or self._opener(prompt)[1] is not BlockState.ABSENT:
+        if not self.block or self._block_prefix(prompt)[1] is not BlockState.ABSENT:
             return False
-        return squash(found) == squash(self.block.without_empty(wanted))
+        return no_whitespace(rendered) == no_whitespace(self.block.without_empty(expected))
 
     @cached_property
-    def _switch(self) -> str:
+    def _thinking_switch(self) -> str:
         return find_thinking_switch(self._renderer, self.block) if self.block else ""
 
-    def _probe_reasoning(self, variables: str, with_calls: bool) -> bool:
+    def _probe_shows_reasoning(self, variables: str, with_calls: bool) -> bool:
         answer = (CALLER if with_calls else ASSISTANT) | {REASONING: THOUGHT}
         options = Options(WITH_TOOLS.tools if with_calls else None, json.loads(variables))
         return THOUGHT in self._renderer.probe([USER, answer], options)
 
-    def _opener(self, prompt: str) -> tuple[str, BlockState]:
-        return self.block.opener_of(prompt) if self.block else ("", BlockState.ABSENT)
+    def _block_prefix(self, prompt: str) -> tuple[str, BlockState]:
+        return self.block.block_prefix(prompt) if self.block else ("", BlockState.ABSENT)
 
-    def _turn(
+    def _render_whole(
         self, history: list[Message], answer: Message, prompt: str, options: Options
     ) -> tuple[str, str]:
         """Return the template's text for `answer`, from behind the role's header, and its stop."""
         content = answer["content"]
-        text, stop = self._rendered(history, answer, prompt, options)
-        if holds(text, content):
+        text, stop = self._render_answer(history, answer, prompt, options)
+        if contains_text(text, content):
             return text, stop
         # The template cuts the text, most often its reasoning. It cannot cut a placeholder.
-        marked = answer | {"content": ANSWER}
-        if ANSWER not in self._rendered(history, marked, prompt, options)[0]:
-            raise BadRecord(f"the chat template leaves an answer's text out. {OTHER_TEMPLATE}")
-        return self._rendered(history, marked, prompt, options, content)
+        stand_in = answer | {"content": ANSWER}
+        if ANSWER not in self._render_answer(history, stand_in, prompt, options)[0]:
+            raise BadRecord(f"the chat template leaves an answer's text out. {TEMPLATE_FIX}")
+        return self._render_answer(history, stand_in, prompt, options, content)
 
-    def _rendered(
+    def _render_answer(
         self,
         history: list[Message],
         answer: Message,
@@ -137,22 +131,22 @@ class Turns:
         content: str = ANSWER,
     ) -> tuple[str, str]:
         """`content` takes the place of the answer's placeholder, if it has one."""
-        render, header = self._renderer.render, prompt.removesuffix(self._opener(prompt)[0])
+        render, header = self._renderer.render, prompt.removesuffix(self._block_prefix(prompt)[0])
         rendering = render([*history, answer], options).replace(ANSWER, content)
         if not rendering.startswith(header):
             # The template writes this history otherwise once the answer is there. An answer
             # itself looks the same after any question, so a placeholder stands in for it all.
             rendering = render([USER, answer], options).partition(QUESTION)[2]
             rendering = rendering.replace(ANSWER, content)
-            prompt = render([USER], options, prompting=True).partition(QUESTION)[2]
-            header = prompt.removesuffix(self._opener(prompt)[0])
+            prompt = render([USER], options, generation_prompt=True).partition(QUESTION)[2]
+            header = prompt.removesuffix(self._block_prefix(prompt)[0])
             if not rendering.startswith(header):
                 other = render([USER, ASSISTANT], options).partition(QUESTION)[2]
-                header = _shared_start(rendering, header, other)
+                header = _common_prefix(rendering, header, other)
         return self._markers.cut_at_stop(rendering[len(header) :])
 
 
-def _shared_start(first: str, *others: str) -> str:
+def _common_prefix(first: str, *others: str) -> str:
     """Return the text that all start with, but not half of a tag."""
     end = len(commonprefix([first, *others]))  # noqa: RUF071
     split = (tag.start() for tag in re.finditer(TAG, first) if tag.start() < end < tag.end())

@@ -11,17 +11,17 @@ from finetune.data.io.files import File
 from finetune.data.io.layouts import Detector, Layout
 from finetune.data.io.readers import READERS
 from finetune.data.io.records import Passage, Reading, Record
-from finetune.data.tokenizer import Splicer
+from finetune.data.tokenizer import PieceEncoder
 from finetune.utils.errors import BadRecord, InputError
 
-BLOCK_CHARACTERS = 2**17
-RECORD_OVERHEAD = 32  # in characters, so that a block of tiny records stays small too
-MAX_RECORDS_BEFORE_A_LAYOUT = 100
+CHUNK_CHARACTERS = 2**17
+RECORD_OVERHEAD = 32  # in characters, so that a chunk of tiny records stays small too
+MAX_LAYOUT_ATTEMPTS = 100
 MAX_NOTES = 20
 DOCUMENT = Layout("text", (), "a whole file")
 
 
-class Part(NamedTuple):
+class DocumentPart(NamedTuple):
     """A part of a document, cut between two tokens."""
 
     context: str  # empty in the first
@@ -33,46 +33,55 @@ class Item(NamedTuple):
     file: int
     line: int
     layout: Layout
-    content: dict[str, Any] | str | Part | BadRecord
+    content: dict[str, Any] | str | DocumentPart | BadRecord
 
 
 @dataclass
-class Block:
+class Chunk:
     items: list[Item] = field(default_factory=list)
     is_first: bool = False
     position: int = 0  # the bytes of all files read so far
     failure: InputError | None = None  # what ended the reading, after these items
 
 
-class Blocks:
+class ChunkReader:
     """Iterate once. `layouts` and `notes` then say how the files were read."""
 
     def __init__(
-        self, files: Sequence[File], detector: Detector, config: DataConfig, splicer: Splicer
+        self,
+        files: Sequence[File],
+        detector: Detector,
+        config: DataConfig,
+        piece_encoder: PieceEncoder,
     ) -> None:
-        self.files, self.detector, self.config, self.splicer = files, detector, config, splicer
+        self.files, self.detector, self.config, self.piece_encoder = (
+            files,
+            detector,
+            config,
+            piece_encoder,
+        )
         self.layouts: dict[Layout, None] = {}
         self.notes: list[tuple[int, str]] = []  # a file's index, and what to say of it
 
-    def __iter__(self) -> Iterator[Block]:
-        block, size, finished = Block(is_first=True), 0, 0
+    def __iter__(self) -> Iterator[Chunk]:
+        chunk, size, bytes_done = Chunk(is_first=True), 0, 0
         try:
             for index, file in enumerate(self.files):
                 for item, characters in self._items(index, file):
-                    block.items.append(item)
+                    chunk.items.append(item)
                     size += characters + RECORD_OVERHEAD
                     if isinstance(item.content, BadRecord) and self.config.on_error == "stop":
-                        yield block
+                        yield chunk
                         return
-                    if size >= BLOCK_CHARACTERS:
-                        block.position = finished + file.position
-                        yield block
-                        block, size = Block(), 0
-                finished += file.size
+                    if size >= CHUNK_CHARACTERS:
+                        chunk.position = bytes_done + file.position
+                        yield chunk
+                        chunk, size = Chunk(), 0
+                bytes_done += file.size
         except InputError as error:
-            block.failure = error  # an earlier record may be broken too, and comes first
-        block.position = finished
-        yield block
+            chunk.failure = error  # an earlier record may be broken too, and comes first
+        chunk.position = bytes_done
+        yield chunk
 
     def _items(self, index: int, file: File) -> Iterator[tuple[Item, int]]:
         reading = Reading(file, self.detector, self.config.encoding)
@@ -88,18 +97,18 @@ class Blocks:
                 yield Item(index, line, layout or DOCUMENT, content), size
                 continue
             text = rest + content.text
-            cut = len(text) if content.last else self.splicer.last_border(text)
-            yield Item(index, line, DOCUMENT, Part(context, text[:cut], content.last)), size
-            context, rest = self.splicer.context(text[:cut]), text[cut:]
+            cut = len(text) if content.last else self.piece_encoder.last_token_boundary(text)
+            yield Item(index, line, DOCUMENT, DocumentPart(context, text[:cut], content.last)), size
+            context, rest = self.piece_encoder.context(text[:cut]), text[cut:]
         self.notes += [(index, note) for note in reading.notes[: MAX_NOTES - len(self.notes)]]
 
     def _find_layout(
         self, records: Iterator[Record], reading: Reading
     ) -> tuple[Layout | None, list[Record]]:
         """A file's first whole record decides for all. Returns the records that this took, too."""
-        seen, complaint = [], None
-        patience = 1 if self.config.on_error == "stop" else MAX_RECORDS_BEFORE_A_LAYOUT
-        for record in islice(records, patience):
+        seen, first_error = [], None
+        attempts = 1 if self.config.on_error == "stop" else MAX_LAYOUT_ATTEMPTS
+        for record in islice(records, attempts):
             seen.append(record)
             if isinstance(record.content, Passage):
                 return DOCUMENT, seen
@@ -111,9 +120,9 @@ class Blocks:
                     raise reading.error(record.line, self.detector.complaint(names))
                 layout = self.detector.detect(names)
             except BadRecord as fault:
-                complaint = complaint or reading.error(record.line, str(fault))
+                first_error = first_error or reading.error(record.line, str(fault))
                 continue
             return layout, seen
-        if complaint:
-            raise complaint
+        if first_error:
+            raise first_error
         return None, seen
