@@ -1,4 +1,4 @@
-"""The account of a source: what became of its records, and what the user should know of that."""
+"""A source's statistics: what became of its records, and the warnings for the user about that."""
 
 import logging
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ import numpy as np
 from finetune.data.check import DataCheck
 from finetune.data.findings import Finding, describe_finding
 from finetune.data.io.files import File
-from finetune.data.packing.fit import FittedSource
+from finetune.data.packing.fit import Fitted
 from finetune.data.tokenize.cache import TokenizedSource
 from finetune.utils.errors import InputError
 from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
 
-SourceStats = dict[str, Any]
+SourceStats = dict[str, Any]  # as JSON reports hold it; `source_stats` gives the keys
 
 CHANGE_LABELS = {
     "split": "split across rows",
@@ -35,15 +35,13 @@ _LOSSLESS = ("split", "turns_apart")
 def source_stats(
     files: Sequence[File],
     source: TokenizedSource,
-    fitted: FittedSource,
+    fitted: Fitted,
     check: DataCheck,
     train_all: bool,
 ) -> SourceStats:
-    """This also runs the data check on the source's sample. `train_all` is `data.train_on=all`."""
-    metadata, irrelevant = (
-        source.metadata,
-        "prompt_marked_trained" if train_all else "mask_overridden",
-    )
+    """Gather a source's statistics, and run the data check. `train_all` is `data.train_on=all`."""
+    metadata = source.metadata
+    irrelevant = "prompt_marked_trained" if train_all else "mask_overridden"
     findings = [
         {"kind": kind, "subject": subject, "count": count, "first": f"{files[file].name}:{line}"}
         for kind, subject, count, file, line in metadata["findings"]
@@ -80,7 +78,7 @@ def source_stats(
 
 
 def describe_changes(stats: SourceStats, origins: bool = True) -> list[str]:
-    """Such as `3 dropped as too long (a.jsonl:2, ...)`."""
+    """Describe each kind of change to the records, as in `3 dropped as too long (a.jsonl:2)`."""
     changes = []
     for name, label in CHANGE_LABELS.items():
         if count := stats.get(name):
@@ -102,7 +100,7 @@ def describe_check(sources: Sequence[SourceStats]) -> str:
 
 
 def log_stats(stats: SourceStats) -> None:
-    """Log the account, and refuse a source that leaves nothing right to train on."""
+    """Log a source's statistics and warnings, and refuse it if it has nothing fit to train on."""
     name, changes = "{key}: {path}".format(**stats), describe_changes(stats)
     for finding in stats["findings"]:
         if (finding["kind"], finding["subject"]) == ("lost_characters", " "):

@@ -1,4 +1,7 @@
-"""What the data hands to the model: examples, rows of them, and batches of one fixed shape."""
+"""What the data hands to the model: examples, rows of them, and micro-batches of a fixed shape.
+
+A row is one packed sequence of a batch: one or more examples end to end, and then padding.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,16 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-IGNORE_INDEX = -100
-SAMPLED_TOKENS = 256
-TILE = 128  # the block of tokens that attention and matmul kernels work on
+IGNORE_INDEX = -100  # the label of a token that has no loss
+SAMPLED_TOKENS = 256  # the size of `Batch.sample`
+TILE = 128  # attention and matmul kernels work on blocks of this many tokens
 
 
 class Example(NamedTuple):
-    """One sequence. `labels` is unshifted, and IGNORED where a token is not trained."""
-
-    input_ids: NDArray[np.int32]
-    labels: NDArray[np.int32]
+    input_ids: NDArray[np.int32]  # [tokens]
+    labels: NDArray[np.int32]  # [tokens]: unshifted; the input id if trained, else IGNORE_INDEX
 
 
 Row = Sequence[Example]
@@ -34,7 +35,7 @@ def count_trained_tokens(rows: Sequence[Row]) -> int:
 
 
 def first_rows(rows: Sequence[Row], trained_tokens: int, min_rows: int = 1) -> list[Row]:
-    """Leading rows, until there are `fewest` and they hold that many trained tokens."""
+    """Take leading rows until there are `min_rows` of them and they hold `trained_tokens`."""
     taken = []
     for row in rows:
         taken.append(row)
@@ -46,12 +47,12 @@ def first_rows(rows: Sequence[Row], trained_tokens: int, min_rows: int = 1) -> l
 
 @dataclass(frozen=True)
 class BatchShape:
-    """Bounds that hold for every batch of a run, so that no tensor ever changes size."""
+    """Bounds that hold for every micro-batch of a run, so that compiled code sees one shape."""
 
-    batch_size: int
-    seq_len: int
-    max_seqlen: int
-    max_examples_per_row: int  # in one row
+    batch_size: int  # rows in one micro-batch of one process
+    seq_len: int  # tokens in a row, padding included
+    max_seqlen: int  # tokens in the longest example, as in varlen attention
+    max_examples_per_row: int
 
     @property
     def packed(self) -> bool:
@@ -59,26 +60,36 @@ class BatchShape:
 
     @property
     def max_segments(self) -> int:
-        """In one batch. A segment is an example, or a piece of padding no longer than one."""
+        """The most segments in a micro-batch: examples, or padding cut to `max_seqlen` tokens."""
         return self.batch_size * (
             self.max_examples_per_row + math.ceil(self.seq_len / self.max_seqlen)
         )
 
 
 class Batch(NamedTuple):
-    input_ids: Tensor  # [rows, length]
-    targets: Tensor  # [rows, length]: the next token of the same example, or IGNORED
-    positions: Tensor  # [rows, length]: restarts from 0 with each segment
-    sample: Tensor  # [SAMPLED_TOKENS]: flat indices of tokens with a target, so never of padding
-    scored: Tensor  # flat indices of all tokens with a target, and of others to fill a tile
+    """One micro-batch, as int64 tensors on the model's device. Rows are right-padded with id 0.
+
+    There is no attention mask: a token attends only within its segment, an example or a run of
+    padding, and a segment starts wherever `positions` is 0.
+
+    `sample` and `scored` are indices into the flattened `[batch * seq_len]` tokens. `sample` is
+    spread evenly over the tokens that have a target, with repeats, and is all 0 if none has one.
+    `scored` lists all those tokens, and then others up to a multiple of TILE or until none is left.
+    It is the only tensor whose size differs between micro-batches.
+    """
+
+    input_ids: Tensor  # [batch, seq_len]
+    targets: Tensor  # [batch, seq_len]: the next token's label in the example, or IGNORE_INDEX
+    positions: Tensor  # [batch, seq_len]: position ids, which restart at 0 in each segment
+    sample: Tensor  # [SAMPLED_TOKENS]: the tokens on which fp16 blocks measure mean activations
+    scored: Tensor  # [<= batch * seq_len]: the tokens for which lm_head computes logits
 
 
 def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Batch:
-    """Lay up to `shape.batch_size` rows out in the fixed shape. The rest is padding."""
+    """Lay up to `shape.batch_size` rows out as a micro-batch. Missing rows are all padding."""
+    # All tensors are views of one buffer, so that they reach the device in one copy.
     buffer = np.zeros(SAMPLED_TOKENS + 4 * shape.batch_size * shape.seq_len, np.int64)
-    input_ids, targets, positions, loss_order = buffer[SAMPLED_TOKENS:].reshape(
-        4, shape.batch_size, -1
-    )
+    input_ids, targets, positions, order = buffer[SAMPLED_TOKENS:].reshape(4, shape.batch_size, -1)
     targets.fill(IGNORE_INDEX)
     padding_positions = np.arange(shape.seq_len) % shape.max_seqlen
     positions[:] = padding_positions
@@ -91,10 +102,9 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
             positions[index, start:end] = np.arange(end - start)
         positions[index, end:] = padding_positions[: shape.seq_len - end]
     if len(trained := np.flatnonzero(targets != IGNORE_INDEX)):
-        buffer[:SAMPLED_TOKENS] = trained[
-            np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS
-        ]
-    loss_order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORE_INDEX)])
+        evenly = np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS
+        buffer[:SAMPLED_TOKENS] = trained[evenly]
+    order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORE_INDEX)])
     flat = torch.from_numpy(buffer)
     if device.type == "cuda":
         flat = flat.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
@@ -107,7 +117,10 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
 def micro_batches(
     rows: Sequence[Row], shape: BatchShape, device: torch.device, rank: int = 0, world_size: int = 1
 ) -> Iterator[tuple[Batch, bool]]:
-    """One process's, each with whether it is the last. All have as many, if need be of padding."""
+    """Yield this rank's micro-batches of `rows`, each with whether it is the last.
+
+    Every rank gets the same number of them, even if some are all padding.
+    """
     stride = shape.batch_size * world_size
     for start in range(0, len(rows), stride):
         local_rows = rows[start + rank : start + stride : world_size]

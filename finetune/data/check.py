@@ -1,7 +1,7 @@
-"""The data check: decode a sample of the built examples, and hold it against its records.
+"""The data check: decode a sample of the built examples, and compare them with their records.
 
-The token cache keeps a few records beside their tokens, so the check runs at every start. It does
-not use the code that split them: prompts come from the tokenizer's own `apply_chat_template`.
+The token cache keeps a few records beside their tokens, so the check runs at every start. To be
+independent of the code that split them, it takes prompts from the stock `apply_chat_template`.
 """
 
 from collections.abc import Iterator
@@ -14,29 +14,29 @@ from transformers import PreTrainedTokenizerBase
 from finetune.data.chat.answers import contains_text, no_whitespace
 from finetune.data.chat.render import TemplateSource
 from finetune.data.chat.template import ChatTemplate
-from finetune.data.examples import from_signed
+from finetune.data.examples import from_signed, trained_spans
 from finetune.data.formats.messages import REASONING, Message
 from finetune.data.formats.records import Chat, Completion
-from finetune.data.tokenizer import TextCodec, leading_ids, to_nfc
+from finetune.data.tokenizer import TextCodec, to_nfc
 
 MAX_RECORDS = 32
 MAX_TOKENS = 100_000
-MAX_TURNS = 4  # of a conversation: its first and last ones
+MAX_TURNS = 4  # answers checked in a conversation: its first and last ones
 MAX_PREFILL_TOKENS = 32  # tokens with which a prompt may begin the answer
 
-Answer = tuple[list[int], list[int]]  # all tokens before a run of trained ones, and that run
+Answer = tuple[list[int], list[int]]  # the tokens before a run of trained tokens, and that run
 
 
 class Specimen(TypedDict):
-    """A record, and the place of its examples in the token cache."""
+    """A record sampled for the check, and the place of its examples in the token cache."""
 
     file: int
     line: int
-    variety: str  # records of one variety take the same path through the encoder
-    start: int
-    lengths: list[int]
+    variety: str  # equal for records that take the same code path through the encoder
+    start: int  # of its first example, among the source's tokens
+    lengths: list[int]  # of its examples
     sample: list[Any]  # the fields of a Chat, or of a Completion
-    lacks_reasoning: bool  # which has been counted and warned of
+    lacks_reasoning: bool  # its reasoning was dropped, with a warning, and so is not looked for
 
 
 def choose_specimens(specimens: list[Specimen]) -> list[Specimen]:
@@ -59,7 +59,6 @@ class DataCheck:
     ) -> None:
         self._tokenizer, self._template, self._source = tokenizer, template, source
         self._codec = TextCodec(tokenizer)
-        self._bos_ids = leading_ids(tokenizer)
 
     def fault(self, specimen: Specimen, tokens: NDArray[np.int32]) -> str | None:
         """Say how the record's examples differ from it, or return None if they do not."""
@@ -79,7 +78,7 @@ class DataCheck:
             yield f"it has one answer, and {len(answers)} are trained"
         [(prompt, answer)] = answers
         expected = self._codec.encode(sample.prompt or "")
-        if sample.prompt and prompt not in (expected, self._bos_ids + expected):
+        if sample.prompt and prompt not in (expected, self._codec.bos_ids + expected):
             yield "the tokens before its answer are not those of its prompt"
         eos = self._tokenizer.eos_token
         trained = no_whitespace(self._codec.decode(answer)).removesuffix(eos)
@@ -105,20 +104,16 @@ class DataCheck:
             [(prompt, answer)] = matches
             if answer[-1] not in stops or not stops.isdisjoint(answer[:-1]):
                 yield f"{name} does not end at its first stop token"
-            trained, prefill = (
-                self._codec.decode(answer),
-                self._codec.decode(prompt[-MAX_PREFILL_TOKENS:]),
-            )
+            trained = self._codec.decode(answer)
+            prefill = self._codec.decode(prompt[-MAX_PREFILL_TOKENS:])
             for text in _texts(message, lacks_reasoning):
                 text = to_nfc(block.without_empty(text) if block else text)
-                if not (
-                    contains_text(trained, text)
-                    or _after_prompt(prefill, text) in no_whitespace(trained)
-                ):
+                rest = _after_prefill(prefill, text)
+                if not (contains_text(trained, text) or rest in no_whitespace(trained)):
                     yield f"some of {name} is not among its trained tokens"
 
     def _answers_after_prompt(self, chat: Chat, turn: int, answers: list[Answer]) -> list[Answer]:
-        """Return the trained answers that follow the prompt of inference for this turn."""
+        """Return the trained answers that follow this turn's inference-time prompt."""
         renderer, history = self._template.renderer, chat.messages[:turn]
         source = self._source
         if isinstance(source, dict):
@@ -137,9 +132,7 @@ class DataCheck:
             return [answer for answer in answers if answer[0] == expected]
         # The stock tokenizer reads a marker inside a message as its token, so compare the texts.
         text = no_whitespace(self._codec.decode(expected))
-        return [
-            answer for answer in answers if no_whitespace(self._codec.decode(answer[0])) == text
-        ]
+        return [pair for pair in answers if no_whitespace(self._codec.decode(pair[0])) == text]
 
     def _tokenizer_faults(self, texts: list[str]) -> Iterator[str]:
         if not all(map(self._codec.keeps, filter(None, texts))):
@@ -147,18 +140,16 @@ class DataCheck:
 
 
 def _trained_answers(signed: NDArray[np.int32]) -> Iterator[Answer]:
-    """Yield each run of trained tokens, after all the tokens that come before it."""
     ids = from_signed(signed).tolist()
-    edges = np.flatnonzero(np.diff(signed >= 0, prepend=False, append=False))
-    for start, end in edges.reshape(-1, 2).tolist():
+    for start, end in trained_spans(signed).tolist():
         yield ids[:start], ids[start:end]
 
 
-def _after_prompt(prompt: str, text: str) -> str:
-    """Return `text` without whitespace, and without any start that the prompt has written."""
-    prompt, text = no_whitespace(prompt), no_whitespace(text)
-    lengths = range(min(len(prompt), len(text)), -1, -1)
-    return text[next(length for length in lengths if prompt.endswith(text[:length])) :]
+def _after_prefill(prefill: str, text: str) -> str:
+    """Return `text` without whitespace, and without any start that ends `prefill` already."""
+    prefill, text = no_whitespace(prefill), no_whitespace(text)
+    lengths = range(min(len(prefill), len(text)), -1, -1)
+    return text[next(length for length in lengths if prefill.endswith(text[:length])) :]
 
 
 def _texts(message: Message, lacks_reasoning: bool = False) -> list[str]:

@@ -1,4 +1,4 @@
-"""Examples and rows as tables of places in the token cache. Tokens are read when asked for."""
+"""Examples and rows as tables of places in the token cache. Tokens are read only on access."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,21 +9,16 @@ from numpy.typing import NDArray
 
 from finetune.data.batch import IGNORE_INDEX, Example, Row
 
-# An example is `length` tokens from `start`. If `bos_index` is not -1, the token there replaces the
-# first: a prompt that was cut keeps its BOS. The first `num_untrained` tokens are not trained.
+# An example's place: `length` tokens from `start` in its source's store, of which the first
+# `untrained` have no loss. Unless `bos` is -1, the token at that index replaces the first token,
+# which is how a truncated prompt keeps its BOS.
 PLACES = np.dtype(
-    [
-        ("source", "i4"),
-        ("start", "i8"),
-        ("length", "i4"),
-        ("bos_index", "i8"),
-        ("num_untrained", "i4"),
-    ]
+    [("source", "i4"), ("start", "i8"), ("length", "i4"), ("bos", "i8"), ("untrained", "i4")]
 )
 
 
 def to_signed(tokens: NDArray[np.int32], trained: NDArray[np.bool_]) -> NDArray[np.int32]:
-    """The stored form, in which an num_untrained token is ~token, and so negative."""
+    """Store the loss mask in the tokens' sign: an untrained token becomes ~token, a negative."""
     return np.where(trained, tokens, ~tokens)
 
 
@@ -31,18 +26,23 @@ def from_signed(signed: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.maximum(signed, ~signed)
 
 
+def trained_spans(signed: NDArray[np.int32]) -> NDArray[np.intp]:
+    """Return the start and end of each run of trained tokens, as `[runs, 2]`."""
+    return np.flatnonzero(np.diff(signed >= 0, prepend=False, append=False)).reshape(-1, 2)
+
+
 @dataclass(frozen=True, eq=False)
 class Examples:
-    stores: Sequence[NDArray[np.int32]]  # of signed tokens, one a source
-    places: NDArray[np.void]
-    train_all: bool = False
+    stores: Sequence[NDArray[np.int32]]  # the signed tokens of each source
+    places: NDArray[np.void]  # [examples] of dtype PLACES
+    train_all: bool = False  # `data.train_on=all`, which overrides the stored loss mask
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> Self:
         places = np.zeros(len(examples), PLACES)
         places["length"] = [len(example.input_ids) for example in examples]
         places["start"] = np.cumsum(places["length"]) - places["length"]
-        places["bos_index"], places["num_untrained"] = -1, 1
+        places["bos"], places["untrained"] = -1, 1
         signed = [to_signed(ids, labels != IGNORE_INDEX) for ids, labels in examples]
         return cls([np.concatenate([np.zeros(0, np.int32), *signed])], places)
 
@@ -57,21 +57,21 @@ class Examples:
         if self.train_all:
             return int(self.lengths.sum(dtype=np.int64)) - len(self)
         return sum(
-            int(np.count_nonzero(self.stores[source][start + num_untrained : start + length] >= 0))
-            for source, start, length, _, num_untrained in map(np.void.item, self.places)
+            int(np.count_nonzero(self.stores[source][start + untrained : start + length] >= 0))
+            for source, start, length, _, untrained in map(np.void.item, self.places)
         )
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, index: int) -> Example:
-        source, start, length, bos_index, num_untrained = self.places[index].item()
+        source, start, length, bos, untrained = self.places[index].item()
         signed = self.stores[source][start : start + length]
         input_ids = from_signed(signed)
-        if bos_index >= 0:
-            input_ids[0] = from_signed(self.stores[source][bos_index])
+        if bos >= 0:
+            input_ids[0] = from_signed(self.stores[source][bos])
         labels = input_ids.copy() if self.train_all else np.where(signed < 0, IGNORE_INDEX, signed)
-        labels[: 1 if self.train_all else num_untrained] = IGNORE_INDEX
+        labels[: 1 if self.train_all else untrained] = IGNORE_INDEX
         return Example(input_ids, labels)
 
     def __iter__(self) -> Iterator[Example]:
@@ -80,7 +80,7 @@ class Examples:
 
 class Rows(Sequence[Row]):
     def __init__(self, examples: Examples, sizes: NDArray[np.integer]) -> None:
-        """Each row takes the next `size` examples."""
+        """Group consecutive examples into rows, with `sizes[i]` examples in row i."""
         self.examples, self.sizes = examples, sizes
         self._offsets = np.concatenate([[0], np.cumsum(sizes)])
 
@@ -91,7 +91,7 @@ class Rows(Sequence[Row]):
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        """The tokens in each row."""
+        """The number of tokens in each row."""
         return np.diff(np.concatenate([[0], np.cumsum(self.examples.lengths)])[self._offsets])
 
     def __len__(self) -> int:

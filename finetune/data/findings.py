@@ -1,14 +1,14 @@
-"""What a source's records say and training does not honour. Each kind is counted and warned of."""
+"""Findings: things in the records that training ignores or changes, counted and warned of."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from finetune.utils.text import shorten_text
 
-MAX_SUBJECTS = 12  # of one kind; any further ones are counted together
+MAX_SUBJECTS = 12  # for each kind of finding; any further subjects are counted together
 _OTHERS = "\0others"
 
-# Each kind's unit, what is said of that many, and the fix.
+# For each kind of finding: the noun that is counted, the text that follows it, and the fix.
 _MESSAGES = {
     "unused_column": (
         "record",
@@ -107,7 +107,7 @@ class Findings:
 
 
 def describe_finding(finding: Finding, count: int, first: str) -> str:
-    """`first` names the file and line of the first occurrence."""
+    """Return the warning for a finding. `first` is the file and line of its first occurrence."""
     unit, what, fix = _MESSAGES[finding.kind]
     subject = (
         "(various others)" if finding.subject == _OTHERS else shorten_text(finding.subject, 60)

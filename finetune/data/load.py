@@ -1,4 +1,4 @@
-"""From `data.train` and `data.eval` to examples, with an account of what became of each record."""
+"""Load `data.train` and `data.eval` as examples, with statistics on what became of the records."""
 
 import datetime
 import logging
@@ -18,8 +18,7 @@ from finetune.data.io.layouts import Detector
 from finetune.data.io.sources import locate
 from finetune.data.packing.fit import fit
 from finetune.data.pins import Pins
-from finetune.data.tokenize.build import TokenCache
-from finetune.data.tokenize.cache import TokenizedSource
+from finetune.data.tokenize.cache import TokenCache, TokenizedSource
 from finetune.data.tokenize.encode import Kind
 from finetune.data.tokenize.legacy import LegacyTokenCache
 from finetune.data.tokenizer import add_special_tokens
@@ -35,11 +34,11 @@ class Loaded:
     eval: Examples | None
     sources: list[SourceStats]  # the training sources first
     files: list[File]
-    highest_token: int
-    new_tokens: list[int]  # that the model has never seen
-    end_tokens: list[int]  # with which the chat template closes an answer
-    prompt_format: PromptFormat  # `chat` if any source is one
-    pins: Pins  # with which a later start gets these very examples
+    highest_token: int  # the largest token id in the data
+    new_tokens: list[int]  # the ids that were added to the tokenizer
+    end_tokens: list[int]  # the ids with which the chat template ends an answer
+    prompt_format: PromptFormat  # `chat` if any source holds conversations
+    pins: Pins  # what a resumed run needs to get the same examples
 
 
 def load_data(
@@ -48,16 +47,14 @@ def load_data(
     pins: Pins | None = None,
     legacy: bool = False,
 ) -> Loaded:
-    """`tokenizer` gains the special tokens, and the chat template if the data used it.
+    """Locate, tokenize, fit and check every source.
 
-    `pins` are those of the run's first start. With `legacy`, the tokens are those that a run with
-    format-1 checkpoints had.
+    This changes `tokenizer`: it gains the special tokens, and the chat template if one is used.
+    A resumed run passes the `pins` of its first start. `legacy` asks for a format-1 run's tokens.
     """
     pins = pins.model_copy(deep=True) if pins else Pins()
-    sources_by_key = {"data.train": config.train, "data.eval": config.eval or []}
-    files_by_key = {
-        key: locate(sources, config, key, pins) for key, sources in sources_by_key.items()
-    }
+    splits = {"data.train": config.train, "data.eval": config.eval or []}
+    located = {key: locate(sources, config, key, pins) for key, sources in splits.items()}
     template = choose_template(tokenizer, config)
     new_tokens = add_special_tokens(tokenizer, config.special_tokens, template.tokens)
     date = pins.template_date or datetime.date.today()
@@ -66,23 +63,23 @@ def load_data(
 
     tokenized: list[TokenizedSource] = []
     examples, all_stats = {}, []
-    for key, sources in sources_by_key.items():
+    for key, sources in splits.items():
         places = []
-        for source, files in zip(sources, files_by_key[key], strict=True):
-            tokens, reused = cache.load(files, _detector(source, config))
-            fitted = fit(tokens, files, config, tokenizer.bos_token_id)
+        for source, files in zip(sources, located[key], strict=True):
+            cached, reused = cache.load(files, _detector(source, config))
+            fitted = fit(cached, files, config, tokenizer.bos_token_id)
             fitted.places["source"] = len(tokenized)
-            stats = source_stats(files, tokens, fitted, check, config.train_on == "all")
+            stats = source_stats(files, cached, fitted, check, config.train_on == "all")
             all_stats.append({"key": key, "path": source.path, **stats, "cached": reused})
             log_stats(all_stats[-1])
             places.append(fitted.places)
-            tokenized.append(tokens)
+            tokenized.append(cached)
         if places:
-            stores = [tokens.tokens for tokens in tokenized]
+            stores = [cached.tokens for cached in tokenized]
             examples[key] = Examples(stores, np.concatenate(places), config.train_on == "all")
 
     end_tokens = []
-    has_chat = any((tokens.sequences["kind"] == Kind.CHAT).any() for tokens in tokenized)
+    has_chat = any((cached.sequences["kind"] == Kind.CHAT).any() for cached in tokenized)
     pins.template_date = cache.date if has_chat else None
     if has_chat:
         tokenizer.chat_template = template.source
@@ -102,8 +99,8 @@ def load_data(
         examples["data.train"],
         examples.get("data.eval"),
         all_stats,
-        [file for sources in files_by_key.values() for files in sources for file in files],
-        max(tokens.metadata["highest_token"] for tokens in tokenized),
+        [file for sources in located.values() for files in sources for file in files],
+        max(cached.metadata["highest_token"] for cached in tokenized),
         new_tokens,
         tokenizer.convert_tokens_to_ids(end_tokens),
         "chat" if has_chat else "raw",
@@ -112,7 +109,7 @@ def load_data(
 
 
 def _detector(source: Source, config: DataConfig) -> Detector:
-    """A source that sets its format or its columns takes neither from `data`."""
+    """Return a source's layout detector. Its own format or columns replace both of `config`'s."""
     if source.format or source.columns:
         return Detector(source.format or "auto", source.columns or Columns())
     return Detector(config.format, config.columns)

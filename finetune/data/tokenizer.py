@@ -1,10 +1,4 @@
-"""A tokenizer's special tokens: those that it has, and those that the config adds.
-
-Tokenize a text piece by piece, so that no token spans the border between two pieces.
-
-A piece is tokenized behind the last few characters of the one before. If those keep the tokens
-that they have alone, the pieces' tokens are the whole text's.
-"""
+"""Helpers around a Hugging Face tokenizer: special tokens, encoding in pieces, and round trips."""
 
 import logging
 import re
@@ -23,13 +17,22 @@ from finetune.utils.text import listing
 
 log = logging.getLogger(__name__)
 
+# No token spans a BREAK, and it yields none itself, so one inside a special token's text keeps that
+# as plain text. It is half of a surrogate pair, which no record may contain.
+BREAK = "\udfff"
+MAX_PART_CHARACTERS = 2**17  # tokenized at once, as that takes about 100 bytes a character
+_WINDOW = 64  # characters within which neighbouring text may change a token
+_CONTEXT = 16  # characters of context for a piece, unless a special token is within _WINDOW
+_LIKELY_BOUNDARIES = (r"(?<=\w)(?= \w)", r"(?<=\S)(?=\s)", r"(?<=\w)(?=\W)", r"(?<=.)")
+_UNSEEN, _KEPT, _SUSPECT = 0, 1, 2  # what is known of a character's round trip
+
 
 def add_special_tokens(
     tokenizer: PreTrainedTokenizerBase, tokens: list[str], template_tokens: Mapping[str, bool]
 ) -> list[int]:
-    """Make each a single token. Returns the ids that the tokenizer did not have.
+    """Add `tokens` and `template_tokens` to the tokenizer, and return the ids that are new.
 
-    `for_template` holds the tokens that the chat template needs, and whether each is special.
+    `template_tokens` maps each token that the chat template needs to whether it is special.
     """
     old_size = len(tokenizer)
     tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in tokens], True)
@@ -45,7 +48,7 @@ def add_special_tokens(
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The special tokens that inference puts before a plain prompt: a BOS, or none."""
+    """Return the special tokens that the tokenizer puts before plain text: a BOS, or none."""
     probe = tokenizer("a", return_special_tokens_mask=True)
     return probe["input_ids"][: probe["special_tokens_mask"].index(0)]
 
@@ -61,16 +64,6 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-# The tokenizer needs about 100 bytes of memory a character, so longer texts go in parts.
-MAX_PART_CHARACTERS = 2**17
-_WINDOW = 64
-_CONTEXT = 16
-_LIKELY_BOUNDARIES = (r"(?<=\w)(?= \w)", r"(?<=\S)(?=\s)", r"(?<=\w)(?=\W)", r"(?<=.)")
-# No token spans this character, and it gives none itself. Put inside a special token's text, it
-# keeps that as plain text. It is half of a surrogate pair, which no record may hold.
-BREAK = "\udfff"
-
-
 def require_unicode(text: str) -> None:
     try:
         text.isascii() or text.encode()
@@ -78,12 +71,23 @@ def require_unicode(text: str) -> None:
         raise BadRecord("it holds half of a \\u surrogate pair. Mend or remove it.") from None
 
 
+def to_nfc(text: str) -> str:
+    """Return `text` in Unicode's NFC, to which many tokenizers convert without losing anything."""
+    return unicodedata.normalize("NFC", text)
+
+
 class Piece(NamedTuple):
-    context: str  # what comes before, and is not wanted
+    context: str  # the end of the preceding text, whose tokens are not returned
     text: str
 
 
 class PieceEncoder:
+    """Tokenizes a text piece by piece, so that no token straddles two pieces.
+
+    Each piece is tokenized after the last few characters of the one before, its context. If the
+    context keeps the tokens that it has alone, the pieces' tokens are those of the whole text.
+    """
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._specials = special_pattern(tokenizer)
@@ -91,27 +95,28 @@ class PieceEncoder:
         first, second = tokenizer(["a", "b"], add_special_tokens=False)["input_ids"]
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         # SentencePiece puts a space before a text, which must not get between two pieces.
+        # An anchor is a dummy context that takes that space instead.
         adds_space = tokenizer.decode(first + second, clean_up_tokenization_spaces=False) != "ab"
         self._anchors = ("\n", "\x01", "0") if adds_space else ("",)
         self._context_ids = lru_cache(maxsize=4096)(lambda context: self._ids([context])[0])
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        if self._backend:  # without the offsets that the wrapper asks for
+        if self._backend:  # faster, as it skips the offsets that transformers asks for
             return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def context(self, before: str) -> str:
-        """As much of `before` as the tokens of what follows depend on."""
+        """Return as much of the end of `before` as the tokens of the following text depend on."""
         window = before[-_WINDOW:].rpartition(BREAK)[2]
         starts = [match.start() for match in self._specials.finditer(window)]
         return window[starts[-1] :] if starts else window[-_CONTEXT:]
 
     def continuation(self, text: str) -> Piece:
-        """`text` as the continuation of a prompt whose tokens are already fixed."""
+        """Return `text` as a piece that continues a prompt whose tokens are already fixed."""
         return Piece(self._anchors[0], text)
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int] | None]:
-        """Each piece's tokens, or None if one of them would take in some of the context.
+        """Return each piece's tokens, or None if its first token would merge with its context.
 
         Equal pieces share one list.
         """
@@ -119,9 +124,8 @@ class PieceEncoder:
         distinct = dict.fromkeys(pieces)
         short = [p for p in distinct if len(p.text) <= MAX_PART_CHARACTERS and BREAK not in p.text]
         batch = self._ids(list(map("".join, short))) if short else []
-        encoded = {
-            p: self._strip_context(p.context, ids) for p, ids in zip(short, batch, strict=True)
-        }
+        strip = self._strip_context
+        encoded = {p: strip(p.context, ids) for p, ids in zip(short, batch, strict=True)}
         return [encoded[p] if p in encoded else self._encode_across_breaks(p) for p in pieces]
 
     def _strip_context(self, context: str, ids: list[int]) -> list[int] | None:
@@ -131,7 +135,7 @@ class PieceEncoder:
         return ids[len(prefix) :] if ids[: len(prefix)] == prefix else None
 
     def encode_continuation(self, text: str) -> list[int]:
-        """For a piece that `encode` gave None for."""
+        """Tokenize a piece for which `encode` returned None, forcing a token boundary before it."""
         for anchor in (*self._anchors, ""):
             if (ids := self.encode([Piece(anchor, text)])[0]) is not None:
                 return ids
@@ -158,7 +162,7 @@ class PieceEncoder:
         return ids
 
     def last_token_boundary(self, text: str) -> int:
-        """A place near the end of `text` that is between two tokens, whatever follows the end."""
+        """Return an index near the end of `text` that is a token boundary, whatever follows."""
         start, stop = max(len(text) - 4096, 1), max(len(text) - _WINDOW, 1)
         for pattern in _LIKELY_BOUNDARIES:
             cuts = [m.start() for m in re.compile(pattern, re.DOTALL).finditer(text, start, stop)]
@@ -169,19 +173,12 @@ class PieceEncoder:
         return stop
 
 
-_UNSEEN, _KEPT, _SUSPECT = 0, 1, 2
-
-
-def to_nfc(text: str) -> str:
-    """Return `text` in Unicode's NFC, to which many tokenizers convert without losing anything."""
-    return unicodedata.normalize("NFC", text)
-
-
 class TextCodec:
-    """Encodes texts and decodes them again."""
+    """Encodes and decodes with the stock tokenizer, and finds text that a round trip changes."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
+        self.bos_ids = leading_ids(tokenizer)
         self._added = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._states = np.zeros(0x110000, np.uint8)  # by code point
         self._states[ord(BREAK)] = _KEPT
@@ -193,14 +190,14 @@ class TextCodec:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def keeps(self, text: str) -> bool:
-        """Spaces at the ends and beside added tokens do not count, as decoders add them."""
+        """Return True if `text` survives a round trip, but for the spaces that decoders add."""
         parts = (part.strip() for part in self._added.split(text))
         return all(self.decode(self.encode(p)).strip() == to_nfc(p) for p in parts if p)
 
     def lost_characters(self, texts: Sequence[str]) -> dict[int, str]:
-        """Return, by its index, the first lost character of each text that loses one.
+        """Map the index of each text that a round trip changes to its first suspect character.
 
-        Each distinct character is tried once, so this costs little beside tokenizing.
+        Each distinct character is tried only once, so this costs little beside tokenizing.
         """
         codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
         if ((states := self._states[codes]) == _KEPT).all():
@@ -216,7 +213,8 @@ class TextCodec:
         }
 
     def _classify(self, codes: list[int]) -> None:
-        """Find the lost ones by halving. Between digits, an accent has no letter to join."""
+        """Mark each code point as kept or suspect, finding the suspects by bisection."""
+        # Between digits, an accent has no letter to combine with.
         if self.keeps("0".join(["", *map(chr, codes), ""])):
             self._states[codes] = _KEPT
         elif len(codes) < 2:

@@ -1,30 +1,15 @@
-"""Work out what a model has to generate, after the generation prompt, to give one answer."""
+"""Work out the text that a model must generate after the generation prompt to give one answer."""
 
 import json
 import re
 from functools import cached_property, lru_cache
 from os.path import commonprefix
 
+from finetune.data.chat import reasoning
 from finetune.data.chat.markers import TAG, Markers
-from finetune.data.chat.reasoning import (
-    BlockState,
-    ThinkingBlock,
-    find_thinking_block,
-    find_thinking_switch,
-    without_reasoning,
-)
-from finetune.data.chat.render import (
-    ANSWER,
-    ASSISTANT,
-    CALLER,
-    QUESTION,
-    TEMPLATE_FIX,
-    THOUGHT,
-    USER,
-    WITH_TOOLS,
-    Options,
-    Renderer,
-)
+from finetune.data.chat.probes import ANSWER, ASSISTANT, CALLER, QUESTION, THOUGHT, TOOLS, USER
+from finetune.data.chat.reasoning import BlockState, ThinkingBlock, find_thinking_block
+from finetune.data.chat.render import TEMPLATE_FIX, Options, Renderer
 from finetune.data.findings import Finding
 from finetune.data.formats.messages import REASONING, Message
 from finetune.utils.errors import BadRecord
@@ -36,7 +21,7 @@ def no_whitespace(text: str) -> str:
 
 
 def contains_text(rendering: str, text: str) -> bool:
-    """Return True if `text` is in `rendering`, whitespace aside, as it is or as a JSON string."""
+    """Return True if `rendering` contains `text` or its JSON escape, ignoring whitespace."""
     if text in rendering:
         return True
     quoted = (json.dumps(text, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True))
@@ -44,8 +29,9 @@ def contains_text(rendering: str, text: str) -> bool:
 
 
 class AnswerRenderer:
-    """An answer is taken from the rendering in which it is the last message, since a template
-    shows all of an answer there, if anywhere. What the template removes even there is put back.
+    """Takes each answer from a rendering in which it is the last message.
+
+    Many templates strip the reasoning of earlier answers. What one strips even there is put back.
     """
 
     def __init__(self, renderer: Renderer, markers: Markers) -> None:
@@ -59,19 +45,19 @@ class AnswerRenderer:
     def complete(
         self, messages: list[Message], prompt: str, options: Options, findings: list[Finding]
     ) -> tuple[str, str]:
-        """Return what follows `prompt` to give the last of `messages`.
+        """Return the text that follows `prompt` to give the last message, and its stop token or "".
 
         Reasoning that cannot be trained as given is reported in `findings`.
         """
         *history, answer = messages
-        block, reasoning, content = self.block, answer.get(REASONING), answer["content"]
+        block, thought, content = self.block, answer.get(REASONING), answer["content"]
         thinking_off = self._block_prefix(prompt)[1] is BlockState.CLOSED
         is_native = (
-            reasoning
+            thought
             and not thinking_off
             and self._shows_reasoning(json.dumps(options.variables), "tool_calls" in answer)
         )
-        shown = answer if is_native else without_reasoning(answer)
+        shown = answer if is_native else reasoning.without_reasoning(answer)
         text, stop = self._render_whole(history, shown, prompt, options)
 
         if block and block.close_tag in content:
@@ -79,17 +65,17 @@ class AnswerRenderer:
                 text = block.without_empty(text)  # the content brings its own block
             if thinking_off and block.close_tag in block.without_empty(content):
                 findings.append(Finding("reasoning_after_closed_block", self._thinking_switch))
-        if reasoning and not (is_native and contains_text(text, reasoning)):
+        if thought and not (is_native and contains_text(text, thought)):
             if thinking_off:
                 findings.append(Finding("thinking_is_off", self._thinking_switch))
             elif block:
-                text = block.wrap(reasoning) + block.without_empty(text)
+                text = block.wrap(thought) + block.without_empty(text)
             else:
                 findings.append(Finding("no_place_for_reasoning"))
         return block.continuation(prompt, text) if block else text, stop
 
     def is_same(self, prompt: str, rendered: str, expected: str) -> bool:
-        """Return True if the two differ only in whitespace, or in an empty thinking block."""
+        """Return True if two answers differ only in whitespace or in an empty thinking block."""
         if rendered == expected or no_whitespace(rendered) == no_whitespace(expected):
             return True
         if not self.block or self._block_prefix(prompt)[1] is not BlockState.ABSENT:
@@ -98,11 +84,11 @@ class AnswerRenderer:
 
     @cached_property
     def _thinking_switch(self) -> str:
-        return find_thinking_switch(self._renderer, self.block) if self.block else ""
+        return reasoning.find_thinking_switch(self._renderer, self.block) if self.block else ""
 
     def _probe_shows_reasoning(self, variables: str, with_calls: bool) -> bool:
         answer = (CALLER if with_calls else ASSISTANT) | {REASONING: THOUGHT}
-        options = Options(WITH_TOOLS.tools if with_calls else None, json.loads(variables))
+        options = Options(TOOLS if with_calls else None, json.loads(variables))
         return THOUGHT in self._renderer.probe([USER, answer], options)
 
     def _block_prefix(self, prompt: str) -> tuple[str, BlockState]:
@@ -111,12 +97,12 @@ class AnswerRenderer:
     def _render_whole(
         self, history: list[Message], answer: Message, prompt: str, options: Options
     ) -> tuple[str, str]:
-        """Return the template's text for `answer`, from behind the role's header, and its stop."""
+        """Return the answer's text and stop token, with any content that the template strips."""
         content = answer["content"]
         text, stop = self._render_answer(history, answer, prompt, options)
         if contains_text(text, content):
             return text, stop
-        # The template cuts the text, most often its reasoning. It cannot cut a placeholder.
+        # The template strips some of the content, usually its reasoning, so render a placeholder.
         stand_in = answer | {"content": ANSWER}
         if ANSWER not in self._render_answer(history, stand_in, prompt, options)[0]:
             raise BadRecord(f"the chat template leaves an answer's text out. {TEMPLATE_FIX}")
@@ -130,12 +116,12 @@ class AnswerRenderer:
         options: Options,
         content: str = ANSWER,
     ) -> tuple[str, str]:
-        """`content` takes the place of the answer's placeholder, if it has one."""
+        """Render `answer` from after its role's header, with `content` for its placeholder."""
         render, header = self._renderer.render, prompt.removesuffix(self._block_prefix(prompt)[0])
         rendering = render([*history, answer], options).replace(ANSWER, content)
         if not rendering.startswith(header):
-            # The template writes this history otherwise once the answer is there. An answer
-            # itself looks the same after any question, so a placeholder stands in for it all.
+            # The template rewrites this history once it has an answer. An answer renders the same
+            # after any question, so a probe's question stands in for the history.
             rendering = render([USER, answer], options).partition(QUESTION)[2]
             rendering = rendering.replace(ANSWER, content)
             prompt = render([USER], options, generation_prompt=True).partition(QUESTION)[2]
@@ -147,7 +133,7 @@ class AnswerRenderer:
 
 
 def _common_prefix(first: str, *others: str) -> str:
-    """Return the text that all start with, but not half of a tag."""
+    """Return the longest common prefix that does not end inside a tag."""
     end = len(commonprefix([first, *others]))  # noqa: RUF071
     split = (tag.start() for tag in re.finditer(TAG, first) if tag.start() < end < tag.end())
     return first[: next(split, end)]

@@ -1,4 +1,4 @@
-"""The tokens with which a chat template frames a turn, and those at which generation stops."""
+"""Find a chat template's markers: the tokens that frame a turn, and those that stop generation."""
 
 import re
 from functools import cached_property
@@ -7,23 +7,14 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from finetune.data.chat.render import (
-    ANSWER,
-    ASSISTANT,
-    CALLER,
-    QUESTION,
-    THOUGHT,
-    USER,
-    WITH_TOOLS,
-    Renderer,
-    placeholder,
-    probe_calls,
-)
+from finetune.data.chat import probes
+from finetune.data.chat.probes import ANSWER, ASSISTANT, QUESTION, THOUGHT, USER, placeholder
+from finetune.data.chat.render import Options, Renderer
 from finetune.data.formats.messages import Message
 from finetune.data.tokenizer import BREAK, any_of, require_unicode, special_pattern
 
 TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
-# These mark a part of an answer, and keep their tokens when a message holds them.
+# Tags with these names delimit a part of an answer. Inside a message they keep their tokens.
 _PART_TAG = re.compile("think|thought|reason|tool|function", re.IGNORECASE)
 _NEXT = placeholder("next")
 _TWO_TURNS = [USER, ASSISTANT, USER | {"content": _NEXT}, ASSISTANT | {"content": "reply"}]
@@ -38,7 +29,7 @@ class Markers:
         # Not every tokenizer flags its template's tokens as special.
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
         tags = any_of(token for token in added if re.fullmatch(TAG, token))
-        self.pattern = re.compile(f"{self._specials.pattern}|{tags.pattern}")
+        self.pattern = re.compile(f"{self._specials.pattern}|{tags.pattern}")  # matches any marker
 
     @cached_property
     def stop_tokens(self) -> list[str]:
@@ -47,38 +38,31 @@ class Markers:
         return list(dict.fromkeys(filter(None, tokens)))
 
     def cut_at_stop(self, text: str) -> tuple[str, str]:
-        """Split a rendering, from an answer's start on, into the answer and its stop token.
-
-        The stop token is "" if the template wrote none.
-        """
+        """Split text that starts with an answer into that answer and its stop token, or ""."""
         if stop := self._stop_pattern.search(text):
             return text[: stop.start()], stop[0]
         return text.removesuffix(self._conversation_suffix).rstrip(), ""
 
     def ending(self, answer: Message, is_last: bool) -> str:
-        """Return the stop token for an answer that the template leaves open."""
+        """Return the stop token to append to an answer after which the template writes none."""
         if "tool_calls" in answer and self._call_ending:
             return self._call_ending
         return self._answer_stop or ("" if is_last else self._earlier_ending) or self._eos
 
     @cached_property
     def turn_pattern(self) -> re.Pattern[str]:
-        """Matches the tokens that would end a turn or begin one if a message held them."""
+        """A pattern for the tokens that would end or begin a turn if a message contained them."""
         system = {"role": "system", "content": "system"}
         probe, find = self._renderer.probe, self.pattern.findall
         finished = probe(_TWO_TURNS) + probe([system, *_TWO_TURNS])
-        prompts = probe([USER], generation_prompt=True) + probe(
-            [system, USER], generation_prompt=True
-        )
-        # What only one of the two has before an answer belongs to the thinking block.
+        prompts = "".join(probe(m, generation_prompt=True) for m in ([USER], [system, USER]))
+        # A tag before the answer that only one of the two has belongs to the thinking block.
         written = {*find(finished)} & {*find(prompts + self._after_last + self._after_earlier)}
         framing = [token for token in written if not _PART_TAG.search(token)]
-        return any_of(
-            token for token in (*framing, *self.stop_tokens, *self._named_tokens) if token
-        )
+        return any_of(filter(None, (*framing, *self.stop_tokens, *self._named_tokens)))
 
     def escape(self, value: Any, escaped: list[str]) -> Any:
-        """Put a BREAK into each turn marker in the texts of `value`, and add it to `found`."""
+        """Put a BREAK into each turn marker in `value`'s strings, and list it in `escaped`."""
 
         def insert_break(marker: re.Match[str]) -> str:
             escaped.append(token := marker[0])
@@ -100,33 +84,32 @@ class Markers:
 
     @cached_property
     def _after_last(self) -> str:
+        """The text that the template writes after the last answer."""
         return self._renderer.probe([USER, ASSISTANT]).rpartition(ANSWER)[2]
 
     @cached_property
     def _after_earlier(self) -> str:
+        """The text that the template writes between an answer and the next user message."""
         return _between(self._renderer.probe(_TWO_TURNS), ANSWER, _NEXT)
 
     @cached_property
     def _conversation_suffix(self) -> str:
-        """What only the end of a conversation gets, such as an unasked generation prompt."""
+        """The text that only a conversation's end gets, such as an unasked generation prompt."""
         shared = commonprefix([self._after_last, self._after_earlier])  # noqa: RUF071
         return self._after_last[len(shared) :] if self._after_earlier else ""
 
     @cached_property
     def _inner_tokens(self) -> set[str]:
         """The tokens that come between the parts of one answer, and so cannot end it."""
-        renderer, first, second = self._renderer, placeholder("value0"), placeholder("value1")
-        with_text = renderer.probe([USER, CALLER | {"content": ANSWER}], WITH_TOOLS)
-        two_calls = renderer.probe([USER, CALLER | {"tool_calls": probe_calls(2)}], WITH_TOOLS)
+        renderer = self._renderer
         reasoning = renderer.probe_reasoning() if renderer.dialect.reasoning_key else ""
-        prompt, exchange = (
-            renderer.probe([USER], generation_prompt=True),
-            renderer.probe([USER, ASSISTANT]),
-        )
+        two_calls = renderer.probe_call({"tool_calls": probes.tool_calls(2)})
+        prompt = renderer.probe([USER], generation_prompt=True)
+        exchange = renderer.probe([USER, ASSISTANT])
         parts = [
             _between(reasoning, THOUGHT, ANSWER),
-            _between(with_text, ANSWER, first),
-            _between(two_calls, first, second),
+            _between(renderer.probe_call({"content": ANSWER}), ANSWER, probes.ARGUMENT),
+            _between(two_calls, probes.ARGUMENT, placeholder("value1")),
             _between(exchange, prompt, ANSWER) if QUESTION in prompt else "",
         ]
         return set(self.pattern.findall("".join(parts)))
@@ -137,34 +120,33 @@ class Markers:
 
     @cached_property
     def _answer_stop(self) -> str:
-        tokens = (
-            self._stop_candidates(self._after_last) or self._specials.findall(self._after_last)[-1:]
-        )
+        after = self._after_last
+        tokens = self._stop_candidates(after) or self._specials.findall(after)[-1:]
         ends_every_answer = self._eos in tokens and self._eos in self._after_earlier
         return self._eos if ends_every_answer else next(iter(tokens), "")
 
     @cached_property
     def _earlier_ending(self) -> str:
-        """What ends an answer that a user's message follows. It may be that role's marker."""
+        """The token that ends an answer before a user message. It may be the user's role marker."""
         if self._answer_stop and self._answer_stop in self._after_earlier:
             return self._answer_stop
         return self._first_stop_candidate(self._after_earlier)
 
     @cached_property
     def _call_ending(self) -> str:
-        """What ends a tool call, if that is not what ends any answer."""
-        probe = self._renderer.probe
-        rendering = probe([USER, CALLER], WITH_TOOLS)
-        value = max(placeholder("value0"), placeholder("call0"), key=rendering.rfind)
+        """The token that ends a tool call, or "" if a call ends as any other answer does."""
+        rendering = self._renderer.probe_call({})
+        value = max(probes.ARGUMENT, probes.CALL, key=rendering.rfind)
         after = rendering.rpartition(value)[2] if value in rendering else ""
         if not after or (self._answer_stop and self._answer_stop in after):
             return ""
         if self._answer_stop:
             last = self._specials.findall(after)[-1:]
             return "".join(token for token in last if token not in self._inner_tokens)
-        call = CALLER["tool_calls"][0]
+        call = probes.CALLER["tool_calls"][0]
         result = {"role": "tool", "content": _NEXT, "tool_call_id": call["id"], "name": "tool"}
-        before_result = _between(probe([USER, CALLER, result], WITH_TOOLS), value, _NEXT)
+        rendering = self._renderer.probe([USER, probes.CALLER, result], Options(probes.TOOLS))
+        before_result = _between(rendering, value, _NEXT)
         return self._first_stop_candidate(before_result.removeprefix(after.rstrip()))
 
     def _first_stop_candidate(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""From a prompt to its tokens: those that training put before an answer."""
+"""Turn an inference prompt into the same tokens that training puts before an answer."""
 
 import datetime
 from typing import Literal
@@ -19,9 +19,9 @@ def render_prompt(
     option: str,
     date: datetime.date | None = None,
 ) -> str:
-    """Render `prompt` as a user's message. `option` is the key or option that gave it.
+    """Render `prompt` as a user message. Errors name `option`, the key or flag that gave it.
 
-    As in training, a turn marker in it stays text, and the template sees `date` as today.
+    As in training, a turn marker in the prompt stays text, and the template sees `date` as today.
     """
     _require_unicode(prompt + (system or ""), option)
     turns = {"system": system, "user": prompt}
@@ -39,7 +39,7 @@ def encode_prompt(
     max_positions: int | None,
     option: str,
 ) -> list[int]:
-    """A chat's `text` is rendered, and has its own BOS. `positions` are the model's."""
+    """Tokenize a prompt. Raw text gains any BOS, while a rendered chat prompt brings its own."""
     if prompt_format == "raw":
         _require_unicode(text, option)
     ids = PieceEncoder(tokenizer).encode([Piece("", text)])[0] or []

@@ -1,4 +1,4 @@
-"""A chat template's thinking block: the tags between which the model reasons."""
+"""A chat template's thinking block: the tags, such as <think>, between which the model reasons."""
 
 import re
 from dataclasses import dataclass
@@ -6,16 +6,17 @@ from enum import Enum
 from functools import cached_property
 
 from finetune.data.chat.markers import TAG, Markers
-from finetune.data.chat.render import ANSWER, ASSISTANT, QUESTION, THOUGHT, USER, Options, Renderer
+from finetune.data.chat.probes import ANSWER, ASSISTANT, QUESTION, THOUGHT, USER
+from finetune.data.chat.render import Options, Renderer
 from finetune.data.formats.messages import REASONING, Message
 
-_THINKING_NAME = r"[\w:|-]*(?:think|thought|reason)[\w:|-]*"
+_TAG_NAME = r"[\w:|-]*(?:think|thought|reason)[\w:|-]*"
 _BEGIN = re.compile("begin|start", re.IGNORECASE)
 _MAX_PREFIX_CHARACTERS = 200
 
 
 class BlockState(Enum):
-    """Where a generation prompt leaves the thinking block."""
+    """The state in which a generation prompt leaves the thinking block."""
 
     ABSENT = "absent"
     OPEN = "open"
@@ -24,7 +25,7 @@ class BlockState(Enum):
 
 @dataclass(frozen=True)
 class ThinkingBlock:
-    """`opening` and `closing` are the tags with the whitespace that the template puts by them."""
+    """A block's opening and closing tags, each with the whitespace that the template gives it."""
 
     opening: str
     closing: str
@@ -49,7 +50,7 @@ class ThinkingBlock:
         return re.sub(rf"\A\s*{self._empty}", "", text)
 
     def block_prefix(self, prompt: str) -> tuple[str, BlockState]:
-        """Return the part of the block with which `prompt` ends."""
+        """Return the part of the block with which `prompt` ends, and the state that this leaves."""
         end = prompt[-_MAX_PREFIX_CHARACTERS:]
         if match := re.search(rf"{self._empty}\Z", end):
             return match[0], BlockState.CLOSED
@@ -58,10 +59,10 @@ class ThinkingBlock:
         return "", BlockState.ABSENT
 
     def continuation(self, prompt: str, turn: str) -> str:
-        """Return what must follow `prompt` to give `turn`, which starts behind the role's header.
+        """Return what the model must generate after `prompt` so that its turn reads `turn`.
 
-        The prompt may have written the start of the block already. If it leaves the block open
-        and the turn has none, the block is closed before the answer.
+        `turn` starts after the role's header. The prompt may have written the start of the block
+        already. If it leaves the block open and `turn` has none, it is closed before the answer.
         """
         prefix, state = self.block_prefix(prompt)
         if turn.startswith(prefix):
@@ -89,10 +90,9 @@ def without_reasoning(message: Message) -> Message:
 
 
 def find_thinking_block(renderer: Renderer, markers: Markers) -> ThinkingBlock | None:
-    """Find the tags around a reasoning field, else in the generation prompt, else in the source.
+    """Find the block's tags around rendered reasoning, in the generation prompt, or in the source.
 
-    None if the template has no block. It may still have a place for reasoning, as a message or
-    channel of its own.
+    Return None if there are none. The template may still render reasoning as a message or channel.
     """
     tag = f"(?:{markers.pattern.pattern}|{TAG})"
     exchange = renderer.probe([USER, ASSISTANT])
@@ -101,45 +101,39 @@ def find_thinking_block(renderer: Renderer, markers: Markers) -> ThinkingBlock |
         starts = [match.start() for match in re.finditer(tag, before)]
         if starts and (closing := re.match(rf"\s*{tag}\s*", after)):
             block = ThinkingBlock(before[starts[-1] :], closing[0])
-            frames_any_text = exchange.partition(ANSWER)[0].endswith(block.opening)
-            ends_any_text = exchange.partition(QUESTION)[2].lstrip().startswith(block.close_tag)
-            is_usable = not (frames_any_text or ends_any_text or QUESTION in block.opening)
+            opens_any_answer = exchange.partition(ANSWER)[0].endswith(block.opening)
+            ends_any_turn = exchange.partition(QUESTION)[2].lstrip().startswith(block.close_tag)
+            is_usable = not (opens_any_answer or ends_any_turn or QUESTION in block.opening)
             return block if is_usable else None
     for variables in renderer.thinking_variants:
         prompt = renderer.probe([USER], Options(None, variables), generation_prompt=True)
         header = prompt.rpartition(QUESTION)[2]
-        if match := re.search(rf"({tag}{_THINKING_NAME}\s*)({tag}\s*)\Z", header, re.IGNORECASE):
+        if match := re.search(rf"({tag}{_TAG_NAME}\s*)({tag}\s*)\Z", header, re.IGNORECASE):
             return ThinkingBlock(match[1], match[2])
         opened = re.search(rf"{tag}\s*\Z", header)
         if opened and (closing_tag := _closing_tag(opened[0].strip(), renderer, markers)):
             return ThinkingBlock(opened[0], closing_tag)
-    if match := re.search(rf"([<\[])/({_THINKING_NAME})([>\]])", renderer.text, re.IGNORECASE):
+    if match := re.search(rf"([<\[])/({_TAG_NAME})([>\]])", renderer.text, re.IGNORECASE):
         return ThinkingBlock("".join(match.groups()), match[0])
     return None
 
 
 def _closing_tag(opening: str, renderer: Renderer, markers: Markers) -> str | None:
-    """Return the tag that closes the prompt's `last` tag, or None if that opens no such block."""
+    """Return the tag that closes `opening`, or None if `opening` starts no thinking block."""
     if "/" in opening:
         return None
     ending = _BEGIN.sub(lambda word: "END" if word[0].isupper() else "end", opening)
     guesses = [ending] if ending != opening else [f"{opening[0]}/{opening[1:]}"]
     before, _, after = renderer.probe([USER, ASSISTANT]).partition(ANSWER)
-    if not re.search(_THINKING_NAME, opening, re.IGNORECASE):
-        # Under any other name, the template must know the closing tag, and not end answers in it.
+    if not re.search(_TAG_NAME, opening, re.IGNORECASE):
+        # A tag of any other name counts if the template has its closing tag, but not after answers.
         is_known = guesses[0] in renderer.text and guesses[0] not in after
         return guesses[0] if is_known and opening not in before.partition(QUESTION)[0] else None
     if written := re.search(rf"{re.escape(opening)}\s*({TAG})\s*\Z", before):
         return written[1]
-    guesses += (
-        tag
-        for tag in re.findall(TAG, renderer.text)
-        if re.search(_THINKING_NAME, tag, re.IGNORECASE)
-    )
-    known = (
-        g for g in guesses if g != opening and (g in renderer.text or markers.pattern.match(g))
-    )
-    return next(known, guesses[0])
+    guesses += (t for t in re.findall(TAG, renderer.text) if re.search(_TAG_NAME, t, re.IGNORECASE))
+    known = (tag for tag in guesses if tag in renderer.text or markers.pattern.match(tag))
+    return next((tag for tag in known if tag != opening), guesses[0])
 
 
 def find_thinking_switch(renderer: Renderer, block: ThinkingBlock) -> str:

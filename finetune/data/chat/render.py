@@ -1,15 +1,9 @@
-"""Render messages with a chat template, in the spelling that the template expects.
+"""Render messages with a chat template, converting them to the form that it expects."""
 
-Templates differ in what they take: content as a string or as a list of parts, a call's arguments
-as an object or as JSON text, reasoning under one of several keys. Nothing here knows a template by
-name. Each fact is found by rendering a probe, a short conversation whose texts are placeholders,
-and looking at where the placeholders land.
-"""
-
-import datetime
 import json
 import re
 from collections.abc import Mapping
+from datetime import date
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -17,74 +11,41 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from finetune.data.chat.probes import ANSWER, ARGUMENT, ASSISTANT, CALLER, THOUGHT, TOOLS, USER
 from finetune.data.formats.messages import REASONING, Message
 from finetune.utils.errors import BadRecord, InputError, first_line
 
 TemplateSource = str | dict[str, str]  # a tokenizer may have another template for tools
-Tools = list[dict[str, Any]] | None
 
 TEMPLATE_FIX = "Set data.chat_template=plain, or name a file with another template."
-THINKING_PART = "a content part"  # in place of a key, for templates that want reasoning as one
+THINKING_PART = "a content part"  # stands for a key if reasoning goes into a content part
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", THINKING_PART)
 _SWITCH_NAME = re.compile(r"(?<![\w.'\"<|/])\w*(?:think|reason)\w*", re.ASCII)
 
 
-def placeholder(label: object) -> str:
-    """Return a text that no template writes by itself, and that none trims or escapes."""
-    return f"zq{label}zq"
-
-
-QUESTION, ANSWER, THOUGHT, TOOL = map(placeholder, ("question", "answer", "thought", "tool"))
-USER: Message = {"role": "user", "content": QUESTION}
-ASSISTANT: Message = {"role": "assistant", "content": ANSWER}
-
-
-def probe_calls(count: int, label: object = "") -> list[dict[str, Any]]:
-    """Return tool calls whose names and arguments are placeholders."""
-    return [
-        {
-            "id": f"call{index:05}",  # some templates insist on nine characters
-            "type": "function",
-            "function": {
-                "name": placeholder(f"{label}call{index}"),
-                "arguments": {"key": placeholder(f"{label}value{index}")},
-            },
-        }
-        for index in range(count)
-    ]
-
-
 class Options(NamedTuple):
-    """What a template takes beside the messages."""
+    """The inputs of a chat template beside the messages."""
 
-    tools: Tools = None
+    tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = {}
 
 
-CALLER: Message = {"role": "assistant", "content": "", "tool_calls": probe_calls(1)}
-_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "a key"}}}
-_FUNCTION = {"name": TOOL, "description": "a tool", "parameters": _SCHEMA | {"required": ["key"]}}
-WITH_TOOLS = Options([{"type": "function", "function": _FUNCTION}])
-
-
 class Dialect(NamedTuple):
-    """How a template wants its messages converted."""
+    """The form in which one chat template expects its messages."""
 
-    content_parts: bool = False
-    json_arguments: bool = False
-    null_content: bool = False  # of a message that only calls tools
-    reasoning_key: str | None = None
-    merges_reasoning: bool = False  # reasoning and text have one place there, and not both
+    content_parts: bool = False  # content is a list of typed parts, and not a string
+    json_arguments: bool = False  # a call's arguments are JSON text, and not an object
+    null_content: bool = False  # None in place of the empty content beside a tool call
+    reasoning_key: str | None = None  # None if the template reads no reasoning
+    merges_reasoning: bool = False  # before a tool call, reasoning and content share one slot
 
     def convert(self, message: Message) -> Message:
         if len(message) == 2 and not self.content_parts:
             return message
         converted = dict(message)
         if self.merges_reasoning and {"tool_calls", REASONING} <= message.keys():
-            converted[REASONING] = "\n\n".join(
-                filter(None, (message[REASONING], message["content"]))
-            )
-            converted["content"] = ""
+            merged = "\n\n".join(filter(None, (message[REASONING], message["content"])))
+            converted |= {REASONING: merged, "content": ""}
         content = converted["content"]
         parts = [{"type": "text", "text": content}]
         if self.content_parts:
@@ -107,20 +68,17 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 class Renderer:
-    """Gives what `apply_chat_template` gives, without its set-up for each call.
+    """Renders as `apply_chat_template` does, without its overhead on each call.
 
-    `date` is the day that a template sees when it calls `strftime_now`. None leaves it the clock.
+    `today` is the date that the template's `strftime_now` sees. With None, it sees the clock.
     """
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        source: TemplateSource,
-        date: datetime.date | None = None,
+        self, tokenizer: PreTrainedTokenizerBase, source: TemplateSource, today: date | None = None
     ) -> None:
         self._sources = source if isinstance(source, dict) else {"default": source}
         self.text = "\n".join(self._sources.values())
-        self.clock = {"strftime_now": date.strftime} if date else {}
+        self.clock = {"strftime_now": today.strftime} if today else {}
         self._variables = tokenizer.special_tokens_map | self.clock
 
     def render(
@@ -130,7 +88,6 @@ class Renderer:
         generation_prompt: bool = False,
         dialect: Dialect | None = None,
     ) -> str:
-        """With `generation_prompt`, the text ends in the generation prompt."""
         name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
         converted = list(map((dialect or self.dialect).convert, messages))
         try:
@@ -147,7 +104,7 @@ class Renderer:
             ) from None
 
     def probe(self, *args: Any, **kwargs: Any) -> str:
-        """As `render`, but a conversation that the template refuses gives an empty text."""
+        """Call `render`, but return "" if the template refuses the conversation."""
         try:
             return self.render(*args, **kwargs)
         except BadRecord:
@@ -158,17 +115,17 @@ class Renderer:
 
     @cached_property
     def thinking_variants(self) -> list[dict[str, bool]]:
-        """No variables, and then each setting of a name that might turn thinking on or off."""
+        """Template variables to try: none, then each likely thinking switch on, then each off."""
         names = dict.fromkeys(_SWITCH_NAME.findall(self.text))
         return [{}, *({name: value} for value, name in product((True, False), names))]
 
     @cached_property
     def dialect(self) -> Dialect:
-        """The first spelling of each part that the template shows in its rendering."""
+        """The first form of content, tool calls and reasoning that shows in a rendered probe."""
         dialect = self._content_dialect()
         for json_arguments, null_content in product((False, True), repeat=2):
             candidate = dialect._replace(json_arguments=json_arguments, null_content=null_content)
-            if placeholder("value0") in self.probe([USER, CALLER], WITH_TOOLS, dialect=candidate):
+            if ARGUMENT in self.probe_call({}, candidate):
                 dialect = candidate
                 break
         # Some templates show reasoning only beside a tool call, or only with thinking on.
@@ -176,25 +133,24 @@ class Renderer:
             candidate = dialect._replace(reasoning_key=key)
             if self.reads("thinking" if key == THINKING_PART else key):
                 rendering = self.probe_reasoning(candidate)
-                if rendering and "'type': 'thinking'" not in rendering:  # a list printed whole
+                if rendering and "'type': 'thinking'" not in rendering:  # str() of the parts
                     return candidate._replace(merges_reasoning=self._shares_slot(candidate))
         return dialect
 
     def _shares_slot(self, dialect: Dialect) -> bool:
-        """Return True if text and reasoning before a call look alike, and exclude each other."""
-        text, reasoning, both = (
-            self.probe([USER, CALLER | fields], WITH_TOOLS, dialect=dialect)
-            for fields in (
-                {"content": THOUGHT},
-                {REASONING: THOUGHT},
-                {"content": ANSWER, REASONING: THOUGHT},
-            )
-        )
+        """Return True if content and reasoning before a call render alike, and never together."""
+        text = self.probe_call({"content": THOUGHT}, dialect)
+        reasoning = self.probe_call({REASONING: THOUGHT}, dialect)
+        both = self.probe_call({"content": ANSWER, REASONING: THOUGHT}, dialect)
         return THOUGHT in text and text == reasoning and not (ANSWER in both and THOUGHT in both)
+
+    def probe_call(self, fields: Message, dialect: Dialect | None = None) -> str:
+        """Render a probe that ends in a tool call, with `fields` added to that message."""
+        return self.probe([USER, CALLER | fields], Options(TOOLS), dialect=dialect)
 
     def probe_reasoning(self, dialect: Dialect | None = None) -> str:
         """Return the rendering of a probe whose reasoning shows, or "" if it never does."""
-        answers = (ASSISTANT, None), (CALLER, WITH_TOOLS.tools)
+        answers = (ASSISTANT, None), (CALLER, TOOLS)
         for variables, (answer, tools) in product(self.thinking_variants, answers):
             messages = [USER, answer | {REASONING: THOUGHT}]
             rendering = self.probe(messages, Options(tools, variables), dialect=dialect)
@@ -207,7 +163,7 @@ class Renderer:
         for dialect in (plain, in_parts):
             if ANSWER in self.probe([USER, ASSISTANT], dialect=dialect):
                 return dialect
-        # A template that fails on everything is no fault of a record.
+        # A template that fails on every conversation is the config's fault, and not a record's.
         try:
             self.render([USER, ASSISTANT], dialect=plain)
         except BadRecord as fault:

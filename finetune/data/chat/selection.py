@@ -30,7 +30,7 @@ _CHOICES = "Give auto, plain, chatml, a file that holds a Jinja template, or a m
 class ChosenTemplate(NamedTuple):
     source: TemplateSource
     name: str  # for the log
-    tokens: Mapping[str, bool] = {}  # that it needs as single tokens, and whether each is special
+    tokens: Mapping[str, bool] = {}  # the tokens that it needs, each with whether it is special
 
 
 def is_template_path(setting: str) -> bool:
@@ -62,7 +62,7 @@ def with_defaults(source: TemplateSource, variables: Mapping[str, Any]) -> Templ
 
 
 def _to_jinja(value: Any) -> str:
-    """Spell a JSON value in Jinja."""
+    """Write a JSON value as a Jinja literal."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{_to_jinja(k)}: {_to_jinja(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):
@@ -80,7 +80,7 @@ def _find(tokenizer: PreTrainedTokenizerBase, setting: str) -> ChosenTemplate:
             return ChosenTemplate(_bundled("chatml", tokenizer), "ChatML", _CHATML_TOKENS)
         return _from_model(setting)
     path = os.path.expanduser(setting)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112  (Path's own raises for too long a name)
+    if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for too long a name)
         return _from_model(path)
     try:
         return ChosenTemplate(read_text(Path(path), MAX_BYTES), f"the template in {setting}")
@@ -94,6 +94,7 @@ def _bundled(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _from_model(name: str) -> ChosenTemplate:
+    """Take another model's chat template, along with the added tokens that it uses."""
     try:
         donor = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the Hub and tokenizers share no base class

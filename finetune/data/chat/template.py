@@ -1,12 +1,12 @@
-"""Split a conversation into examples, in which each answer follows the prompt of inference.
+"""Split a conversation into examples in which each answer follows its inference-time prompt.
 
-The answers share one example, the rendering of the whole conversation, wherever that rendering
-holds both an answer's prompt and all of the answer. Any other answer gets an example of its own.
+Answers share one example, the rendering of the whole conversation, wherever that rendering
+contains both an answer's prompt and all of the answer. Any other answer gets its own example.
 """
 
-import datetime
 import json
 import re
+from datetime import date
 from functools import cached_property, lru_cache
 
 from transformers import PreTrainedTokenizerBase
@@ -14,16 +14,17 @@ from transformers import PreTrainedTokenizerBase
 from finetune.data.chat.answers import AnswerRenderer
 from finetune.data.chat.coverage import CoverageCheck
 from finetune.data.chat.markers import Markers
-from finetune.data.chat.render import Options, Renderer, TemplateSource, placeholder
+from finetune.data.chat.probes import placeholder
+from finetune.data.chat.render import Options, Renderer, TemplateSource
 from finetune.data.findings import Finding
 from finetune.data.formats.messages import Message
 from finetune.data.formats.records import Chat
 from finetune.data.tokenizer import BREAK, any_of
 from finetune.utils.errors import BadRecord
 
-TextSpans = list[str]  # untrained and trained text by turns, starting with untrained
+TextSpans = list[str]  # one example's text: untrained and trained spans alternate, in that order
 
-# The texts that a template looks for in a message, as in `'/no_think' in content`.
+# Matches the strings that a template searches a message for, as in `'/no_think' in content`.
 _SUBSTRING_TEST = re.compile(
     r"""(['"])([^'"\n]{3,40})\1\s+(?:not\s+)?in\b|\.(?:\w+swith|r?split|r?find)\(\s*(['"])(.{3,40}?)\3"""
 )
@@ -32,12 +33,9 @@ _NUMBERED = re.compile(placeholder(r"(\d+)"))
 
 class ChatTemplate:
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        source: TemplateSource,
-        date: datetime.date | None = None,
+        self, tokenizer: PreTrainedTokenizerBase, source: TemplateSource, today: date | None = None
     ) -> None:
-        self.renderer = Renderer(tokenizer, source, date)
+        self.renderer = Renderer(tokenizer, source, today)
         self.markers = Markers(tokenizer, self.renderer)
         self.answers = AnswerRenderer(self.renderer, self.markers)
         self._skeleton = lru_cache(maxsize=1024)(self._make_skeleton)
@@ -48,7 +46,7 @@ class ChatTemplate:
         return self.markers.stop_tokens
 
     def prompt(self, messages: list[Message]) -> str:
-        """Return the text that the answer to `messages` follows, with turn markers escaped."""
+        """Render `messages` with the generation prompt, and with their turn markers escaped."""
         self._coverage.require_complete(messages, (len(messages),), Options())
         return self.renderer.render(self.markers.escape(messages, []), generation_prompt=True)
 
@@ -69,7 +67,7 @@ class ChatTemplate:
         if not escaped:
             return examples
         findings += (Finding("marker_as_text", marker) for marker in escaped)
-        spelled_out = ascii(BREAK)[1:-1]  # by a template that writes JSON in ASCII
+        spelled_out = ascii(BREAK)[1:-1]  # as a template that writes ASCII JSON escapes it
         return [[span.replace(spelled_out, BREAK) for span in spans] for spans in examples]
 
     def _split(
@@ -79,31 +77,31 @@ class ChatTemplate:
         options: Options,
         findings: list[Finding],
     ) -> list[TextSpans]:
-        final = self.renderer.render(messages, options)
+        whole = self.renderer.render(messages, options)
         shared: TextSpans = []
-        examples, done = [], 0
+        examples, consumed = [], 0
         for turn in turns:
             prompt = self.renderer.render(messages[:turn], options, generation_prompt=True)
             text, stop = self.answers.complete(messages[: turn + 1], prompt, options, findings)
             stop = stop or self.markers.ending(messages[turn], turn == len(messages) - 1)
-            if len(prompt) >= done and final.startswith(prompt):
-                in_final, final_stop = self.markers.cut_at_stop(final[len(prompt) :])
-                if self.answers.is_same(prompt, in_final, text):
-                    shared += final[done : len(prompt)], in_final + (final_stop or stop)
-                    done = len(prompt) + len(shared[-1]) if final_stop else len(final)
+            if len(prompt) >= consumed and whole.startswith(prompt):
+                rendered, rendered_stop = self.markers.cut_at_stop(whole[len(prompt) :])
+                if self.answers.is_same(prompt, rendered, text):
+                    shared += whole[consumed : len(prompt)], rendered + (rendered_stop or stop)
+                    consumed = len(prompt) + len(shared[-1]) if rendered_stop else len(whole)
                     continue
             examples.append([prompt, text + stop])
         if shared:
-            examples.append([*shared, final[done:]] if final[done:] else shared)
+            examples.append([*shared, whole[consumed:]] if whole[consumed:] else shared)
         return examples
 
     def _split_fast(
         self, messages: list[Message], turns: tuple[int, ...], options: Options
     ) -> list[TextSpans] | None:
-        """Split a conversation of plain texts with one rendering, in place of two a turn.
+        """Split a text-only conversation with one rendering instead of two a turn, or return None.
 
-        Templates put the same text around any content in which they find nothing to act on. So
-        the examples are those of a probe with these roles, if the renderings agree.
+        A template puts the same text around any content that triggers none of its rules. So the
+        examples of a probe with the same roles serve as a skeleton, if the two renderings agree.
         """
         contents = [message["content"] for message in messages]
         if not all(contents) or self._triggers.search("\n".join(contents)):
@@ -113,17 +111,17 @@ class ChatTemplate:
         if not (skeleton := self._skeleton(roles, turns, variables)):
             return None
         whole, examples = skeleton
-        final = self.renderer.render(messages, options)
-        if whole.format(*contents) != final:
+        rendering = self.renderer.render(messages, options)
+        if whole.format(*contents) != rendering:
             contents = list(map(str.strip, contents))
-            if whole.format(*contents) != final:
+            if whole.format(*contents) != rendering:
                 return None
         return [[span.format(*contents) for span in spans] for spans in examples]
 
     def _make_skeleton(
         self, roles: tuple[str, ...], turns: tuple[int, ...], variables: str
     ) -> tuple[str, list[TextSpans]] | None:
-        """Return the rendering and the examples of any such conversation, as format strings."""
+        """Return the rendering and the examples of a probe with these roles, as format strings."""
 
         def as_format(text: str) -> str:
             return _NUMBERED.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
@@ -137,11 +135,12 @@ class ChatTemplate:
         except BadRecord:
             return None
         if len(set(_NUMBERED.findall(whole))) < len(roles):
-            return None  # the rendering could not vouch for a text that it lacks
+            return None  # a content that is not rendered could not be compared
         return as_format(whole), [list(map(as_format, spans)) for spans in examples]
 
     @cached_property
     def _triggers(self) -> re.Pattern[str]:
+        """A pattern for the content that the template, or the escaping, may treat specially."""
         searched = [match[2] or match[4] for match in _SUBSTRING_TEST.finditer(self.renderer.text)]
         tags = [block.open_tag, block.close_tag] if (block := self.answers.block) else []
         return re.compile(

@@ -1,1 +1,4 @@
-"""Turn a record into a prompt with its completion, or into a conversation."""
+"""Turn a record into a prompt with its completion, or into a conversation.
+
+`records` has one function for each `data.format`. `messages` normalizes chat messages.
+"""

@@ -1,7 +1,7 @@
-"""OpenAI's, Anthropic's and ShareGPT's messages, in one form.
+"""Normalize OpenAI's, Anthropic's and ShareGPT's messages.
 
-That form has `role` and `content`, a string, and may have `reasoning`, `tool_calls`, `name` and
-`tool_call_id`.
+A `Message` has `role` and `content`, a string, and may have `reasoning`, `tool_calls`, `name` and
+`tool_call_id`. So `len(message) == 2` means that a message is plain text.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ _CALL_KEYS, _PASSTHROUGH_KEYS = ("tool_calls", "function_call"), ("name", "tool_
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "think")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "think")
-# How trainers say whether a message is trained, each with the value that means yes.
+# The keys with which other trainers mask a message, each with the value that means it is trained.
 _LOSS_FLAGS = {
     **dict.fromkeys(("weight", "loss", "loss_mask", "step_loss_mask", "loss_weight"), True),
     **dict.fromkeys(("loss_scale", "has_loss", "train", "training", "trainable", "learn"), True),
@@ -47,18 +47,13 @@ _LOSS_FLAGS = {
 
 
 class MessageReader:
-    """Reads lists of messages. What it does not honour, it adds to `findings`."""
+    """Normalizes lists of messages, and adds whatever it has to ignore to `findings`."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
 
-    def read(
-        self, value: Any, column: str, num_prompt: int = 0
-    ) -> tuple[list[Message], list[bool]]:
-        """Return the messages, and whether each is an answer to train on.
-
-        The first `given` of them are a prompt, and are not trained whatever their role.
-        """
+    def read(self, value: Any, column: str, in_prompt: int = 0) -> tuple[list[Message], list[bool]]:
+        """Return the messages, and whether each is trained. The first `in_prompt` never are."""
         items = as_list(value, column)
         if len(items) > MAX_MESSAGES:
             raise BadRecord(f"more messages than the limit of {MAX_MESSAGES:,}. Split the record.")
@@ -72,13 +67,13 @@ class MessageReader:
                 *results, message = self._messages(item)
                 messages += *results, message
                 trained += [False] * len(results)
-                trained.append(self._is_trained(item, message) and number > num_prompt)
+                trained.append(self._is_trained(item, message) and number > in_prompt)
             except BadRecord as fault:
                 raise BadRecord(f"message {number}: {fault}") from None
         return messages, trained
 
     def _messages(self, item: dict[str, Any]) -> list[Message]:
-        """Return the message, after any tool results that it holds as parts."""
+        """Normalize one message. Tool results among its parts become messages before it."""
         alias = as_text(required(item, _ROLE_KEYS, "key"), "role")
         if not (role := _ROLES.get(alias) or _ROLES.get(normal_name(alias))):
             raise BadRecord(f"unknown role {alias[:60]!r}. Use system, user, assistant or tool.")
@@ -143,7 +138,7 @@ class MessageReader:
             ):
                 self.findings.append(Finding("unknown_key", key))
         parts = _content(item)
-        for part in parts if isinstance(parts, list) else ():  # only whole answers can be masked
+        for part in parts if isinstance(parts, list) else ():  # a part cannot be masked alone
             flags = _LOSS_FLAGS.keys() & part.keys() if isinstance(part, dict) else ()
             self.findings += (
                 Finding("unknown_key", f"content[].{f}") for f in flags if _has_value(part[f])
@@ -151,7 +146,7 @@ class MessageReader:
 
 
 def _has_value(value: Any) -> bool:
-    """A table gives every message all keys, with null or NaN for those that it lacked."""
+    """Return False for an empty value, or the null or NaN with which tables fill absent keys."""
     return value is not None and value == value and value not in ("", [], {})
 
 
@@ -164,7 +159,7 @@ def _content(item: dict[str, Any]) -> Any:
 
 
 def _loss_flags(item: dict[str, Any], strict: bool) -> list[bool]:
-    """Return what each of the message's flags says about training it."""
+    """Return, for each of the message's loss flags, whether it asks for training."""
     flags = []
     for key, value in item.items():
         if (means_yes := _LOSS_FLAGS.get(normal_name(key))) is not None and _has_value(value):
@@ -211,7 +206,7 @@ def _tool_result_text(content: Any) -> str:
 
 
 def _reasoning_text(value: Any) -> str:
-    """Reasoning is a text, a list of steps, or an object around either."""
+    """Flatten reasoning, which is a text, a list of steps, or an object around either."""
     if isinstance(value, list):
         return "\n\n".join(map(_reasoning_text, value))
     if isinstance(value, dict):
@@ -223,7 +218,7 @@ def _reasoning_text(value: Any) -> str:
 
 
 def _read_tool_call(value: Any) -> dict[str, Any]:
-    """Templates take the arguments as an object, where OpenAI's format has a string."""
+    """Normalize a tool call to OpenAI's form, but with its arguments as an object."""
     call = as_object(value, "tool_calls")
     function = as_object(call.get("function") or call, "function")
     name = as_text(required(function, ("name",), "key"), "name")

@@ -1,4 +1,7 @@
-"""Turn a record into what it teaches: a prompt with its completion, or a conversation."""
+"""Turn a record into samples, each a prompt with its completion or a conversation.
+
+The columns that a record's layout does not read are searched for labels and for unused text.
+"""
 
 import json
 import re
@@ -25,7 +28,18 @@ from finetune.data.io.layouts import Layout, Names, find_name, normal_name
 from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE
 from finetune.utils.errors import BadRecord
 
-Cells = dict[str, Any]
+Cells = dict[str, Any]  # one record, by column name
+
+_LABELS = ("label", "kto_tag")
+_BAD_LABELS = ("no", "bad", "wrong", "incorrect", "rejected", "undesirable", "-1")
+# If one of these columns goes unused, any value in it gets a warning. In others, only prose does.
+_MEANINGFUL_COLUMNS = {
+    *(*layouts.SYSTEM, *layouts.ALPACA_INPUT, *layouts.HISTORY, *layouts.TOOLS),
+    *(*layouts.VARIABLES, "instruction", "passage", "choices", "options", "reasoning"),
+    *("weight", "loss", "loss_mask"),
+}
+# Three words, or a phrase in a script that has no spaces (Thai, kana and Han).
+_PROSE = re.compile(r"[^\W\d_]\S*+\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{6}")
 
 
 class Completion(NamedTuple):
@@ -35,13 +49,13 @@ class Completion(NamedTuple):
 
 class Chat(NamedTuple):
     messages: list[Message]
-    trained: list[bool]  # for each message
+    trained: list[bool]  # whether each message is trained
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = {}  # for the chat template
 
     @property
     def trained_turns(self) -> tuple[int, ...]:
-        """The indices of the answers to train. One that opens the conversation has no prompt."""
+        """The indices of the messages to train. The first never is, as it has no prompt."""
         return tuple(index for index, trained in enumerate(self.trained) if trained and index)
 
 
@@ -76,10 +90,9 @@ def _text(record: Cells, layout: Layout, _: MessageReader) -> list[Sample]:
 
 
 def _completion(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
-    is_preference_chat = layout.answer.casefold() in layouts.PAIR and _is_message_list(
-        optional(record, (layout.answer,))
-    )
-    if is_preference_chat or _is_message_list(required(record, layout.prompt[:1])):
+    is_pair_side = layout.answer.casefold() in layouts.PAIR
+    answer_is_chat = is_pair_side and _is_message_list(optional(record, (layout.answer,)))
+    if answer_is_chat or _is_message_list(required(record, layout.prompt[:1])):
         return _chat(record, layout, reader)
     return [Completion(_prompt(record, layout), _cell(record, layout.answer))]
 
@@ -99,7 +112,7 @@ def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample
             raise BadRecord("'history' must hold pairs of a question and its answer. Mend it.")
         history += _exchange(*(as_text(text, "history") for text in pair))
     instances = [record]
-    answer_columns: layouts.Names = (layout.answer,)
+    answer_columns: Names = (layout.answer,)
     if layout.answer == layouts.INSTANCES:
         items = as_list(required(record, answer_columns), layout.answer)
         instances = [as_object(item, layout.answer) for item in items]
@@ -108,7 +121,7 @@ def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample
     shared_size = len(instruction) + sum(len(turn["content"]) for turn in history)
     if len(instances) * shared_size > MAX_CHARACTERS:
         raise BadRecord(f"with its instruction before each instance, {TOO_LARGE}")
-    prompt_columns = set(map(layouts.normal_name, layout.prompt))
+    prompt_columns = set(map(normal_name, layout.prompt))
     inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in prompt_columns]
     samples: list[Sample] = []
     for instance in instances:
@@ -126,13 +139,13 @@ def _chat(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     prompt = required(record, layout.prompt[:1])
     if not _is_message_list(prompt):
         prompt = [{"role": "user", "content": _prompt(record, layout)}]
-    if isinstance(answer, dict):  # ShareGPT gives each side of a pair as one message
+    if isinstance(answer, dict):  # ShareGPT gives each side of a preference pair as one message
         answer = [answer]
     elif not _is_message_list(answer):
         answer = [{"role": "assistant", "content": as_text(answer, layout.answer)}]
     elif answer[: len(prompt)] == prompt and layout.answer.casefold() in layouts.PAIR:
-        answer = answer[len(prompt) :]  # a side of a pair often repeats the prompt
-    messages, trained = reader.read([*prompt, *answer], layout.answer, num_prompt=len(prompt))
+        answer = answer[len(prompt) :]  # `chosen` often repeats the prompt
+    messages, trained = reader.read([*prompt, *answer], layout.answer, in_prompt=len(prompt))
     return [_conversation(record, layout, messages, trained)]
 
 
@@ -175,6 +188,7 @@ def _variables(record: Cells) -> dict[str, Any]:
         raise BadRecord(f"{layouts.VARIABLES[0]!r} must hold {error}. Remove it.") from None
 
 
+# Each format's function, from a record to its samples.
 FORMATS: dict[str, Callable[[Cells, Layout, MessageReader], list[Sample]]] = {
     "text": _text,
     "completion": _completion,
@@ -183,39 +197,20 @@ FORMATS: dict[str, Callable[[Cells, Layout, MessageReader], list[Sample]]] = {
 }
 
 
-_LABELS = ("label", "kto_tag")
-_BAD_LABELS = (
-    "no",
-    "bad",
-    "wrong",
-    "incorrect",
-    "rejected",
-    "undesirable",
-    "-1",
-)  # or a class
-# Columns that are likely to bear on what is trained, however short their values are.
-_MEANINGFUL_COLUMNS = {
-    *(*layouts.SYSTEM, *layouts.ALPACA_INPUT, *layouts.HISTORY, *layouts.TOOLS),
-    *(*layouts.VARIABLES, "instruction", "passage", "choices", "options", "reasoning"),
-    *("weight", "loss", "loss_mask"),
-}
-# Three words, or a phrase in a script that has no spaces (Thai, kana and Han).
-_PROSE = re.compile(r"[^\W\d_]\S*+\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{6}")
-
-
 @lru_cache(maxsize=4096)
 def unused_columns(layout: Layout, columns: Columns, names: Names) -> Names:
     used = {*layout.columns, *map(normal_name, columns.ignore or ())}
     return tuple(name for name in names if normal_name(name) not in used)
 
 
-def ignores_preference_pair(record: dict[str, Any], unused: Names) -> bool:
+def ignores_preference_pair(record: Cells, unused: Names) -> bool:
     """Return True if the layout leaves out both sides of a preference pair."""
     sides = (find_name(unused, (side,)) for side in layouts.PAIR)
     return len(unused) > 1 and all(name and record[name] for name in sides)
 
 
-def find_unused_text(record: dict[str, Any], unused: Names) -> list[Finding]:
+def find_unused_text(record: Cells, unused: Names) -> list[Finding]:
+    """Return a finding for each unused column that seems to matter for training."""
     findings = []
     if ignores_preference_pair(record, unused):
         findings.append(Finding("preference_pair"))
@@ -236,11 +231,11 @@ def _contains_text(value: Any, any_value: bool) -> bool:
     return any_value and value is not None and value == value
 
 
-def read_label(record: dict[str, Any], layout: Layout, columns: Columns, unused: Names) -> str:
+def read_label(record: Cells, layout: Layout, columns: Columns, unused: Names) -> str:
     """Say what the record's label calls its answer: "good", "bad", "zero", "other" or "".
 
-    A 0 may be a verdict or the number of a class, which only the source's other labels can tell.
-    A column that `data.columns.label` names is always a verdict.
+    A 0 may mean a bad answer or class 0, which only the source's other labels can tell apart.
+    A column that `data.columns.label` names always means good or bad.
     """
     if columns.label:
         if (flag := as_flag(optional(record, (columns.label,)))) is None:

@@ -1,1 +1,5 @@
-"""Fit examples to the sequence length, pack them into rows, and sample each step's rows."""
+"""Turn tokenized sequences into the rows of each step.
+
+`fit` splits, truncates or drops what is too long. `corpus` holds out, mixes and shuffles examples,
+and has `pack` group them into rows. `sampler` chooses each step's rows.
+"""

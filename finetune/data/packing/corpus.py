@@ -1,4 +1,4 @@
-"""From examples to the rows that a run trains and evaluates on."""
+"""Build a run's train and eval rows: hold out, mix the sources by weight, shuffle and pack."""
 
 import logging
 import math
@@ -19,6 +19,9 @@ from finetune.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
+MAX_GROWTH = 100  # the factor by which the sources' weights may lengthen an epoch
+_FINGERPRINT_TOKENS = 8
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -28,7 +31,7 @@ class Corpus:
     overlap: int = 0  # held-out examples that are training examples too
 
     def shape(self, batch_size: int) -> BatchShape:
-        """The smallest shape of `rows` rows that any batch of this data fits into."""
+        """Return the smallest shape of `batch_size` rows that fits any micro-batch of this data."""
         splits = [rows for rows in (self.train, self.eval) if rows]
         longest_row = max(int(rows.lengths.max()) for rows in splits)
         return BatchShape(
@@ -40,7 +43,7 @@ class Corpus:
 
     @cached_property
     def digest(self) -> str:
-        """Of every token and label, in its row. Checkpoints store it, so it must stay as it is."""
+        """A hash of every row's tokens and labels. Checkpoints store it, so it must not change."""
         hasher = xxhash.xxh3_128()
         for rows in (self.train, self.eval):
             hasher.update(np.array([len(rows), *rows.sizes], "<i8").data)
@@ -52,7 +55,7 @@ class Corpus:
 
 
 def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> Corpus:
-    """Split off an eval set unless there is one, then mix_sources, shuffle and pack."""
+    """Build the rows. If `held_out` is None, the eval set is split off from `train`."""
     data, rng = config.data, np.random.default_rng(config.train.seed)
     if held_out is None:
         train, held_out = hold_out(train, data.eval_fraction, rng)
@@ -79,10 +82,6 @@ def _make_rows(examples: Examples, config: DataConfig) -> Rows:
     return Rows(examples.take(np.asarray(order)), np.asarray(sizes))
 
 
-MAX_GROWTH = 100  # of an epoch, through weights
-_FINGERPRINT_TOKENS = 8
-
-
 def hold_out(
     examples: Examples, fraction: float, rng: np.random.Generator
 ) -> tuple[Examples, Examples]:
@@ -98,7 +97,7 @@ def hold_out(
 def mix_sources(
     examples: Examples, sources: Sequence[Source], rng: np.random.Generator
 ) -> Examples:
-    """Repeat sources until each has its weight's share of the tokens. Nothing is left out."""
+    """Repeat sources until each has its weight's share of the tokens. No example is left out."""
     if not sources[0].weight:
         return examples
     members = [np.flatnonzero(examples.places["source"] == index) for index in range(len(sources))]
@@ -127,7 +126,7 @@ def mix_sources(
 
 
 def count_overlap(train: Examples, held_out: Examples) -> int:
-    """How many held-out examples are also training examples, token for token."""
+    """Count the held-out examples that are also training examples, token for token."""
     if not len(held_out):
         return 0
     train_keys, eval_keys = _fingerprints(train), _fingerprints(held_out)
@@ -142,7 +141,7 @@ def count_overlap(train: Examples, held_out: Examples) -> int:
 
 
 def _fingerprints(examples: Examples) -> NDArray[np.int64]:
-    """Equal for equal examples, and seldom for others: their length and a few of their tokens."""
+    """Hash each example's length and a few of its tokens, as a cheap test for equality."""
     fingerprints = examples.lengths.astype(np.int64)
     for source, store in enumerate(examples.stores):
         in_source = examples.places["source"] == source

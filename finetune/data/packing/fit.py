@@ -1,4 +1,4 @@
-"""Fit tokenized records into rows of `data.max_length` tokens, and count what that changes."""
+"""Fit sequences to `data.max_length`: split texts, truncate prompts from the left, or drop them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,40 +7,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.config.schema import DataConfig
-from finetune.data.examples import PLACES
+from finetune.data.examples import PLACES, trained_spans
 from finetune.data.io.files import File
 from finetune.data.tokenize.cache import TokenizedSource
 from finetune.data.tokenize.encode import Kind
 from finetune.utils.errors import InputError
 
-MAX_ORIGINS = 5
+MAX_ORIGINS = 5  # records named, by file and line, for each kind of change
 
 
 @dataclass
 class Tally:
-    """What became of a source's records."""
+    """Counts of what became of a source's records. The fields' names are JSON keys."""
 
     records: int = 0
-    split: int = 0
-    cut: int = 0
-    cut_answers: int = 0  # earlier answers of a conversation that went with the cut
+    split: int = 0  # texts split into several examples
+    cut: int = 0  # prompts truncated from the left
+    cut_answers: int = 0  # answers that a truncated conversation lost
     dropped_overlong: int = 0
     dropped_empty: int = 0
-    dropped_bad: int = 0  # whose label calls the answer bad
+    dropped_bad: int = 0  # records whose label calls the answer bad
     skipped_broken: int = 0
-    turns_apart: int = 0
+    turns_apart: int = 0  # extra examples, for answers that could not share their conversation's
 
 
 @dataclass
-class FittedSource:
-    places: NDArray[np.void]
+class Fitted:
+    places: NDArray[np.void]  # [examples] of dtype PLACES
     tally: Tally
-    first: dict[str, list[str]] = field(default_factory=dict)  # origins, by the tally's names
+    first: dict[str, list[str]] = field(default_factory=dict)  # FILE:LINE, by field of Tally
 
 
 def fit(
     source: TokenizedSource, files: Sequence[File], config: DataConfig, bos: int | None
-) -> FittedSource:
+) -> Fitted:
     sequences, max_length = source.sequences, config.max_length
     lengths = sequences["length"]
     starts = np.cumsum(lengths) - lengths
@@ -58,7 +58,7 @@ def fit(
     adjusted = overlong & (config.overlong == "auto")
     split = adjusted & (sequences["kind"] == Kind.TEXT)
     cut = adjusted & ~split
-    # A single token trains nothing.
+    # How many examples each sequence gives. A single token has no target, and so gives none.
     pieces = np.where(split, -(-lengths // max_length), (lengths > 1) & (cut | ~overlong))
     tally = Tally(**source.metadata["counts"])
     cuts = []
@@ -74,18 +74,18 @@ def fit(
     places = np.zeros(len(offsets), PLACES)
     places["start"] = np.repeat(starts, pieces) + offsets
     places["length"] = np.minimum(np.repeat(lengths, pieces) - offsets, max_length)
-    places["bos_index"], places["num_untrained"] = -1, 1
+    places["bos"], places["untrained"] = -1, 1
     # A last piece of one token would lose the EOS, so it takes a token from the one before.
     lone = np.flatnonzero(places["length"] == 1)
     places["length"][lone - 1] -= 1
     places["start"][lone] -= 1
     places["length"][lone] = 2
-    for index, start, length, keeps_bos, num_untrained, lost_answers in cuts:
-        bos_index = starts[index] if keeps_bos else -1
-        places[firsts[index]] = (0, starts[index] + start, length, bos_index, num_untrained)
+    for index, start, length, keeps_bos, untrained, lost_answers in cuts:
+        bos_place = starts[index] if keeps_bos else -1
+        places[firsts[index]] = (0, starts[index] + start, length, bos_place, untrained)
         tally.cut_answers += lost_answers
 
-    fitted = FittedSource(places, tally)
+    fitted = Fitted(places, tally)
     changes = {"split": split, "cut": cut, "dropped_overlong": overlong & (pieces == 0)}
     for name, changed in changes.items():
         setattr(tally, name, int(changed.sum()))
@@ -97,13 +97,12 @@ def fit(
 def _truncation_window(
     signed: NDArray[np.int32], max_length: int, bos: int | None
 ) -> tuple[int, int, bool, int, int] | None:
-    """The window that ends with the last answer that fits behind some of its prompt.
+    """Find the window that ends with the last answer that fits after some of its prompt.
 
-    Returns its start and length, whether its first token gives way to the BOS, how many of its
-    leading tokens are not trained, and how many answers it loses.
+    Return its start and length, whether the BOS replaces its first token, how many of its leading
+    tokens are untrained, and how many answers it loses. Return None if no answer fits.
     """
-    edges = np.flatnonzero(np.diff(signed >= 0, prepend=False, append=False))
-    answers = edges.reshape(-1, 2)
+    answers = trained_spans(signed)
     keeps_bos = bos is not None and signed[0] == ~bos
     fitting = answers[answers[:, 1] - answers[:, 0] + keeps_bos < max_length]
     if not len(fitting):

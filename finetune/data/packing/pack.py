@@ -1,18 +1,18 @@
-"""Decide which examples share a row."""
+"""Sequence packing: decide which examples share a row."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-LOOKAHEAD = 1024
-# A row with more than this share free gives its last examples back, and tries combinations.
-MAX_PADDING = 0.01
-REFILL_REMOVED, REFILL_CANDIDATES = 8, 48
+LOOKAHEAD = 1024  # examples
+# A row with a larger share of padding than MAX_PADDING gives up its last REFILL_REMOVED examples,
+# and is refilled with the best subset of those and the next REFILL_CANDIDATES.
+MAX_PADDING, REFILL_REMOVED, REFILL_CANDIDATES = 0.01, 8, 48
 
 
 class _Lookahead:
-    """The next examples, in order and by length."""
+    """The next examples to pack, kept both in order and sorted by length."""
 
     def __init__(self) -> None:
         self.lengths: OrderedDict[int, int] = OrderedDict()
@@ -59,7 +59,7 @@ def pack(lengths: Iterable[int], capacity: int) -> Iterator[list[int]]:
 
 
 def _refill(row: list[tuple[int, int]], free: int, queue: _Lookahead) -> list[tuple[int, int]]:
-    """Replace the row's last examples with the subset of candidates that leaves the least free."""
+    """Replace the row's last examples with the subset of candidates that leaves least padding."""
     kept = max(len(row) - REFILL_REMOVED, 1)
     row, removed = row[:kept], row[kept:]
     if not removed:

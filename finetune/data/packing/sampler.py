@@ -1,4 +1,4 @@
-"""Which rows each optimizer step sees."""
+"""Choose the rows of each optimizer step."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from finetune.data.batch import Row
 
 
 class Sampler:
-    """A step's rows follow from its number, the seed and the batch size, and nothing else.
+    """Derives a step's rows from its number, the seed and the batch size, and nothing else.
 
-    Every row is seen once an epoch, so an epoch's last step may be short.
+    Every row is seen once an epoch, so an epoch's last step may have fewer rows.
     """
 
     def __init__(self, rows: Sequence[Row], config: TrainConfig) -> None:
@@ -22,12 +22,11 @@ class Sampler:
         self._order = np.arange(len(rows))
         self.steps_per_epoch = math.ceil(len(rows) / config.batch_size)
         # Rounded first, since 1.1 * 10 is a hair over 11.
-        self.steps = config.steps or max(
-            1, math.ceil(round(config.epochs * self.steps_per_epoch, 6))
-        )
+        steps = math.ceil(round(config.epochs * self.steps_per_epoch, 6))
+        self.steps = config.steps or max(1, steps)
 
     def rows(self, step: int) -> list[Row]:
-        """The rows of `step`, which counts from 1."""
+        """Return the global batch of `step`, which counts from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if self._config.shuffle and epoch != self._epoch:
             rng = np.random.default_rng([self._config.seed, epoch + 1])

@@ -22,46 +22,37 @@ DOCUMENT = Layout("text", (), "a whole file")
 
 
 class DocumentPart(NamedTuple):
-    """A part of a document, cut between two tokens."""
+    """A part of a text file, cut at a token boundary."""
 
-    context: str  # empty in the first
+    context: str  # the end of the previous part, or "" in the first part
     text: str
     last: bool
 
 
 class Item(NamedTuple):
-    file: int
+    file: int  # an index into the source's files
     line: int
     layout: Layout
-    content: dict[str, Any] | str | DocumentPart | BadRecord
+    content: dict[str, Any] | str | DocumentPart | BadRecord  # a string is unparsed JSON
 
 
 @dataclass
 class Chunk:
     items: list[Item] = field(default_factory=list)
     is_first: bool = False
-    position: int = 0  # the bytes of all files read so far
-    failure: InputError | None = None  # what ended the reading, after these items
+    position: int = 0  # bytes read so far, for the progress bar
+    failure: InputError | None = None  # the error that ended reading after these items
 
 
 class ChunkReader:
-    """Iterate once. `layouts` and `notes` then say how the files were read."""
+    """Yields a source's chunks, once. Afterwards `layouts` and `notes` say how it was read."""
 
     def __init__(
-        self,
-        files: Sequence[File],
-        detector: Detector,
-        config: DataConfig,
-        piece_encoder: PieceEncoder,
+        self, files: Sequence[File], detector: Detector, config: DataConfig, encoder: PieceEncoder
     ) -> None:
-        self.files, self.detector, self.config, self.piece_encoder = (
-            files,
-            detector,
-            config,
-            piece_encoder,
-        )
+        self.files, self.detector, self.config, self.encoder = files, detector, config, encoder
         self.layouts: dict[Layout, None] = {}
-        self.notes: list[tuple[int, str]] = []  # a file's index, and what to say of it
+        self.notes: list[tuple[int, str]] = []  # each a file's index, and a warning about it
 
     def __iter__(self) -> Iterator[Chunk]:
         chunk, size, bytes_done = Chunk(is_first=True), 0, 0
@@ -79,7 +70,7 @@ class ChunkReader:
                         chunk, size = Chunk(), 0
                 bytes_done += file.size
         except InputError as error:
-            chunk.failure = error  # an earlier record may be broken too, and comes first
+            chunk.failure = error  # not raised yet, as an earlier broken record is reported first
         chunk.position = bytes_done
         yield chunk
 
@@ -97,15 +88,15 @@ class ChunkReader:
                 yield Item(index, line, layout or DOCUMENT, content), size
                 continue
             text = rest + content.text
-            cut = len(text) if content.last else self.piece_encoder.last_token_boundary(text)
+            cut = len(text) if content.last else self.encoder.last_token_boundary(text)
             yield Item(index, line, DOCUMENT, DocumentPart(context, text[:cut], content.last)), size
-            context, rest = self.piece_encoder.context(text[:cut]), text[cut:]
+            context, rest = self.encoder.context(text[:cut]), text[cut:]
         self.notes += [(index, note) for note in reading.notes[: MAX_NOTES - len(self.notes)]]
 
     def _find_layout(
         self, records: Iterator[Record], reading: Reading
     ) -> tuple[Layout | None, list[Record]]:
-        """A file's first whole record decides for all. Returns the records that this took, too."""
+        """Detect a file's layout from its first valid record. Return the records read, too."""
         seen, first_error = [], None
         attempts = 1 if self.config.on_error == "stop" else MAX_LAYOUT_ATTEMPTS
         for record in islice(records, attempts):

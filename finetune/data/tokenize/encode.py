@@ -1,4 +1,4 @@
-"""What a worker does: from a chunk of records to tokens, with the trained ones marked."""
+"""Turn a chunk of records into tokens and their loss mask. This is the work of each worker."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -17,35 +17,19 @@ from finetune.data.chat.template import ChatTemplate, TextSpans
 from finetune.data.check import Specimen
 from finetune.data.examples import to_signed
 from finetune.data.findings import REASONING_LEFT_OUT, Finding, Findings
+from finetune.data.formats import records
 from finetune.data.formats.messages import REASONING, MessageReader
-from finetune.data.formats.records import (
-    FORMATS,
-    Cells,
-    Chat,
-    Completion,
-    Sample,
-    columns_of,
-    find_unused_text,
-    ignores_preference_pair,
-    read_label,
-    unused_columns,
-)
+from finetune.data.formats.records import FORMATS, Cells, Chat, Completion, Sample, columns_of
 from finetune.data.io import layouts
 from finetune.data.io.layouts import Detector
 from finetune.data.tokenize.chunks import Chunk, DocumentPart, Item
-from finetune.data.tokenizer import (
-    BREAK,
-    Piece,
-    PieceEncoder,
-    TextCodec,
-    leading_ids,
-    require_unicode,
-)
+from finetune.data.tokenizer import BREAK, Piece, PieceEncoder, TextCodec, require_unicode
 from finetune.utils.errors import BadRecord, InputError
 
-TokenSpans = list[list[int]]  # untrained and trained tokens by turns, starting with untrained
+TokenSpans = list[list[int]]  # one example: untrained and trained spans alternate, in that order
 
 FIRST_SPECIMENS = 32  # from a source's first chunk, which may be its only one
+# One entry for each tokenized sequence, before it is fitted to `data.max_length`.
 SEQUENCES = np.dtype([("length", "i8"), ("line", "i8"), ("file", "i4"), ("kind", "u1")])
 
 
@@ -53,22 +37,22 @@ class Kind(IntEnum):
     TEXT = 0
     COMPLETION = 1
     CHAT = 2
-    CONTINUED_TEXT = 3  # goes on with the sequence before it
+    CONTINUED_TEXT = 3  # a later part of a document, to be joined to the sequence before it
 
 
 class Draft(NamedTuple):
-    """A sample of a record, as the text of its examples."""
+    """A sample that is rendered to text, and not yet tokenized."""
 
     item: Item
     kind: Kind
     sample: Sample
     examples: list[list[Piece]]
-    findings: tuple[Finding, ...] = ()  # of its record
-    last: bool = True  # of its document
+    findings: tuple[Finding, ...] = ()  # those of the whole record
+    last: bool = True  # False if more of the document follows, so that it gets no EOS
 
     @property
     def variety(self) -> Hashable:
-        """Equal for samples that take the same path to their tokens."""
+        """A key that is equal for samples that take the same code path to their tokens."""
         traits: list[object] = [self.item.layout, len(self.examples) > 1]
         if isinstance(chat := self.sample, Chat):
             keys = {key for message in chat.messages if len(message) > 2 for key in message}
@@ -80,13 +64,13 @@ class Draft(NamedTuple):
 class EncodedChunk:
     position: int
     failure: InputError | None
-    tokens: NDArray[np.int32] = field(init=False)  # marked
+    tokens: NDArray[np.int32] = field(init=False)  # signed, see `examples.to_signed`
     sequences: NDArray[np.void] = field(init=False)
     counts: Counter[str] = field(default_factory=Counter)
     broken: list[tuple[int, int, str]] = field(default_factory=list)  # file, line, fault
     findings: Findings = field(default_factory=Findings)
-    labels: Findings = field(default_factory=Findings)  # of the kinds that `read_label` gives
-    specimens: list[Specimen] = field(default_factory=list)  # starting from this chunk's start
+    labels: Findings = field(default_factory=Findings)  # counts the results of `read_label`
+    specimens: list[Specimen] = field(default_factory=list)  # `start` counts from this chunk
 
 
 class ChunkEncoder:
@@ -102,16 +86,15 @@ class ChunkEncoder:
         self.piece_encoder, self.codec = PieceEncoder(tokenizer), TextCodec(tokenizer)
         self.template, self.detector, self.config = template, detector, config
         self.reader = self.reader_class()
-        self.bos_ids, self.eos = leading_ids(tokenizer), tokenizer.eos_token_id
+        self.bos_ids, self.eos = self.codec.bos_ids, tokenizer.eos_token_id
         self.expects_chat = bool(tokenizer.chat_template) and detector.format == "auto"
 
     def __call__(self, chunk: Chunk) -> EncodedChunk:
         result = EncodedChunk(chunk.position, chunk.failure)
         drafts = []
         for item in chunk.items:
-            result.counts["records"] += not (
-                isinstance(item.content, DocumentPart) and item.content.context
-            )
+            is_continued = isinstance(item.content, DocumentPart) and item.content.context
+            result.counts["records"] += not is_continued
             try:
                 drafts += self._render_record(item, result)
             except BadRecord as fault:
@@ -120,18 +103,14 @@ class ChunkEncoder:
                     drafts = []
                     break
 
-        pieces = [piece for d in drafts for example in d.examples for piece in example]
-        encoded = iter(self.piece_encoder.encode(pieces))
+        batch = [piece for d in drafts for example in d.examples for piece in example]
+        encoded = iter(self.piece_encoder.encode(batch))
         sequences, spans, trained, lengths = [], [], [], []
         for draft in drafts:
             to_spans = self._chat_spans if draft.kind == Kind.CHAT else self._completion_spans
-            examples = [
-                example
-                for example_pieces in draft.examples
-                for example in to_spans(
-                    draft, example_pieces, list(islice(encoded, len(example_pieces)))
-                )
-            ]
+            examples = []
+            for pieces in draft.examples:
+                examples += to_spans(draft, pieces, list(islice(encoded, len(pieces))))
             result.counts["turns_apart"] += len(examples) - 1
             lengths.append([sum(map(len, example)) for example in examples])
             for example, length in zip(examples, lengths[-1], strict=True):
@@ -168,36 +147,33 @@ class ChunkEncoder:
         samples = FORMATS[item.layout.format](record, item.layout, self.reader)
         if not self._check_unused_columns(item, record, samples, result):
             return []
-        results = [
-            self._render_completion(item, sample)
-            if isinstance(sample, Completion)
-            else self._render_chat(item, sample)
-            for sample in samples
-        ] or [None]
-        result.counts["dropped_empty"] += results.count(None)
+        drafts = [draft for sample in samples if (draft := self._render_sample(item, sample))]
+        result.counts["dropped_empty"] += max(len(samples), 1) - len(drafts)
         for finding in findings:
             result.findings.add(finding, item.file, item.line)
-        drafts = filter(None, results)
-        return [d._replace(findings=tuple(findings)) for d in drafts] if findings else list(drafts)
+        return [d._replace(findings=tuple(findings)) for d in drafts] if findings else drafts
 
     def _check_unused_columns(
         self, item: Item, record: Cells, samples: list[Sample], result: EncodedChunk
     ) -> bool:
-        """Look at the columns that the layout leaves out. False if they call the answer bad."""
+        """Note what the layout's unused columns hold. Return False if they label the answer bad."""
         columns, layout = self.detector.columns, item.layout
         chat = samples[0] if samples and isinstance(samples[0], Chat) else None
         if chat and layout.format == "completion":  # its prompt is a list of messages
             layout = layout._replace(format="chat")
-        if not (unused := unused_columns(layout, columns, tuple(record))) and not columns.label:
+        unused = records.unused_columns(layout, columns, tuple(record))
+        if not unused and not columns.label:
             return True
-        if label := read_label(record, layout, columns, unused):
+        if label := records.read_label(record, layout, columns, unused):
             result.labels.add(Finding(label), item.file, item.line)
-        if chat and not any(chat.trained[-1:]) and ignores_preference_pair(record, unused):
+        if chat and not any(chat.trained[-1:]) and records.ignores_preference_pair(record, unused):
             raise BadRecord(f"the answer to this conversation is {layouts.PREFERENCE_PAIR}")
-        self.reader.findings += find_unused_text(record, unused)
+        self.reader.findings += records.find_unused_text(record, unused)
         return label != "bad"
 
-    def _render_completion(self, item: Item, sample: Completion) -> Draft | None:
+    def _render_sample(self, item: Item, sample: Sample) -> Draft | None:
+        if isinstance(sample, Chat):
+            return self._render_chat(item, sample)
         prompt, completion = sample
         if not completion.strip():
             return None
@@ -217,9 +193,8 @@ class ChunkEncoder:
         elif self.config.reasoning == "drop":
             chat = chat._replace(messages=list(map(without_reasoning, chat.messages)))
         if not all(message["content"].strip() for message in chat.messages):
-            chat = chat._replace(
-                trained=[self._has_answer(chat, i) for i in range(len(chat.trained))]
-            )
+            has_answer = [self._has_answer(chat, turn) for turn in range(len(chat.trained))]
+            chat = chat._replace(trained=has_answer)
         if self.config.train_on == "last_answer" and any(chat.trained):
             last = max(index for index, trained in enumerate(chat.trained) if trained)
             chat = chat._replace(trained=[index == last for index in range(len(chat.trained))])
@@ -234,13 +209,10 @@ class ChunkEncoder:
         return Draft(item, Kind.CHAT, chat, list(map(self._with_context, examples)))
 
     def _has_answer(self, chat: Chat, turn: int) -> bool:
-        """Return whether the message is trained. One that only reasons is not, if that is lost."""
+        """Return whether a message is trained. A reasoning-only one is not if that is dropped."""
         message = chat.messages[turn]
-        if (
-            not (chat.trained[turn] and turn)
-            or message["content"].strip()
-            or "tool_calls" in message
-        ):
+        has_text = message["content"].strip() or "tool_calls" in message
+        if has_text or not (chat.trained[turn] and turn):
             return chat.trained[turn]
         findings: list[Finding] = []
         self.template.split(chat._replace(trained=[i == turn for i in range(turn + 1)]), findings)
@@ -263,24 +235,23 @@ class ChunkEncoder:
     def _completion_spans(
         self, draft: Draft, pieces: list[Piece], encoded: list[list[int] | None]
     ) -> list[TokenSpans]:
-        """Text or a completion, with one BOS if the tokenizer gives one, and one EOS."""
+        """Return the one example of a text or completion, with one EOS and at most one BOS."""
         prompt = (encoded[0] or []) if draft.kind == Kind.COMPLETION else []
         if (answer := encoded[-1]) is None:
             answer = self.piece_encoder.encode_continuation(pieces[-1].text)
         if draft.last and answer[-1:] != [self.eos]:
             answer = [*answer, self.eos]
-        if (
-            draft.kind != Kind.CONTINUED_TEXT
-            and (prompt or answer)[: len(self.bos_ids)] != self.bos_ids
-        ):
+        has_bos = (prompt or answer)[: len(self.bos_ids)] == self.bos_ids
+        if not has_bos and draft.kind != Kind.CONTINUED_TEXT:
             prompt = self.bos_ids + prompt
         return [[prompt, answer]]
 
     def _chat_spans(
         self, _: Draft, pieces: list[Piece], encoded: list[list[int] | None]
     ) -> list[TokenSpans]:
-        """Where a token would span a border, later prompts have other tokens at inference than
-        the answer before it has here. Their turns go into another example.
+        """Return a conversation's example, or several if a token would straddle two of its spans.
+
+        At inference, later prompts would then have other tokens than the earlier answer has here.
         """
         texts, examples = [piece.text for piece in pieces], []
         while None in encoded:
@@ -304,16 +275,15 @@ def _specimens(drafts: list[Draft], lengths: list[list[int]], count: int) -> lis
         is_wanted = (variety := draft.variety) not in varieties or not index % stride
         if is_wanted and draft.kind != Kind.CONTINUED_TEXT:
             varieties.add(variety)
-            specimens.append(
-                Specimen(
-                    file=draft.item.file,
-                    line=draft.item.line,
-                    variety=str(variety),
-                    start=start,
-                    lengths=example_lengths,
-                    sample=list(draft.sample),
-                    lacks_reasoning=any(f.kind in REASONING_LEFT_OUT for f in draft.findings),
-                )
+            specimen = Specimen(
+                file=draft.item.file,
+                line=draft.item.line,
+                variety=str(variety),
+                start=start,
+                lengths=example_lengths,
+                sample=list(draft.sample),
+                lacks_reasoning=any(f.kind in REASONING_LEFT_OUT for f in draft.findings),
             )
+            specimens.append(specimen)
         start += sum(example_lengths)
     return specimens

@@ -1,8 +1,8 @@
-"""Build the tokens that a run with format-1 checkpoints was trained on, faults included.
+"""Rebuild the tokens that a run with format-1 checkpoints was trained on, bugs included.
 
-Such a checkpoint holds only a digest of its tokens, and no template. Building them again by the
-rules of its day is the one way to tell data that the user has changed from data that is now read
-better. Nothing is trained on these tokens, and this module must not change what it gives.
+Such a checkpoint holds only a digest of its tokens, and no template. Rebuilding them by format 1's
+rules is the only way to tell changed data from data that is merely read better. Nothing is trained
+on these tokens, and this module's output must never change.
 """
 
 import datetime
@@ -14,25 +14,14 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import DataConfig
-from finetune.data.chat.render import (
-    ANSWER,
-    ASSISTANT,
-    CALLER,
-    QUESTION,
-    TOOL,
-    USER,
-    WITH_TOOLS,
-    Dialect,
-    Options,
-    TemplateSource,
-    placeholder,
-)
+from finetune.data.chat.probes import ANSWER, ASSISTANT, CALL, CALLER, QUESTION, TOOL, TOOLS, USER
+from finetune.data.chat.render import Dialect, Options, TemplateSource
 from finetune.data.chat.template import ChatTemplate, TextSpans
 from finetune.data.findings import Finding, Findings
 from finetune.data.formats.messages import Message, MessageReader
 from finetune.data.formats.records import Chat
 from finetune.data.io.cells import as_flag, as_text
-from finetune.data.tokenize.build import TokenCache
+from finetune.data.tokenize.cache import TokenCache
 from finetune.data.tokenize.chunks import Chunk
 from finetune.data.tokenize.encode import ChunkEncoder, EncodedChunk
 from finetune.data.tokenizer import any_of, special_pattern
@@ -40,7 +29,7 @@ from finetune.utils.errors import BadRecord
 
 
 class LegacyReader(MessageReader):
-    """Passes two keys of reasoning on as they are spelled, and knows one loss flag."""
+    """Passes two reasoning keys through unchanged, and knows `weight` as the only loss flag."""
 
     def _reasoning(self, item: dict[str, Any], role: str) -> Message:
         keys = ("reasoning_content", "thinking")
@@ -63,61 +52,54 @@ class LegacyTemplate(ChatTemplate):
         self._eos: str = tokenizer.eos_token
         self._specials = special_pattern(tokenizer)
 
-    def _text_after(
-        self, needle: str, messages: list[Message], options: Options | None = None
-    ) -> str:
-        _, found, rest = self.renderer.probe(messages, options or Options()).rpartition(needle)
-        return rest if found else ""
+    def _after_answer(self, *later: Message) -> str:
+        return _after(self.renderer.probe([USER, ASSISTANT, *later]), ANSWER)
 
     @cached_property
     def _earlier_end(self) -> list[str]:
-        rest = self._text_after(ANSWER, [USER, ASSISTANT, USER, ASSISTANT | {"content": "answer"}])
+        rest = self._after_answer(USER, ASSISTANT | {"content": "answer"})
         return self._specials.findall(rest.partition(QUESTION)[0])[:1]
 
     @cached_property
     def end_tokens(self) -> list[str]:
-        if not (ends := self._specials.findall(self._text_after(ANSWER, [USER, ASSISTANT]))[:1]):
+        if not (ends := self._specials.findall(self._after_answer())[:1]):
             return []
         ends += self._earlier_end
-        call = self._text_after(placeholder("call0"), [USER, CALLER], WITH_TOOLS)
-        if not set(ends) & set(after_call := self._specials.findall(call)):
+        after_call = self._specials.findall(_after(self.renderer.probe_call({}), CALL))
+        if not set(ends) & set(after_call):
             ends += after_call[-1:]
         return list(dict.fromkeys(ends))
 
     @cached_property
     def _ending(self) -> re.Pattern[str] | None:
-        endings = self.end_tokens or self._text_after(ANSWER, [USER, ASSISTANT]).split()[:1]
+        endings = self.end_tokens or self._after_answer().split()[:1]
         return any_of(endings) if endings else None
 
     def split(self, chat: Chat, findings: list[Finding]) -> list[TextSpans]:
         if not chat.trained_turns:
             return []
         messages, options = chat.messages, Options(chat.tools)
-        self._refuse_left_out(chat)
+        self._refuse_dropped_parts(chat)
         final = self.renderer.render(messages, options)
         spans: TextSpans = []
         examples, done = [], 0
         for turn in chat.trained_turns:
             prompt = self.renderer.render(messages[:turn], options, generation_prompt=True)
             closed = turn == len(messages) - 1 or self._earlier_end or not self.end_tokens
-            end = (
-                self._answer_end(final, prompt, messages[turn])
-                if closed and len(prompt) >= done
-                else 0
-            )
-            if not end:
-                examples.append(self._separate_example(messages[: turn + 1], options, prompt))
-            else:
+            end = closed and len(prompt) >= done and self._answer_end(final, prompt, messages[turn])
+            if end:
                 spans += final[done : len(prompt)], final[len(prompt) : end]
                 done = end
+            else:
+                examples.append(self._own_example(messages[: turn + 1], options, prompt))
         if spans:
             examples.append([*spans, final[done:]] if self.end_tokens and final[done:] else spans)
         for example in () if self.end_tokens else examples:
             example[-1] += self._eos
         return examples
 
-    def _refuse_left_out(self, chat: Chat) -> None:
-        """Under `data.on_error=skip`, the records that this refused are no part of the tokens."""
+    def _refuse_dropped_parts(self, chat: Chat) -> None:
+        """Refuse the records that format 1 refused, which `data.on_error=skip` then leaves out."""
         parts = {message["role"] for message in chat.messages} | {"tools" if chat.tools else ""}
         for message in chat.messages:
             if "tool_calls" in message:
@@ -127,21 +109,18 @@ class LegacyTemplate(ChatTemplate):
 
     @cached_property
     def _dropped_parts(self) -> set[str]:
-        reply, tools = ASSISTANT | {"content": "answer"}, WITH_TOOLS
+        probe, tools = self.renderer.probe, Options(TOOLS)
+        reply, system = ASSISTANT | {"content": "answer"}, {"role": "system", "content": ANSWER}
         result = {"role": "tool", "content": ANSWER, "name": "f", "tool_call_id": "call00000"}
-        probes = {
-            "user": (QUESTION, [USER, reply], Options()),
-            "system": (ANSWER, [{"role": "system", "content": ANSWER}, USER, reply], Options()),
-            "tool": (ANSWER, [USER, CALLER, result, reply], tools),
-            "calls": (placeholder("call0"), [USER, CALLER], tools),
-            "text and calls": (ANSWER, [USER, CALLER | {"content": ANSWER}], tools),
-            "tools": (TOOL, [USER, reply], tools),
+        renderings = {
+            "user": (QUESTION, probe([USER, reply])),
+            "system": (ANSWER, probe([system, USER, reply])),
+            "tool": (ANSWER, probe([USER, CALLER, result, reply], tools)),
+            "calls": (CALL, self.renderer.probe_call({})),
+            "text and calls": (ANSWER, self.renderer.probe_call({"content": ANSWER})),
+            "tools": (TOOL, probe([USER, reply], tools)),
         }
-        return {
-            part
-            for part, (needle, *probe) in probes.items()
-            if (rendering := self.renderer.probe(*probe)) and needle not in rendering
-        }
+        return {part for part, (needle, text) in renderings.items() if text and needle not in text}
 
     def _answer_end(self, rendering: str, prompt: str, answer: Message) -> int | None:
         if not rendering.startswith(prompt):
@@ -153,9 +132,7 @@ class LegacyTemplate(ChatTemplate):
         ends = [match.end() for match in self._ending.finditer(rendering, len(prompt))]
         return ends[quoted] if quoted < len(ends) and (start >= 0 or not quoted) else None
 
-    def _separate_example(
-        self, messages: list[Message], options: Options, prompt: str
-    ) -> TextSpans:
+    def _own_example(self, messages: list[Message], options: Options, prompt: str) -> TextSpans:
         rendering, answer = self.renderer.render(messages, options), messages[-1]
         if end := self._answer_end(rendering, prompt, answer):
             return [prompt, rendering[len(prompt) : end]]
@@ -166,6 +143,10 @@ class LegacyTemplate(ChatTemplate):
         opening = next(n for n in range(64, -1, -1) if prompt.endswith(content[:n]))
         opening = opening if opening >= len(prompt) - len(shared) else 0
         return [prompt, content[opening:] + "".join(self.end_tokens[:1])]
+
+
+def _after(text: str, needle: str) -> str:
+    return text.rpartition(needle)[2] if needle in text else ""
 
 
 class LegacyEncoder(ChunkEncoder):
@@ -192,12 +173,8 @@ class LegacyTokenCache(TokenCache):
         config: DataConfig,
         date: datetime.date,
     ) -> None:
-        # A file in an encoding of seven bits passed for UTF-8.
-        if config.encoding and _has_seven_bits(config.encoding):
+        # Format 1 mistook a file in a 7-bit encoding, such as ISO-2022-JP, for UTF-8.
+        encoded = "\u4e00".encode(config.encoding or "utf-8", "ignore")
+        if encoded.isascii() and len(encoded) > 4:
             config = config.model_copy(update={"encoding": None})
         super().__init__(tokenizer, template, config, date)
-
-
-def _has_seven_bits(encoding: str) -> bool:
-    encoded = "\u4e00".encode(encoding, "ignore")
-    return encoded.isascii() and len(encoded) > 4

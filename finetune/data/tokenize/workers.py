@@ -22,15 +22,15 @@ from finetune.utils.signals import stop_signals
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
-MIN_INPUTS_FOR_WORKERS = 8  # inputs; with fewer, starting processes costs more than it saves
-MAX_WORKERS = 64  # one process cannot read for more
+MIN_INPUTS_FOR_WORKERS = 8  # with fewer, starting processes costs more than it saves
+MAX_WORKERS = 64  # the one reading process cannot feed more
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 _work: Callable[[Any], Any]  # set in a worker
 
 
 def usable_cores() -> int:
-    """A container sees all cores of its host, and may have the time of only a few."""
+    """Count the cores that this process may use, within a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     try:
         quota, period = map(int, _CPU_QUOTA.read_text().split())
@@ -42,9 +42,10 @@ def usable_cores() -> int:
 def map_in_order(
     work: Callable[[Input], Output], inputs: Iterable[Input]
 ) -> Generator[Output, None, None]:
-    """Workers are forked, as a new interpreter would take longer to start than most data takes.
+    """Yield `work(item)` for each input, in order.
 
-    Where forking is not safe, the work is done here, and the tokenizer uses its own threads.
+    Workers are forked, as a new interpreter takes longer to start than most data takes to tokenize.
+    Where forking is unsafe, this process does the work, and the tokenizer uses its own threads.
     """
     stream, count = iter(inputs), min(usable_cores(), MAX_WORKERS)
     first = list(islice(stream, MIN_INPUTS_FOR_WORKERS))
