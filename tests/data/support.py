@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from finetune.config.schema import DataConfig
 from finetune.data.load import load_data
+from finetune.utils.files import cache_folder
 from tests.support import SAMPLE
 
 WORDS = "Please send four red ladders to the mill on Monday. "
@@ -79,3 +80,7 @@ def train_sentencepiece():
     pieces.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     pieces.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="</s>", bos_token="<s>")
+
+
+def cache_files():
+    return list((cache_folder() / "tokens").glob("*.tokens"))

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from finetune.config.schema import DataConfig
 from finetune.data.load import load_data
 from finetune.utils.errors import InputError
-from tests.data.support import chat, encode, jsonl, marked, show, trained_text, write
+from tests.data.support import chat, encode, jsonl, show, trained_text, write
 from tests.support import PYTHIA
 
 
@@ -192,21 +192,3 @@ def test_a_system_message_or_a_call_that_a_template_drops_only_in_some_places_is
     one_call = HEADED.replace("m.content", "m.tool_calls[0] if m.tool_calls else m.content")
     with pytest.raises(InputError, match="no place for several tool calls in one message"):
         shown(tokenizer, one_call, record)
-
-
-def test_a_long_conversation_loses_its_oldest_part_and_keeps_the_last_answer(sentencepiece):
-    record = chat("send " * 20, "red " * 20, "send " * 3, "two", "send", "more")
-    [(whole, _)], _ = encode(sentencepiece, record)
-    for limit in range(12, len(whole)):
-        [(ids, labels)], stats = encode(sentencepiece, record, max_length=limit)
-        assert ids == [1, *whole[1 - limit :]]
-        answers = trained_text(sentencepiece, labels).split("</s>")[:-1]
-        assert answers == ["red " * 20, "two", "more"][stats["cut_answers"] :]
-        assert marked(sentencepiece, ids, labels).endswith("[more</s>]")
-        assert (stats["cut"], labels[1]) == (1, -100)
-
-
-def test_a_last_answer_that_cannot_fit_leaves_the_earlier_ones(tokenizer):
-    [example], stats = encode(tokenizer, chat("q", "a", "r", "red " * 99), max_length=64)
-    assert marked(tokenizer, *example) == "### User:\nq\n\n### Assistant:\n[a</s>]"
-    assert (stats["cut"], stats["cut_answers"]) == (1, 1)

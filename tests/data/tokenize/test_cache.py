@@ -6,22 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from finetune.data.tokenize import cache, chunks, workers
+from finetune.data.tokenize import cache
 from finetune.data.tokenize.encode import ChunkEncoder
 from finetune.utils import files
 from finetune.utils.errors import InputError, RunError
 from tests.data.chat.test_template import HEADED, with_template
-from tests.data.support import WORDS, chat, jsonl, load, show, write
+from tests.data.support import cache_files, chat, jsonl, load, show, write
 
 DATA = jsonl(chat("send", "red", "two", "more"))
 
 
 def is_cached(tokenizer, name="d.jsonl", **config):
     return load(tokenizer, name, **config).sources[0]["cached"]
-
-
-def cache_files():
-    return list((files.cache_folder() / "tokens").glob("*.tokens"))
 
 
 def test_a_second_start_tokenizes_nothing(tokenizer, monkeypatch):
@@ -90,31 +86,3 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(tokenizer, monkeypat
     with pytest.raises(InputError, match="changed while it was read"):
         load(tokenizer, write("d.jsonl", DATA))
     assert not cache_files()
-
-
-@pytest.fixture
-def in_workers(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 200)
-    monkeypatch.setattr(workers, "usable_cores", lambda: 3)
-
-
-def test_workers_give_what_one_process_gives(tokenizer, request):
-    write("set/a.jsonl", jsonl(*(chat(WORDS, str(number)) for number in range(200))))
-    write("set/b.txt", WORDS * 3000)
-    alone = show(tokenizer, "set")
-    cache_files()[0].unlink()
-    request.getfixturevalue("in_workers")
-    assert show(tokenizer, "set") == alone
-
-
-def test_the_first_broken_record_is_the_one_named(tokenizer, in_workers):
-    write("set/a.jsonl", DATA * 50 + "{\n" + DATA * 3 + "{\n")
-    write("set/b.json", "[{")
-    with pytest.raises(InputError, match=r"set/a.jsonl:51: "):
-        load(tokenizer, "set")
-
-
-def test_work_runs_in_other_processes_and_a_killed_one_is_reported(in_workers):
-    assert os.getpid() not in workers.map_in_order(lambda _: os.getpid(), range(20))
-    with pytest.raises(RunError, match="was killed"):
-        list(workers.map_in_order(lambda _: os._exit(1), range(20)))

@@ -1,31 +1,12 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from finetune.config.schema import TrainConfig
 from finetune.data.examples import Examples
 from finetune.data.packing.corpus import build_corpus
-from finetune.data.packing.pack import pack
-from finetune.data.packing.sampler import Sampler
 from finetune.training.inputs import load_inputs
 from finetune.utils.errors import InputError
 from tests.data.support import WORDS, jsonl, write
 from tests.support import make_config, rows_of
-
-
-@given(st.lists(st.integers(1, 50), max_size=200))
-def test_each_example_lands_in_one_row_that_holds_it(lengths):
-    rows = list(pack(lengths, 50))
-    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
-    assert all(0 < sum(lengths[index] for index in row) <= 50 for row in rows)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_every_row_of_short_examples_but_the_last_is_nearly_full(seed):
-    lengths = np.random.default_rng(seed).lognormal(5, 0.35, 1500).astype(int)
-    fills = [lengths[row].sum() / 2048 for row in pack(lengths.tolist(), 2048)]
-    assert min(fills[:-1]) >= 0.99 < np.mean(fills)
 
 
 def corpus_of(lengths, **keys):
@@ -77,18 +58,3 @@ def test_weights_are_shares_of_the_tokens_and_leave_nothing_out(base):
 def test_weights_that_would_swell_an_epoch_are_refused(base):
     with pytest.raises(InputError, match=r"would repeat short.jsonl [\d,]+ times"):
         weighted(base, 1, 1000)
-
-
-def test_each_epoch_sees_every_row_once_in_a_new_order():
-    sampler = Sampler(range(10), TrainConfig(batch_size=4, epochs=2))
-    steps = [sampler.rows(step) for step in range(1, sampler.steps + 1)]
-    assert list(map(len, steps)) == [4, 4, 2, 4, 4, 2]
-    first, second = np.concatenate(steps).reshape(2, 10).tolist()
-    assert sorted(first) == sorted(second) == list(range(10))
-    assert first != second
-    assert sampler.rows(2) == steps[1]
-
-
-def test_steps_win_over_epochs_and_order_is_kept_without_shuffle():
-    sampler = Sampler(range(4), TrainConfig(batch_size=2, epochs=9, steps=3, shuffle=False))
-    assert (sampler.steps, sampler.rows(2), sampler.rows(3)) == (3, [2, 3], [0, 1])

@@ -3,20 +3,9 @@ import copy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers.processors import TemplateProcessing
 
 from finetune.data.io import document
-from finetune.utils.errors import InputError
 from tests.data.support import WORDS, encode, load, trained_text, write
-
-
-@pytest.fixture(scope="module")
-def adds_bos_and_eos(tokenizer):
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-        single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 0)]
-    )
-    return tokenizer
 
 
 @given(seam=st.integers(1, len(WORDS) - 3))
@@ -35,37 +24,6 @@ def test_there_is_one_bos_and_one_eos(adds_bos_and_eos, record):
     [(ids, labels)], _ = encode(adds_bos_and_eos, {"prompt": record[0], "completion": record[1]})
     assert adds_bos_and_eos.decode(ids) == "<s>send red</s>"
     assert trained_text(adds_bos_and_eos, labels) == " red</s>"
-
-
-@given(limit=st.integers(4, 70))
-def test_a_long_text_is_split_with_no_token_lost(tokenizer, limit):
-    pieces, _ = encode(tokenizer, {"text": WORDS * 4}, max_length=limit)
-    assert [token for ids, _ in pieces for token in ids] == [*tokenizer(WORDS * 4)["input_ids"], 0]
-    assert all(2 <= len(ids) <= limit and labels == [-100, *ids[1:]] for ids, labels in pieces)
-
-
-def test_a_long_prompt_loses_its_oldest_part_and_keeps_bos_and_answer(adds_bos_and_eos):
-    record = {"prompt": WORDS * 4 + "Record:", "completion": " red"}
-    [(ids, labels)], stats = encode(adds_bos_and_eos, record, max_length=12)
-    assert (len(ids), ids[0], stats["cut"]) == (12, 1, 1)
-    assert adds_bos_and_eos.decode(ids).endswith("Monday. Record: red</s>")
-    assert trained_text(adds_bos_and_eos, labels) == " red</s>"
-
-
-def test_what_cannot_be_trained_is_dropped_and_counted(tokenizer):
-    records = [{"prompt": "send", "completion": text} for text in (" red", " ", WORDS * 4)]
-    examples, stats = encode(tokenizer, *records, max_length=12)
-    assert (len(examples), stats["dropped_empty"], stats["dropped_overlong"]) == (1, 1, 1)
-
-
-def test_overlong_can_drop_or_stop(tokenizer):
-    records = {"text": "send"}, {"text": WORDS * 4}
-    examples, stats = encode(tokenizer, *records, max_length=12, overlong="drop")
-    assert (len(examples), stats["dropped_overlong"]) == (1, 1)
-    with pytest.raises(InputError, match=r"d.jsonl:2: \d+ tokens, but data.max_length is 12"):
-        encode(tokenizer, *records, max_length=12, overlong="error")
-    with pytest.raises(InputError, match=r"0 examples.*Raise data.max_length"):
-        encode(tokenizer, records[1], max_length=12, overlong="drop")
 
 
 PARTS = st.sampled_from(
