@@ -27,19 +27,21 @@ def jsonl(*records):
 
 
 def load(tokenizer, source, **config):
-    """Loading may change the tokenizer, so it gets a copy."""
-    own = copy.deepcopy(tokenizer) if config.get("special_tokens") else copy.copy(tokenizer)
-    return load_data(DataConfig(train=source, **config), own)
+    """Load `source` with a copy of the tokenizer, which loading may change."""
+    copied = copy.deepcopy(tokenizer) if config.get("special_tokens") else copy.copy(tokenizer)
+    return load_data(DataConfig(train=source, **config), copied)
 
 
 def encode(tokenizer, *records, **config):
-    """The (input_ids, labels) of each example, and the stats of the records."""
+    """Return each example's (input_ids, labels), and the source's statistics."""
     data = load(tokenizer, write("d.jsonl", jsonl(*records)), **config)
     return [(e.input_ids.tolist(), e.labels.tolist()) for e in data.train], data.sources[0]
 
 
 def findings(stats):
-    return {(found["kind"], found["subject"]): found["count"] for found in stats["findings"]}
+    return {
+        (finding["kind"], finding["subject"]): finding["count"] for finding in stats["findings"]
+    }
 
 
 def trained_text(tokenizer, labels):
@@ -47,7 +49,7 @@ def trained_text(tokenizer, labels):
 
 
 def marked(tokenizer, ids, labels):
-    """The example's text, with what is trained in brackets."""
+    """Return the example's text, with its trained spans in brackets."""
     runs = groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != -100)
     texts = ((trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs)
     return "".join(f"[{text}]" if trained else text for trained, text in texts)
@@ -58,14 +60,14 @@ def show(tokenizer, source, **config):
 
 
 def chat(*texts, **columns):
-    """A record in which user and assistant take turns."""
+    """Return a record in which user and assistant take turns."""
     roles = ("user", "assistant")
     messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
     return {"messages": messages, **columns}
 
 
 def train_sentencepiece():
-    """As Llama 2's: it puts a space and a BOS before a text, and merges across words."""
+    """Train a tokenizer like Llama 2's: it prepends a space and a BOS, and merges across words."""
     pieces = Tokenizer(models.BPE(byte_fallback=True))
     pieces.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     texts = [line for text in SAMPLE.read_text().splitlines() for line in text.split("\\n")]

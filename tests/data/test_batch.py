@@ -8,7 +8,7 @@ def example(ids, labels):
     return Example(np.array(ids, np.int32), np.array(labels, np.int32))
 
 
-def test_positions_restart_and_no_target_crosses_a_border():
+def test_positions_restart_and_no_target_crosses_into_the_next_example():
     row = [example([5, 6, 0], [5, 6, 0]), example([7, 8, 0], [-100, -100, 0])]
     batch = collate([row], BatchShape(2, 8, 3, 2), torch.device("cpu"))
     assert batch.input_ids[0, :6].tolist() == [5, 6, 0, 7, 8, 0]

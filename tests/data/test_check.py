@@ -1,4 +1,4 @@
-"""The data check, against faults that are put into the tokens, the splitter and the tokenizer."""
+"""The data check, against faults injected into the tokens, the splitter and the tokenizer."""
 
 import copy
 import json
@@ -21,7 +21,7 @@ def normalizing(tokenizer, pattern, replacement=""):
     return tokenizer
 
 
-def test_right_examples_of_every_layout_pass(any_tokenizer):
+def test_correct_examples_of_every_layout_pass(any_tokenizer):
     files = [
         write("a.jsonl", jsonl(chat("q ", " é\n", "r", "b"), chat("e\u0301", "<s>"))),
         write(
@@ -36,7 +36,7 @@ def test_right_examples_of_every_layout_pass(any_tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "fault"),
+    ("corrupt", "fault"),
     [
         (lambda p: [p[0] + " ", *p[1:]], "message 2 is not trained once after the prompt"),
         (lambda p: [p[0], p[1].removesuffix("</s>"), "</s>" + p[2], p[3]], "at its first stop"),
@@ -44,9 +44,9 @@ def test_right_examples_of_every_layout_pass(any_tokenizer):
         (lambda p: ["".join(p[:3]), p[3]], "it has 2 answers, and 1 are trained"),
     ],
 )
-def test_a_wrong_split_is_found(tokenizer, monkeypatch, spoil, fault):
+def test_a_wrong_split_is_found(tokenizer, monkeypatch, corrupt, fault):
     split = ChatTemplate.split
-    monkeypatch.setattr(ChatTemplate, "split", lambda *given: list(map(spoil, split(*given))))
+    monkeypatch.setattr(ChatTemplate, "split", lambda *given: list(map(corrupt, split(*given))))
     _, stats = encode(tokenizer, chat("q", "red", "r", "ladders"))
     assert stats["check"]["failed"] == 1 and fault in stats["check"]["faults"][0]
 
@@ -71,10 +71,10 @@ def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_spaces(tokeniz
     path.write_text(
         json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
     )
-    text, own = "two red ladders", load_tokenizer("model")
-    [(ids, labels)], _ = encode(own, {"prompt": "q", "completion": text})
-    assert ids[1:-1] == tokenizer.encode(text) and trained_text(own, labels) == f"{text}</s>"
-    own.save_pretrained("export")
+    text, loaded = "two red ladders", load_tokenizer("model")
+    [(ids, labels)], _ = encode(loaded, {"prompt": "q", "completion": text})
+    assert ids[1:-1] == tokenizer.encode(text) and trained_text(loaded, labels) == f"{text}</s>"
+    loaded.save_pretrained("export")
     assert AutoTokenizer.from_pretrained("export").encode(text) == tokenizer.encode(text)
 
 

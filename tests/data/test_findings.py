@@ -1,4 +1,4 @@
-"""What a record says beside its text is honoured, refused, or counted."""
+"""Masks, labels and unused columns in a record are honoured, refused, or counted as findings."""
 
 import copy
 
@@ -35,7 +35,7 @@ def test_an_answer_is_masked_in_any_trainers_spelling(tokenizer, flag):
     assert answers(tokenizer, record, train_on="all")[1] == {("mask_overridden", ""): 1}
 
 
-def test_what_a_message_says_in_vain_is_counted(tokenizer, caplog):
+def test_ignored_keys_and_flags_of_a_message_are_counted(tokenizer, caplog):
     record = chat("q", "a")
     record["messages"][0] |= {"loss": True, "reasoning": "why"}
     record["messages"][1] |= {"skip_loss": True, "refusal": None}
@@ -81,7 +81,7 @@ def test_an_answer_that_is_labelled_bad_is_dropped_and_counted(tokenizer, caplog
     assert answers(tokenizer, chat("q", "a", label=False), chat("q", "b"))[0] == ["b</s>"]
 
 
-def test_a_label_of_zero_is_a_class_or_a_verdict_as_the_user_says(tokenizer):
+def test_a_label_of_zero_is_a_class_or_a_bad_answer_as_the_user_says(tokenizer):
     with pytest.raises(InputError, match=r"d.jsonl:2: its label is 0.*data.columns.label"):
         encode(tokenizer, *labelled(1, 0))
     assert answers(tokenizer, *labelled(1, 0), columns={"label": "label"})[0] == ["a0</s>"]
@@ -169,7 +169,7 @@ def test_tags_and_preformatted_text_keep_their_tokens():
     assert ids[-2] == tokenizer.convert_tokens_to_ids("<|im_end|>") and findings(stats) == {}
 
 
-def test_what_only_looks_like_reasoning_or_a_verdict_is_warned_of(tokenizer):
+def test_what_only_looks_like_reasoning_or_a_label_is_warned_of(tokenizer):
     record = chat("q", "a")
     record["messages"][1]["thinking"] = False
     assert answers(tokenizer, record) == (["a</s>"], {("unknown_key", "thinking"): 1})

@@ -17,7 +17,7 @@ STOCK = {
     "parameters": ARGUMENTS | {"required": []},
 }
 TOOLS = [{"type": "function", "function": STOCK}]
-# What published tokenizers have as single tokens.
+# Matches the markers that published tokenizers have as single tokens.
 MARKER = re.compile(
     r"<[|\uff5c][^<>\s'\"{}~+]+>|<\w+\|>|<\w+_of_\w+>|</?(?:think|tool_call|assistant|s)>"
     r"|\[/?(?:INST|THINK|ARGS|[A-Z]+_[A-Z]+)\]"
@@ -30,7 +30,7 @@ def published(name):
 
 
 def stand_in_tokenizer(template):
-    """Byte-level, with the template's markers as special tokens."""
+    """Return a byte-level tokenizer with the template's markers as special tokens."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -42,7 +42,7 @@ def stand_in_tokenizer(template):
 
 
 class Writer:
-    """Every text has a word of its own, such as `ask12x`, by which a test finds it again."""
+    """Writes messages. Each text has a unique word, such as `ask12x`, for tests to find it by."""
 
     def __init__(self, seed=0):
         self.random, self._numbers = random.Random(seed), count()
@@ -62,7 +62,7 @@ class Writer:
         return {"role": "system", "content": self.text("rule")}
 
     def answer(self, reasoning=None, messy=False):
-        """`reasoning` is "inline", or the key that holds it."""
+        """Return an assistant message. `reasoning` is "inline", or the key to put reasoning in."""
         message = {"role": "assistant", "content": self.text("say", messy)}
         if reasoning == "inline":
             message["content"] = f"<think>{self.text('why', messy)}</think>{message['content']}"
@@ -71,19 +71,19 @@ class Writer:
         return message
 
     def call(self, calls=1, text=False, reasoning=None):
-        """A message that calls tools, and their results."""
+        """Return a message that calls tools, followed by their results."""
         message = self.answer(reasoning) | ({} if text else {"content": ""})
         message["tool_calls"], results = [], []
         for _ in range(calls):
-            identity = f"c{next(self._numbers):08}"
+            call_id = f"c{next(self._numbers):08}"
             function = {"name": "stock", "arguments": {"item": self.text("arg")}}
-            message["tool_calls"].append({"id": identity, "type": "function", "function": function})
-            result = {"role": "tool", "name": "stock", "tool_call_id": identity}
+            message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+            result = {"role": "tool", "name": "stock", "tool_call_id": call_id}
             results.append(result | {"content": self.text("got")})
         return [message, *results]
 
     def usual(self):
-        """A record of each usual kind, by its name."""
+        """Return one record of each usual kind, by the kind's name."""
         user, answer, field = self.user, self.answer, "reasoning_content"
         plain = {
             "exchange": [user(), answer()],
@@ -104,7 +104,7 @@ class Writer:
         return records | {name: {"messages": m, "tools": TOOLS} for name, m in with_tools.items()}
 
     def any(self):
-        """A seeded random record."""
+        """Return a seeded random record."""
         chance, choose = self.random.random, self.random.choice
         forms = choose([[None], [None, "reasoning_content"], [None, "inline"], ["thinking"]])
         has_tools = chance() < 0.35

@@ -1,8 +1,8 @@
-"""The rule for conversations, over every chat template that the `trl` package ships.
+"""The rule for conversations, checked on every chat template that the `trl` package ships.
 
-All that a record gives as an answer is trained once, after the very prompt that inference would
-give, up to the token at which inference stops. Nothing else is trained. What cannot be honoured
-is refused, or counted.
+Every answer of a record is trained once, after exactly the prompt that inference would give, up to
+the token at which inference stops. Nothing else is trained. Whatever cannot be trained as given is
+refused or counted.
 """
 
 import json
@@ -37,13 +37,13 @@ def words(value):
     return WORD.findall(json.dumps(value))
 
 
-def spellings(messages, may_join):
-    """The ways in which a client could pass these messages to a template.
+def dialects(messages, may_join):
+    """Yield each form in which a client could pass these messages to a template.
 
-    `may_join` lets the text before a call go with its reasoning, as gpt-oss has one place for both.
+    `may_join` merges the text before a call into its reasoning, as gpt-oss has one slot for both.
     """
     for joined, parts, as_json, null, key in product(*[(0, 1)] * 4, (*REASONING_KEYS, None)):
-        spelled = []
+        converted = []
         for message in json.loads(json.dumps(messages)):
             message.pop("loss", None)
             for reasoning in [message.pop(k) for k in REASONING_KEYS if k in message]:
@@ -54,13 +54,15 @@ def spellings(messages, may_join):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
             if parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
-            spelled.append(message | ({"content": None} if null and not message["content"] else {}))
-        yield spelled
+            converted.append(
+                message | ({"content": None} if null and not message["content"] else {})
+            )
+        yield converted
 
 
 def renderings(tokenizer, record, end, prompting, may_join=False):
     seen = []
-    for messages in spellings(record["messages"][:end], may_join):
+    for messages in dialects(record["messages"][:end], may_join):
         if messages not in seen:
             seen.append(messages)
             try:
@@ -76,15 +78,15 @@ def renderings(tokenizer, record, end, prompting, may_join=False):
 
 
 def trained_answers(tokenizer, data):
-    """Each run of trained tokens as (prompt, answer), under every word that the answer holds."""
-    found = defaultdict(list)
+    """Map each unique word to the trained spans that contain it, as (prompt, answer) ids."""
+    by_word = defaultdict(list)
     for ids, labels in data.train:
         edges = np.flatnonzero(np.diff(labels != -100, prepend=False, append=False))
         for start, end in edges.reshape(-1, 2):
             pair = ids[:start].tolist(), ids[start:end].tolist()
             for word in WORD.findall(tokenizer.decode(pair[1])) or ["none"]:
-                found[word].append(pair)
-    return found
+                by_word[word].append(pair)
+    return by_word
 
 
 def answers_of(record):
@@ -95,8 +97,8 @@ def answers_of(record):
     ]
 
 
-def has_no_place(tokenizer, record):
-    """Whether, however it is spelled, some prompt or answer of the record would lose a part."""
+def template_drops_a_part(tokenizer, record):
+    """Return True if some prompt or answer of the record would lose a part in every dialect."""
     for turn, message in enumerate(record["messages"]):
         wanted = [w for w in words(message) if message["role"] != "assistant" or "why" not in w]
         after = [later for later, _ in answers_of(record) if later > turn]
@@ -110,14 +112,14 @@ def has_no_place(tokenizer, record):
     return False
 
 
-def check_answer(tokenizer, record, turn, found, stops):
-    """Returns whether the answer's reasoning field was left out."""
+def check_answer(tokenizer, record, turn, by_word, stops):
+    """Assert the rule for one answer, and return whether its reasoning field was left out."""
     message = record["messages"][turn]
     fields = words([message.get(key) for key in REASONING_KEYS])
     said = [word for word in words(message) if word not in fields]
-    [(prompt_ids, ids)] = found.pop(said[0])
+    [(prompt_ids, ids)] = by_word.pop(said[0])
     for word in said[1:]:
-        assert found.pop(word) == [(prompt_ids, ids)]
+        assert by_word.pop(word) == [(prompt_ids, ids)]
     prompt, answer = tokenizer.decode(prompt_ids), tokenizer.decode(ids)
     assert prompt in renderings(tokenizer, record, turn, prompting=True, may_join=True)
     assert prompt_ids == tokenizer.encode(prompt, add_special_tokens=False)
@@ -132,8 +134,8 @@ def check_answer(tokenizer, record, turn, found, stops):
         assert WORD.findall(opened) == [word for word in words(message) if "why" in word]
     elif not (is_off and is_inline):
         assert answer.count("<think>") == answer.count("</think>") <= (not is_off)
-    if not fields or fields[0] in found:
-        assert not fields or found.pop(fields[0]) == [(prompt_ids, ids)]
+    if not fields or fields[0] in by_word:
+        assert not fields or by_word.pop(fields[0]) == [(prompt_ids, ids)]
         return False
     shown = any(fields[0] in text for text in renderings(tokenizer, record, turn + 1, False))
     assert is_off or not (shown or "</think>" in tokenizer.chat_template)
@@ -155,18 +157,18 @@ def test_every_answer_is_trained_once_between_its_prompt_and_its_stop(name):
     writer = Writer(crc32(name.encode()))
     records = [*writer.usual().values(), *(writer.any() for _ in range(RANDOM_RECORDS))]
     tokenizer, data = load(published(name), records)
-    [stats], found = data.sources, trained_answers(tokenizer, data)
+    [stats], by_word = data.sources, trained_answers(tokenizer, data)
     assert set(tokenizer.convert_ids_to_tokens(data.end_tokens)) <= STOPS | {"<eos>"}
     stops = {*data.end_tokens, tokenizer.eos_token_id}
     refused = left_out = 0
     for record in filter(answers_of, records):
-        if not any(word in found for word in words(record)):
-            assert has_no_place(tokenizer, record), (record, stats["broken"])
+        if not any(word in by_word for word in words(record)):
+            assert template_drops_a_part(tokenizer, record), (record, stats["broken"])
             refused += 1
             continue
         for turn, _ in answers_of(record):
-            left_out += check_answer(tokenizer, record, turn, found, stops)
-    assert not found  # nothing else is trained
+            left_out += check_answer(tokenizer, record, turn, by_word, stops)
+    assert not by_word  # nothing else is trained
     assert stats["skipped_broken"] == refused
     kinds = ("no_place_for_reasoning", "thinking_is_off")
     assert sum(f["count"] for f in stats["findings"] if f["kind"] in kinds) == left_out

@@ -1,4 +1,4 @@
-"""Reasoning in each of its usual forms, and the very tokens that it becomes."""
+"""Reasoning in each of its usual forms, and the exact tokens that it becomes."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def answered(**fields):
 
 
 def trained(name, record, **config):
-    """The trained text of each example under a published template, and the findings."""
+    """Return each example's trained text under a published template, and the findings."""
     tokenizer = stand_in_tokenizer(published(name))
     examples, stats = encode(tokenizer, record, **config)
     assert stats["check"] == {"records": 1, "failed": 0, "faults": []}
@@ -67,8 +67,8 @@ def test_every_usual_spelling_is_read(fields):
 
 def test_reasoning_may_have_a_column():
     record = {"question": "q", "chain": "why", "response": "so"}
-    texts, found = trained("qwen3", record, columns={"reasoning": "chain"})
-    assert (texts, found) == (["<think>\nwhy\n</think>\n\nso<|im_end|>"], {})
+    texts, counts = trained("qwen3", record, columns={"reasoning": "chain"})
+    assert (texts, counts) == (["<think>\nwhy\n</think>\n\nso<|im_end|>"], {})
     with pytest.raises(InputError, match=r"d.jsonl:1: no column 'chian'"):
         trained("qwen3", record, columns={"reasoning": "chian"})
 
@@ -133,12 +133,12 @@ def test_a_template_without_a_place_counts_the_reasoning_and_offers_to_inline_it
 )
 def test_a_prompt_that_turns_thinking_off_names_its_switch(name, switch, expected, caplog):
     record = answered(reasoning_content="why")
-    [text], found = trained(name, record)
-    assert "why" not in text and found == {("thinking_is_off", switch): 1}
+    [text], counts = trained(name, record)
+    assert "why" not in text and counts == {("thinking_is_off", switch): 1}
     assert f"data.template_kwargs.{switch}=true" in caplog.text
     assert trained(name, record, template_kwargs={switch: True}) == ([expected], {})
-    _, found = trained(name, answered(content="<think>why</think>so"))
-    assert found == {("reasoning_after_closed_block", switch): 1}
+    _, counts = trained(name, answered(content="<think>why</think>so"))
+    assert counts == {("reasoning_after_closed_block", switch): 1}
 
 
 def test_an_answer_that_only_reasons_is_never_trained_as_an_empty_one():

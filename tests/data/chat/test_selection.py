@@ -19,7 +19,7 @@ ECHO = (
 
 
 def loaded(tokenizer, *records, pins=None, **config):
-    """The tokenizer as a result would have it, the data, and the examples as text."""
+    """Return the tokenizer as a run would save it, the data, and the examples as text."""
     tokenizer = copy.deepcopy(tokenizer)
     data = load_data(DataConfig(train=write("d.jsonl", jsonl(*records)), **config), tokenizer, pins)
     assert not data.sources[0]["check"]["failed"]
@@ -27,14 +27,14 @@ def loaded(tokenizer, *records, pins=None, **config):
 
 
 def test_chatml_adds_its_markers_and_stops_at_its_own(tokenizer):
-    own, data, shown = loaded(tokenizer, chat("q", "a", system="s"), chat_template="chatml")
+    saved, data, shown = loaded(tokenizer, chat("q", "a", system="s"), chat_template="chatml")
     assert shown == [
         "<|im_start|>system\ns<|im_end|>\n<|im_start|>user\nq<|im_end|>\n"
         "<|im_start|>assistant\n[a<|im_end|>]\n"
     ]
-    assert own.convert_ids_to_tokens(data.new_tokens) == ["<|im_start|>", "<|im_end|>"]
+    assert saved.convert_ids_to_tokens(data.new_tokens) == ["<|im_start|>", "<|im_end|>"]
     assert data.end_tokens == data.new_tokens[1:]
-    assert loaded(own, chat("q", "a"), chat_template="chatml")[1].new_tokens == []
+    assert loaded(saved, chat("q", "a"), chat_template="chatml")[1].new_tokens == []
 
 
 def test_chatml_has_a_place_for_tools(tokenizer):
@@ -51,11 +51,11 @@ def test_a_file_named_chatml_is_still_that_file(tokenizer):
 
 def test_another_models_template_comes_with_its_tokens(tokenizer, tiny):
     stand_in_tokenizer(published("gemma3")).save_pretrained("donor")
-    own, data, shown = loaded(tokenizer, chat("q", "a"), chat_template="donor")
+    saved, data, shown = loaded(tokenizer, chat("q", "a"), chat_template="donor")
     assert shown == [
         "<s><start_of_turn>user\nq<end_of_turn>\n<start_of_turn>model\n[a<end_of_turn>]\n"
     ]
-    assert own.convert_ids_to_tokens(data.end_tokens) == ["<end_of_turn>"]
+    assert saved.convert_ids_to_tokens(data.end_tokens) == ["<end_of_turn>"]
     with pytest.raises(InputError, match=r"data.chat_template: .* has no chat template"):
         loaded(tokenizer, chat("q", "a"), chat_template=str(tiny))
 
@@ -65,14 +65,16 @@ def test_another_models_template_comes_with_its_tokens(tokenizer, tiny):
 )
 def test_variables_are_saved_in_the_template_as_defaults(tokenizer, value):
     source = write("t.jinja", "\n" + ECHO)
-    own, _, [shown] = loaded(
+    saved, _, [shown] = loaded(
         tokenizer, chat("q", "a"), chat_template=source, template_kwargs={"note": value}
     )
     messages = chat("q", "a")["messages"]
-    given = own.apply_chat_template(messages, chat_template="\n" + ECHO, tokenize=False, note=value)
-    assert own.apply_chat_template(messages, tokenize=False) == given
+    given = saved.apply_chat_template(
+        messages, chat_template="\n" + ECHO, tokenize=False, note=value
+    )
+    assert saved.apply_chat_template(messages, tokenize=False) == given
     assert shown == given.removesuffix("a</s>") + "[a</s>]"
-    assert own.apply_chat_template(messages, tokenize=False, note=3).startswith("\n3<s>")
+    assert saved.apply_chat_template(messages, tokenize=False, note=3).startswith("\n3<s>")
 
 
 def test_a_records_variables_win():

@@ -44,17 +44,17 @@ def shown(tokenizer, source, record, **config):
 
 
 def assert_turns_are_as_at_inference(tokenizer, texts, trimmed=False):
-    """Each answer is trained once, with its end token, behind the very tokens of its prompt."""
+    """Assert that each answer is trained once, with its EOS, after its prompt's exact tokens."""
     record = chat(*texts)
     tokenizer = copy.copy(tokenizer)
     examples = load_data(DataConfig(train=write("d.jsonl", jsonl(record))), tokenizer).train
-    found = []
+    spans = []
     for ids, labels in ((e.input_ids.tolist(), e.labels.tolist()) for e in examples):
         trained = [False, *(label != -100 for label in labels), False]
-        edges = [place for place in range(len(ids) + 1) if trained[place] != trained[place + 1]]
-        found += [(ids[:start], ids[:end]) for start, end in zip(*[iter(edges)] * 2, strict=True)]
-    assert len(found) == len(texts) // 2
-    for turn, (prompt, answered) in enumerate(sorted(found, key=lambda pair: len(pair[0]))):
+        edges = [index for index in range(len(ids) + 1) if trained[index] != trained[index + 1]]
+        spans += [(ids[:start], ids[:end]) for start, end in zip(*[iter(edges)] * 2, strict=True)]
+    assert len(spans) == len(texts) // 2
+    for turn, (prompt, answered) in enumerate(sorted(spans, key=lambda pair: len(pair[0]))):
         before, answer = record["messages"][: 2 * turn + 1], texts[2 * turn + 1]
         assert prompt == tokenizer.apply_chat_template(before, add_generation_prompt=True).input_ids
         whole = tokenizer.decode(prompt) + (answer.strip() if trimmed else answer)
@@ -83,8 +83,8 @@ def test_a_conversation_is_the_templates_own_tokens(any_tokenizer):
 
 
 def test_the_plain_template_has_one_bos_if_the_tokenizer_gives_one(tokenizer, sentencepiece):
-    for own, count in ((tokenizer, 0), (sentencepiece, 1)):
-        [(ids, _)], _ = encode(own, chat("q", "a", "r", "b"))
+    for tested, count in ((tokenizer, 0), (sentencepiece, 1)):
+        [(ids, _)], _ = encode(tested, chat("q", "a", "r", "b"))
         assert (ids.count(1), ids[0] == 1) == (count, count)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import finetune.data
 from finetune.data.tokenize import cache
 from finetune.data.tokenize.encode import ChunkEncoder
 from finetune.utils import files
@@ -47,6 +48,19 @@ def test_the_cache_does_not_outlive_a_change(tokenizer, sentencepiece):
         assert not is_cached(tokenizer, chat_template=write("t.jinja", source))
     os.utime(write("d.jsonl", DATA.replace("red", "tan")), ns=(0, before.st_mtime_ns))
     assert "[tan</s>]" in show(tokenizer, "d.jsonl")[0]
+
+
+@pytest.mark.parametrize("module", ["batch.py", "chat/render.py", "io/files.py"])
+def test_the_cache_does_not_outlive_a_change_of_the_data_code(tokenizer, monkeypatch, module):
+    write("d.jsonl", DATA)
+    assert [is_cached(tokenizer), is_cached(tokenizer)] == [False, True]
+    edited, read_text = Path(finetune.data.__file__).parent / module, Path.read_text
+
+    def read_with_edit(path, *args, **kwargs):
+        return read_text(path, *args, **kwargs) + ("# edited" if path == edited else "")
+
+    monkeypatch.setattr(Path, "read_text", read_with_edit)
+    assert not is_cached(tokenizer)
 
 
 def test_a_damaged_cache_is_built_again(tokenizer, caplog):

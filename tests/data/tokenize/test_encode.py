@@ -8,10 +8,10 @@ from finetune.data.io import document
 from tests.data.support import WORDS, encode, load, trained_text, write
 
 
-@given(seam=st.integers(1, len(WORDS) - 3))
-def test_the_prompt_is_as_inference_sees_it_and_the_whole_answer_is_trained(any_tokenizer, seam):
+@given(cut=st.integers(1, len(WORDS) - 3))
+def test_the_prompt_is_as_inference_sees_it_and_the_whole_answer_is_trained(any_tokenizer, cut):
     tokenizer = any_tokenizer
-    prompt, answer = WORDS[:seam], WORDS[seam:]
+    prompt, answer = WORDS[:cut], WORDS[cut:]
     [(ids, labels)], _ = encode(tokenizer, {"prompt": prompt, "completion": answer})
     alone = tokenizer(prompt)["input_ids"]
     assert ids[: len(alone)] == alone

@@ -1,4 +1,4 @@
-"""The tokens of format-1 runs can be built again, and those that were right have not changed."""
+"""Format-1 tokens can be rebuilt, and equal the current ones wherever they were correct."""
 
 import pytest
 from xxhash import xxh3_64_hexdigest
