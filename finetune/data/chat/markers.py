@@ -56,7 +56,7 @@ class Markers:
         probe, find = self._renderer.probe, self.pattern.findall
         finished = probe(_TWO_TURNS) + probe([system, *_TWO_TURNS])
         prompts = "".join(probe(m, generation_prompt=True) for m in ([USER], [system, USER]))
-        # A tag before the answer that only one of the two has belongs to the thinking block.
+        # A tag found only in prompts, or only in finished turns, belongs to the thinking block.
         written = {*find(finished)} & {*find(prompts + self._after_last + self._after_earlier)}
         framing = [token for token in written if not _PART_TAG.search(token)]
         return any_of(filter(None, (*framing, *self.stop_tokens, *self._named_tokens)))
