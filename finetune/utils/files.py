@@ -1,19 +1,25 @@
-"""Paths that a user typed."""
+"""Resolve the user's paths and the package's folders, and decode text files."""
 
 import codecs
 import io
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
+import charset_normalizer
+
 from finetune.utils.errors import InputError
+
+CACHE_VARIABLE = "FINETUNE_CACHE"
+SAMPLE_BYTES = 2**20
+# `surrogateescape` turns an undecodable byte into a lone surrogate, and a NUL means binary data.
+_UNDECODED = re.compile("[\x00\udc80-\udcff]")
 
 
 def expand_path(path: str | os.PathLike[str], name: str) -> Path:
-    """Expand a leading `~`. `name` is the option or argument that gave the path.
+    """Expand a leading `~`. Errors cite `name`, the option or argument that gave the path.
 
     A file whose own name starts with a tilde is taken as it is named, and made absolute.
     """
@@ -37,94 +43,58 @@ def expand_model_name(name: str, option: str) -> str:
     return str(path.absolute()) if name.startswith("~") or os.path.isdir(path) else name  # noqa: PTH112
 
 
-CACHE_VARIABLE = "FINETUNE_CACHE"
-
-
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "finetune")
-    return Path(os.environ.get(CACHE_VARIABLE) or usual).expanduser()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "finetune")
+    return Path(os.environ.get(CACHE_VARIABLE) or default).expanduser()
 
 
 def shipped_folder() -> Path:
-    """The one that holds configs/ and data/: inside an installed wheel, else the checkout."""
+    """Return the folder that holds configs/ and data/, in an installed wheel or a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "shipped" if (package / "shipped").is_dir() else package.parent
 
 
-Opener = Callable[[], AbstractContextManager[BinaryIO]]
+def find_encoding(file: BinaryIO, named: str | None = None) -> str:
+    """Return the encoding that charset-normalizer finds, or without a match `named` or UTF-8.
 
-UTF8 = "utf-8-sig"
-WESTERN = "Windows-1252"
-BLOCK_BYTES = 2**20
-# UTF-32 comes first: its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), UTF8),
-)
-# Lone surrogates stand for bytes that could not be decoded, and a NUL for binary data.
-_UNDECODED = re.compile("[\x00\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# What other code pages look like in Windows-1252: bytes that it lacks, whole words of accented
-# letters, and signs inside a word.
-_NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\xa1-\xff]{6}|[a-z][\xa3\xa5\xaf\xb1\xb3\xb6\xb9-\xbf][a-z]"
-)
-
-
-def find_encoding(opener: Opener, named: str | None = None) -> str:
-    """A byte-order mark decides. A file that is not UTF-8 is in the `named` encoding or, if all
-    of it reads as Western text, in Windows-1252. Anything else is broken UTF-8.
-
-    A file of ASCII bytes is in the `named` encoding too, which may be one of seven bits.
+    Allowed every encoding, it misreads short Western texts, takes symbol-heavy UTF-8 for UTF-16,
+    and takes UTF-8 with one damaged byte for Windows-1252. So its candidates are limited.
     """
-    with opener() as file:
-        block = file.read(BLOCK_BYTES)
-        if marked := [name for marks, name in _MARKS if block.startswith(marks)]:
-            return marked[0]
-        even, odd = block[::2].count(0), block[1::2].count(0)
-        if max(even, odd) > len(block) / 8 + 10 * min(even, odd):
-            return "utf-16-le" if odd > even else "utf-16-be"
-        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        found, is_ascii = UTF8, True
-        while block:
-            following = file.read(BLOCK_BYTES)
-            text = decoder.decode(block, final=not following)
-            if not text.isascii():
-                is_ascii = False
-                if named and find_undecoded(text) >= 0:
-                    return named
-                if not named and (_DECODED.search(text) or _NOT_WESTERN.search(block)):
-                    return UTF8
-                found = UTF8 if named else WESTERN
-            block = following
-        return named if named and is_ascii and _extends_ascii(named) else found
+    sample, candidates = _read_sample(file), ["utf_8", "utf_16", "utf_32"]
+    if not sample and named and b"{a, 1}\n".decode(named, "replace") == "{a, 1}\n":
+        return named  # ASCII bytes may be a 7-bit encoding, such as ISO-2022-JP
+    if sample.count(0) > len(sample) / 8:
+        candidates = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+    elif not named and sample.decode("utf-8", "ignore").isascii():
+        candidates.append("cp1252")
+    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates).best()
+    encoding = codecs.lookup(match.encoding if match else named or "utf-8").name
+    return "utf-8-sig" if encoding == "utf-8" else encoding
 
 
-def _extends_ascii(encoding: str) -> bool:
-    return b"{a, 1}\n".decode(encoding, "replace") == "{a, 1}\n"
-
-
-@contextmanager
-def open_text(opener: Opener, encoding: str) -> Iterator[io.TextIOWrapper]:
-    """Every line ends in a plain newline. Check what is read with `find_undecoded`."""
-    with opener() as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        yield text
+def _read_sample(file: BinaryIO) -> bytes:
+    """Return the first block that is not plain ASCII, ending on a whole character."""
+    while (block := file.read(SAMPLE_BYTES)) and block.isascii() and 0 not in block:
+        pass
+    if 0 not in block:  # add the continuation bytes of a UTF-8 character
+        return block + bytes(takewhile(lambda byte: 0x80 <= byte < 0xC0, file.read(3)))
+    end = len(block) // 4 * 4
+    while any(0xD8 <= byte < 0xDC for byte in block[end - 2 : end]):  # half a UTF-16 surrogate pair
+        end -= 4
+    return block[:end]
 
 
 def find_undecoded(text: str) -> int:
-    """Where `text` holds a byte that is no text, or -1."""
-    if text.isascii():
-        return text.find("\x00")
+    """Return the index of the first NUL or undecodable byte in `text`, or -1."""
     try:
-        text.encode()  # many times faster than the search
+        text.encode()  # many times faster than the regex
         return text.find("\x00")
     except UnicodeEncodeError:
         return match.start() if (match := _UNDECODED.search(text)) else -1
 
 
 def read_text(path: Path, max_bytes: int = -1) -> str:
-    """A small file, whole. It may be a pipe."""
+    """Read a small file or a pipe whole, with its line endings normalized to LF."""
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes)
@@ -133,14 +103,13 @@ def read_text(path: Path, max_bytes: int = -1) -> str:
                     f"{path}: larger than the limit of {max_bytes // 1024} KiB. "
                     "Check that this is the file you meant."
                 )
-        encoding = find_encoding(lambda: io.BytesIO(content))
-        with open_text(lambda: io.BytesIO(content), encoding) as lines:
-            text = lines.read()
+        encoding = find_encoding(io.BytesIO(content))
+        text = io.TextIOWrapper(io.BytesIO(content), encoding, "surrogateescape").read()
     except UnicodeError:
         raise InputError(f"{path}: broken {encoding} text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
-    if (place := find_undecoded(text)) >= 0:
-        line = text.count("\n", 0, place) + 1
+    if (index := find_undecoded(text)) >= 0:
+        line = text.count("\n", 0, index) + 1
         raise InputError(f"{path}:{line}: not UTF-8 text. Save it as UTF-8.")
     return text

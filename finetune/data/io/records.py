@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 from finetune.data.io.files import File
 from finetune.data.io.layouts import Detector
 from finetune.utils.errors import BadRecord, InputError
-from finetune.utils.files import WESTERN, find_encoding, open_text
+from finetune.utils.files import find_encoding
 
 MAX_CHARACTERS = 2**25  # in one record; a text file has no limit
 TOO_LARGE = (
@@ -45,8 +45,9 @@ class Reading:
 
     @cached_property
     def encoding(self) -> str:
-        encoding = find_encoding(self.file.open, self.named_encoding)
-        if encoding == WESTERN and not self.named_encoding:
+        with self.file.open() as file:
+            encoding = find_encoding(file, self.named_encoding)
+        if encoding == "cp1252" and not self.named_encoding:
             self.notes.append(
                 "not UTF-8, so it was read as Windows-1252. If it is not, set data.encoding"
             )
@@ -54,12 +55,17 @@ class Reading:
 
     @contextmanager
     def text(self) -> Iterator[io.TextIOWrapper]:
+        """Open the file with LF line endings. Check what is read with `find_undecoded`."""
+        encoding = self.encoding
         try:
-            with open_text(self.file.open, self.encoding) as text:
+            with (
+                self.file.open() as file,
+                io.TextIOWrapper(file, encoding, "surrogateescape") as text,
+            ):
                 yield text
         except UnicodeError:
             raise InputError(
-                f"{self.file.name}: broken {self.encoding} text. Save it as UTF-8."
+                f"{self.file.name}: broken {encoding} text. Save it as UTF-8."
             ) from None
 
     def error(self, line: int, message: str) -> InputError:

@@ -205,13 +205,26 @@ def test_a_guess_is_said_on_every_start(tokenizer, caplog):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Привет мир", "cp1251"), ("こんにちは世界", "shift_jis"), ("mały", "cp1250")],
+    [
+        ("Пожалуйста пришлите четыре лестницы", "cp1251"),
+        ("こんにちは世界", "shift_jis"),
+        ("Zażółć gęślą jaźń", "cp1250"),
+    ],
 )
 def test_another_code_page_must_be_named_and_leaves_utf8_files_alone(tokenizer, text, encoding):
     table = f"question,answer\nq,{text}\n"
     names = [write("a.csv", table.encode(encoding)), write("b.csv", table)]
     with pytest.raises(InputError, match=r"a.csv:2: not UTF-8.*data.encoding"):
         load(tokenizer, names)
+    assert show(tokenizer, names, encoding=encoding) == [f"q[{text}</s>]"] * 2
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Привет мир", "cp1251"), ("mały", "cp1250")])
+def test_a_few_words_that_pass_for_windows_1252_get_a_warning(tokenizer, caplog, text, encoding):
+    table = f"question,answer\nq,{text}\n"
+    names = [write("a.csv", table.encode(encoding)), write("b.csv", table)]
+    load(tokenizer, names)
+    assert "a.csv: not UTF-8, so it was read as Windows-1252. If it is not, set" in caplog.text
     assert show(tokenizer, names, encoding=encoding) == [f"q[{text}</s>]"] * 2
 
 
