@@ -1,4 +1,4 @@
-"""Parquet files, and the Arrow files of `datasets`."""
+"""Read Parquet files, and the Arrow files that `datasets` writes."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +15,7 @@ from finetune.utils.errors import BadRecord
 
 BATCH_ROWS = 256
 BUFFER_BYTES = 2**20
+_LISTS = (pa.ListType, pa.LargeListType)
 
 
 def read_parquet(reading: Reading) -> Iterator[Record]:
@@ -40,21 +41,21 @@ def _seekable(file: BinaryIO) -> BinaryIO:
 
 def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
     number = 0
-    for whole in batches:
-        cleaners = [_cleaner(column.type) for column in whole.schema]
-        keys = distinct_names(whole.schema.names)
-        for start in range(0, whole.num_rows, BATCH_ROWS):
-            batch = whole.slice(start, BATCH_ROWS)
+    for stored in batches:
+        restorers = [_json_restorer(field.type) for field in stored.schema]
+        keys = distinct_names(stored.schema.names)
+        for start in range(0, stored.num_rows, BATCH_ROWS):
+            batch = stored.slice(start, BATCH_ROWS)
             size = batch.nbytes
             for cells in zip(*map(_cells, batch.columns), strict=True):
                 number += 1
                 try:
                     if size > MAX_CHARACTERS and _characters(cells) > MAX_CHARACTERS:
                         raise BadRecord(TOO_LARGE)
-                    cleaned = (c(v) if c else v for c, v in zip(cleaners, cells, strict=True))
-                    yield Record(number, dict(zip(keys, cleaned, strict=True)), size // len(batch))
-                except BadRecord as fault:
-                    yield Record(number, fault)
+                    values = (r(v) if r else v for r, v in zip(restorers, cells, strict=True))
+                    yield Record(number, dict(zip(keys, values, strict=True)), size // len(batch))
+                except BadRecord as error:
+                    yield Record(number, error)
 
 
 def _characters(value: Any) -> int:
@@ -66,36 +67,36 @@ def _characters(value: Any) -> int:
 
 
 def _cells(column: pa.Array) -> list[Any]:
-    """Numbers and dates as text. Arrow spells a float with no more digits than it holds."""
-    kind = column.type
-    if pa.types.is_floating(kind):
-        column = column.cast(pa.float32()) if pa.types.is_float16(kind) else column
+    """Return a column's values, with numbers and dates as text: float32 0.1 becomes "0.1"."""
+    dtype = column.type
+    if pa.types.is_floating(dtype):
+        column = column.cast(pa.float32()) if pa.types.is_float16(dtype) else column
         column = pc.if_else(pc.is_finite(column), column, None)
     try:
-        if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
+        if pa.types.is_primitive(dtype) or pa.types.is_decimal(dtype):
             column = column.cast(pa.string())
         return column.to_pylist()
     except (ValueError, OverflowError, NotImplementedError):
-        # A cell that is no text is a fault only in a column that the layout needs.
+        # An unreadable cell becomes bytes, which is an error only if the layout uses its column.
         if len(column) == 1:
             return [b""]
         return [_cells(column.slice(index, 1))[0] for index in range(len(column))]
 
 
-def _cleaner(kind: pa.DataType) -> Callable[[Any], Any] | None:
-    """Undoes what a schema does to JSON: it gives every object all keys, or stores it as text."""
-    clean: Callable[[Any], Any]
-    if isinstance(kind, pa.JsonType):
-        clean = parse_json
-    elif pa.types.is_struct(kind):
-        inner = {field.name: _cleaner(field.type) for field in kind}
+def _json_restorer(dtype: pa.DataType) -> Callable[[Any], Any] | None:
+    """Return a function that drops the null keys a struct adds, and parses JSON stored as text."""
+    restore: Callable[[Any], Any]
+    if isinstance(dtype, pa.JsonType):
+        restore = parse_json
+    elif pa.types.is_struct(dtype):
+        fields = {field.name: _json_restorer(field.type) for field in dtype}
 
-        def clean(value: Any) -> Any:
-            return {k: c(v) if (c := inner[k]) else v for k, v in value.items() if v is not None}
-    elif isinstance(kind, pa.ListType | pa.LargeListType) and (each := _cleaner(kind.value_type)):
+        def restore(value: Any) -> Any:
+            return {k: r(v) if (r := fields[k]) else v for k, v in value.items() if v is not None}
+    elif isinstance(dtype, _LISTS) and (restore_item := _json_restorer(dtype.value_type)):
 
-        def clean(value: Any) -> Any:
-            return list(map(each, value))
+        def restore(value: Any) -> Any:
+            return list(map(restore_item, value))
     else:
         return None
-    return lambda value: value if value in (None, b"") else clean(value)
+    return lambda value: value if value in (None, b"") else restore(value)

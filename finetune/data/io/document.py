@@ -1,4 +1,4 @@
-"""A text file is one document, of any length."""
+"""Read a text file as one document, of any length."""
 
 import re
 from collections.abc import Iterator
@@ -12,22 +12,21 @@ _JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
 
 def read_document(reading: Reading) -> Iterator[Record]:
-    wanted = reading.detector.format
+    if reading.detector.format == "text":
+        return _passages(reading)
     with reading.text() as file:
         head = file.read(PASSAGE_CHARACTERS)
-    if wanted == "text":
-        return _passages(reading)
     delimiter = header_delimiter(head.partition("\n")[0], reading)
-    if delimiter == "\t":  # spreadsheets save their "Unicode text" under this ending
+    if delimiter == "\t":  # spreadsheets save their "Unicode text" as tab-separated .txt
         reading.notes.append("it starts with a header, so it was read as a table")
         return read_table(reading)
-    if wanted != "auto":
+    if reading.detector.format != "auto":
         raise reading.error(1, "a text file has no prompts. Set data.format=text.")
     if delimiter or _JSON_RECORDS.match(head):
-        kind, ending = ("a table", ".csv") if delimiter else ("JSON", ".jsonl")
+        kind, suffix = ("a table", ".csv") if delimiter else ("JSON", ".jsonl")
         reading.notes.append(
             f"it starts like {kind}, but is trained as one text. If it holds records, end its "
-            f"name in {ending}"
+            f"name in {suffix}"
         )
     return _passages(reading)
 
@@ -36,8 +35,8 @@ def _passages(reading: Reading) -> Iterator[Record]:
     with reading.text() as file:
         line, text = 1, file.read(PASSAGE_CHARACTERS)
         while True:
-            if (place := find_undecoded(text)) >= 0:
-                raise reading.error(line + text.count("\n", 0, place), NOT_TEXT)
+            if (index := find_undecoded(text)) >= 0:
+                raise reading.error(line + text.count("\n", 0, index), NOT_TEXT)
             following = file.read(PASSAGE_CHARACTERS)
             yield Record(1, Passage(text, last=not following), len(text))
             if not following:

@@ -1,4 +1,4 @@
-"""Tell from the names of a file's columns what its records hold."""
+"""Detect a file's layout, which is its format and the columns to read, from its column names."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -33,7 +33,7 @@ def normal_name(name: str) -> str:
 
 
 def distinct_names(names: list[str]) -> list[str]:
-    """A repeated name gets a space, so that `find_name` objects only if a layout needs it."""
+    """Append a space to each repeated name, so that `find_name` raises only if it is used."""
     seen: set[str] = set()
     distinct = []
     for name in names:
@@ -44,21 +44,21 @@ def distinct_names(names: list[str]) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def find_name(names: Names, wanted: Names) -> str | None:
-    """The first of `wanted` that is among `names`, whatever its case and spaces."""
-    for one in wanted:
-        found = [name for name in names if normal_name(name) == normal_name(one)]
-        if len(found) == 1:
-            return found[0]
-        if one in found and f"{one} " not in found:
-            return one
-        if found:
-            raise BadRecord(f"two columns are named {one!r}. Rename one.")
+    """Return the column that matches the earliest name in `wanted`, ignoring case and spaces."""
+    for target in wanted:
+        matches = [name for name in names if normal_name(name) == normal_name(target)]
+        if len(matches) == 1:
+            return matches[0]
+        if target in matches and f"{target} " not in matches:
+            return target
+        if matches:
+            raise BadRecord(f"two columns are named {target!r}. Rename one.")
     return None
 
 
 class Layout(NamedTuple):
     format: str
-    prompt: Names  # none in text, and in a chat that one column holds whole
+    prompt: Names  # empty for plain text, and for a chat whose messages are all in one column
     answer: str
     reasoning: str | None = None
 
@@ -67,7 +67,7 @@ class Layout(NamedTuple):
 
     @property
     def columns(self) -> set[str]:
-        """The normal names of all columns that this layout reads."""
+        """Return the normalized names of all columns that this layout reads."""
         used = {*map(normal_name, (*self.prompt, self.answer, self.reasoning or self.answer))}
         if self.format in ("alpaca", "chat"):
             used |= {*SYSTEM, *TOOLS, *VARIABLES}
@@ -78,7 +78,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Detector:
-    """One source's `format` and `columns`."""
+    """Matches column names to layouts, within one source's `format` and `columns` settings."""
 
     format: str
     columns: Columns
@@ -88,48 +88,55 @@ class Detector:
             raise BadRecord(self.complaint(names))
         return fitting[0]
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (a detector is small, and there is one per source)
     def fitting(self, names: Names) -> list[Layout]:
-        return _fitting(self, names)
+        """Return every layout whose columns are all among `names`."""
+        present = set(map(normal_name, names))
+        layouts = [
+            layout
+            for layout in self._candidates()
+            if present.issuperset(map(normal_name, (*layout.prompt, layout.answer)))
+        ]
+        if any(layout[:2] == ("alpaca", ("instruction",)) for layout in layouts):
+            layouts = [layout for layout in layouts if layout.prompt != ("input",)]
+        if self.format == "chat":
+            return [layout for layout in layouts if not layout.prompt] or layouts
+        return layouts
 
     def complaint(self, names: Names) -> str:
-        found = f"the columns are [{listing(map(repr, names), 30)}]"
+        """Explain why `names` match no layout or several, and which key to set."""
+        start = f"the columns are [{listing(map(repr, names), 30)}]"
         if fitting := self.fitting(names):
             formats = [layout.format for layout in fitting]
             key = "data.format"
             if len(set(formats)) < len(formats):
                 key = "data.columns.prompt and data.columns.completion"
                 key = key if fitting[-1].prompt else "data.columns.messages"
-            return f"{found}, which could be read as {' or '.join(map(str, fitting))}. Set {key}."
+            return f"{start}, which could be read as {' or '.join(map(str, fitting))}. Set {key}."
         if not self._named and set(PAIR) <= set(map(normal_name, names)):
-            return f"{found}, which hold {PREFERENCE_PAIR}"
-        if named := self._named:
-            asked = ", ".join(f"data.columns.{key}={value!r}" for key, value in named.items())
-            found += f", which make no {self._kind} with {asked}"
-        else:
-            found += f", which make no {self._kind} that is known"
+            return f"{start}, which hold {PREFERENCE_PAIR}"
+        kind = "layout" if self.format == "auto" else f"{self.format} layout"
+        named = ", ".join(f"data.columns.{key}={value!r}" for key, value in self._named.items())
         return (
-            f"{found}. Set data.columns.text, or data.columns.prompt and data.columns.completion, "
-            "or data.columns.messages."
+            f"{start}, which make no {kind} {f'with {named}' if named else 'that is known'}. Set "
+            "data.columns.text, or data.columns.prompt and data.columns.completion, or "
+            "data.columns.messages."
         )
 
     @property
     def _named(self) -> dict[str, Any]:
-        """The user's names for the columns that decide a layout."""
+        """Return the user's `data.columns` settings that decide a layout."""
         deciding = {"text", "prompt", "completion", "messages"}
         return self.columns.model_dump(include=deciding, exclude_none=True)
 
-    @property
-    def _kind(self) -> str:
-        return "layout" if self.format == "auto" else f"{self.format} layout"
-
-    def candidates(self) -> list[Layout]:
-        """The user's columns replace the usual ones."""
+    def _candidates(self) -> list[Layout]:
+        """List the allowed layouts. Columns that the user names replace the default names."""
         named, wanted = self.columns, self.format
-        usual = not self._named
+        use_defaults = not self._named
         layouts = []
-        if named.text or usual:
+        if named.text or use_defaults:
             layouts.append(Layout("text", (), named.text or "text"))
-        if named.prompt or named.completion or usual:
+        if named.prompt or named.completion or use_defaults:
             answers = [named.completion] if named.completion else ANSWERS
             # `format: chat` or `alpaca` puts any prompt and answer into the chat template.
             kind = wanted if wanted in ("chat", "alpaca") else "completion"
@@ -143,10 +150,9 @@ class Detector:
                 layouts += [Layout("alpaca", ("instruction",), a) for a in (*answers, *nested)]
                 if wanted == "completion":
                     layouts += [Layout(kind, ("instruction",), answer) for answer in answers]
-        if named.messages or usual:
-            layouts += [
-                Layout("chat", (), m) for m in ([named.messages] if named.messages else MESSAGES)
-            ]
+        if named.messages or use_defaults:
+            columns = [named.messages] if named.messages else MESSAGES
+            layouts += [Layout("chat", (), column) for column in columns]
         allowed = ("chat", "alpaca") if wanted == "chat" else (wanted,)
         return [
             layout._replace(reasoning=named.reasoning)
@@ -154,18 +160,3 @@ class Detector:
             if wanted == "auto" or layout.format in allowed
             if layout.format in ("chat", "alpaca") or not named.reasoning
         ]
-
-
-@lru_cache(maxsize=4096)
-def _fitting(detector: Detector, names: Names) -> list[Layout]:
-    present = set(map(normal_name, names))
-    fitting = [
-        layout
-        for layout in detector.candidates()
-        if present.issuperset(map(normal_name, (*layout.prompt, layout.answer)))
-    ]
-    if any(layout[:2] == ("alpaca", ("instruction",)) for layout in fitting):
-        fitting = [layout for layout in fitting if layout.prompt != ("input",)]
-    if detector.format == "chat":
-        return [layout for layout in fitting if not layout.prompt] or fitting
-    return fitting

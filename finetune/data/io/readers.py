@@ -1,4 +1,4 @@
-"""A file for each kind of data file."""
+"""The reader for each file suffix. A new file type needs one entry here."""
 
 from collections.abc import Callable, Iterator
 

@@ -1,18 +1,18 @@
-"""What a reader gets, and what it yields."""
+"""The types that every reader shares: it takes a `Reading` and yields each `Record`."""
 
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from finetune.data.io.files import File
 from finetune.data.io.layouts import Detector
 from finetune.utils.errors import BadRecord, InputError
 from finetune.utils.files import find_encoding
 
-MAX_CHARACTERS = 2**25  # in one record; a text file has no limit
+MAX_CHARACTERS = 2**25  # per record; a text file has no limit
 TOO_LARGE = (
     f"the record is larger than the limit of {MAX_CHARACTERS:,} characters. "
     "Split it, or save it as a .txt file."
@@ -24,24 +24,26 @@ NOT_TEXT = (
 
 
 class Passage(NamedTuple):
-    """A part of a text file. The next part goes on where it ends."""
+    """A chunk of a text file. The next chunk starts exactly where this one ends."""
 
     text: str
     last: bool
 
 
 class Record(NamedTuple):
-    line: int  # where it starts; in a file without lines, the number of its row
+    line: int  # the record's first line, or its row number in Parquet and Arrow
     content: dict[str, Any] | str | Passage | BadRecord  # a string is JSON, for a worker to parse
-    size: int = 0  # roughly, in characters
+    size: int = 0  # approximate, in characters
 
 
 @dataclass
 class Reading:
+    """A file that is being read, with its source's settings."""
+
     file: File
     detector: Detector
     named_encoding: str | None = None
-    notes: list[str] = field(default_factory=list)  # guesses that the user should know of
+    notes: list[str] = field(default_factory=list)  # warnings about guesses made on the way
 
     @cached_property
     def encoding(self) -> str:
@@ -58,27 +60,24 @@ class Reading:
         """Open the file with LF line endings. Check what is read with `find_undecoded`."""
         encoding = self.encoding
         try:
-            with (
-                self.file.open() as file,
-                io.TextIOWrapper(file, encoding, "surrogateescape") as text,
-            ):
-                yield text
+            with self.file.open() as file:
+                yield io.TextIOWrapper(file, encoding, "surrogateescape")
         except UnicodeError:
             raise InputError(
                 f"{self.file.name}: broken {encoding} text. Save it as UTF-8."
             ) from None
 
+    def lines(self) -> Iterator[tuple[int, str | None]]:
+        """Yield each line with its number. An overlong line is None, and is never held whole."""
+        with self.text() as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+                if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
+                    yield number, None
+                    while line and not line.endswith("\n"):
+                        line = file.readline(MAX_CHARACTERS)
+                else:
+                    yield number, line
+
     def error(self, line: int, message: str) -> InputError:
-        """For a fault after which the next record cannot be found, and so cannot be skipped."""
+        """Return an error that `data.on_error=skip` cannot skip, unlike a `BadRecord`."""
         return InputError(f"{self.file.name}:{line}: {message}")
-
-
-def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
-    """Each line with its number. One past the limit is None, and is never held whole."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
-            yield number, None
-            while line and not line.endswith("\n"):
-                line = file.readline(MAX_CHARACTERS)
-        else:
-            yield number, line

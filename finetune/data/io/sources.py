@@ -1,4 +1,4 @@
-"""From the entries of `data.train` or `data.eval` to files."""
+"""Resolve the entries of `data.train` or `data.eval` to files."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|eval|dev|val|valid|validation)(?![
 
 
 def is_hub_name(path: str) -> bool:
-    """OWNER/NAME, unless it looks like a mistyped path."""
+    """Return True for OWNER/NAME, unless it looks like a mistyped local path."""
     return (
         bool(_HUB_NAME.fullmatch(path))
         and kind_of(path) not in (*READERS, ".zip")
@@ -30,7 +30,7 @@ def is_hub_name(path: str) -> bool:
 
 
 def locate(sources: Sequence[Source], config: DataConfig, key: str, pins: Pins) -> list[list[File]]:
-    """Each source's files. `key` is data.train or data.eval. `pins` gains the Hub's commits."""
+    """Return the files of each source of `key` (data.train or data.eval), pinning Hub commits."""
     split = config.split if key == "data.train" else config.eval_split
     if config.subset and not any(is_hub_name(s.path) for s in config.train + (config.eval or [])):
         raise InputError("data.subset: no source is a Hub data set. Unset it.")
@@ -40,28 +40,26 @@ def locate(sources: Sequence[Source], config: DataConfig, key: str, pins: Pins) 
                 f"{hub.SPLIT_KEYS[key]}: {key} names no Hub data set or save_to_disk folder. "
                 "Name one, or unset it."
             )
-        return [
-            _readable(_files(source, config.subset, split, key, pins), key) for source in sources
-        ]
+        return [_check_kinds(_files(s, config.subset, split, key, pins), key) for s in sources]
     except (OSError, RuntimeError, ValueError) as error:  # too long a name, ~nobody, a NUL
         raise InputError(f"{key}: cannot use that path ({first_line(error)}).") from None
 
 
 def _has_splits(source: Source) -> bool:
-    return is_hub_name(source.path) or hub.is_saved_data_set(Path(source.path).expanduser())
+    return is_hub_name(source.path) or hub.is_saved_dataset(Path(source.path).expanduser())
 
 
 def _files(
     source: Source, subset: str | None, split: str | None, key: str, pins: Pins
 ) -> list[File]:
     if is_hub_name(source.path):
-        wanted = hub.HubSource(source.path, source.subset or subset, source.split or split, key)
-        return hub.hub_files(wanted, source.revision, pins)
+        dataset = hub.HubSource(source.path, source.subset or subset, source.split or split, key)
+        return hub.hub_files(dataset, source.revision, pins)
     path = Path(source.path).expanduser()
     if source.subset or source.revision:
         field = "subset" if source.subset else "revision"
         raise InputError(f"{key}: {path} is no Hub data set, so it has no {field}. Remove that.")
-    if hub.is_saved_data_set(path):
+    if hub.is_saved_dataset(path):
         return hub.saved_files(path, source.split or split, key)
     if source.split:
         raise InputError(f"{key}: {path} has no splits. Name the split's files instead.")
@@ -76,8 +74,8 @@ def _files(
 
 
 def _warn_of_held_out_files(files: list[File]) -> None:
-    shared = len(os.path.commonpath([file.name for file in files]))
-    names = [file.name[shared:].lower() for file in files]
+    prefix = len(os.path.commonpath([file.name for file in files]))
+    names = [file.name[prefix:].lower() for file in files]
     suspects = [f.name for f, name in zip(files, names, strict=True) if _HELD_OUT_NAME.search(name)]
     if suspects and any("train" in name for name in names):
         log.warning(
@@ -86,13 +84,13 @@ def _warn_of_held_out_files(files: list[File]) -> None:
         )
 
 
-def _readable(files: list[File], key: str) -> list[File]:
+def _check_kinds(files: list[File], key: str) -> list[File]:
     for file in files:
         if file.kind not in READERS:
-            sheet = file.kind in (".xlsx", ".xls", ".ods")
-            cure = "Save it as CSV" if sheet else f"Give files that end in {', '.join(READERS)}"
+            is_sheet = file.kind in (".xlsx", ".xls", ".ods")
+            fix = "Save it as CSV" if is_sheet else f"Give files that end in {', '.join(READERS)}"
             raise InputError(
-                f"{key}: cannot read {file.name}. {cure}; a glob such as 'folder/*.jsonl' leaves "
+                f"{key}: cannot read {file.name}. {fix}; a glob such as 'folder/*.jsonl' leaves "
                 "the others out."
             )
     return files

@@ -1,25 +1,21 @@
-"""CSV and TSV. Every cell is text, and the header is the row that names a layout's columns."""
+"""Read CSV and TSV. Every cell is text, and the header is the row that names a layout's columns.
+
+pyarrow's reader would count rows rather than lines, and accept a quote that is never closed.
+"""
 
 import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from finetune.data.io.layouts import distinct_names, normal_name
-from finetune.data.io.records import (
-    MAX_CHARACTERS,
-    NOT_TEXT,
-    TOO_LARGE,
-    Reading,
-    Record,
-    bounded_lines,
-)
+from finetune.data.io.records import MAX_CHARACTERS, NOT_TEXT, TOO_LARGE, Reading, Record
 from finetune.utils.errors import BadRecord
 from finetune.utils.files import find_undecoded
 
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any of them unquoted
+NO_DELIMITER = "\x1f"  # for a single column, whose cells may hold any delimiter unquoted
 MAX_TITLE_LINES = 30
 SAMPLE_LINES = 50
 
@@ -32,21 +28,20 @@ class Header(NamedTuple):
 
 def read_table(reading: Reading) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    with reading.text() as file:
-        head = list(islice(_lines(file, reading), MAX_TITLE_LINES + SAMPLE_LINES))
+    head = list(islice(_lines(reading), MAX_TITLE_LINES + SAMPLE_LINES))
     if not "".join(head).strip():
         return
     header = _find_header(head, reading)
-    if header.dialect["delimiter"] == "\t" and not _is_regular(reading, header):
+    if header.dialect["delimiter"] == "\t" and not _parses_cleanly(reading, header):
         # Most programs write TSV without quoting, so a cell may start with a quotation mark.
         unquoted = header._replace(dialect=header.dialect | {"quoting": csv.QUOTE_NONE})
-        if _is_regular(reading, unquoted):
+        if _parses_cleanly(reading, unquoted):
             header = unquoted
     yield from _records(reading, header)
 
 
 def header_delimiter(line: str, reading: Reading) -> str | None:
-    """The delimiter, if `line` names the columns of a prompt and its answer."""
+    """Return the delimiter if `line` names a prompt column and an answer column."""
     for delimiter in DELIMITERS:
         layouts = reading.detector.fitting(tuple(_split(line, delimiter)))
         if any(layout.prompt for layout in layouts):
@@ -54,34 +49,37 @@ def header_delimiter(line: str, reading: Reading) -> str | None:
     return None
 
 
-def _lines(file: TextIO, reading: Reading) -> Iterator[str]:
-    for number, line in bounded_lines(file):
+def _lines(reading: Reading) -> Iterator[str]:
+    for number, line in reading.lines():
         if line is None:
             raise reading.error(number, TOO_LARGE)
-        yield line.removeprefix("\ufeff")  # joined files keep their byte-order marks
+        yield line.removeprefix("\ufeff")  # concatenated files keep their BOMs
 
 
 def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _filled(cells: Iterable[str]) -> int:
+def _count_nonblank(cells: Iterable[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def _find_header(head: list[str], reading: Reading) -> Header:
-    found = []
+    """Find the row and delimiter that match a layout, preferring several columns, then the top."""
+    matches = []
     for index, line in enumerate(head[:MAX_TITLE_LINES]):
         for delimiter in DELIMITERS:
             names = _split(line, delimiter)
-            # One name alone could be a cell of a table whose header we do not know.
-            above = max((_filled(_split(title, delimiter)) for title in head[:index]), default=0)
+            # Below a row of several cells, a lone name such as "text" may be a data cell.
+            widths = [_count_nonblank(_split(title, delimiter)) for title in head[:index]]
             layouts = reading.detector.fitting(tuple(names))
-            if layouts and (above <= 1 or any(layout.prompt for layout in layouts)):
-                found.append((len(names) == 1, index, -len(names), delimiter))
-    if not found:
+            if layouts and (
+                max(widths, default=0) <= 1 or any(layout.prompt for layout in layouts)
+            ):
+                matches.append((len(names) == 1, index, -len(names), delimiter))
+    if not matches:
         raise _no_header(head, reading)
-    single, index, _, delimiter = min(found)
+    single, index, _, delimiter = min(matches)
     if titles := [title.strip() for title in head[:index] if title.strip(DELIMITERS + " \n")]:
         reading.notes.append(
             f"the header is on line {index + 1}, so {titles[0][:60]!r} was taken for a title"
@@ -92,7 +90,7 @@ def _find_header(head: list[str], reading: Reading) -> Header:
 
 
 def _is_spaced(lines: list[str], delimiter: str, reading: Reading) -> bool:
-    """With `a, b` in the header and in every row, the space belongs to the delimiter."""
+    """Return True if a space follows every delimiter, in the header and the sampled rows."""
     if f"{delimiter} " not in lines[0]:
         return False
     header, _, rows = re.sub(r'"[^"]*"', '""', "".join(lines)).partition("\n")
@@ -117,13 +115,15 @@ def _no_header(head: list[str], reading: Reading) -> Exception:
         for number, line in enumerate(head[:MAX_TITLE_LINES], 1)
         if line.strip()
     ]
-    number, names = next((row for row in rows if _filled(row[1]) > 1), rows[0] if rows else (1, []))
+    number, names = next(
+        (row for row in rows if _count_nonblank(row[1]) > 1), rows[0] if rows else (1, [])
+    )
     return reading.error(
         number, f"{reading.detector.complaint(tuple(names))} A table needs a header row."
     )
 
 
-def _is_regular(reading: Reading, header: Header) -> bool:
+def _parses_cleanly(reading: Reading, header: Header) -> bool:
     return not any(isinstance(record.content, BadRecord) for record in _records(reading, header))
 
 
@@ -132,43 +132,38 @@ def _records(reading: Reading, header: Header) -> Iterator[Record]:
     while not names[-1]:
         names.pop()
     keys = distinct_names(names)
-    normal, header_size = list(map(normal_name, names)), len("".join(names))
-    with reading.text() as file:
-        lines = islice(_lines(file, reading), header.line, None)
-        rows = csv.reader(lines, strict=True, **header.dialect)
-        while True:
-            line = header.line + rows.line_num + 1
-            try:
-                cells = next(rows)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield Record(line, _bad_quotes(error, line, header.line + rows.line_num))
-                continue
-            if not (text := "".join(cells)).strip():
-                continue
-            if len(text) > MAX_CHARACTERS:
-                yield Record(line, BadRecord(TOO_LARGE))
-            elif find_undecoded(text) >= 0:
-                yield Record(line, BadRecord(NOT_TEXT))
-            elif len(cells) < len(keys) or _filled(cells[len(keys) :]):
-                yield Record(line, _bad_width(len(cells), len(keys), header))
-            elif (
-                len(keys) > 1
-                and len(text) < 2 * header_size
-                and list(map(normal_name, cells)) == normal
-            ):
-                reading.notes.append(f"line {line} repeats the header, and was passed over")
-            else:
-                yield Record(line, dict(zip(keys, cells, strict=False)), len(text))
+    normal_names, header_size = list(map(normal_name, names)), len("".join(names))
+    rows = csv.reader(islice(_lines(reading), header.line, None), strict=True, **header.dialect)
+    while True:
+        line = header.line + rows.line_num + 1
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield Record(line, _bad_quotes(error, line, header.line + rows.line_num))
+            continue
+        if not (text := "".join(cells)).strip():
+            continue
+        may_be_header = len(keys) > 1 and len(text) < 2 * header_size
+        if len(text) > MAX_CHARACTERS:
+            yield Record(line, BadRecord(TOO_LARGE))
+        elif find_undecoded(text) >= 0:
+            yield Record(line, BadRecord(NOT_TEXT))
+        elif len(cells) < len(keys) or _count_nonblank(cells[len(keys) :]):
+            yield Record(line, _bad_width(len(cells), len(keys), header))
+        elif may_be_header and list(map(normal_name, cells)) == normal_names:
+            reading.notes.append(f"line {line} repeats the header, and was passed over")
+        else:
+            yield Record(line, dict(zip(keys, cells, strict=False)), len(text))
 
 
 def _bad_quotes(error: csv.Error, first: int, last: int) -> BadRecord:
     if "field limit" in str(error):
         return BadRecord(f"a quote is never closed, or {TOO_LARGE}")
-    reach = f", which takes in the lines up to {last}" if last > first else ""
+    span = f", which takes in the lines up to {last}" if last > first else ""
     return BadRecord(
-        f"a quoted cell is not closed properly{reach}. Double each quotation mark inside a cell."
+        f"a quoted cell is not closed properly{span}. Double each quotation mark inside a cell."
     )
 
 

@@ -1,4 +1,4 @@
-"""As much of the Hub as `datasets` needs to fetch a data set, on a local port."""
+"""A mock Hub on a local port, with just the endpoints that `datasets` needs for a download."""
 
 import hashlib
 import json
@@ -24,8 +24,8 @@ def commit_of(files):
     return hashlib.sha1(repr(files).encode()).hexdigest()
 
 
-def _answer(repositories, url, form):
-    """Returns an error code, the body, and the commit that the request's revision stands for."""
+def _response(repositories, url, form):
+    """Return an error code, the body, and the commit that the requested revision resolves to."""
     match = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", url.path)
     if not match or match[2] not in repositories:
         return "RepoNotFound", b"", COMMIT
@@ -43,28 +43,28 @@ def _content(name, files, action, path, url, form):
     if action == "resolve":
         return (None, files[path]) if path in files else ("EntryNotFound", b"")
     if action == "paths-info":
-        found = [entry for entry in _entries(files) if entry["path"] in form["paths"]]
+        body = [entry for entry in _entries(files) if entry["path"] in form["paths"]]
     elif action == "tree":
         deep = "recursive=true" in url.query.lower()
         start = f"{path}/" if path else ""
-        found = [
+        body = [
             entry
             for entry in _entries(files)
             if entry["path"].startswith(start) and (deep or "/" not in entry["path"][len(start) :])
         ]
     else:
-        found = {"id": name, "sha": commit_of(files), "siblings": [{"rfilename": n} for n in files]}
-    return None, json.dumps(found).encode()
+        body = {"id": name, "sha": commit_of(files), "siblings": [{"rfilename": n} for n in files]}
+    return None, json.dumps(body).encode()
 
 
 @contextmanager
 def serve(repositories):
-    """Yield the address. A repository is its files by their paths, or a list of such commits."""
+    """Yield the address. A repository is a dict of path to content, or one such dict per commit."""
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-            error, body, commit = _answer(repositories, urlsplit(self.path), form)
+            error, body, commit = _response(repositories, urlsplit(self.path), form)
             self.send_response(404 if error else 200)
             self.send_header("X-Error-Code", error or "")
             self.send_header("X-Repo-Commit", commit)

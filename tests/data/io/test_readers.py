@@ -112,8 +112,8 @@ def test_an_array_reads_the_same_through_any_buffer(texts, indent, buffer):
     records = [{"text": text, "flags": [True, None]} for text in texts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "BUFFER_CHARACTERS", buffer)
-        found = read("d.json", json.dumps(records, indent=indent, ensure_ascii=buffer % 2))
-    assert found == [(2 + 7 * n if indent else 1, record) for n, record in enumerate(records)]
+        actual = read("d.json", json.dumps(records, indent=indent, ensure_ascii=buffer % 2))
+    assert actual == [(2 + 7 * n if indent else 1, record) for n, record in enumerate(records)]
 
 
 @given(
@@ -149,7 +149,7 @@ def test_cells_are_text(tokenizer):
         (pa.array(["yes"]).dictionary_encode(), "yes"),
     ],
 )
-def test_a_typed_column_trains_as_it_reads(tokenizer, column, text):
+def test_a_typed_column_is_trained_as_text(tokenizer, column, text):
     content = parquet({"question": ["q"], "answer": column, "picture": [b"\xff"]})
     assert show(tokenizer, write("d.parquet", content)) == [f"q[{text}</s>]"]
 
@@ -194,7 +194,7 @@ def test_records_in_a_text_file_get_a_warning(tokenizer, caplog, text):
     assert "d.txt: it starts like" in caplog.text
 
 
-def test_a_guess_is_said_on_every_start(tokenizer, caplog):
+def test_a_guess_is_logged_on_every_start(tokenizer, caplog):
     name = write("d.csv", ("Orders\n" + TABLE).encode("cp1252"))
     for _ in range(2):
         caplog.clear()
@@ -319,7 +319,7 @@ def test_a_parquet_record_past_the_limit_is_refused(tokenizer):
 
 
 @pytest.mark.parametrize("encoding", ["iso2022_jp", "hz", "utf-7"])
-def test_an_encoding_of_seven_bits_is_read_as_it_is_named(tokenizer, encoding):
+def test_a_named_7_bit_encoding_is_used(tokenizer, encoding):
     table = "prompt,completion\nq,\u65e5\u672c\n"
     names = [write("a.csv", table.encode(encoding)), write("b.csv", table)]
     assert show(tokenizer, names, encoding=encoding) == ["q[\u65e5\u672c</s>]"] * 2

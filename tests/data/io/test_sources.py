@@ -21,17 +21,17 @@ def names(source):
 
 
 def test_folders_and_globs_give_their_files_in_order():
-    wanted = ["set[1]/a.jsonl", "set[1]/b.txt", "set[1]/deep/c.txt"]
-    for name in [*reversed(wanted), "set[1]/.hidden", "set[1]/README.md"]:
+    expected = ["set[1]/a.jsonl", "set[1]/b.txt", "set[1]/deep/c.txt"]
+    for name in [*reversed(expected), "set[1]/.hidden", "set[1]/README.md"]:
         write(name, "")
-    assert names("set[1]") == wanted
-    assert names("set[1]/*.jsonl") == names("set[1]/[a].jsonl") == [wanted[0]]
-    assert names(Path("set[1]/deep/*").absolute()) == [str(Path(wanted[2]).absolute())]
-    assert names("*/*.txt") == [wanted[1]]
+    assert names("set[1]") == expected
+    assert names("set[1]/*.jsonl") == names("set[1]/[a].jsonl") == [expected[0]]
+    assert names(Path("set[1]/deep/*").absolute()) == [str(Path(expected[2]).absolute())]
+    assert names("*/*.txt") == [expected[1]]
     assert names("set[1]/README.md") == ["set[1]/README.md"]
 
 
-def test_a_file_of_another_kind_is_not_passed_over(tokenizer):
+def test_a_file_of_an_unknown_type_is_an_error(tokenizer):
     write("set/a.pdf", "")
     with pytest.raises(InputError, match=r"data.eval: cannot read set/a.pdf"):
         load(tokenizer, write("d.txt", "send it"), eval="set")
@@ -40,9 +40,9 @@ def test_a_file_of_another_kind_is_not_passed_over(tokenizer):
 def test_sources_of_any_kind_and_layout_come_in_the_order_given(tokenizer):
     write("set/b.csv", "question,answer\nq,b\n")
     write("set/c.txt", "q c")
-    own = {"path": write("a.jsonl", jsonl({"x": "q", "y": "a"}))}
-    own["columns"] = {"prompt": "x", "completion": "y"}
-    assert show(tokenizer, ["set", own]) == ["q[b</s>]", "q[ c</s>]", "q[a</s>]"]
+    custom = {"path": write("a.jsonl", jsonl({"x": "q", "y": "a"}))}
+    custom["columns"] = {"prompt": "x", "completion": "y"}
+    assert show(tokenizer, ["set", custom]) == ["q[b</s>]", "q[ c</s>]", "q[a</s>]"]
 
 
 def test_a_folder_that_holds_its_test_set_gets_a_warning(tokenizer, caplog):
@@ -52,13 +52,13 @@ def test_a_folder_that_holds_its_test_set_gets_a_warning(tokenizer, caplog):
     assert "takes in test_run/test.txt. If" in caplog.text
 
 
-def test_a_mistyped_path_is_not_sought_on_the_hub():
+def test_a_mistyped_path_is_not_looked_up_on_the_hub():
     Path("data").mkdir()
     assert is_hub_name("owner/set-1.0")
     assert not any(map(is_hub_name, ["data/set", "other/a.jsonl", "set", "./a", "a/b/c", "a/*"]))
 
 
-def test_a_saved_data_set_gives_the_split_asked_for(tokenizer):
+def test_a_saved_dataset_gives_the_split_asked_for(tokenizer):
     parts = {n: datasets.Dataset.from_dict({"text": ["q x", f"q {n}"]}) for n in ("train", "test")}
     datasets.DatasetDict(parts).save_to_disk("both")
     parts["test"].select([1]).save_to_disk("one")
@@ -115,7 +115,8 @@ HUB = {
     },
     "shop/packed": {"data/train-00000-of-00001.parquet": parquet({"text": ["q packed"]})},
 }
-# A process of its own, as the Hub's address is read on import. Only the mock may be asked.
+# The commands run in a subprocess, since the Hub's address is read on import. Turning off the
+# Parquet export keeps every request on the mock.
 COMMANDS = """
 import json, sys, datasets
 from finetune.cli import main
@@ -127,7 +128,7 @@ for keys in json.loads(sys.argv[1]):
 
 
 @pytest.fixture
-def own_hub_cache(monkeypatch, tmp_path):
+def isolated_hub_cache(monkeypatch, tmp_path):
     for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
@@ -135,7 +136,7 @@ def own_hub_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-def test_hub_data_sets_are_read_by_subset_and_split(tiny, monkeypatch, own_hub_cache):
+def test_hub_datasets_are_read_by_subset_and_split(tiny, monkeypatch, isolated_hub_cache):
     commands = [
         ["data.train=shop/tables", "data.subset=table", "data.eval=shop/tables"],
         ["data.train=[{path: shop/tables, subset: table, split: test}, shop/packed]"],
@@ -172,8 +173,8 @@ for line in sys.stdin:
 """
 
 
-def test_a_run_keeps_its_commit_of_a_hub_data_set_and_resumes_offline(
-    base, monkeypatch, own_hub_cache
+def test_a_run_keeps_its_commit_of_a_hub_dataset_and_resumes_offline(
+    base, monkeypatch, isolated_hub_cache
 ):
     Path("c.json").write_text(json.dumps(base | {"data.train": "shop/moving"}, default=str))
     commits = [FIRST]
