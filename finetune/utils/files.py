@@ -4,7 +4,6 @@ import codecs
 import io
 import os
 import re
-from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -77,7 +76,7 @@ def _read_sample(file: BinaryIO) -> bytes:
     while (block := file.read(SAMPLE_BYTES)) and block.isascii() and 0 not in block:
         pass
     if 0 not in block:  # add the continuation bytes of a UTF-8 character
-        return block + bytes(takewhile(lambda byte: 0x80 <= byte < 0xC0, file.read(3)))
+        return block + re.split(rb"[^\x80-\xbf]", file.read(3))[0]
     end = len(block) // 4 * 4
     while any(0xD8 <= byte < 0xDC for byte in block[end - 2 : end]):  # half a UTF-16 surrogate pair
         end -= 4
