@@ -66,10 +66,14 @@ class MetricsFile:
     def append(self, record: Metrics) -> None:
         """Append `record`, or replace the last line with it if that is for the same step."""
         replaced = [last for last in self._last if last["step"] == record["step"]]
-        line = to_lines([record]).encode()
-        with durable.writing(self._path), self._path.open("ab", buffering=0) as file:
-            end = max(file.tell() - len(to_lines(replaced)), 0)
-            if replaced:
+        with durable.writing(self._path):
+            self._write(to_lines([record]).encode(), len(to_lines(replaced)))
+        self._last = [record]
+
+    def _write(self, line: bytes, dropped_bytes: int) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            end = max(file.tell() - dropped_bytes, 0)
+            if dropped_bytes:
                 file.truncate(end)
             try:
                 while line:
@@ -77,7 +81,6 @@ class MetricsFile:
             except OSError:
                 file.truncate(end)  # half a line is not JSON
                 raise
-        self._last = [record]
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

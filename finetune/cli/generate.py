@@ -69,8 +69,11 @@ def generate(
         write(f"[{tag}]\n" if with_base else "")
         torch.manual_seed(request.seed)
         with streamed(model, device):
-            sampling = request.max_new_tokens, stop_ids, request.temperature
-            output = answer(model, tokenizer, ids, device, *sampling, lambda s: write(printable(s)))
+            output = answer(
+                *(model, tokenizer, ids, device, request.max_new_tokens, stop_ids),
+                request.temperature,
+                write=lambda piece: write(printable(piece)),
+            )
         write("\n")
         if not output.finished:
             log.info("the answer was cut off after %d tokens; see --max-new-tokens", output.tokens)
