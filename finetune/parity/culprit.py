@@ -13,8 +13,8 @@ from finetune.data.batch import Row
 from finetune.data.examples import Rows
 from finetune.data.packing.corpus import Corpus
 from finetune.models import CausalLM
+from finetune.models.blocks import checkpointed_blocks, set_checkpointing
 from finetune.models.causal_lm import KernelConfig
-from finetune.models.recompute import checkpointed_blocks, set_checkpointing
 from finetune.ops.attention import BACKENDS
 from finetune.parity.metrics import ParityResult
 

@@ -16,8 +16,8 @@ from transformers import PreTrainedModel
 from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.distributed import Group, ParallelStrategy
 from finetune.distributed.strategy import aliases
+from finetune.models.blocks import set_checkpointing
 from finetune.models.dropout import without_dropout
-from finetune.models.recompute import set_checkpointing
 from finetune.models.storage import blocks_of, by_block, in_fp32
 
 

@@ -17,11 +17,11 @@ from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.fit import choose_strategy, plan_run
 from finetune.memory.planner import Planner
 from finetune.models import CausalLM, wrap_model
+from finetune.models.blocks import set_checkpointing
 from finetune.models.causal_lm import KernelConfig
 from finetune.models.lora import adapter_choices, add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.precision import block_dtypes, centre, choose_block_precision
-from finetune.models.recompute import set_checkpointing
 from finetune.models.storage import quantize, store, streamed
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Selection, select_backend, select_fastest

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from finetune.models.block import FusedBlock
+from finetune.models.decoder import FusedBlock
 from finetune.models.specs.neox import NeoX
 from finetune.ops.attention.pytorch import SdpaAttention
 from finetune.ops.kernels import cross_entropy
