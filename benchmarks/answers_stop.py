@@ -43,13 +43,13 @@ def train(inputs: Inputs, with_rows: bool, folder: Path) -> float:
     config, model = inputs.config, inputs.load_model()
     if not with_rows:
         set_trained_tokens(model, [])
-    prepared = prepare(config, inputs.corpus, model, inputs.group)
-    trainer = Trainer(config, inputs.corpus, prepared)
+    setup = prepare(config, inputs.corpus, model, inputs.group)
+    trainer = Trainer(config, inputs.corpus, setup)
     trainer.train()
     state = {name: weight.detach() for name, weight in saved_weights(model).items()}
     save_adapter(model, state, config.model.name, folder)
     inputs.tokenizer.save_pretrained(folder)
-    return prepared.runner.evaluate(inputs.corpus.eval)["eval/loss"]
+    return setup.runner.evaluate(inputs.corpus.eval)["eval/loss"]
 
 
 def count_stops(inputs: Inputs, folder: Path, answers: int, max_new_tokens: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from finetune.artifacts.checkpoint.saver import CheckpointWriter, restore
@@ -38,7 +39,7 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
         trainer.history,
         CheckpointStore(folder / "checkpoints"),
     )
-    saver = CheckpointWriter(store, 1, runner)
+    saver = CheckpointWriter(store, 1, runner.state)
 
     def step() -> float:
         start = time.perf_counter()
@@ -61,10 +62,11 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
         print(f"{label}: stall {stall_s:.2f} s over {len(steps)} steps, usually of {usual_s:.3f} s")
 
     def save(label: str) -> None:
-        beside(label, lambda: saver.save(TrainState({}, {}, {}, None, runner.loss_scale, history)))
+        state = TrainState({}, {}, trainer.plan, None, runner.loss_scale, history)
+        beside(label, partial(saver.save, state))
         print(f"  written in {saver.write_s:.1f} s")
 
-    size = state_bytes(runner) / GIB
+    size = state_bytes(runner.state) / GIB
     print(f"{device_name(group.device)}, {shape}: a checkpoint has {size:.1f} GiB")
     trainer.memory.metrics()
     save("straight from the device")
@@ -75,7 +77,7 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
     checkpoint = store.newest_whole()
     assert checkpoint
     verified = time.perf_counter()
-    restore(checkpoint, runner)
+    restore(checkpoint, runner.state)
     print(
         f"verified in {verified - start:.1f} s, restored in {time.perf_counter() - verified:.1f} s"
     )

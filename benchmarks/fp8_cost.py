@@ -23,20 +23,20 @@ DEFAULTS = [
 
 def train(config: Config, fp8: bool) -> str:
     inputs = load_inputs(config)
-    prepared = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
-    model = prepared.runner.model
+    setup = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
+    model = setup.runner.model
     model.apply_kernels(replace(model.kernels, fp8=fp8))
-    trainer = Trainer(config, replace(inputs.corpus, eval=Rows.of([])), prepared)
+    trainer = Trainer(config, replace(inputs.corpus, eval=Rows.of([])), setup)
     trainer.train()
     checks = [record for record in trainer.history.records if "parity/tokens" in record]
 
     def worst(name: str, ideal: float = 0) -> float:
         return max((check[f"parity/{name}"] for check in checks), key=lambda x: abs(x - ideal))
 
-    assert prepared.checker
-    held_out = prepared.checker.reference.score(list(inputs.corpus.eval.examples))
+    assert setup.checker
+    held_out = setup.checker.reference.score(list(inputs.corpus.eval.examples))
     return (
-        f"blocks in {prepared.choices['block_precision']}; the worst of {len(checks)} checks: "
+        f"blocks in {setup.plan.block_precision}; the worst of {len(checks)} checks: "
         f"loss {worst('loss_delta'):+.4f}, cosine {worst('grad_cosine', 1):.4f}, "
         f"norm ratio {worst('grad_norm_ratio', 1):.3f}, layer {worst('worst_layer_error'):.0%}; "
         f"held-out loss {held_out:.4f}"

@@ -22,11 +22,11 @@ def train(config: Config) -> tuple[float, str]:
     """The held-out loss, and how the parity checks went."""
     torch.compiler.reset()
     inputs = load_inputs(config)
-    prepared = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
-    trainer = Trainer(config, inputs.corpus, prepared)
+    setup = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
+    trainer = Trainer(config, inputs.corpus, setup)
     trainer.train()
-    assert prepared.checker
-    loss = prepared.checker.reference.score(list(inputs.corpus.eval.examples))
+    assert setup.checker
+    loss = setup.checker.reference.score(list(inputs.corpus.eval.examples))
     return loss, f"{trainer.history.failed_checks} checks failed"
 
 

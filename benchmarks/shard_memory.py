@@ -56,19 +56,19 @@ def measure(shape: str, processes: int, overrides: list[str]) -> str:
     dist.init_process_group("fake", rank=0, world_size=processes, store=FakeStore())
     config = load_config(shape, ["train.steps=2", *overrides])
     corpus, model = random_corpus("full", config), repeated_model(shape, config)
-    prepared = prepare(config, corpus, model, Unanimous(device, 0, processes))
-    setup = torch.cuda.max_memory_allocated() / GIB
-    trainer = Trainer(config, corpus, prepared)
+    setup = prepare(config, corpus, model, Unanimous(device, 0, processes))
+    before_gib = torch.cuda.max_memory_allocated() / GIB
+    trainer = Trainer(config, corpus, setup)
     trainer.train_step(1)
     trainer.memory.metrics()
-    if prepared.checker:
-        prepared.checker.check(first_rows(trainer.sampler.rows(2), config.parity.tokens, processes))
+    if setup.checker:
+        setup.checker.check(first_rows(trainer.sampler.rows(2), config.parity.tokens, processes))
     trainer.train_step(2)
     trainer.runner.evaluate(corpus.eval)
     return (
         f"{device_name(device)}, {shape} as 1 of {processes}: "
         f"micro-batches of {trainer.runner.shape.batch_size}; "
-        f"{setup:.1f} GiB allocated before step 1; {trainer.memory.metrics()}"
+        f"{before_gib:.1f} GiB allocated before step 1; {trainer.memory.metrics()}"
     )
 
 

@@ -40,8 +40,8 @@ def profile(shape: str, overrides: list[str]) -> str:
     config = apply_overrides(DEFAULTS | {"parity.every": 0}, overrides)
     workload, group = Workload(shape, "full"), join_group()
     corpus = workload.corpus(config)
-    prepared = prepare(config, corpus, workload.model(config, group.device), group)
-    trainer = Trainer(config, corpus, prepared)
+    setup = prepare(config, corpus, workload.model(config, group.device), group)
+    trainer = Trainer(config, corpus, setup)
     for step in range(1, WARM_UP_STEPS + 1):
         trainer.train_step(step)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:

@@ -85,16 +85,15 @@ def make_config(keys):
 
 def make_trainer(keys):
     inputs = load_inputs(config := make_config(keys))
-    prepared = prepare(config, inputs.corpus, inputs.load_model(), inputs.group, inputs.prompts)
-    return Trainer(config, inputs.corpus, prepared)
+    setup = prepare(config, inputs.corpus, inputs.load_model(), inputs.group, inputs.prompts)
+    return Trainer(config, inputs.corpus, setup)
 
 
 def save_trained(trainer, folder):
     """Its weights as they are now."""
     inputs = load_inputs(config := trainer.config)
     base = Base(name=config.model.name, dtype="fp32", digest="")
-    choices = dict.fromkeys(("precision", "block_precision"), "fp32")
-    provenance = describe_provenance(config, base, inputs.data, choices, trainer.history)
+    provenance = describe_provenance(config, base, inputs.data, trainer.plan, trainer.history)
     save_result(
         TrainedModel(trainer.runner.model.model, inputs.tokenizer, provenance), Path(folder)
     )

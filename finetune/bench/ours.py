@@ -18,12 +18,12 @@ def run_ours(config: Config, workload: Workload, started: float, expandable: boo
     if group.device.type == "cuda":
         probe_allocator(group.device, expandable)
     corpus = workload.corpus(config)
-    prepared = prepare(config, corpus, workload.model(config, group.device), group)
+    setup = prepare(config, corpus, workload.model(config, group.device), group)
 
     def note(record: Metrics, _: bool) -> None:
         ends[record["step"]] = time.time()
 
-    trainer = Trainer(config, corpus, prepared, note)
+    trainer = Trainer(config, corpus, setup, note)
     trainer.train()
     history = trainer.history
     checks = [record for record in history.records if "parity/seconds" in record]
@@ -31,4 +31,4 @@ def run_ours(config: Config, workload: Workload, started: float, expandable: boo
         "parity_checks": [{k: v for k, v in r.items() if k.startswith("parity/")} for r in checks],
         "parity_failures": history.failed_checks,
     }
-    return prepared.choices | summarize(history.records, ends[1] - started) | parity
+    return setup.plan.to_json() | summarize(history.records, ends[1] - started) | parity

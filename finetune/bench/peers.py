@@ -20,7 +20,7 @@ from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
 from finetune.memory.allocator import MemoryMeter, release
-from finetune.models.hf_model import BaselineCausalLM
+from finetune.models.hf_model import HFCausalLM
 from finetune.models.lora import add_adapters
 from finetune.ops.kernels.matmul import emulate_if_missing
 from finetune.optim.adamw import allocate_state, learning_rate, make_adamw, set_learning_rate
@@ -113,7 +113,7 @@ def run_peer(config: Config, workload: Workload, started: float, peer: Peer) -> 
     corpus, loop = workload.corpus(config), Loop(config, workload, peer)
     size, searched_s = _best_size(loop, corpus)
     sampler, shape = Sampler(corpus.train, config.train), corpus.shape(size)
-    throughput = Throughput(BaselineCausalLM(loop.model), peak_flops(loop.device, loop.dtype))
+    throughput = Throughput(HFCausalLM(loop.model), peak_flops(loop.device, loop.dtype))
     memory, records, first_step_s = MemoryMeter(loop.device), [], 0.0
     for step in range(1, sampler.steps + 1):
         start = time.perf_counter()

@@ -13,15 +13,15 @@ from finetune.distributed import ParallelStrategy, join_group
 from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_strategy
-from finetune.models.dropout import without_dropout
-from finetune.models.hf_model import HFCausalLM, default_attention
+from finetune.models.hf_compat import default_attention
+from finetune.models.hf_model import HFCausalLM
 from finetune.ops.kernels.matmul import emulate_if_missing
-from finetune.parity.check import tails
+from finetune.parity.check import truncate_left
 from finetune.parity.culprit import SWAPS, find_culprits
-from finetune.parity.metrics import Gradients, ParityResult, from_gradients
-from finetune.parity.reference import Reference
+from finetune.parity.metrics import Gradients, ParityResult, compare_gradients
+from finetune.parity.reference import Reference, without_dropout
 from finetune.training.inputs import Inputs, load_inputs
-from finetune.training.setup import equip, plan_placed, prepare, set_formats
+from finetune.training.setup import place_model, plan_memory, prepare, quantize_base
 from finetune.utils.device import DTYPES, half_precision
 from finetune.utils.errors import RunError, first_line
 from finetune.utils.text import table
@@ -50,7 +50,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
     longest = inputs.plan().checked_length
-    rows = tails(first_rows(corpus.train, tokens, group.world_size), longest)
+    rows = truncate_left(first_rows(corpus.train, tokens, group.world_size), longest)
     examples, tokens = [example for row in rows for example in row], count_trained_tokens(rows)
     half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
@@ -58,35 +58,35 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     release()
 
     stock = inputs.load_model()
-    prepared = prepare(config, corpus, stock, group)
-    runner, limits = prepared.runner, config.limits
-    assert prepared.checker
+    setup = prepare(config, corpus, stock, group)
+    runner, limits = setup.runner, config.limits
+    assert setup.checker
     log.info("parity: running the reference")
-    reference = _set_aside(prepared.checker.reference.differentiate(examples), runner.strategy)
+    reference = _set_aside(setup.checker.reference.differentiate(examples), runner.strategy)
 
     def measure(laid_out: Sequence[Row]) -> ParityResult:
         runner.zero_grad()
         with without_dropout(runner.model):
             loss = runner.backward(laid_out)
-        return from_gradients((loss, runner.gradients()), reference, tokens, runner.strategy)
+        return compare_gradients((loss, runner.gradients()), reference, tokens, runner.strategy)
 
     def describe(parity: ParityResult) -> dict[str, Any]:
         return parity.figures() | {"passed": not parity.faults(limits)}
 
-    beside = describe(from_gradients(stock_half, reference, tokens, runner.strategy))
+    beside = describe(compare_gradients(stock_half, reference, tokens, runner.strategy))
     del stock_half
     log.info("parity: running the fast path")
     parity = measure(rows)
     report = describe(parity) | {
         "faults": parity.faults(limits),
         "stock": beside | {"precision": half, "attention": default_attention(stock)},
-        "choices": prepared.choices,
+        "choices": setup.plan.to_json(),
         "culprits": [],
         "trials": [],
     }
     if config.model.quantization != "none":
         log.info("parity: running the reference on the unquantized weights")
-        exact = prepared.checker.reference
+        exact = setup.checker.reference
         report["quantization"] = group.on_main(
             lambda: _quantization(exact, examples, reference, tokens)
         )
@@ -103,10 +103,10 @@ def _stock_half(
 ) -> tuple[float, Gradients]:
     """What a usual trainer computes: the checkpoint as it is, uncentred, SDPA, and autocast."""
     config, stock = inputs.config, inputs.load_model()
-    planner = plan_placed(config, inputs.corpus, stock, inputs.group)
+    planner = plan_memory(config, inputs.corpus, stock, inputs.group)
     strategy = choose_strategy(planner, inputs.group)
-    set_formats(stock, config, strategy.device, keep_originals=False)
-    usual = equip(HFCausalLM(stock), planner, strategy, checked=True)
+    quantize_base(stock, config, strategy.device, keep_originals=False)
+    usual = place_model(HFCausalLM(stock), planner, strategy, with_reference=True)
     assert usual
     usual.model.set_attn_implementation(default_attention(stock))
     grad_scale = STOCK_FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
@@ -134,7 +134,7 @@ def _quantization(
     """Both sides are the reference, so no kernel has a part in this."""
     with reference.unquantized():
         exact = reference.differentiate(examples)
-        return from_gradients(quantized, exact, tokens, reference.strategy).figures()
+        return compare_gradients(quantized, exact, tokens, reference.strategy).figures()
 
 
 def render(report: dict[str, Any]) -> str:

@@ -20,7 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from finetune.distributed.group import Group, require_backend
 from finetune.models import CausalLM
-from finetune.models.storage import blocks_of, owned_weights, while_running
+from finetune.models.blocks import blocks_of
+from finetune.models.storage import owned_weights, substitute_weights
 from finetune.utils.errors import InputError, RunError
 
 
@@ -49,7 +50,7 @@ class ParallelStrategy:
         require_same_tensors(model, self.group)
         self._receive(model.parameters(), model.buffers())
 
-    def lend(self, model: nn.Module, copy: nn.Module) -> None:
+    def share_weights(self, model: nn.Module, copy: nn.Module) -> None:
         """Have `copy`, which was made before `place`, use the memory of the model's weights."""
         lent = aliases(model)
         for path, module in copy.named_modules():
@@ -68,22 +69,26 @@ class ParallelStrategy:
         """Around the forward and backward pass of a step's micro-batch."""
         return nullcontext()
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """Over the processes, in place."""
         if self.group.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def whole(self, sums: Tensor) -> Tensor:
+    def sum_over_shards(self, sums: Tensor) -> Tensor:
         """From sums over what this process holds to those over the model, the same in all."""
-        return self.sum(sums) if self.sharded else self.sum(sums) / self.group.world_size
+        return (
+            self.all_reduce_sum(sums)
+            if self.sharded
+            else self.all_reduce_sum(sums) / self.group.world_size
+        )
 
-    def combine(self, gradients: Iterable[Tensor]) -> None:
+    def reduce_gradients(self, gradients: Iterable[Tensor]) -> None:
         """Make each process's gradients of a lent copy the sum of all processes'."""
         for gradient in gradients:
-            self.sum(gradient)
+            self.all_reduce_sum(gradient)
 
-    def collect(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def gather_state_dict(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensors, whole in the main process."""
         return {name: tensor.detach() for name, tensor in state.items()}
 
@@ -137,19 +142,21 @@ class FSDPStrategy(ParallelStrategy):
             self._receive(whole, part.buffers())
             fully_shard(part, mesh=mesh, reshard_after_forward=True)
 
-    def lend(self, model: nn.Module, copy: nn.Module) -> None:
+    def share_weights(self, model: nn.Module, copy: nn.Module) -> None:
         """The copy gathers its weights by itself, so that it checks FSDP's exchange too."""
-        super().lend(model, copy)
+        super().share_weights(model, copy)
         taken: set[nn.Module] = set()
         for part in (*blocks_of(copy), copy):
-            while_running(part, (p for p in owned_weights(part) if p[0] not in taken), _gathered)
+            substitute_weights(
+                part, (p for p in owned_weights(part) if p[0] not in taken), _gathered
+            )
             taken.update(part.modules())
 
-    def combine(self, gradients: Iterable[Tensor]) -> None:
+    def reduce_gradients(self, gradients: Iterable[Tensor]) -> None:
         """The backward pass has done so."""
 
     @torch.no_grad()
-    def collect(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def gather_state_dict(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         on_host: dict[int, Tensor] = {}  # tied weights stay one tensor
         for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

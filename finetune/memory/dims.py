@@ -7,8 +7,9 @@ from transformers import PreTrainedModel
 
 from finetune.config import Config
 from finetune.models import lora, wrap_model
+from finetune.models.blocks import blocks_of
 from finetune.models.lora.also_train import also_trained, weights_of
-from finetune.models.storage import block_linears, blocks_of, storable
+from finetune.models.storage import block_linears, storable
 
 
 class ExtraTrainables(NamedTuple):

@@ -1,46 +1,76 @@
-"""Activation checkpointing: a block keeps only its input, and runs again in the backward pass."""
+"""Find a model's transformer blocks, and apply activation checkpointing to them."""
 
+import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from finetune.models.storage import blocks_of
+from finetune.models.hf_compat import is_hf_block
 
 
-def set_checkpointing(model: nn.Module, blocks: int, offload: bool = False) -> None:
-    """The first `blocks` run again: by then, the later ones have freed their activations.
+class Block(nn.Module):
+    """The base class of our own transformer blocks."""
 
-    With `offload`, their inputs wait in host memory.
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return [m for m in model.modules() if isinstance(m, Block) or is_hf_block(m)]
+
+
+def set_checkpointing(model: nn.Module, count: int, offload: bool = False) -> None:
+    """Checkpoint the first `count` blocks. With `offload`, their inputs wait in host memory.
+
+    The first blocks are chosen because the later ones have freed their activations by the time
+    that these are recomputed. Compiling a block undoes this, so compile first.
     """
-    block: Any
     for index, block in enumerate(blocks_of(model)):
-        block.gradient_checkpointing = index < blocks
-        block._gradient_checkpointing_func = _offloaded if offload else _recomputed
+        call = block._compiled_call_impl
+        compiled = call.compiled if isinstance(call, _CheckpointedCall) else call
+        checkpointed = _CheckpointedCall(block, compiled, offload)
+        block._compiled_call_impl = checkpointed if index < count else compiled
+
+
+def is_checkpointed(block: nn.Module) -> bool:
+    return isinstance(block._compiled_call_impl, _CheckpointedCall)
 
 
 def checkpointed_blocks(model: nn.Module) -> int:
-    return sum(bool(block.gradient_checkpointing) for block in blocks_of(model))
+    return sum(map(is_checkpointed, blocks_of(model)))
 
 
-def _recomputed(run: Callable[..., Any], *inputs: Any) -> Any:
-    return checkpoint(run, *inputs, use_reentrant=False)
+class _CheckpointedCall:
+    """Replaces a block's call, through the attribute that `nn.Module.compile` uses for the same.
 
+    The block's hooks must run again when it is recomputed, and the checkpoint must stay outside a
+    compiled graph. transformers' own checkpointing does neither in its later versions, where it
+    wraps `forward` alone.
+    """
 
-def _offloaded(run: Callable[..., Any], *inputs: Any) -> Any:
-    with torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host):
-        return _recomputed(run, *inputs)
+    def __init__(self, block: nn.Module, compiled: Callable[..., Any] | None, offload: bool):
+        self.block = weakref.proxy(block)  # A cycle would delay freeing the weights.
+        self.compiled = compiled
+        self.offload = offload
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = partial(self.compiled or self.block._call_impl, **kwargs)
+        if not torch.is_grad_enabled():
+            return call(*args)
+        with saved_tensors_hooks(_to_host, _from_host) if self.offload else nullcontext():
+            return checkpoint(call, *args, use_reentrant=False)
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
-    if not tensor.requires_grad:  # a mask or a table, which all blocks share
+    if not tensor.requires_grad:  # All blocks share the attention mask and the RoPE tables.
         return tensor, None
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return copy.copy_(tensor.detach(), non_blocking=True), tensor.device
 
 
-def _from_host(kept: tuple[Tensor, torch.device | None]) -> Tensor:
-    tensor, device = kept
+def _from_host(saved: tuple[Tensor, torch.device | None]) -> Tensor:
+    tensor, device = saved
     return tensor.to(device, non_blocking=True) if device else tensor

@@ -1,52 +1,56 @@
-"""The interface of a model family."""
+"""The interface of a model in training: hidden states for a batch, and an LM head to score them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, BatchShape
+from finetune.models.lm_head import LMHead
 from finetune.ops.attention import AttentionBackend
 from finetune.ops.kernels.cross_entropy import LossOutput
-
-Part = Literal["attention", "mlp"]  # of a block
 
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """What a model runs with. The search for a culprit changes one part at a time."""
+    """The kernels and dtypes that a model runs with."""
 
-    attention: str
+    attention: str  # the backend's name
     backend: AttentionBackend
     mlp_dtype: torch.dtype
-    dtype: torch.dtype  # of all other matmuls
+    dtype: torch.dtype  # for the matmuls outside the blocks
     compiled: bool
-    sharded: bool = False  # then a weight must not outlive its block's forward pass
-    in_place: bool = False  # matmuls add to the weights' gradients, which no hook then sees
-    fp8: bool = False  # for those of the blocks' matmuls that would be in bf16
+    sharded: bool = False  # under FSDP, no copy of a weight may outlive its block's forward pass
+    in_place: bool = False  # matmuls accumulate straight into `.grad`, which bypasses hooks
+    fp8: bool = False  # the blocks' bf16 matmuls run in fp8
+    # The search for a parity failure's culprit swaps these kernels for plain PyTorch.
     reference_rope: bool = False
     reference_loss: bool = False
 
+    @property
+    def shape(self) -> BatchShape:
+        return self.backend.spec.shape
 
-class Rounding(NamedTuple):
-    """What bf16 in one part of the blocks does to a centred model's attention, on a sample."""
+    @property
+    def device(self) -> torch.device:
+        return self.backend.spec.device
 
-    layer: int  # the worst
-    misplaced: float  # the share of that layer's attention weight that lands on other keys
-    largest: float  # the largest value that enters or leaves a matmul of that part
+    @property
+    def attention_dtype(self) -> torch.dtype:
+        return self.backend.spec.dtype
 
 
 class CausalLM(nn.Module, ABC):
-    """The root module. It holds a stock model, and scores a batch with it."""
+    """The root module of training, which wraps a transformers model."""
 
-    # Whether it has kernels of ours. If so, `train.compile: auto` compiles it on a GPU.
-    fused: ClassVar[bool]
-    centres: ClassVar[bool] = False  # whether `centre` changes weights
+    fused: ClassVar[bool]  # whether the blocks run our kernels
     kernels: KernelConfig
+    lm_head: LMHead
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -59,35 +63,36 @@ class CausalLM(nn.Module, ABC):
         self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.num_heads
         self.attention_dropout: float = getattr(config, "attention_dropout", 0.0)
 
-    @abstractmethod
-    def refusals(self) -> dict[str, str]:
-        """The attention backends that this model cannot use, each with the reason."""
+    def unsupported_backends(self) -> dict[str, str]:
+        """Return the attention backends that this model cannot use, each with the reason."""
+        return {}
 
-    def windows(self, shape: BatchShape) -> list[int | None]:
-        """The distinct sliding windows that a backend must honour. None stands for no window."""
+    def sliding_windows(self, shape: BatchShape) -> list[int | None]:
+        """Return the distinct windows that a backend must support. None means full attention."""
         return [None]
 
-    def centre(self, input_ids: Tensor) -> str:
-        """Remove offsets that softmax ignores, as measured on [1, length]; say what was done."""
-        return "none, as the model runs its own forward"
-
-    def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding | None:
-        """Call before `fuse`. None if the blocks cannot have a precision of their own."""
-        return None
-
+    @abstractmethod
     def fuse(self) -> None:
-        """Swap in code of ours. Call once, on the weights as they will be stored, before
-        `apply_kernels` and before any hook is put on the modules.
+        """Replace the model's modules with ours.
+
+        Call it once: after the weights have their final dtypes and adapters, and before any hook
+        is registered.
         """
 
     @abstractmethod
     def apply_kernels(self, kernels: KernelConfig) -> str:
-        """Put the model on the fast path, and say what was done. May be called again."""
+        """Set `kernels` and `lm_head`, and describe them for the log. It can be called again."""
 
     def weights_fixed(self) -> AbstractContextManager[None]:
-        """A context for calls between which no weight changes. Gradients must be formed in one."""
+        """Return a context in which no weight changes. Every backward pass must run inside one."""
         return nullcontext()
 
     @abstractmethod
-    def forward(self, batch: Batch) -> LossOutput:
-        """Score `batch` in the recipe's precision."""
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """Return the input of `lm_head`, as [batch * seq_len, features]."""
+
+    def forward(
+        self, batch: Batch, loss_fn: Callable[[Tensor, LMHead, Batch], LossOutput]
+    ) -> LossOutput:
+        """Compute the loss inside the root module's call, where FSDP has gathered the LM head."""
+        return loss_fn(self.hidden_states(batch), self.lm_head, batch)

@@ -1,196 +1,182 @@
-"""A family on the fast path: its blocks swapped for fused ones, and a chunked loss."""
+"""The fused decoder: a transformers model whose blocks run our kernels, as its `ModelSpec` says."""
 
-from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, BatchShape
-from finetune.models import precision
-from finetune.models.causal_lm import CausalLM, KernelConfig, Part, Rounding
+from finetune.models.blocks import Block, is_checkpointed
+from finetune.models.causal_lm import CausalLM, KernelConfig
+from finetune.models.hf_compat import activation_name
 from finetune.models.linear import Matmul, Projection
-from finetune.models.lora.token_rows import rows_of
-from finetune.models.specs.base import BlockModules, normalize
+from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead
+from finetune.models.specs.base import ModelSpec
 from finetune.ops.attention import AttentionBackend
 from finetune.ops.kernels import rope
-from finetune.ops.kernels.cross_entropy import HeadLoss, LossOutput, logits_loss
 from finetune.ops.kernels.embedding import embed
-from finetune.ops.kernels.matmul import linear
-from finetune.ops.kernels.rope import QKVLayout, SplitQKVRoPE, rotate
 from finetune.utils.device import has_triton, is_hopper
 
 
 class FusedCausalLM(CausalLM):
-    """A subclass says where its stock model keeps things. The defaults are the usual places."""
+    """Runs the embedding, a `FusedBlock` for each layer, and the final norm."""
 
     fused = True
-    _holds = False
 
-    @abstractmethod
-    def parts(self, block: Any) -> BlockModules:
-        """Of a stock block, or of the fused one that has its modules."""
+    def __init__(self, model: PreTrainedModel, spec: ModelSpec) -> None:
+        super().__init__(model)
+        self.spec = spec
+        self.attention_dropout = getattr(model.config, spec.attention_dropout, 0.0)
+        self.qkv_layout = rope.QKVLayout(
+            self.num_heads,
+            self.num_kv_heads if spec.gqa else self.num_heads,
+            self.head_dim,
+            self.head_dim if spec.rotary_dim is None else spec.rotary_dim,
+            spec.qkv_by_head,
+            spec.interleaved_rope,
+        )
+        self._caches_casts = False
 
-    @abstractmethod
-    def head_layout(self) -> rope.QKVLayout:
-        """Of each block's QKV output."""
-
-    @abstractmethod
-    def final_norm(self) -> nn.Module:
-        """What comes between the last block and the head."""
-
+    @property
     def blocks(self) -> Any:
-        return self.model.base_model.layers
+        return self._submodule(self.spec.blocks)
 
-    def embed(self, input_ids: Tensor) -> Tensor:
-        return embed(self.model.get_input_embeddings(), input_ids, self.kernels.in_place)
-
-    def tables(self, positions: Tensor, afresh: bool) -> tuple[Tensor, ...]:
-        """The fp32 cosines and sines for `split_qkv_rope`; if `afresh`, from the config alone."""
-        stock = self.model.base_model.rotary_emb  # which honours any rotary scaling
-        if afresh:
-            stock = type(stock)(self.model.config).to(positions.device)
-        tables = stock(positions.new_empty(0, dtype=torch.float32), positions)
-        return tuple(table.chunk(2, -1)[0].contiguous() for table in tables)  # each angle once
-
-    def refusals(self) -> dict[str, str]:
-        return {}
-
-    def windows(self, shape: BatchShape) -> list[int | None]:
-        return list(dict.fromkeys(self._window(block, shape) for block in self.blocks()))
-
-    def centre(self, input_ids: Tensor) -> str:
-        return "none, as the keys have no bias that rotary leaves alone"
-
-    def measure_rounding(self, input_ids: Tensor, part: Part) -> Rounding:
-        layers = [self.parts(block) for block in self.blocks()]
-        return precision.measure_rounding(self.model.base_model, layers, input_ids, part)
+    def sliding_windows(self, shape: BatchShape) -> list[int | None]:
+        return list(dict.fromkeys(self._window(block, shape) for block in self.blocks))
 
     def fuse(self) -> None:
-        heads, blocks = self.head_layout(), self.blocks()
-        for index, block in enumerate(blocks):
-            blocks[index] = FusedBlock(block, self.parts(block), heads)
+        for index, block in enumerate(self.blocks):
+            self.blocks[index] = FusedBlock(block, self.spec, self.qkv_layout)
 
     def apply_kernels(self, kernels: KernelConfig) -> str:
-        self.kernels = kernels
-        self.loss = HeadLoss(kernels.dtype, kernels.in_place)
+        self.kernels, head = kernels, self.model.get_output_embeddings()
+        self.lm_head = ChunkedLMHead(head, kernels.dtype, kernels.in_place)
+        if kernels.reference_loss:
+            self.lm_head = FullLogitsLMHead(head, kernels.dtype)
         self._trained = [weight for weight in self.parameters() if weight.requires_grad]
-        spec = kernels.backend.spec
+        attention_spec = kernels.backend.spec
         self.backends: dict[int | None, AttentionBackend] = {
             window: kernels.backend
-            if window == spec.window
-            else type(kernels.backend)(replace(spec, window=window))
-            for window in self.windows(spec.shape)
+            if window == attention_spec.window
+            else type(kernels.backend)(replace(attention_spec, window=window))
+            for window in self.sliding_windows(kernels.shape)
         }
-        kind, split = "PyTorch", rope.split_qkv_rope
-        first = self.blocks()[0]
-        if has_triton(spec.device) and not (kernels.reference_rope or first.parts.head_norms):
-            from finetune.ops.kernels.rope_triton import split_qkv_rope
+        rope_name, split_qkv_rope = "PyTorch", rope.split_qkv_rope
+        if has_triton(kernels.device) and not (kernels.reference_rope or self.spec.qk_norms):
+            from finetune.ops.kernels import rope_triton
 
-            kind, split = "Triton", split_qkv_rope
-        for block in self.blocks():
-            block.apply_kernels(kernels, self.backends[self._window(block, spec.shape)], split)
-        done = [f"{kind} rotary", f"{kernels.attention} attention"]
-        done += [f"a window of {window} tokens" for window in self.backends if window]
-        done += ["fused GELU"] if first.gelu_fit else ["fused SwiGLU"] if first.swiglu else []
-        return ", ".join([*done, "chunked loss"])
+            rope_name, split_qkv_rope = "Triton", rope_triton.split_qkv_rope
+        for block in self.blocks:
+            backend = self.backends[self._window(block, kernels.shape)]
+            block.apply_kernels(kernels, backend, split_qkv_rope)
+        first = self.blocks[0]
+        applied = [f"{rope_name} rotary", f"{kernels.attention} attention"]
+        applied += [f"a window of {window} tokens" for window in self.backends if window]
+        applied += ["fused GELU"] if first.gelu_fit else ["fused SwiGLU"] if first.swiglu else []
+        return ", ".join([*applied, "chunked loss"])
 
     @contextmanager
     def weights_fixed(self) -> Iterator[None]:
-        """Blocks that keep their rounded matrices for the backward pass round them only once."""
-        blocks = self.blocks()
+        """Cast the fp32 weights to half precision only once for all micro-batches of a step.
+
+        That costs no memory if every block keeps its cast weights for the backward pass anyway.
+        """
         if self.kernels.in_place and torch.is_grad_enabled():
             for weight in self._trained:
                 if weight.grad is None:
                     weight.grad = torch.zeros_like(weight)
-        self._holds = all(b.keeps_rounded and not b.gradient_checkpointing for b in blocks)
+        self._caches_casts = all(b.keeps_casts and not is_checkpointed(b) for b in self.blocks)
         try:
             yield
         finally:
-            self._holds = False
-            for block in blocks:
+            self._caches_casts = False
+            for block in self.blocks:
                 for projection in block.projections():
                     projection.release()
 
-    def forward(self, batch: Batch) -> LossOutput:
-        kernels, targets = self.kernels, batch.targets.flatten()
-        hidden = self.embed(batch.input_ids)
+    def hidden_states(self, batch: Batch) -> Tensor:
+        kernels, spec = self.kernels, self.spec
+        hidden = embed(self.model.get_input_embeddings(), batch.input_ids, kernels.in_place)
+        if spec.embedding_dropout:
+            hidden = self._submodule(spec.embedding_dropout)(hidden)
         if torch.is_grad_enabled():
-            hidden.requires_grad_()  # or, after a frozen embedding, block 0 has a graph of its own
-        tables = self.tables(batch.positions, kernels.reference_rope)
-        layouts = {backend: backend.layout(batch.positions) for backend in self.backends.values()}
-        # Training moves the offsets, so blocks in fp16 measure them on each batch.
-        sample = batch.sample if kernels.backend.spec.dtype == torch.float16 else None
-        for block in self.blocks():
-            # Block by block, so that the GPU has work while the host rounds the next.
-            for projection in block.projections() if self._holds else ():
+            # After a frozen embedding, block 0 would otherwise compile a graph of its own.
+            hidden.requires_grad_()
+        cos_sin = spec.rope_cos_sin(self.model.base_model, batch.positions, kernels.reference_rope)
+        masks = {backend: backend.layout(batch.positions) for backend in self.backends.values()}
+        # Training moves the activations' mean, so fp16 blocks measure it on every batch.
+        sample = batch.sample if kernels.attention_dtype == torch.float16 else None
+        for block in self.blocks:
+            # Casting block by block keeps the GPU busy while the host launches the next casts.
+            for projection in block.projections() if self._caches_casts else ():
                 projection.hold(kernels.compiled and kernels.dtype != torch.float32)
-            hidden = block(hidden, tables, layouts[block.backend], sample)
-        hidden = normalize(self.final_norm(), hidden).flatten(0, 1)
-        head = self.model.get_output_embeddings()
-        rows = rows_of(head)
-        if kernels.reference_loss:
-            matrix = head.weight.float().index_copy(0, *rows) if rows else head.weight
-            return logits_loss(linear(hidden.to(kernels.dtype), matrix, head.bias), targets)
-        return self.loss(hidden, head.weight, head.bias, targets, batch.scored, rows)
+            hidden = block(hidden, cos_sin, masks[block.backend], sample)
+        return _normalize(self._submodule(spec.final_norm), hidden).flatten(0, 1)
+
+    def _submodule(self, path: str) -> Any:
+        return attrgetter(path)(self.model.base_model)
 
     def _window(self, block: nn.Module, shape: BatchShape) -> int | None:
-        """One that holds the longest example hides nothing."""
-        window = self.parts(block).window
+        """Return the block's sliding window, or None if every example fits inside it."""
+        window = self.spec.window_of(block)
         return window if window and window < shape.max_seqlen else None
 
 
-class FusedBlock(GradientCheckpointingLayer):
-    """Stands in for a stock block, with the same modules under the same names.
+class FusedBlock(Block):
+    """Replaces a transformers block, and keeps its modules under the same names.
 
-    Its matmuls run in the recipe's dtypes, and the residual stream is fp32. Call it outside
-    autocast: the compiler applies the caller's autocast to the whole backward pass.
+    The matmuls run in the dtypes of the `KernelConfig`, and the residual stream stays fp32. Call it
+    outside autocast, because the compiler applies the caller's autocast to the whole backward pass.
     """
 
-    def __init__(self, stock: nn.Module, parts: BlockModules, heads: QKVLayout) -> None:
+    qkv_bias_mask: Tensor
+
+    def __init__(self, hf_block: nn.Module, spec: ModelSpec, qkv_layout: rope.QKVLayout) -> None:
         super().__init__()
-        for name, module in stock.named_children():
+        for name, module in hf_block.named_children():
             self.add_module(name, module)
-        self.parts = parts
-        self.heads = heads
+        self.parts = spec.modules_of(hf_block)
+        self.parallel_residual = spec.parallel_residual
+        self.qkv_layout = qkv_layout
 
     def apply_kernels(
-        self, kernels: KernelConfig, backend: AttentionBackend, split: SplitQKVRoPE
+        self, kernels: KernelConfig, backend: AttentionBackend, split_qkv_rope: rope.SplitQKVRoPE
     ) -> None:
-        parts, spec = self.parts, backend.spec
+        parts, layout = self.parts, self.qkv_layout
         self.backend = backend
-        self.split = split
+        self.split_qkv_rope = split_qkv_rope
         self.compiled = kernels.compiled
-        # Kept for the backward pass, the rounded weights of all blocks would be a whole model.
-        is_narrow = any(weight.dtype != torch.float32 for weight in self.parameters())
-        self.keeps_rounded = not (kernels.sharded or is_narrow)
-        usual = Matmul(kernels.dtype, kernels.compiled and not self.keeps_rounded, kernels.in_place)
+        # The cast weights of all blocks add up to a whole model, which sharded and half-precision
+        # weights are meant to avoid. Such blocks cast again in the backward pass.
+        has_half_weights = any(weight.dtype != torch.float32 for weight in self.parameters())
+        self.keeps_casts = not (kernels.sharded or has_half_weights)
+        matmul = Matmul(kernels.dtype, kernels.compiled and not self.keeps_casts, kernels.in_place)
         attention, mlp = (
-            replace(usual, dtype=dtype, fp8=kernels.fp8 and dtype == torch.bfloat16)
-            for dtype in (spec.dtype, kernels.mlp_dtype)
+            replace(matmul, dtype=dtype, fp8=kernels.fp8 and dtype == torch.bfloat16)
+            for dtype in (kernels.attention_dtype, kernels.mlp_dtype)
         )
-        self.qkv, self.out = Projection(parts.qkv, attention), Projection([parts.out], attention)
-        self.up, self.down = Projection(parts.up, mlp), Projection([parts.down], mlp)
-        self.gelu_fit = self._fit_for_gelu_kernel(spec.device)
-        is_swiglu = len(parts.up) == 2 and isinstance(parts.activation, SiLUActivation)
+        self.qkv = Projection(parts.qkv, attention)
+        self.out = Projection([parts.attention_out], attention)
+        self.up, self.down = Projection(parts.mlp_up, mlp), Projection([parts.mlp_down], mlp)
+        self.gelu_fit = self._gelu_coefficients(kernels.device)
+        is_swiglu = len(parts.mlp_up) == 2 and activation_name(parts.activation) == "silu"
         self.swiglu = None
-        if is_swiglu and kernels.compiled and has_triton(spec.device):
+        if is_swiglu and kernels.compiled and has_triton(kernels.device):
             from finetune.ops.kernels.swiglu_triton import swiglu
 
             self.swiglu = swiglu
-        # Where a constant in the QKV output matters. In unturned keys, softmax ignores it.
-        heads = self.heads
-        matters = torch.ones(
-            (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim, device=spec.device
-        )
-        heads.views(matters)[1][:, heads.rotary_dim :] = 0
-        self.register_buffer("matters", matters, persistent=False)
+        # Softmax ignores a constant added to the key dimensions that RoPE does not rotate. This
+        # mask over the QKV output is 0 there, so that fp16 blocks can drop the constant.
+        qkv_size = (layout.num_heads + 2 * layout.num_kv_heads) * layout.head_dim
+        bias_mask = torch.ones(qkv_size, device=kernels.device)
+        layout.views(bias_mask)[1][:, layout.rotary_dim :] = 0
+        self.register_buffer("qkv_bias_mask", bias_mask, persistent=False)
         self._compiled_call_impl = None
         if kernels.compiled:
             self.compile(fullgraph=True, dynamic=False)
@@ -199,64 +185,71 @@ class FusedBlock(GradientCheckpointingLayer):
         return self.qkv, self.out, self.up, self.down
 
     def forward(
-        self, hidden: Tensor, tables: tuple[Tensor, Tensor], layout: Any, sample: Tensor | None
+        self, hidden: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
     ) -> Tensor:
-        """hidden: [rows, length, width]. sample: flat indices of tokens, to centre on."""
-        parts = self.parts
-        normed = self._normalized(hidden)
-        mixed = self._attend(normed[0], tables, layout, sample)
-        attended = hidden + (parts.dropouts[0](mixed) if parts.dropouts else mixed)
-        source = normed[1] if parts.parallel else normalize(parts.mlp_norm, attended)
-        narrow = self._mlp(source, sample)
-        return attended + (parts.dropouts[1](narrow) if parts.dropouts else narrow)
+        """Map fp32 `hidden`, [batch, seq_len, hidden_size], to the next block's input.
 
-    def _normalized(self, hidden: Tensor) -> list[Tensor]:
-        """For attention, and in a parallel block for the MLP too."""
-        parts = self.parts
-        norms: list[Any] = [parts.attention_norm, parts.mlp_norm][: 1 + parts.parallel]
-        if not (self.compiled and parts.parallel):
-            return [normalize(norm, hidden) for norm in norms]
-        # They differ only in their gains and shifts, so one backward pass serves both.
-        unit = torch.layer_norm(hidden, hidden.shape[-1:], eps=norms[0].eps)
-        return [unit * norm.weight + norm.bias for norm in norms]
+        `cos_sin` are [batch, seq_len, rotary_dim / 2], and `mask` is the backend's `layout`. An
+        fp16 projection subtracts the mean input of the tokens at the flat indices `sample`.
+        """
+        dropouts = self.parts.residual_dropouts
+        normed = self._input_norms(hidden)
+        output = self._attention(normed[0], cos_sin, mask, sample)
+        hidden = hidden + (dropouts[0](output) if dropouts else output)
+        mlp_input = normed[1] if self.parallel_residual else _normalize(self.parts.mlp_norm, hidden)
+        output = self._mlp(mlp_input, sample)
+        return hidden + (dropouts[1](output) if dropouts else output)
 
-    def _attend(
-        self, normed: Tensor, tables: tuple[Tensor, Tensor], layout: Any, sample: Tensor | None
+    def _input_norms(self, hidden: Tensor) -> list[Tensor]:
+        """Return the input of attention and, with a parallel residual, also that of the MLP."""
+        parts = self.parts
+        norms: list[Any] = [parts.attention_norm, parts.mlp_norm][: 1 + self.parallel_residual]
+        if not (self.compiled and self.parallel_residual):
+            return [_normalize(norm, hidden) for norm in norms]
+        # The two LayerNorms differ only in weight and bias, so they share one backward pass.
+        standardized = torch.layer_norm(hidden, hidden.shape[-1:], eps=norms[0].eps)
+        return [standardized * norm.weight + norm.bias for norm in norms]
+
+    def _attention(
+        self, normed: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
     ) -> Tensor:
-        parts, heads = self.parts, self.heads
-        qkv = self.qkv(normed, _mean(normed, sample, self.qkv), self.matters)
-        if parts.head_norms:
-            *unturned, value = heads.views(qkv)
+        parts, layout = self.parts, self.qkv_layout
+        qkv = self.qkv(normed, _fp16_mean(normed, sample, self.qkv), self.qkv_bias_mask)
+        if parts.qk_norms:
+            *query_key, value = layout.views(qkv)
             query, key = (
-                rotate(normalize(norm, part), *tables, heads).to(qkv.dtype)
-                for norm, part in zip(parts.head_norms, unturned, strict=True)
+                rope.rotate(_normalize(norm, heads), *cos_sin, layout).to(qkv.dtype)
+                for norm, heads in zip(parts.qk_norms, query_key, strict=True)
             )
         else:
-            query, key, value = self.split(qkv, *tables, heads)
+            query, key, value = self.split_qkv_rope(qkv, *cos_sin, layout)
         dropout = self.backend.spec.dropout if parts.attention.training else 0.0
-        return self.out(self.backend.attend(query, key, value, layout, dropout).flatten(2))
+        return self.out(self.backend.attend(query, key, value, mask, dropout).flatten(2))
 
     def _mlp(self, normed: Tensor, sample: Tensor | None) -> Tensor:
-        mean = _mean(normed, sample, self.up)
+        mean = _fp16_mean(normed, sample, self.up)
         if self.gelu_fit:
             return self._gelu_mlp(normed.flatten(0, 1), mean, self.gelu_fit).view(normed.shape)
-        wide = self.up(normed, mean)
+        up = self.up(normed, mean)
         if self.swiglu:
-            down = self.down.first_of_adapters()
-            after, *low = self.swiglu(wide, down)
-            return self.down(after) if down is None else self.down.adapted(after, down, *low)
+            lora_a = self.down.first_of_adapters()
+            activated, *low_rank = self.swiglu(up, lora_a)
+            if lora_a is None:
+                return self.down(activated)
+            return self.down.adapted(activated, lora_a, *low_rank)
         if self.compiled and not self.down.is_trained:
-            # Only an adapter's small matrix needs the activations again.
-            return checkpoint(self._narrowed, wide, use_reentrant=False)
-        return self._narrowed(wide)
+            # Only LoRA's small A matrix needs the activations again, so they are recomputed.
+            return checkpoint(self._activate_and_project, up, use_reentrant=False)
+        return self._activate_and_project(up)
 
-    def _narrowed(self, wide: Tensor) -> Tensor:
-        if len(self.parts.up) == 1:
-            return self.down(self.parts.activation(wide))
-        gate, gated = wide.chunk(2, -1)
+    def _activate_and_project(self, up: Tensor) -> Tensor:
+        if len(self.parts.mlp_up) == 1:
+            return self.down(self.parts.activation(up))
+        gate, gated = up.chunk(2, -1)
         return self.down(self.parts.activation(gate) * gated)
 
     def _gelu_mlp(self, normed: Tensor, mean: Tensor | None, fit: list[float]) -> Tensor:
+        """Run the MLP on [tokens, hidden_size], with GELU fused into the matmuls."""
         from finetune.ops.kernels.gelu_triton import gelu_down, gelu_up
 
         up, down = self.up, self.down
@@ -266,12 +259,14 @@ class FusedBlock(GradientCheckpointingLayer):
             from finetune.ops.kernels.fp8 import fp8_gelu_mlp
 
             return fp8_gelu_mlp(inputs, up.in_fp8(up_bias), down.in_fp8(down_bias), fit)
-        slopes, after = gelu_up(inputs, up.matrix(), up_bias, fit)
-        slopes = up.with_gradients(slopes, inputs)  # they stand for this layer's outputs
-        outputs = gelu_down(slopes, after, up_bias, down.matrix(), down_bias)
-        return down.with_gradients(outputs, after)
+        slopes, activated = gelu_up(inputs, up.matrix(), up_bias, fit)
+        # In the autograd graph, GELU's slopes take the place of the up projection's output.
+        slopes = up.with_gradients(slopes, inputs)
+        outputs = gelu_down(slopes, activated, up_bias, down.matrix(), down_bias)
+        return down.with_gradients(outputs, activated)
 
-    def _fit_for_gelu_kernel(self, device: torch.device) -> list[float] | None:
+    def _gelu_coefficients(self, device: torch.device) -> list[float] | None:
+        """Return the fused GELU kernel's coefficients, or None if it cannot run this MLP."""
         up, matmul = self.up, self.up.matmul
         has_kernel = has_triton(device) if matmul.fp8 else is_hopper(device)
         is_trained = up.is_trained and self.down.is_trained
@@ -281,14 +276,20 @@ class FusedBlock(GradientCheckpointingLayer):
 
         if matmul.dtype == torch.float32 or up.bases[0].bias is None:
             return None
-        if any(side % ALIGNMENT for side in up.bases[0].weight.shape):
+        if any(size % ALIGNMENT for size in up.bases[0].weight.shape):
             return None
-        fits = {GELUActivation: EXACT, GELUTanh: TANH, NewGELUActivation: TANH}
-        return fits.get(type(self.parts.activation))
+        return {"gelu": EXACT, "gelu_tanh": TANH}.get(activation_name(self.parts.activation) or "")
 
 
-def _mean(normed: Tensor, sample: Tensor | None, reader: Projection) -> Tensor | None:
-    """What is taken out of the input of a projection in fp16."""
-    if sample is None or reader.matmul.dtype != torch.float16:
+def _normalize(norm: Any, hidden: Tensor) -> Tensor:
+    """Apply a LayerNorm or an RMSNorm in fp32. torch's RMSNorm is faster than transformers'."""
+    if isinstance(norm, nn.LayerNorm):
+        return norm(hidden)
+    return torch.rms_norm(hidden.float(), norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def _fp16_mean(normed: Tensor, sample: Tensor | None, projection: Projection) -> Tensor | None:
+    """Return the mean input, [hidden_size], that an fp16 projection subtracts before it casts."""
+    if sample is None or projection.matmul.dtype != torch.float16:
         return None
     return normed.detach().flatten(0, 1)[sample].mean(0)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
 from finetune.config import Config
+from finetune.models.blocks import blocks_of
+from finetune.models.hf_compat import Conv1D, is_stateful
 from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
 
 # By exact type, since a subclass may compute something else with its matrix.
@@ -51,13 +51,9 @@ def is_trained_in_full(module: nn.Module) -> bool:
     return getattr(module, TRAINED_IN_FULL, False)
 
 
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]
-
-
 def block_linears(model: nn.Module) -> dict[str, Any]:
     """By their paths. An adapter's own are not among them."""
-    if _reads_matrices_itself(model):
+    if is_stateful(model):  # Such a model multiplies by a layer's matrix without calling the layer.
         return {}
     inside = {module for block in blocks_of(model) for module in block.modules()}
     return {
@@ -74,12 +70,7 @@ def storable(model: nn.Module) -> set[Tensor]:
     for module, name, weight in owned_weights(model):
         is_plain = type(module) in _STORABLE and name == "weight"
         (plain if is_plain and not is_trained_in_full(module) else others).add(weight)
-    return set() if _reads_matrices_itself(model) else plain - others
-
-
-def _reads_matrices_itself(model: nn.Module) -> bool:
-    """State-space models multiply by a layer's matrix without calling the layer."""
-    return getattr(model, "_is_stateful", False)
+    return set() if is_stateful(model) else plain - others
 
 
 def owned_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
@@ -122,7 +113,7 @@ Place = tuple[nn.Module, str, nn.Parameter]  # a module, its name for a weight, 
 Reader = Callable[[nn.Module, Tensor], Tensor]
 
 
-def while_running(part: nn.Module, places: Iterable[Place], read: Reader) -> ExitStack:
+def substitute_weights(part: nn.Module, places: Iterable[Place], read: Reader) -> ExitStack:
     """While `part` runs, each place holds what `read` makes of its weight, and gradients flow
     through that. Closing the result ends it.
     """
@@ -144,8 +135,10 @@ def while_running(part: nn.Module, places: Iterable[Place], read: Reader) -> Exi
     return hooks
 
 
-def by_block(model: nn.Module, wanted: Callable[[Tensor], bool], read: Reader) -> ExitStack:
-    """`while_running` for the wanted weights of each block, and of each module outside them."""
+def substitute_by_block(
+    model: nn.Module, wanted: Callable[[Tensor], bool], read: Reader
+) -> ExitStack:
+    """Substitute the wanted weights while their block or their own module runs."""
     hooks, blocks = ExitStack(), blocks_of(model)
     owner = {module: block for block in blocks for module in block.modules()}
     parts: dict[nn.Module, list[Place]] = {}
@@ -153,7 +146,7 @@ def by_block(model: nn.Module, wanted: Callable[[Tensor], bool], read: Reader) -
         if wanted(place[2]):
             parts.setdefault(owner.get(place[0], place[0]), []).append(place)
     for part, places in parts.items():
-        hooks.enter_context(while_running(part, places, read))
+        hooks.enter_context(substitute_weights(part, places, read))
     return hooks
 
 
@@ -167,5 +160,7 @@ def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
         vector.data = vector.data.to(device)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
-    with by_block(model, lambda weight: weight.ndim > 1, partial(in_fp32, device=device)):
+    with substitute_by_block(
+        model, lambda weight: weight.ndim > 1, partial(in_fp32, device=device)
+    ):
         yield

@@ -1,109 +1,125 @@
-"""The check that a run makes between steps. It fits wherever training fits."""
+"""The parity check that runs between training steps, and its schedule."""
 
 import logging
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
+from torch import Tensor
 
 from finetune.data.batch import IGNORE_INDEX, Example, Row, count_trained_tokens
+from finetune.distributed import ParallelStrategy
 from finetune.memory.allocator import release
-from finetune.models.dropout import without_dropout
-from finetune.parity.metrics import ParityResult, from_squares, squares
-from finetune.parity.reference import Reference
-from finetune.training.step import StepRunner
+from finetune.models import CausalLM
+from finetune.parity.metrics import ParityResult, compare_norms, squared_norms
+from finetune.parity.reference import Reference, without_dropout
 from finetune.utils.device import keep_random_state
 
 log = logging.getLogger(__name__)
 
+MIN_CHECKED_SEQLEN = 16
+# Under `parity.every: auto`, checks are this many steps apart and take this share of the time.
+MIN_STEPS_BETWEEN_CHECKS = 100
+MAX_TIME_SHARE = 0.01
 
-SHORTEST_CUT = 16
+
+class FastPath(Protocol):
+    """The part of `training.step.StepRunner` that a check drives."""
+
+    model: CausalLM
+    strategy: ParallelStrategy
+
+    def backward(self, rows: Sequence[Row]) -> float: ...
+    def accumulate(self, rows: Sequence[Row], grad_scale: float) -> Tensor: ...
+    def grad_scale(self, rows: Sequence[Row]) -> float: ...
+    def gradients(self) -> dict[str, Tensor]: ...
+    def zero_grad(self) -> None: ...
 
 
 class ParityChecker:
-    def __init__(self, runner: StepRunner, reference: Reference, longest: int) -> None:
-        """`longest`: how many of an example's tokens the plan has room to compare."""
+    """Compares the fast path's loss and gradient with the reference's, in the memory of a step.
+
+    Examples are cut to their last `max_seqlen` tokens, and further if the check runs out of memory.
+    """
+
+    def __init__(self, runner: FastPath, reference: Reference, max_seqlen: int) -> None:
         self.runner = runner
         self.reference = reference
-        self.longest = runner.shape.max_seqlen
-        if longest < self.longest:
-            self._shorten(longest)
+        self.max_seqlen = runner.model.kernels.shape.max_seqlen
+        if max_seqlen < self.max_seqlen:
+            self._shorten(max_seqlen)
 
     def check(self, rows: Sequence[Row]) -> ParityResult:
-        """Call between steps. It leaves the gradients zero, and changes nothing else."""
+        """Run between steps. The check leaves the gradients zero, and changes nothing else."""
+        strategy = self.runner.strategy
         while True:
             try:
-                with keep_random_state(self.runner.device), without_dropout(self.runner.model):
-                    return self._compare(tails(rows, self.longest))
+                with keep_random_state(strategy.device), without_dropout(self.runner.model):
+                    return self._compare(truncate_left(rows, self.max_seqlen))
             except torch.OutOfMemoryError:
-                if self.longest <= SHORTEST_CUT or not self.runner.strategy.can_retry:
+                if self.max_seqlen <= MIN_CHECKED_SEQLEN or not strategy.can_retry:
                     raise
             finally:
                 self.runner.zero_grad()
             release()
-            self._shorten(self.longest // 2)
+            self._shorten(self.max_seqlen // 2)
 
-    def _shorten(self, longest: int) -> None:
-        self.longest = longest
+    def _shorten(self, max_seqlen: int) -> None:
+        self.max_seqlen = max_seqlen
         log.warning(
-            "parity: to fit in memory, checks use the last %d tokens of each example", longest
+            "parity: to fit in memory, checks use the last %d tokens of each example", max_seqlen
         )
 
     def _compare(self, rows: Sequence[Row]) -> ParityResult:
-        """Every weight's gradient is compared, yet no second copy of them is ever held.
+        """Compare every weight's gradient without holding a second copy of the gradients.
 
-        The training's own buffers take ours, then minus the reference's, then ours on top.
+        Training's own gradient buffers hold three things in turn, and only the norms are kept: our
+        gradient, minus the reference's, and the sum of those two, which is the error.
         """
-        runner, strategy, tokens = self.runner, self.runner.strategy, count_trained_tokens(rows)
+        runner, strategy = self.runner, self.runner.strategy
         runner.zero_grad()
         loss = runner.backward(rows)
-        ours = squares(runner.gradients(), strategy)
+        ours = squared_norms(runner.gradients(), strategy)
         runner.zero_grad()
 
-        grad_scale = runner.grad_scale(rows)
+        scale = runner.grad_scale(rows)
         examples = [example for row in rows for example in row]
-        reference_loss, buffers = self.reference.differentiate(
-            examples, -grad_scale, runner.gradients()
-        )
-        theirs = squares(buffers, strategy, grad_scale)
+        reference_loss, buffers = self.reference.differentiate(examples, -scale, runner.gradients())
+        expected = squared_norms(buffers, strategy, scale)
 
-        runner.accumulate(rows, grad_scale)
-        errors = squares(buffers, strategy, grad_scale)
-        parity = from_squares(loss, reference_loss, ours, theirs, errors, tokens)
+        runner.accumulate(rows, scale)
+        errors = squared_norms(buffers, strategy, scale)
+        tokens = count_trained_tokens(rows)
+        result = compare_norms(loss, reference_loss, ours, expected, errors, tokens)
         if not self.reference.is_quantized:
-            return parity
-        unquantized_loss = runner.group.on_main(lambda: self._score_unquantized(examples))
-        return parity._replace(quantization_loss_delta=reference_loss - unquantized_loss)
+            return result
+        unquantized_loss = strategy.group.on_main(lambda: self._score_unquantized(examples))
+        return result._replace(quantization_loss_delta=reference_loss - unquantized_loss)
 
     def _score_unquantized(self, examples: Sequence[Example]) -> float:
         with self.reference.unquantized():
             return self.reference.score(examples)
 
 
-def tails(rows: Sequence[Row], length: int) -> list[Row]:
-    return [[_tail(example, length) for example in row] for row in rows]
+def truncate_left(rows: Sequence[Row], max_seqlen: int) -> list[Row]:
+    """Keep the last `max_seqlen` tokens of each example, since its end is what is trained."""
 
+    def truncate(example: Example) -> Example:
+        labels = example.labels[-max_seqlen:].copy()
+        labels[0] = IGNORE_INDEX
+        return Example(example.input_ids[-max_seqlen:], labels)
 
-def _tail(example: Example, length: int) -> Example:
-    """The end of an example is the part that is trained."""
-    labels = example.labels[-length:].copy()
-    labels[0] = IGNORE_INDEX
-    return Example(example.input_ids[-length:], labels)
-
-
-MIN_STEPS = 100
-# The time that a check may take, as a share of the training since the one before.
-TIME_SHARE = 0.01
+    return [[truncate(example) for example in row] for row in rows]
 
 
 class ParitySchedule:
-    """The first step, the last step, and those that `parity.every` asks for.
+    """Schedules a check at steps `first` and `steps`, and wherever `parity.every` asks.
 
-    A check changes nothing in a run, so `auto` is free to go by the clock.
+    After a resume, `first` is the next step, since the run may be on another GPU with other
+    kernels. A check changes nothing in a run, so `auto` is free to go by the clock.
     """
 
     def __init__(self, every: Literal["auto"] | int, steps: int, first: int = 1) -> None:
-        """`first`: of this start. A resumed run may be on another GPU, with other kernels."""
         self._first = first
         self._every = every
         self._steps = steps
@@ -111,16 +127,17 @@ class ParitySchedule:
         self._due_at_s = 0.0
 
     def is_due(self, step: int, training_s: float) -> bool:
-        """`training_s`: the time spent on all steps so far."""
+        """Decide for `step`, given the seconds spent on all steps so far."""
         if step in (self._first, self._steps):
             return self._every != 0
         if self._every != "auto":
             return self._every > 0 and step % self._every == 0
         waited = step - self._last_step
-        # With less than that to go, the check of the last step stands in for this one.
-        room_for_another = self._steps - step >= waited / 2
-        return waited >= MIN_STEPS and training_s >= self._due_at_s and room_for_another
+        # Near the end of the run, the check of the last step takes this one's place.
+        is_near_end = self._steps - step < waited / 2
+        has_waited = waited >= MIN_STEPS_BETWEEN_CHECKS and training_s >= self._due_at_s
+        return has_waited and not is_near_end
 
     def checked(self, step: int, training_s: float, check_s: float) -> None:
         self._last_step = step
-        self._due_at_s = training_s + check_s / TIME_SHARE
+        self._due_at_s = training_s + check_s / MAX_TIME_SHARE

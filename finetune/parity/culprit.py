@@ -81,7 +81,7 @@ def find_culprits(
 def _parts_in_use(model: CausalLM) -> list[str]:
     kernels = model.kernels
     in_use = {
-        "packing": kernels.backend.spec.shape.packed,
+        "packing": kernels.shape.packed,
         "rotary": model.fused,
         "loss": model.fused,
         "attention": kernels.attention != "eager",

@@ -14,7 +14,7 @@ from finetune.config.schema import Limits
 from finetune.distributed import ParallelStrategy, local
 
 Gradients = Mapping[str, Tensor]
-Squares = Mapping[str, float]  # the squared norm of each weight's gradient
+SquaredNorms = Mapping[str, float]  # the squared norm of each weight's gradient
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 # A layer that the loss barely depends on has a gradient of pure rounding, in the reference too.
@@ -58,7 +58,7 @@ class ParityResult(NamedTuple):
         return [fault for fault, passed in tests.items() if not passed]
 
 
-def squares(
+def squared_norms(
     grads: Gradients, strategy: ParallelStrategy, grad_scale: float = 1.0
 ) -> dict[str, float]:
     """Of the gradients divided by `grad_scale`."""
@@ -68,7 +68,7 @@ def squares(
 
 def _totals(own: Mapping[str, Tensor], strategy: ParallelStrategy) -> dict[str, float]:
     sums = torch.stack([square.to(strategy.device) for square in own.values()])
-    return dict(zip(own, strategy.whole(sums).tolist(), strict=True))
+    return dict(zip(own, strategy.sum_over_shards(sums).tolist(), strict=True))
 
 
 def _square(grad: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _square(grad: Tensor) -> Tensor:
     )
 
 
-def from_gradients(
+def compare_gradients(
     ours: tuple[float, Gradients],
     reference: tuple[float, Gradients],
     tokens: int,
@@ -94,12 +94,17 @@ def from_gradients(
         return found[0] - found[1] if len(found) == 2 else found[0]
 
     errors = {name: _square(error(name)) for name in {**expected, **grads}}
-    sides = squares(grads, strategy), squares(expected, strategy)
-    return from_squares(loss, reference_loss, *sides, _totals(errors, strategy), tokens)
+    sides = squared_norms(grads, strategy), squared_norms(expected, strategy)
+    return compare_norms(loss, reference_loss, *sides, _totals(errors, strategy), tokens)
 
 
-def from_squares(
-    loss: float, reference_loss: float, ours: Squares, theirs: Squares, errors: Squares, tokens: int
+def compare_norms(
+    loss: float,
+    reference_loss: float,
+    ours: SquaredNorms,
+    theirs: SquaredNorms,
+    errors: SquaredNorms,
+    tokens: int,
 ) -> ParityResult:
     """The lengths of two gradients and of their difference fix the angle between them."""
     norm, expected, error = (np.sqrt(sum(side.values())) for side in (ours, theirs, errors))
@@ -125,7 +130,7 @@ def from_squares(
     )
 
 
-def _by_layer(values: Squares) -> defaultdict[str, float]:
+def _by_layer(values: SquaredNorms) -> defaultdict[str, float]:
     """A layer is a numbered block, or a module outside the blocks."""
     layers: defaultdict[str, float] = defaultdict(float)
     for name, value in values.items():

@@ -1,7 +1,7 @@
-"""The reference for every number: the stock model, eager attention, fp32, one example at a time.
+"""The reference for every number: the transformers model, eager attention, fp32, no packing.
 
-It uses nothing of the fast path: no packing, no kernel, no loss and no module of ours. Adapters
-run through peft's own forward, and weights that are stored in fewer bits are widened as they run.
+It uses no kernel, loss or module of the fast path. Adapters run through PEFT's own forward pass,
+and weights that are stored in fewer bits are upcast while their block runs.
 """
 
 import copy
@@ -10,57 +10,51 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from finetune.data.batch import IGNORE_INDEX, Example
+from finetune.data.batch import Example
 from finetune.distributed import Group, ParallelStrategy
 from finetune.distributed.strategy import aliases
-from finetune.models.blocks import set_checkpointing
-from finetune.models.dropout import without_dropout
-from finetune.models.storage import blocks_of, by_block, in_fp32
+from finetune.models.blocks import blocks_of, set_checkpointing
+from finetune.models.storage import in_fp32, substitute_by_block
+from finetune.objectives import Objective, SupervisedObjective
 
 
 class Reference:
-    def __init__(self, model: PreTrainedModel) -> None:
-        """Copy `model` before it is fused.
+    """A copy of a model that is not fused yet. It shares the weights, but not the gradients."""
 
-        The copy's weights share memory with the original's, which are those that get exported.
-        """
+    def __init__(self, model: PreTrainedModel, objective: Objective | None = None) -> None:
         self.model = copy.deepcopy(model, aliases(model))
+        self.objective = objective or SupervisedObjective()
         self.strategy = ParallelStrategy(Group(model.device))
         self.is_quantized = any(hasattr(module, "quantized") for module in model.modules())
         self._uses_originals = False
         # Eager attention would otherwise keep every layer's scores.
         set_checkpointing(self.model, len(blocks_of(model)))
 
-    def follow(self, model: PreTrainedModel, strategy: ParallelStrategy) -> None:
-        """The original has been placed. From now on the processes share the examples."""
-        strategy.lend(model, self.model)
+    def share_weights(self, model: PreTrainedModel, strategy: ParallelStrategy) -> None:
+        """Follow the weights to where `strategy` placed them. The ranks then split the examples."""
+        strategy.share_weights(model, self.model)
         self.strategy = strategy
-        by_block(self.model, lambda weight: weight.dtype != torch.float32, self._widen)
+        substitute_by_block(self.model, lambda weight: weight.dtype != torch.float32, self._upcast)
 
     @contextmanager
     def unquantized(self) -> Iterator[None]:
-        """In the main process alone, which has them: the same adapters on the published weights."""
-        shared, self.strategy = self.strategy, ParallelStrategy(Group(self.strategy.device))
+        """Run the same adapters on the unquantized base weights, which only rank 0 has."""
+        strategy, self.strategy = self.strategy, ParallelStrategy(Group(self.strategy.device))
         self._uses_originals = True
         try:
             yield
         finally:
-            self.strategy, self._uses_originals = shared, False
-
-    def _widen(self, module: Any, weight: Tensor) -> Tensor:
-        if self._uses_originals and hasattr(module, "quantized"):
-            return module.quantized.original.to(self.strategy.device).float()
-        return in_fp32(module, weight, self.strategy.device)
+            self.strategy, self._uses_originals = strategy, False
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> float:
-        """The mean loss over the trained tokens."""
+        """Return the objective's loss on `examples`."""
         self.model.eval()
-        with _full_fp32():
-            return self._total([share.item() for share in self._shares(examples, torch.float32)])
+        with _without_tf32():
+            return self._sum([term.item() for term in self._loss_terms(examples, torch.float32)])
 
     def differentiate(
         self,
@@ -69,44 +63,67 @@ class Reference:
         into: Mapping[str, Tensor] | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> tuple[float, dict[str, Tensor]]:
-        """The mean loss, and its gradient times `grad_scale`, by the weights' names.
+        """Return the loss, and `grad_scale` times its gradient for each parameter name.
 
-        The gradient goes into the zeros of `into`, if given, and then takes no memory.
-        Another `dtype` makes this stock mixed precision, which is no reference.
+        Given `into`, the gradient is added to those tensors and takes no more memory. A `dtype`
+        other than fp32 runs under autocast, to show what ordinary mixed precision computes.
         """
         weights = dict(self.model.named_parameters())
         for name, grad in (into or {}).items():
             weights[name].grad = grad
-        shares = []
+        terms = []
         try:
-            with without_dropout(self.model), _full_fp32():
-                for share in self._shares(examples, dtype):
-                    (share * grad_scale).backward()
-                    shares.append(share.item())
+            with without_dropout(self.model), _without_tf32():
+                for term in self._loss_terms(examples, dtype):
+                    (term * grad_scale).backward()
+                    terms.append(term.item())
             grads = {name: w.grad for name, w in weights.items() if w.grad is not None}
-            self.strategy.combine(grads.values())
-            return self._total(shares), grads
+            self.strategy.reduce_gradients(grads.values())
+            return self._sum(terms), grads
         finally:
             self.model.zero_grad(set_to_none=True)
 
-    def _total(self, shares: list[float]) -> float:
-        return sum(self.strategy.group.all_gather(sum(shares)))
+    def _upcast(self, module: Any, weight: Tensor) -> Tensor:
+        if self._uses_originals and hasattr(module, "quantized"):
+            return module.quantized.original.to(self.strategy.device).float()
+        return in_fp32(module, weight, self.strategy.device)
 
-    def _shares(self, examples: Sequence[Example], dtype: torch.dtype) -> Iterator[Tensor]:
-        """Each example's part of the mean loss. A process with too few makes up with zeros."""
-        device = self.strategy.device
-        counts = [int((example.labels[1:] != IGNORE_INDEX).sum()) for example in examples]
-        own, most = self.strategy.group.shard(list(zip(examples, counts, strict=True)))
-        for example, count in [*own, (examples[0], 0)][:most]:
-            ids, labels = (torch.tensor(part, dtype=torch.long, device=device) for part in example)
+    def _sum(self, terms: list[float]) -> float:
+        return sum(self.strategy.group.all_gather(sum(terms)))
+
+    def _loss_terms(self, examples: Sequence[Example], dtype: torch.dtype) -> Iterator[Tensor]:
+        """Yield this rank's terms of the loss, one for each group of examples.
+
+        FSDP needs as many passes on every rank, so a rank with fewer groups adds one of weight 0.
+        """
+        device, groups = self.strategy.device, self.objective.groups(examples)
+        counts = [self.objective.normalizer([group]) for group in groups]
+        own, passes = self.strategy.group.shard(list(zip(groups, counts, strict=True)))
+        for group, count in [*own, (groups[0], 0)][:passes]:
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = self.model(input_ids=ids[None], labels=labels[None], use_cache=False).loss
+                loss = self.objective.reference_loss(self.model, group, device)
             yield loss * (count / sum(counts))
 
 
 @contextmanager
-def _full_fp32() -> Iterator[None]:
-    """Some images switch TF32 on, which has the ten bits of half precision."""
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off. A model without any stays in training mode, and runs the same graphs."""
+    model.train(not any(map(_has_dropout, model.modules())))
+    try:
+        yield
+    finally:
+        model.train()
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    return any("drop" in k and isinstance(v, float) and v > 0 for k, v in vars(module).items())
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Turn off TF32, which some Docker images enable and which has only fp16's ten bits."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:

@@ -37,7 +37,7 @@ class CheckpointManager:
         self._group = runner.group
         self._signals = signals
         self._state = state
-        self._saver = CheckpointWriter(store, self._config.keep, runner)
+        self._saver = CheckpointWriter(store, self._config.keep, runner.state)
         self._saved_step = state().history.step
         self._saved_at = self._asked_at = time.monotonic()
         self._longest_wait_s = 0.0

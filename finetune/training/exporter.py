@@ -36,7 +36,7 @@ class Exporter:
         """Try the save before step 1: an adapter in full, and a whole model without its tensors."""
         is_adapter = self._provenance.kind == "adapter"
         weights = saved_weights(self._result.model) if is_adapter else {}
-        state = self._runner.strategy.collect(weights)
+        state = self._runner.strategy.gather_state_dict(weights)
         self._group.on_main(lambda: dry_run_save(self._result, state, self._files))
 
     def reserve(self) -> None:
@@ -78,7 +78,7 @@ class Exporter:
     def _save(self, history: History, rescue: Path | None) -> None:
         log.info("step %d: saving the model", history.step)
         self.close()
-        state = self._runner.strategy.collect(saved_weights(self._result.model))
+        state = self._runner.strategy.gather_state_dict(saved_weights(self._result.model))
         result, folder = (
             self._result._replace(provenance=self._provenance.at(history)),
             self._folder,

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from finetune.artifacts.export.provenance import Base, Provenance, describe_provenance
 from finetune.artifacts.history import History
 from finetune.config import Config
+from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import dotted_keys
 from finetune.models.load import digest_weights
 from finetune.models.storage import loading_dtype
@@ -54,13 +55,13 @@ def architecture_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def provenance_of(
-    config: Config, inputs: Inputs, identity: Identity, choices: dict[str, Any]
+    config: Config, inputs: Inputs, identity: Identity, plan: ExecutionPlan
 ) -> Provenance:
     """Describe a run before its first step. `config` has the whole path of a local model."""
     dtype = DTYPE_NAMES[loading_dtype(config, inputs.architecture.dtype)]
     base = {"name": config.model.name, "dtype": dtype, "digest": identity["weights"]}
     provenance = describe_provenance(
-        config, Base.model_validate(base), inputs.data, choices, History()
+        config, Base.model_validate(base), inputs.data, plan, History()
     )
     rows = inputs.corpus.train
     could_pack = len(rows) > 1 and np.sort(rows.lengths)[:2].sum() <= config.data.max_length

@@ -13,7 +13,6 @@ from finetune.data.pins import Pins
 from finetune.distributed import Group, join_group
 from finetune.memory.fit import plan_run, require_host_room
 from finetune.memory.planner import Planner
-from finetune.models import FAMILIES
 from finetune.models.hf_model import is_known_to_leak
 from finetune.models.load import (
     empty_model,
@@ -25,6 +24,7 @@ from finetune.models.load import (
 )
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
 from finetune.models.lora.token_rows import TrainedToken, require_plain, tokens_to_train
+from finetune.models.specs import SPECS
 from finetune.models.storage import loading_dtype
 from finetune.models.vocabulary import add_end_tokens, add_tokens
 from finetune.utils.device import resolve_precision
@@ -152,7 +152,7 @@ def _prompts(
 def can_pack(config: Config, architecture: PreTrainedConfig) -> bool:
     """Return `data.packing`, or False for a model that cannot keep packed examples apart."""
     kind = architecture.model_type
-    if kind in FAMILIES or not config.data.packing or not is_known_to_leak(architecture):
+    if kind in SPECS or not config.data.packing or not is_known_to_leak(architecture):
         return config.data.packing
     log.warning(
         "data.packing: turned off, as a %s model lets packed examples see each other. "

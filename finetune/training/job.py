@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -28,7 +29,13 @@ from finetune.training.exporter import Exporter
 from finetune.training.identity import identify, provenance_of
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
-from finetune.training.resume import Start, as_before, find_start, stored_pins, with_token_rows
+from finetune.training.resume import (
+    Start,
+    find_start,
+    prefer_previous_backend,
+    stored_pins,
+    with_token_rows,
+)
 from finetune.training.setup import prepare
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line
@@ -108,20 +115,19 @@ class Job:
         config, group, corpus = inputs.config, inputs.group, inputs.corpus
         self.inputs, self.group, self.folder, self.start = inputs, group, folder, start
         self.signals = signals
-        settled = as_before(
+        settled = prefer_previous_backend(
             config, start.checkpoint, group.on_main(lambda: device_name(group.device))
         )
-        prepared = prepare(settled, corpus, model, group, inputs.prompts)
-        self.runner, self.choices, self.history = prepared.runner, prepared.choices, start.history
+        setup = prepare(settled, corpus, model, group, inputs.prompts)
+        self.runner, self.plan, self.history = setup.runner, setup.plan, start.history
         if start.checkpoint:
-            restore(start.checkpoint, self.runner)
-            if (before := start.checkpoint.state.choices["attention"]) != self.choices["attention"]:
-                log.warning(
-                    "attention: %s, where the run had %s", self.choices["attention"], before
-                )
+            restore(start.checkpoint, self.runner.state)
+            self.runner.loss_scale = replace(start.checkpoint.state.loss_scale)
+            if (before := start.checkpoint.state.choices.attention) != self.plan.attention:
+                log.warning("attention: %s, where the run had %s", self.plan.attention, before)
         wandb_id = start.checkpoint.state.wandb_id if start.checkpoint else None
         self.tracker = Tracker(wandb_id, self.history.samples)
-        self.provenance = provenance_of(folder.config, inputs, start.identity, self.choices)
+        self.provenance = provenance_of(folder.config, inputs, start.identity, self.plan)
         result = TrainedModel(self.runner.model.model, inputs.tokenizer, self.provenance)
         self.exporter = Exporter(self.runner, result, folder)
         self.checkpoint_manager = CheckpointManager(
@@ -130,7 +136,7 @@ class Job:
         self.trainer = Trainer(
             config,
             corpus,
-            prepared,
+            setup,
             self._publish,
             self.history,
             self.checkpoint_manager,
@@ -159,7 +165,9 @@ class Job:
 
     def _begin(self, mode: Mode) -> None:
         finished = self.trainer.finished_records()
-        self.tracker.start(self.inputs.config, mode, self.folder.path, self.choices, finished)
+        self.tracker.start(
+            self.inputs.config, mode, self.folder.path, self.plan.to_json(), finished
+        )
         self.folder.begin(self.start.identity, self.start.checkpoint, self.trainer.sampler.steps)
 
     def _train(self) -> dict[str, Any]:
@@ -225,7 +233,7 @@ class Job:
         return TrainState(
             self.folder.settings,
             self.start.identity,
-            self.choices,
+            self.plan,
             self.tracker.run_id,
             self.runner.loss_scale,
             self.history,
@@ -253,7 +261,7 @@ class Job:
 
     def _conclude(self, status: str, problem: str = "") -> dict[str, Any]:
         summary = {"status": status, **summarize(self.history)}
-        summary |= {"choices": self.choices, "data": self.inputs.data.sources}
+        summary |= {"choices": self.plan.to_json(), "data": self.inputs.data.sources}
         self.folder.metrics.start(self.history.records)
         if "warning" in summary:
             log.warning("%s", summary["warning"])

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: parity check, step, evaluation, logging and checkpoint, until the end."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.setup import TrainingSetup
 from finetune.training.throughput import Throughput
 from finetune.utils.console import Progress
-from finetune.utils.device import seed_step, synchronize
+from finetune.utils.device import peak_flops, seed_step, synchronize
 from finetune.utils.errors import ParityError, RunError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ MAX_SKIPS_IN_A_ROW = 12
 
 
 class ParityStop(ParityError):
-    """Its record is of a step that was not taken, and so is no part of the history yet."""
+    """Parity failed before a step. `record` has the check's metrics, which `History` lacks yet."""
 
     def __init__(self, message: str, record: Metrics) -> None:
         super().__init__(message)
@@ -39,44 +39,47 @@ class Diverged(RunError):
 
 
 class Trainer:
+    """Runs the steps that `history` does not have yet.
+
+    `publish` gets each step's metrics, and whether they are complete. They are incomplete if a stop
+    interrupted the step's evaluation, which a resume then repeats. `after_last_step` is called as
+    soon as the weights are final, before they are evaluated.
+    """
+
     def __init__(
         self,
         config: Config,
         corpus: Corpus,
-        prepared: TrainingSetup,
+        setup: TrainingSetup,
         publish: Callable[[Metrics, bool], None] = lambda *_: None,
         history: History | None = None,
         checkpoint_manager: CheckpointManager | None = None,
         after_last_step: Callable[[], None] = lambda: None,
     ) -> None:
-        """`publish` gets each step's metrics, with the key `step`, and whether they are final.
-
-        They are not if a stop cut the step's evaluation short. It is then made up on resuming.
-        `after_last_step` is called as soon as the weights are final, before they are evaluated.
-        """
         self.config = config
         self.corpus = corpus
-        self.runner = prepared.runner
-        self.checker = prepared.checker
-        self.sample_generator = prepared.sample_generator
+        self.plan = setup.plan
+        self.runner = runner = setup.runner
+        self.checker = setup.checker
+        self.sample_generator = setup.sample_generator
         self.publish = publish
         self.history = history or History()
         self.checkpoint_manager = checkpoint_manager
         self.after_last_step = after_last_step
         self.sampler = Sampler(corpus.train, config.train)
-        self.schedule = ParitySchedule(
-            config.parity.every, self.sampler.steps, self.history.step + 1
-        )
-        self.throughput = Throughput(self.runner.model, self.runner.peak_flops)
-        self.memory = MemoryMeter(self.runner.device)
+        self.steps = self.sampler.steps
+        self.schedule = ParitySchedule(config.parity.every, self.steps, self.history.step + 1)
+        flops = peak_flops(runner.device, runner.model.kernels.dtype)
+        self.throughput = Throughput(runner.model, flops and flops * runner.group.world_size)
+        self.memory = MemoryMeter(runner.device)
 
     def train(self) -> bool:
-        """From where the history ends. False if the guard stopped it before the end."""
-        history, steps = self.history, self.sampler.steps
-        self._announce()
+        """Train to the last step. Return False if the checkpoint manager stopped the run early."""
+        history, steps = self.history, self.steps
+        self._log_schedule()
         last: Metrics = history.records[-1] if history.records else {"step": 0}
-        if self._lacks_evaluation(last):
-            self._record(last)
+        if self._needs_evaluation(last):
+            self._evaluate_and_record(last)
             if history.step:
                 self._stop_if_diverged(history.step)
         with Progress(steps, history.step, self.runner.group.is_main) as progress:
@@ -85,23 +88,19 @@ class Trainer:
                 metrics = self._check_parity(step) | self.train_step(step)
                 if step == steps and math.isfinite(metrics["train/loss"]):
                     self.after_last_step()
-                self._record({"step": step, **metrics}, self.memory.metrics)
+                self._evaluate_and_record({"step": step, **metrics}, self.memory.metrics)
                 progress.advance(metrics["train/loss"], metrics["perf/tokens_per_s"])
                 self._stop_if_diverged(step)
                 if self.checkpoint_manager and step < steps:
                     self.checkpoint_manager.after_step(history)
-        return history.step == steps and not self._lacks_evaluation(history.records[-1])
-
-    def finished_records(self) -> list[Metrics]:
-        records = self.history.records
-        return records[:-1] if records and self._lacks_evaluation(records[-1]) else records
+        return history.step == steps and not self._needs_evaluation(history.records[-1])
 
     def train_step(self, step: int) -> Metrics:
         start = time.perf_counter()
         rows = self.sampler.rows(step)
-        rate = learning_rate(step, self.sampler.steps, self.config.train)
+        lr = learning_rate(step, self.steps, self.config.train)
         seed_step(self.runner.device, self.config.train.seed, step, self.runner.group.rank)
-        loss, grad_norm, taken = self.runner.step(rows, rate)
+        loss, grad_norm, taken = self.runner.step(rows, lr)
         synchronize(self.runner.device)
         seconds = time.perf_counter() - start
 
@@ -115,60 +114,64 @@ class Trainer:
         return {
             "train/loss": loss,
             "train/tokens": count_trained_tokens(rows),
-            "train/lr": rate,
+            "train/lr": lr,
             "train/grad_norm": grad_norm,
             **self.throughput.metrics(rows, seconds),
         }
 
-    def _announce(self) -> None:
-        steps = self.sampler.steps
+    def finished_records(self) -> list[Metrics]:
+        """Return the history's records, without a last one whose evaluation was interrupted."""
+        records = self.history.records
+        return records[:-1] if records and self._needs_evaluation(records[-1]) else records
+
+    def _log_schedule(self) -> None:
         log.info(
             "training: %d steps of %d rows, %.3g epochs of %d rows; %d rows held out",
-            steps,
+            self.steps,
             min(self.config.train.batch_size, len(self.corpus.train)),
-            steps / self.sampler.steps_per_epoch,
+            self.steps / self.sampler.steps_per_epoch,
             len(self.corpus.train),
             len(self.corpus.eval),
         )
-        if self.config.train.warmup_steps >= steps:
+        if self.config.train.warmup_steps >= self.steps:
             log.warning("train.warmup_steps: the warm-up lasts the whole run")
 
     def _must_stop(self) -> bool:
         return bool(self.checkpoint_manager and self.checkpoint_manager.must_stop())
 
-    def _lacks_evaluation(self, record: Metrics) -> bool:
-        return self._lacks_loss(record) or self._lacks_answers(record["step"])
+    def _needs_evaluation(self, record: Metrics) -> bool:
+        return self._needs_eval_loss(record) or self._needs_samples(record["step"])
 
-    def _lacks_loss(self, record: Metrics) -> bool:
+    def _needs_eval_loss(self, record: Metrics) -> bool:
         is_due = self._evaluates_at(record["step"])
         return is_due and bool(self.corpus.eval) and "eval/loss" not in record
 
-    def _lacks_answers(self, step: float) -> bool:
+    def _needs_samples(self, step: float) -> bool:
         is_due = self._evaluates_at(step)
         return is_due and bool(self.sample_generator) and not self.history.has_answered(step)
 
     def _evaluates_at(self, step: float) -> bool:
-        steps = self.sampler.steps
-        return step == steps or step % (self.config.eval.every or steps) == 0
+        return step == self.steps or step % (self.config.eval.every or self.steps) == 0
 
-    def _record(self, record: Metrics, memory: Callable[[], Metrics] = dict) -> None:
-        """Evaluate if that is due. A record of the last one's step takes its place."""
+    def _evaluate_and_record(self, record: Metrics, memory: Callable[[], Metrics] = dict) -> None:
+        """Evaluate if that is due, and store `record`, replacing any of the same step."""
         step, records = int(record["step"]), self.history.records
-        if self._lacks_loss(record):
+        if self._needs_eval_loss(record):
             record = record | self.runner.evaluate(self.corpus.eval, self._must_stop)
             if "eval/loss" in record:
                 log.info("step %d: held-out loss %.4f", step, record["eval/loss"])
-        if self.sample_generator and self._lacks_answers(step):
+        if self.sample_generator and self._needs_samples(step):
             self.history.samples += self.sample_generator.samples(step, self._must_stop)
         if records and records[-1]["step"] == step:
             records.pop()
         records.append(record | memory())
-        self.publish(records[-1], not self._lacks_evaluation(record))
+        self.publish(records[-1], not self._needs_evaluation(record))
 
     def _check_parity(self, step: int) -> Metrics:
-        """On the step's first rows, and the weights that it is about to update."""
+        """If a check is due, run it on the step's first rows, before the weights are updated."""
         tokens, training_s = self.config.parity.tokens, self.history.training_seconds
-        group = self.runner.group  # whose clocks differ
+        group = self.runner.group
+        # The schedule goes by the clock, on which the ranks could disagree.
         if not self.checker or not group.all_reduce_max(self.schedule.is_due(step, training_s)):
             return {}
         start = time.perf_counter()
@@ -181,34 +184,26 @@ class Trainer:
         else:
             log.info(
                 "step %d: parity holds on %d tokens, loss %+.5f, gradient cosine %.5f",
-                step,
-                parity.tokens,
-                parity.loss_delta,
-                parity.grad_cosine,
+                *(step, parity.tokens, parity.loss_delta, parity.grad_cosine),
             )
-        if parity.quantization_loss_delta is not None:
-            log.info(
-                "step %d: quantization moves the loss by %+.4f",
-                step,
-                parity.quantization_loss_delta,
-            )
+        if (delta := parity.quantization_loss_delta) is not None:
+            log.info("step %d: quantization moves the loss by %+.4f", step, delta)
         return parity.metrics() | {"parity/seconds": seconds}
 
     def _fail_parity(self, step: int, parity: ParityResult, faults: str) -> None:
         message = f"step {step}: parity failed: {faults}. `finetune parity` names the culprit."
-        # A reference that is not finite means diverged weights, which are not worth saving.
+        # A reference loss that is not finite means diverged weights, which are not worth saving.
         if self.config.parity.on_fail == "stop" and math.isfinite(parity.reference_loss):
             raise ParityStop(message, {"step": step, **parity.metrics()})
         self.history.failed_checks += 1
         log.warning(message)
 
     def _stop_if_diverged(self, step: int) -> None:
-        ended = step == self.sampler.steps
         last = self.history.records[-1]
-        losses_finite = math.isfinite(last["train/loss"] + last.get("eval/loss", 0))
-        if self.history.skips_in_a_row >= min(MAX_SKIPS_IN_A_ROW, self.sampler.steps) or (
-            ended and not losses_finite
-        ):
+        ends_badly = step == self.steps and not math.isfinite(
+            last["train/loss"] + last.get("eval/loss", 0)
+        )
+        if ends_badly or self.history.skips_in_a_row >= min(MAX_SKIPS_IN_A_ROW, self.steps):
             raise Diverged(
                 f"step {step}: the run has diverged, and its loss or gradient is not finite. "
                 "No model was saved. Lower train.lr."

@@ -143,18 +143,20 @@ def with_token_rows(folder: RunFolder, start: Start, tokens: list[TrainedToken])
     return start
 
 
-def as_before(config: Config, checkpoint: Checkpoint | None, device_name: str) -> Config:
+def prefer_previous_backend(
+    config: Config, checkpoint: Checkpoint | None, device_name: str
+) -> Config:
     """On the same kind of GPU, `auto` keeps its backend, as each rounds in its own way."""
     if not checkpoint or config.attention.backend != "auto":
         return config
-    earlier, choices = checkpoint.state.config, checkpoint.state.choices
-    if earlier["attention"]["backend"] != "auto" or choices["device"] != device_name:
+    earlier, plan = checkpoint.state.config, checkpoint.state.choices
+    if earlier["attention"]["backend"] != "auto" or plan.device != device_name:
         return config
     # The others follow in case it no longer runs here, the faster ones first.
-    timed = [trial for trial in choices["attention_trials"] if not trial["failure"]]
+    timed = [trial for trial in plan.attention_trials if not trial["failure"]]
     others = [trial["backend"] for trial in sorted(timed, key=lambda t: t["milliseconds"] or 0)]
-    names = dict.fromkeys([choices["attention"], *others, "sdpa", "eager"])
-    log.info("attention: trying %s first, as before the checkpoint", choices["attention"])
+    names = dict.fromkeys([plan.attention, *others, "sdpa", "eager"])
+    log.info("attention: trying %s first, as before the checkpoint", plan.attention)
     return with_values(config, {"attention.backend": list(names)})
 
 

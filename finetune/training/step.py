@@ -1,4 +1,4 @@
-"""What a run does with its model: differentiate, update and evaluate."""
+"""One training step: forward and backward over the micro-batches, clipping, and the update."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,64 +8,65 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.config import Config
-from finetune.data.batch import Batch, BatchShape, Row, count_trained_tokens, micro_batches
+from finetune.artifacts.checkpoint.tensors import ModelState
+from finetune.data.batch import Batch, BatchShape, Row, micro_batches
 from finetune.distributed import ParallelStrategy
 from finetune.models import CausalLM
+from finetune.objectives import Objective
+from finetune.ops.kernels.cross_entropy import LossOutput
 from finetune.ops.kernels.matmul import emulate_if_missing
-from finetune.optim.adamw import by_dtype, make_adamw, set_learning_rate, step_unless
+from finetune.optim.adamw import by_dtype, set_learning_rate, step_unless
 from finetune.optim.loss_scale import LossScale
-from finetune.utils.device import peak_flops
 
-CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
+CLIP_EPS = 1e-6  # torch's clip_grad_norm_ uses the same.
 
 
 class StepResult(NamedTuple):
     loss: float
     grad_norm: float  # before clipping
-    taken: bool
+    taken: bool  # False if the update was skipped
 
 
 class StepRunner:
-    """`weights` are those that are trained. A gradient has its weight's dtype.
+    """Trains and evaluates a model on rows, a micro-batch at a time.
 
-    Every process is given all rows, works on its share, and gets the result for all.
+    Every rank is given all rows, computes its share, and gets the result for all of them. The
+    gradients stay allocated between steps, each in its weight's dtype.
     """
 
-    def __init__(self, model: CausalLM, config: Config, strategy: ParallelStrategy) -> None:
+    def __init__(
+        self,
+        model: CausalLM,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer,
+        strategy: ParallelStrategy,
+        max_grad_norm: float | None,
+    ) -> None:
         self.model = model
+        self.objective = objective
+        self.optimizer = optimizer
         self.strategy = strategy
         self.group = strategy.group
         self.device = strategy.device
+        self.max_grad_norm = max_grad_norm or math.inf
         self.weights: dict[str, Tensor] = {
             name: w for name, w in model.model.named_parameters() if w.requires_grad
         }
-        self._wrapped = strategy.wrap(model)
-        self.optimizer = make_adamw(model, config)
-        self.max_grad_norm = config.train.max_grad_norm or math.inf
+        self.state = ModelState(self.weights, optimizer, strategy)
         self.loss_scale = LossScale()
-        self.last_scale = 0.0  # that of the last backward; 0 if it had no fp16
+        self._last_scale = 0.0  # It is 0 if the last backward pass used no fp16.
+        self._wrapped = strategy.wrap(model)
 
     @property
     def shape(self) -> BatchShape:
-        return self.model.kernels.backend.spec.shape
+        return self.model.kernels.shape
 
-    @property
-    def peak_flops(self) -> float | None:
-        """Of all devices in half precision, if the run uses that and the rate is known."""
-        each = peak_flops(self.device, self.model.kernels.dtype)
-        return each and each * self.group.world_size
+    def step(self, rows: Sequence[Row], lr: float) -> StepResult:
+        """Compute the gradient, clip it and update the weights, unless something is not finite.
 
-    def gradients(self) -> dict[str, Tensor]:
-        """By the stock model's names."""
-        return {name: w.grad for name, w in self.weights.items() if w.grad is not None}
-
-    def step(self, rows: Sequence[Row], rate: float) -> StepResult:
-        """Differentiate, clip and update, unless the loss or a gradient is not finite.
-
-        The device decides that, so the host waits for it only once, when all is queued.
+        The device decides whether to skip, so the host synchronizes only once, at the end.
         """
-        set_learning_rate(self.optimizer, rate)
+        set_learning_rate(self.optimizer, lr)
 
         def update(loss: Tensor, norm: Tensor, grad_scale: float) -> None:
             clipping = ((norm + CLIP_EPS) / self.max_grad_norm).clamp(min=1)
@@ -74,12 +75,12 @@ class StepRunner:
 
         loss, norm = self._scaled_backward(rows, update)
         taken = math.isfinite(loss + norm)
-        if taken and self.last_scale:
-            self.loss_scale.accept(self.last_scale)
+        if taken and self._last_scale:
+            self.loss_scale.accept(self._last_scale)
         return StepResult(loss, norm, taken)
 
     def backward(self, rows: Sequence[Row]) -> float:
-        """The mean loss of `rows`. The gradients must be zero, and become this loss's."""
+        """Return the loss of `rows`, and leave its unscaled gradient. Zero the gradients first."""
         loss, _ = self._scaled_backward(rows)
         if (grad_scale := self.grad_scale(rows)) != 1:
             for grads in by_dtype(self.gradients().values()):
@@ -87,70 +88,23 @@ class StepRunner:
         return loss
 
     def accumulate(self, rows: Sequence[Row], grad_scale: float) -> Tensor:
-        """The mean loss of `rows`. Its gradient, times `grad_scale`, is added to the weights'.
-
-        Each micro-batch's summed loss is divided by the trained tokens of all rows, so the split
-        into micro-batches and processes does not matter.
-        """
-        trained_tokens = count_trained_tokens(rows)
+        """Return the loss of `rows`, and add `grad_scale` times its gradient to the weights'."""
+        normalizer = self.objective.normalizer(rows)
         total = torch.zeros((), device=self.device)
         with self.model.weights_fixed():
-            for batch, last in self._micro_batches(rows):
-                with self._matmuls(), self.strategy.accumulating(self._wrapped, last):
-                    loss = self._wrapped(batch).loss / trained_tokens
-                    (
-                        loss * (grad_scale * self.group.world_size)
-                    ).backward()  # the processes' are averaged
+            for batch, is_last in self._micro_batches(rows):
+                with self._cpu_bf16(), self.strategy.accumulating(self._wrapped, is_last):
+                    loss = self._wrapped(batch, self.objective.loss).loss / normalizer
+                    # DDP and FSDP average the ranks' gradients, and the step needs their sum.
+                    (loss * (grad_scale * self.group.world_size)).backward()
                 total += loss.detach()
-        return self.strategy.sum(total)
-
-    def grad_scale(self, rows: Sequence[Row]) -> float:
-        """The factor on the mean loss of `rows` that amounts to the last backward's loss scale."""
-        return self.last_scale * count_trained_tokens(rows) / self.group.world_size or 1.0
-
-    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, bool]]:
-        return micro_batches(rows, self.shape, self.device, self.group.rank, self.group.world_size)
-
-    def _matmuls(self) -> AbstractContextManager[Any]:
-        kernels = self.model.kernels
-        return nullcontext() if kernels.compiled else emulate_if_missing(kernels.dtype, self.device)
-
-    def _scaled_backward(
-        self, rows: Sequence[Row], then: Callable[[Tensor, Tensor, float], None] = lambda *_: None
-    ) -> tuple[float, float]:
-        """The loss and its gradient's norm. After each attempt, `then` gets both, still on the
-        device, and the gain that the weights' gradients carry.
-        """
-        kernels = self.model.kernels
-        has_fp16 = torch.float16 in (kernels.dtype, kernels.backend.spec.dtype)
-        for attempt, scale in enumerate(self.loss_scale.attempts() if has_fp16 else [0.0]):
-            if attempt:
-                self.zero_grad()
-            self.last_scale = scale
-            grad_scale = self.grad_scale(rows)
-            figures = self.accumulate(rows, grad_scale).double(), self._gradient_norm() / grad_scale
-            then(*figures, grad_scale)
-            loss, norm = torch.stack(figures).tolist()
-            if math.isfinite(norm) or not math.isfinite(loss):  # no scale mends the forward pass
-                break
-        return loss, norm
-
-    def _gradient_norm(self) -> Tensor:
-        norms: list[Tensor] = []
-        for grads in by_dtype(self.gradients().values()):
-            norms += torch._foreach_norm(grads, dtype=torch.float32)
-        own = torch.linalg.vector_norm(torch.stack(norms))
-        return self.strategy.whole(own.double().square()).sqrt()
-
-    def zero_grad(self) -> None:
-        # The gradients stay allocated, so that every micro-batch uses memory alike.
-        self.optimizer.zero_grad(set_to_none=False)
+        return self.strategy.all_reduce_sum(total)
 
     @torch.no_grad()
     def evaluate(
         self, rows: Sequence[Row], must_stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
-        """Empty if `must_stop`, which is asked before each micro-batch, said so."""
+        """Return the `eval/` metrics, or none if `must_stop` is true before some micro-batch."""
         self.model.eval()
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         try:
@@ -158,15 +112,58 @@ class StepRunner:
                 for batch, _ in self._micro_batches(rows):
                     if must_stop():
                         return {}
-                    with self._matmuls():
-                        loss, correct = self.model(batch)
-                    assert correct is not None
+                    with self._cpu_bf16():
+                        loss, correct = self.model(batch, self.objective.loss)
                     totals += torch.stack([loss.double(), correct.double()])
         finally:
             self.model.train()
-        loss, accuracy = self.strategy.sum(totals) / count_trained_tokens(rows)
-        return {
-            "eval/loss": loss.item(),
-            "eval/perplexity": loss.exp().item(),
-            "eval/accuracy": accuracy.item(),
-        }
+        means = self.strategy.all_reduce_sum(totals) / self.objective.normalizer(rows)
+        return self.objective.eval_metrics(LossOutput(*means))
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Return the gradients under the transformers model's parameter names."""
+        return {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad(set_to_none=False)
+
+    def grad_scale(self, rows: Sequence[Row]) -> float:
+        """Convert the last loss scale, which applies to the summed loss, to one for the mean."""
+        return self._last_scale * self.objective.normalizer(rows) / self.group.world_size or 1.0
+
+    def _scaled_backward(
+        self, rows: Sequence[Row], then: Callable[[Tensor, Tensor, float], None] = lambda *_: None
+    ) -> tuple[float, float]:
+        """Return the loss and the gradient norm, retrying at lower loss scales if fp16 overflows.
+
+        After each attempt, `then` gets both as device tensors, and the gradients' scale.
+        """
+        kernels = self.model.kernels
+        uses_fp16 = torch.float16 in (kernels.dtype, kernels.attention_dtype)
+        for attempt, scale in enumerate(self.loss_scale.attempts() if uses_fp16 else [0.0]):
+            if attempt:
+                self.zero_grad()
+            self._last_scale = scale
+            grad_scale = self.grad_scale(rows)
+            on_device = self.accumulate(rows, grad_scale).double(), self._grad_norm() / grad_scale
+            then(*on_device, grad_scale)
+            loss, norm = torch.stack(on_device).tolist()
+            # A lower scale cannot help if the forward pass itself overflowed.
+            if math.isfinite(norm) or not math.isfinite(loss):
+                break
+        return loss, norm
+
+    def _grad_norm(self) -> Tensor:
+        norms: list[Tensor] = []
+        for grads in by_dtype(self.gradients().values()):
+            norms += torch._foreach_norm(grads, dtype=torch.float32)
+        local_norm = torch.linalg.vector_norm(torch.stack(norms))
+        return self.strategy.sum_over_shards(local_norm.double().square()).sqrt()
+
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, bool]]:
+        return micro_batches(rows, self.shape, self.device, self.group.rank, self.group.world_size)
+
+    def _cpu_bf16(self) -> AbstractContextManager[Any]:
+        """Emulate bf16 matmuls on a CPU that lacks them. Compiled code cannot run under that."""
+        kernels = self.model.kernels
+        return nullcontext() if kernels.compiled else emulate_if_missing(kernels.dtype, self.device)

@@ -75,7 +75,7 @@ def open_stored(stored: Stored, base_model: str | None = None) -> TrainedModel:
     assert provenance
     trained = read_weights(stored.path, stored.parts)
     if config.lora.rank:
-        rebuild_adapters(model, config.lora, state.choices)
+        rebuild_adapters(model, config.lora, state.choices.to_json())
     weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
     if odd := sorted(weights.keys() ^ trained.keys()):
         raise InputError(

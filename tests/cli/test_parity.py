@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from finetune.models.decoder import FusedBlock
-from finetune.models.specs.neox import NeoX
+from finetune.models.decoder import FusedBlock, FusedCausalLM
 from finetune.ops.attention.pytorch import SdpaAttention
 from finetune.ops.kernels import cross_entropy
 from finetune.training.step import StepRunner
@@ -29,13 +28,13 @@ def flip_gradient(tensor):
 
 def on_tuning(patch, spoil):
     """Plant a fault after the backend's own trial, which would otherwise catch it first."""
-    apply_kernels = NeoX.apply_kernels
+    apply_kernels = FusedCausalLM.apply_kernels
 
     def spoil_and_tune(self, kernels):
         spoil(self.model.gpt_neox, kernels.backend)
         return apply_kernels(self, kernels)
 
-    patch.setattr(NeoX, "apply_kernels", spoil_and_tune)
+    patch.setattr(FusedCausalLM, "apply_kernels", spoil_and_tune)
 
 
 def leak(patch):
@@ -77,7 +76,7 @@ def wrong_loss_backward(patch):
 
 
 def no_centring(patch):
-    patch.setattr(NeoX, "centre", lambda *_: "skipped")
+    patch.setattr("finetune.training.setup.centre", lambda *_: "skipped")
 
 
 def test_the_fast_path_passes_where_stock_half_precision_fails(audit, tmp_path):

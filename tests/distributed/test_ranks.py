@@ -48,7 +48,7 @@ STOP_AND_RESUME = """
 import os, signal, sys
 import torch.distributed as dist
 from finetune.cli import main
-from finetune.trainer import Trainer
+from finetune.training.loop import Trainer
 step = Trainer.train_step
 def signalled(trainer, number):
     if number == 3 and os.environ["RANK"] == "1":
@@ -99,9 +99,8 @@ DISAGREE = """
 import os, torch
 from torch import nn
 from finetune.distributed import join_group
-from finetune.distributed.replicated import Replicated
-from finetune.distributed.sharded import Sharded
-from finetune.errors import RunError
+from finetune.distributed.strategy import DDPStrategy, FSDPStrategy
+from finetune.utils.errors import RunError
 faults = {
     "weight (torch.float32, shape [3, 2])": lambda m: setattr(m.weight, "data", torch.ones(3, 2)),
     "weight weight (torch.bfloat16": lambda m: m.bfloat16(),
@@ -112,14 +111,14 @@ faults = {
     "has nothing where": lambda m: delattr(m, "scale"),
 }
 group = join_group()
-for placement in (Replicated(group), Sharded(group)):
+for strategy in (DDPStrategy(group), FSDPStrategy(group)):
     for message, fault in faults.items():
         model = nn.Linear(2, 2)
         model.register_buffer("scale", torch.ones(()))
         if group.rank:
             fault(model)
         try:
-            placement.place(model)
+            strategy.place(model)
         except RunError as error:
             assert error.is_shared and message in str(error), error
             os.write(1, b"refused")
@@ -141,8 +140,8 @@ rank = os.environ["RANK"]
 os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"host{rank}")
 import torch, torch.distributed as dist
 from finetune.cli import main
-from finetune.distributed import Placement, join_group
-from finetune.trainer import Trainer
+from finetune.distributed import ParallelStrategy, join_group
+from finetune.training.loop import Trainer
 def deadlock(*_):
     groups, value = [dist.new_group(), dist.new_group()], torch.ones(1, device=join_group().device)
     for group in groups:
@@ -153,7 +152,7 @@ def deadlock(*_):
     value.item()
 phase, _, *arguments = sys.argv[1:]
 if phase == "set-up":
-    Placement._receive = deadlock
+    ParallelStrategy._receive = deadlock
 else:
     Trainer.train_step = deadlock
 sys.exit(main(["train", *arguments]))
@@ -190,7 +189,7 @@ def test_ranks_that_are_stuck_in_a_collective_end_with_their_launcher(
 # Rank 0 takes longer to write its part than the watchdog gives a rank that is stuck.
 SLOW_DISK = """
 import os, sys, time
-from finetune.checkpoint import tensors
+from finetune.artifacts.checkpoint import tensors
 from finetune.cli import main
 write = tensors.write_part
 def slowly(*arguments):

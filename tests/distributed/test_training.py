@@ -166,14 +166,14 @@ def test_the_death_of_one_process_ends_the_others_and_loses_no_checkpoint(cli, b
 LOST_GRADIENTS = """
 import os, sys
 from finetune.cli import main
-from finetune.model.neox import NeoX
-forward = NeoX.forward
-def faulty(model, batch):
-    scores = forward(model, batch)
+from finetune.models import CausalLM
+forward = CausalLM.forward
+def faulty(model, *arguments):
+    scores = forward(model, *arguments)
     if os.environ["RANK"] == "1" and scores.loss.requires_grad:
         scores.loss.register_hook(lambda grad: 0 * grad)
     return scores
-NeoX.forward = faulty
+CausalLM.forward = faulty
 sys.exit(main(["train", *sys.argv[2:]]))
 """
 

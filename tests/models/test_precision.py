@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from torch.nn.utils import parameters_to_vector as to_vector
 
 from finetune.models import wrap_model
 from finetune.models.load import load_tokenizer
-from finetune.models.specs.neox import NeoX
+from finetune.models.precision import centre
+from finetune.models.specs import SPECS
+from finetune.models.specs.neox import gpt_neox
 from finetune.utils.errors import InputError, RunError
 from tests.support import (
     DEVICE,
@@ -28,13 +31,13 @@ def check(trainer):
 
 def block_dtypes(trainer):
     kernels = trainer.runner.model.kernels
-    return kernels.backend.spec.dtype, kernels.mlp_dtype
+    return kernels.attention_dtype, kernels.mlp_dtype
 
 
 def test_centring_changes_the_weights_and_not_the_function():
     ids = load_tokenizer(PYTHIA)(SAMPLE.read_text()[:900], return_tensors="pt").input_ids.to(DEVICE)
     stock, centred = load_stock(PYTHIA), load_stock(PYTHIA)
-    wrap_model(centred).centre(ids[:, :100])
+    centre(wrap_model(centred), ids[:, :100])
     with torch.no_grad():
         before, after = (model.double()(ids).logits for model in (stock, centred))
     assert after.mean(-1).abs().max() < 1e-4 < before.mean(-1).abs().mean()
@@ -43,8 +46,7 @@ def test_centring_changes_the_weights_and_not_the_function():
 
 
 def test_centring_that_changes_the_function_stops_the_run(base, monkeypatch):
-    layout = NeoX.head_layout
-    monkeypatch.setattr(NeoX, "head_layout", lambda self: layout(self)._replace(rotary_dim=0))
+    monkeypatch.setitem(SPECS, "gpt_neox", lambda model: replace(gpt_neox(model), rotary_dim=0))
     with pytest.raises(RunError, match="centring changed the loss"):
         make_trainer(base | {"model.name": PYTHIA})
 
@@ -59,7 +61,7 @@ def test_each_part_of_the_cure_brings_real_pythia_nearer_to_fp32(base, monkeypat
     centred = check(make_trainer(keys))
     assert centred.grad_cosine >= 0.99
     assert 1 - cured.grad_cosine < (1 - centred.grad_cosine) / 3
-    monkeypatch.setattr("finetune.models.specs.neox.NeoX.centre", lambda *_: "skipped")
+    monkeypatch.setattr("finetune.training.setup.centre", lambda *_: "skipped")
     assert check(make_trainer(keys)).grad_cosine < 0.9
 
 

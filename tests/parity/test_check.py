@@ -117,7 +117,7 @@ def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base,
     cut = check(trainer)
     assert 0 < cut.tokens < whole.tokens
     assert cut.faults(Limits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
-    assert f"the last {trainer.checker.longest} tokens of each example" in caplog.text
+    assert f"the last {trainer.checker.max_seqlen} tokens of each example" in caplog.text
     assert not flat_gradient(trainer.runner.model.model).any()
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from finetune.config.schema import Limits
 from finetune.distributed import Group, ParallelStrategy
-from finetune.parity.metrics import ParityResult, from_gradients
+from finetune.parity.metrics import ParityResult, compare_gradients
 
 ALONE = ParallelStrategy(Group(torch.device("cpu")))
 
@@ -20,7 +20,7 @@ def gradients(seed):
 
 
 def compare(ours, theirs):
-    return from_gradients((1.0, ours), (1.0, theirs), 1, ALONE)
+    return compare_gradients((1.0, ours), (1.0, theirs), 1, ALONE)
 
 
 @given(st.integers(1, 1000), st.floats(-3, 3), st.floats(0.001, 10))
@@ -48,7 +48,9 @@ def test_a_gradient_without_a_direction_fails(value):
 
 
 def test_a_loss_that_is_not_a_number_fails():
-    assert from_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1, ALONE).faults(Limits())
+    assert compare_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1, ALONE).faults(
+        Limits()
+    )
 
 
 def test_nan_fails_every_limit():

@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from finetune.data.batch import collate
-from finetune.models import recompute
+from finetune.models.blocks import blocks_of
 from tests.support import (
     COMPILED_FP16,
     MEMORY_OPTIONS,
@@ -49,7 +49,7 @@ def test_recomputed_blocks_give_the_stock_gradient(
     name = save_model(tiny_model(kind, num_hidden_layers=3), tokenizer, tmp_path / "model")
     keys = {"model.name": name, "memory.checkpointing": blocks, "memory.offload": offload}
     runner, runs = assert_matches_stock(base | keys).runner, []
-    for index, block in enumerate(recompute.blocks_of(runner.model)):
+    for index, block in enumerate(blocks_of(runner.model)):
         block.parts.activation.register_forward_hook(lambda *_, index=index: runs.append(index))
     runner.backward(make_trainer(base).sampler.rows(1)[:1])
     assert runs == [0, 1, 2, *reversed(range(blocks))]
@@ -59,11 +59,12 @@ def test_an_offloaded_input_is_not_kept_on_the_device(base):
     def inputs_alive(offload):
         trainer = make_trainer(base | {"memory.checkpointing": True, "memory.offload": offload})
         runner, seen = trainer.runner, []
-        for block in recompute.blocks_of(runner.model):
+        for block in blocks_of(runner.model):
             block.register_forward_pre_hook(
                 lambda _, inputs: seen.append(StorageWeakRef(inputs[0].untyped_storage()))
             )
-        loss = runner.model(collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)).loss
+        batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
+        loss = runner.model(batch, runner.objective.loss).loss
         assert loss.requires_grad
         return sum(not storage.expired() for storage in seen)
 

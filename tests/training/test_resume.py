@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -14,7 +15,7 @@ from finetune.artifacts.checkpoint.store import Checkpoint, TrainState
 from finetune.artifacts.history import History
 from finetune.optim.loss_scale import LossScale
 from finetune.training import checkpoint_manager
-from finetune.training.resume import as_before
+from finetune.training.resume import prefer_previous_backend
 from finetune.training.step import StepRunner
 from tests.processes import run
 from tests.support import (
@@ -307,9 +308,9 @@ def test_auto_keeps_the_backend_that_it_took_although_another_was_a_little_faste
     config = make_config(base | {"attention.backend": "auto"})
     times = {"cudnn": 1.02, "flash": 1.0, "flex": 1.5}
     trials = [{"backend": name, "milliseconds": ms, "failure": None} for name, ms in times.items()]
-    choices = {"device": "GPU", "attention": "cudnn", "attention_trials": trials}
-    state = TrainState(config.model_dump(), {}, choices, None, LossScale(), History())
-    resumed = as_before(config, Checkpoint(Path(), 1, state), "GPU")
+    plan = SimpleNamespace(device="GPU", attention="cudnn", attention_trials=trials)
+    state = TrainState(config.model_dump(), {}, plan, None, LossScale(), History())
+    resumed = prefer_previous_backend(config, Checkpoint(Path(), 1, state), "GPU")
     assert resumed.attention.backend == ["cudnn", "flash", "flex", "sdpa", "eager"]
 
 

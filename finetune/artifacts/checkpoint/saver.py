@@ -14,9 +14,8 @@ from torch import Tensor
 from finetune.artifacts.checkpoint import tensors
 from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
 from finetune.artifacts.checkpoint.store import Checkpoint, CheckpointStore, TrainState
-from finetune.artifacts.checkpoint.tensors import KINDS, Tensors, pieces
+from finetune.artifacts.checkpoint.tensors import KINDS, ModelState, Tensors, pieces
 from finetune.optim.adamw import ensure_state, set_updates
-from finetune.training.step import StepRunner
 from finetune.utils import durable
 from finetune.utils.device import GIB, all_finite
 from finetune.utils.errors import RunError, first_line
@@ -29,15 +28,19 @@ MAX_OF_HOST = 0.6
 
 
 class HostSnapshot:
-    def __init__(self, runner: StepRunner) -> None:
-        self._device = runner.device
-        self._stream = torch.cuda.Stream(runner.device) if runner.device.type == "cuda" else None
+    def __init__(self, model_state: ModelState) -> None:
+        self._device = model_state.strategy.device
+        self._stream = (
+            torch.cuda.Stream(model_state.strategy.device)
+            if model_state.strategy.device.type == "cuda"
+            else None
+        )
         self._room = MAX_OF_HOST * host_bytes() / local_world_size()
         self._copies: dict[str, list[Tensor]] = {}
-        self._arena = HostArena(runner.device)
+        self._arena = HostArena(model_state.strategy.device)
         self._copied = torch.cuda.Event(blocking=True) if self._stream else None
         # The next step only reads the weights until its update, so the copy runs beside it.
-        runner.optimizer.register_step_pre_hook(lambda *_: self._hold_update())
+        model_state.optimizer.register_step_pre_hook(lambda *_: self._hold_update())
 
     def __bool__(self) -> bool:
         return bool(self._copies)
@@ -92,33 +95,34 @@ class HostSnapshot:
 SLOW_DISK_BYTES_PER_S = 200e6
 
 
-def restore(checkpoint: Checkpoint, runner: StepRunner) -> None:
+def restore(checkpoint: Checkpoint, model_state: ModelState) -> None:
     """The weights are the centred ones, so centring is restored with them."""
     history = checkpoint.state.history
-    ensure_state(runner.optimizer)
+    ensure_state(model_state.optimizer)
     # Format 1 has no token rows. They start as the base model's, with moments of zero.
     fresh = {
-        name for name in runner.weights if checkpoint.version == 1 and name.endswith(".token_rows")
+        name
+        for name in model_state.weights
+        if checkpoint.version == 1 and name.endswith(".token_rows")
     }
-    with runner.group.together():
-        tensors.read_parts(checkpoint.path, checkpoint.parts, runner, fresh)
-    set_updates(runner.optimizer, history.step - history.skipped_steps)
-    runner.loss_scale = replace(checkpoint.state.loss_scale)
+    with model_state.strategy.group.together():
+        tensors.read_parts(checkpoint.path, checkpoint.parts, model_state, fresh)
+    set_updates(model_state.optimizer, history.step - history.skipped_steps)
 
 
 class CheckpointWriter:
     """Its jobs run one after the other, and in the same order in every process."""
 
-    def __init__(self, store: CheckpointStore, keep: int, runner: StepRunner) -> None:
-        ensure_state(runner.optimizer)
-        size = tensors.state_bytes(runner) + extra_bytes(store)
+    def __init__(self, store: CheckpointStore, keep: int, model_state: ModelState) -> None:
+        ensure_state(model_state.optimizer)
+        size = tensors.state_bytes(model_state) + extra_bytes(store)
         self.store = store
         self.write_s = 0.0  # of the last checkpoint
         self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
         self._keep = keep
-        self._runner = runner
-        self._group = runner.group.with_new_channel()
-        self._snapshot = HostSnapshot(runner)
+        self._model_state = model_state
+        self._group = model_state.strategy.group.with_new_channel()
+        self._snapshot = HostSnapshot(model_state)
         self._reserve = DiskReservation(store.folder.parent, size)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._last_job: Future[None] | None = None
@@ -172,11 +176,11 @@ class CheckpointWriter:
         self._reserve.release()
 
     def _parts(self) -> dict[str, dict[str, torch.Tensor]]:
-        return {kind: tensors.own_part(self._runner, kind) for kind in KINDS}
+        return {kind: tensors.own_part(self._model_state, kind) for kind in KINDS}
 
     def _require_finite(self, parts: Mapping[str, Tensors], step: int) -> None:
         finite = all_finite(tensor for part in parts.values() for tensor in part.values())
-        if self._runner.group.all_reduce_max(not finite):
+        if self._model_state.strategy.group.all_reduce_max(not finite):
             raise RunError(
                 f"step {step}: the run has diverged, and its weights are not finite. "
                 "Lower train.lr."

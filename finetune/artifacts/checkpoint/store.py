@@ -16,6 +16,7 @@ import xxhash
 
 from finetune.artifacts.checkpoint.tensors import KINDS, file_name
 from finetune.artifacts.history import History, best_step
+from finetune.config.plan import ExecutionPlan
 from finetune.optim.loss_scale import LossScale
 from finetune.utils import durable
 from finetune.utils.errors import InputError
@@ -37,7 +38,7 @@ class TrainState:
 
     config: dict[str, Any]
     identity: dict[str, Any]
-    choices: dict[str, Any]
+    choices: ExecutionPlan
     wandb_id: str | None
     loss_scale: LossScale
     history: History
@@ -116,6 +117,7 @@ class CheckpointStore:
         folder = durable.aside(path)
         history = {key: value for key, value in vars(state.history).items() if key != "records"}
         values = vars(state) | {"history": history, "loss_scale": vars(state.loss_scale)}
+        values["choices"] = state.choices.to_json()
         (folder / STATE).write_text(to_json(values, indent=2) + "\n")
         (folder / METRICS).write_text(to_lines(state.history.records))
         files = {f"{COMPANIONS}/{name}": content for name, content in self.companions.items()}
@@ -221,6 +223,7 @@ def _read_state(path: Path) -> TrainState:
     ]
     return replace(
         TrainState(**{f.name: values[f.name] for f in fields(TrainState) if f.name in values}),
+        choices=ExecutionPlan.from_json(values["choices"]),
         loss_scale=LossScale(**values["loss_scale"]),
         history=History(records, **values["history"]),
     )

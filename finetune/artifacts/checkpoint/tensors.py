@@ -9,6 +9,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -16,8 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from finetune.distributed import local
-from finetune.training.step import StepRunner
+from finetune.distributed import ParallelStrategy, local
 from finetune.utils.errors import InputError
 
 # Each kind of file, and its key in AdamW's state.
@@ -28,27 +28,37 @@ _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int8: "I8", 
 Tensors = Mapping[str, Tensor]
 
 
+class ModelState(NamedTuple):
+    """The live tensors that a checkpoint saves and restores."""
+
+    weights: Tensors  # the trained ones, by parameter name
+    optimizer: torch.optim.Optimizer
+    strategy: ParallelStrategy
+
+
 def file_name(kind: str, part: int) -> str:
     return f"{kind}-{part}.safetensors"
 
 
-def own_part(runner: StepRunner, kind: str) -> dict[str, Tensor]:
+def own_part(model_state: ModelState, kind: str) -> dict[str, Tensor]:
     """The rows that this process saves. They share the memory of the live tensors.
 
     The widest dtypes come first, which keeps every tensor aligned in its file.
     """
     return {
-        name: held if runner.strategy.sharded else held[slice(*_own_rows(len(held), runner))]
-        for name, held, _ in sorted(_held(runner, kind), key=lambda found: -found[1].itemsize)
+        name: held
+        if model_state.strategy.sharded
+        else held[slice(*_own_rows(len(held), model_state))]
+        for name, held, _ in sorted(_held(model_state, kind), key=lambda found: -found[1].itemsize)
     }
 
 
-def state_bytes(runner: StepRunner) -> int:
+def state_bytes(model_state: ModelState) -> int:
     """Of all processes' parts."""
     return sum(
         rows * math.prod(held.shape[1:]) * held.itemsize
         for kind in KINDS
-        for _, held, rows in _held(runner, kind)
+        for _, held, rows in _held(model_state, kind)
     )
 
 
@@ -101,14 +111,18 @@ def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def read_parts(folder: Path, parts: int, runner: StepRunner, fresh: Container[str] = ()) -> None:
+def read_parts(
+    folder: Path, parts: int, model_state: ModelState, fresh: Container[str] = ()
+) -> None:
     """Fill in what this process holds of the weights and moments, but for the `fresh` weights."""
     for kind in KINDS:
         with ExitStack() as stack:
             paths = [folder / file_name(kind, part) for part in range(parts)]
             files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
             live = [
-                found for found in _held(runner, kind) if found[0].partition(":")[0] not in fresh
+                found
+                for found in _held(model_state, kind)
+                if found[0].partition(":")[0] not in fresh
             ]
             if odd := sorted({name for name, _, _ in live} ^ set(files[0].keys())):
                 raise _misfit(folder, odd[0])
@@ -116,26 +130,26 @@ def read_parts(folder: Path, parts: int, runner: StepRunner, fresh: Container[st
                 stored = [file.get_tensor(name) for file in files]  # mapped, not read
                 if (sum(map(len, stored)), *stored[0].shape[1:]) != (rows, *held.shape[1:]):
                     raise _misfit(folder, name)
-                skipped = _own_rows(rows, runner)[0] if runner.strategy.sharded else 0
+                skipped = _own_rows(rows, model_state)[0] if model_state.strategy.sharded else 0
                 for part in stored:
                     wanted = part[skipped : skipped + len(held)]
                     held[: len(wanted)].copy_(wanted)
                     held, skipped = held[len(wanted) :], max(skipped - len(part), 0)
 
 
-def _held(runner: StepRunner, kind: str) -> Iterator[tuple[str, Tensor, int]]:
+def _held(model_state: ModelState, kind: str) -> Iterator[tuple[str, Tensor, int]]:
     """Each tensor's name, what this process holds of it, and the rows of the whole."""
-    for name, weight in runner.weights.items():
-        state, rows = runner.optimizer.state[weight], len(weight) if weight.ndim else 1
+    for name, weight in model_state.weights.items():
+        state, rows = model_state.optimizer.state[weight], len(weight) if weight.ndim else 1
         yield name, torch.atleast_1d(local(state[key] if (key := KINDS[kind]) else weight)), rows
         if (scales := state.get(f"{key}_scales")) is not None:
             yield f"{name}:scales", scales, rows
 
 
-def _own_rows(rows: int, runner: StepRunner) -> tuple[int, int]:
+def _own_rows(rows: int, model_state: ModelState) -> tuple[int, int]:
     """As FSDP splits them."""
-    each = math.ceil(rows / runner.group.world_size)
-    return runner.group.rank * each, (runner.group.rank + 1) * each
+    each = math.ceil(rows / model_state.strategy.group.world_size)
+    return model_state.strategy.group.rank * each, (model_state.strategy.group.rank + 1) * each
 
 
 def _misfit(folder: Path, name: str) -> InputError:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from finetune.artifacts.history import History
 from finetune.artifacts.report.summary import find_regression, summarize
 from finetune.config import Config
+from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import dotted_values
 from finetune.data.chat.prompt import PromptFormat
 from finetune.data.io.sources import is_hub_name
@@ -90,7 +91,7 @@ class Provenance(BaseModel):
 
 
 def describe_provenance(
-    config: Config, base: Base, data: Loaded, choices: dict[str, Any], history: History
+    config: Config, base: Base, data: Loaded, plan: ExecutionPlan, history: History
 ) -> Provenance:
     settings = {
         key: value
@@ -98,7 +99,7 @@ def describe_provenance(
         if key.startswith(_SHAPING) and key not in _INCIDENTAL
         if config.lora.rank or not key.startswith("lora.")
     }
-    settings |= {f"train.{name}": choices[name] for name in ("precision", "block_precision")}
+    settings |= {"train.precision": plan.precision, "train.block_precision": plan.block_precision}
     sources = [
         Data(
             name=source["path"] if (hub := is_hub_name(source["path"])) else _name(source["path"]),

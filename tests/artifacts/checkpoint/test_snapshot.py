@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import torch
 
 from finetune.artifacts.checkpoint.saver import HostSnapshot
+from finetune.artifacts.checkpoint.tensors import ModelState
 
 
 def test_the_copy_is_awaited_on_the_ranks_own_gpu(monkeypatch):
@@ -21,7 +22,7 @@ def test_the_copy_is_awaited_on_the_ranks_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: object())
     monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
     own, optimizer = torch.device("cuda", 3), SimpleNamespace(register_step_pre_hook=bool)
-    snapshot = HostSnapshot(SimpleNamespace(device=own, optimizer=optimizer))
+    snapshot = HostSnapshot(ModelState({}, optimizer, SimpleNamespace(device=own)))
     snapshot.allocate({"weights": {}})
     list(snapshot.body("weights"))
     snapshot.release()

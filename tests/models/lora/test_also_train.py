@@ -11,7 +11,7 @@ from finetune.artifacts.export.load import load_result
 from finetune.models.storage import quantize
 from finetune.optim.adamw import ensure_state
 from finetune.training.inputs import load_inputs
-from finetune.training.setup import plan_placed
+from finetune.training.setup import plan_memory
 from tests.models.lora.adapters import (
     TIED,
     assert_matches_peft,
@@ -124,7 +124,7 @@ def test_qlora_leaves_the_trained_layers_unquantized_also_for_generate(cli, base
 def test_the_plan_counts_what_is_trained(base, tokenizer, keys):
     keys = typed(base | chatml_run(tokenizer) | also(*MIXED) | keys)
     inputs, runner = load_inputs(make_config(keys)), make_trainer(keys).runner
-    planner = plan_placed(inputs.config, inputs.corpus, inputs.load_model(), inputs.group)
+    planner = plan_memory(inputs.config, inputs.corpus, inputs.load_model(), inputs.group)
     ensure_state(runner.optimizer)
     estimate = planner.estimate(planner.smallest)
     assert estimate.weights == sum(weight.nbytes for weight in runner.model.parameters())

@@ -1,0 +1,56 @@
+"""Everything that depends on transformers' private names or on its version.
+
+The rest of the package uses only the documented API, so an upgrade should change this module alone.
+"""
+
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+__all__ = ["Conv1D"]  # GPT-2's linear layer, whose weight is [in_features, out_features]
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+_ACTIVATIONS: dict[type, Activation] = {
+    SiLUActivation: "silu",
+    GELUActivation: "gelu",
+    GELUTanh: "gelu_tanh",
+    NewGELUActivation: "gelu_tanh",
+}
+
+
+def activation_name(module: nn.Module) -> Activation | None:
+    """Name an MLP's activation, or return None if no kernel of ours computes it."""
+    return _ACTIVATIONS.get(type(module))
+
+
+def is_hf_block(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+def is_stateful(model: nn.Module) -> bool:
+    """Return True for a model with recurrent state, such as Mamba."""
+    return getattr(model, "_is_stateful", False)
+
+
+def default_attention(model: PreTrainedModel) -> str:
+    """Return "sdpa" if transformers' SDPA path computes this model correctly, or else "eager"."""
+    # That path silently ignores a soft cap on the attention scores.
+    capped = getattr(model.config, "attn_logit_softcapping", None)
+    return "sdpa" if model._supports_sdpa and not capped else "eager"
+
+
+def gptj_rope_table(backbone: Any, recompute: bool = False) -> Tensor:
+    """Return GPT-J's RoPE table, [max_positions, rotary_dim], with the sines before the cosines.
+
+    In 5.17 every attention layer has a copy. Later versions keep one, in `rotary_emb`.
+    """
+    table = getattr(backbone, "rotary_emb", backbone.h[0].attn).embed_positions
+    if not recompute:
+        return table
+    from transformers.models.gptj.modeling_gptj import create_sinusoidal_positions
+
+    return create_sinusoidal_positions(*table.shape).to(table.device)
