@@ -25,9 +25,9 @@ from finetune.config.schema import Columns
 from finetune.data.formats.messages import Message, MessageReader
 from finetune.data.formats.records import FORMATS, Chat, columns_of
 from finetune.data.io.files import File
-from finetune.data.io.layouts import Detector
+from finetune.data.io.layouts import LayoutDetector
 from finetune.data.io.readers import READERS
-from finetune.data.io.records import Reading
+from finetune.data.io.records import ReadContext
 from finetune.data.load import load_data
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.tokenize.workers import usable_cores
@@ -71,9 +71,9 @@ def bare(config: Config, copies: int) -> float:
 
 
 def conversations(file: File) -> list[list[Message]]:
-    detector = Detector("auto", Columns())
+    detector = LayoutDetector("auto", Columns())
     samples = []
-    for record in READERS[file.kind](Reading(file, detector)):
+    for record in READERS[file.kind](ReadContext(file, detector)):
         assert isinstance(record.content, str | dict)
         columns = columns_of(record.content)
         layout = detector.detect(tuple(columns))

@@ -8,7 +8,7 @@ from typing import Any
 
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import architecture
-from finetune.cli.plan import plan_full_rows
+from finetune.cli.plan import worst_case_planner
 from finetune.config import apply_overrides, with_values
 from finetune.memory.fit import BF16, EIGHT_BIT, LORA, OFFLOAD, QLORA
 from finetune.memory.planner import Hardware
@@ -28,7 +28,7 @@ WAYS: dict[str, dict[str, Any]] = {
 
 def row(shape: str) -> list[str]:
     config = apply_overrides(DEFAULTS)
-    plain = plan_full_rows(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
+    plain = worst_case_planner(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
     cells = []
     for size in SIZES_GIB:
         sized = replace(plain, hardware=plain.hardware._replace(room=int(USABLE * size * GIB)))

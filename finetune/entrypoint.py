@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from finetune.cli.arguments import COMMANDS, SEVERAL_PROCESSES
+from finetune.cli.arguments import COMMANDS, DISTRIBUTED_COMMANDS
 from finetune.utils.errors import InputError
 from finetune.utils.gpus import count_visible_gpus
 from finetune.utils.signals import (
@@ -39,7 +39,7 @@ NOT_FOUND = 127
 def expand(command: Sequence[str]) -> list[str]:
     """Return the command line to run, with a launcher if the command can use several GPUs."""
     module = ["-m", "finetune"]
-    if command[0] in SEVERAL_PROCESSES and (count := count_visible_gpus()) > 1:
+    if command[0] in DISTRIBUTED_COMMANDS and (count := count_visible_gpus()) > 1:
         launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={count}"]
         return [sys.executable, *launcher, *QUIET_DEFAULTS, *module, *command]
     if command[0] in (*COMMANDS, "-h", "--help"):

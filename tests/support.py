@@ -14,7 +14,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from finetune.artifacts.export.provenance import Base, describe_provenance
-from finetune.artifacts.export.save import TrainedModel, save_result
+from finetune.artifacts.export.save import TrainedModel, save_trained_model
 from finetune.config import apply_overrides
 from finetune.data.batch import Example
 from finetune.training.inputs import load_inputs
@@ -94,7 +94,7 @@ def save_trained(trainer, folder):
     inputs = load_inputs(config := trainer.config)
     base = Base(name=config.model.name, dtype="fp32", digest="")
     provenance = describe_provenance(config, base, inputs.data, trainer.plan, trainer.history)
-    save_result(
+    save_trained_model(
         TrainedModel(trainer.runner.model.model, inputs.tokenizer, provenance), Path(folder)
     )
 

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from finetune.utils import durable
 from finetune.utils.errors import InputError
 from finetune.utils.files import read_text
-from finetune.utils.text import to_lines
+from finetune.utils.text import to_jsonl
 
 Metrics = dict[str, float]
 
@@ -37,7 +37,7 @@ class History:
     resumes: list[str] = field(default_factory=list)  # a line for each: its step and its changes
     samples: list[Sample] = field(default_factory=list)
 
-    def has_answered(self, step: float) -> bool:
+    def has_samples_for(self, step: float) -> bool:
         """Return True if the latest samples were generated at `step`."""
         return bool(self.samples) and self.samples[-1]["step"] == step
 
@@ -60,14 +60,14 @@ class MetricsFile:
         self._last: Sequence[Metrics] = []
 
     def start(self, records: Sequence[Metrics]) -> None:
-        durable.replace_text(self._path, to_lines(records))
+        durable.replace_text(self._path, to_jsonl(records))
         self._last = records[-1:]
 
     def append(self, record: Metrics) -> None:
         """Append `record`, or replace the last line with it if that is for the same step."""
         replaced = [last for last in self._last if last["step"] == record["step"]]
         with durable.writing(self._path):
-            self._write(to_lines([record]).encode(), len(to_lines(replaced)))
+            self._write(to_jsonl([record]).encode(), len(to_jsonl(replaced)))
         self._last = [record]
 
     def _write(self, line: bytes, dropped_bytes: int) -> None:

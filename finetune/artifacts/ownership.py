@@ -41,7 +41,7 @@ def is_foreign(path: Path, name: str | None = None) -> bool:
     return not re.match(_SIGNATURES[name or path.name], head, re.DOTALL)
 
 
-def require_separate(config: Config, written: Sequence[str] = RUN_FILES) -> None:
+def require_separate_output(config: Config, written: Sequence[str] = RUN_FILES) -> None:
     """Raise an InputError if `output` is inside a model or data folder, or would write into one.
 
     `written` are the files that the command writes under `output`; no data glob may match one.

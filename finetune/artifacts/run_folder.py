@@ -24,7 +24,7 @@ from finetune.data.io.sources import is_hub_name
 from finetune.distributed import Group
 from finetune.utils import durable
 from finetune.utils.errors import InputError
-from finetune.utils.text import to_lines
+from finetune.utils.text import to_jsonl
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class RunFolder(ExitStack):
         self.report = self.path / "report.html"
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
-        self.settings = resolved(config)
+        self.settings = resolved_settings(config)
         self.config = self.stored_config(self.settings)
         self._stopping = self.path / ".stopping"
 
@@ -93,7 +93,7 @@ class RunFolder(ExitStack):
     def stored_config(self, settings: dict[str, Any]) -> Config:
         return stored_config(settings, self.path)
 
-    def require_own(
+    def require_no_user_files(
         self, record: RunRecord | None, checkpoint: Checkpoint | None, steps: int
     ) -> None:
         """Refuse the folder if a run that ends at `steps` would overwrite any of a user's files."""
@@ -129,7 +129,7 @@ class RunFolder(ExitStack):
         with suppress(InputError):
             if saved := provenance.read_provenance(self.model):
                 name = f"model-step-{saved.step}"
-        kept = self.model.rename(durable.unused(self.path / name))
+        kept = self.model.rename(durable.unused_path(self.path / name))
         log.info("output: the earlier model is now %s", kept)
 
     def locate(self, summary: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +142,9 @@ class RunFolder(ExitStack):
         self._identity = identity
         history = checkpoint.state.history if checkpoint else History()
         with durable.writing(self.path):
-            leftovers = [durable.aside(self.path / name) for name in (*_OUTPUT_FILES, "model")]
+            leftovers = [
+                durable.partial_path(self.path / name) for name in (*_OUTPUT_FILES, "model")
+            ]
             if checkpoint and checkpoint.version == 1:
                 leftovers += self._format_1_leftovers()
             if not checkpoint:
@@ -160,7 +162,7 @@ class RunFolder(ExitStack):
 
     def write_samples(self, history: History) -> None:
         if history.samples:
-            self._write_unless_foreign("samples.jsonl", to_lines(history.samples), "see the report")
+            self._write_unless_foreign("samples.jsonl", to_jsonl(history.samples), "see the report")
 
     def write_record(self, status: str, summary: dict[str, Any] | None = None) -> None:
         write_record(self.path, status, summary, self.settings, self._identity)
@@ -183,9 +185,12 @@ class RunFolder(ExitStack):
         record = self.read_record()
         if not record or record.status != "started":
             return []
-        files = [self.path / f"{name}{durable.OLD_ASIDE}" for name in (*_OUTPUT_FILES, "run.json")]
+        files = [
+            self.path / f"{name}{durable.OLD_PARTIAL_SUFFIX}"
+            for name in (*_OUTPUT_FILES, "run.json")
+        ]
         leftovers = [path for path in files if path.is_file() and not is_foreign(path, path.stem)]
-        model = self.path / f"model{durable.OLD_ASIDE}"
+        model = self.path / f"model{durable.OLD_PARTIAL_SUFFIX}"
         is_folder = model.is_dir() and not model.is_symlink() and not self.model.exists()
         if is_folder and all(_FORMAT_1_MODEL_FILE.fullmatch(path.name) for path in model.iterdir()):
             leftovers.append(model)
@@ -203,7 +208,7 @@ class RunFolder(ExitStack):
             log.warning("output: no checkpoint, so starting anew; earlier records are in %s", aside)
 
 
-def resolved(config: Config) -> dict[str, Any]:
+def resolved_settings(config: Config) -> dict[str, Any]:
     """Return every setting but `output` as JSON values, with local paths made absolute."""
 
     def absolute(path: str) -> str:

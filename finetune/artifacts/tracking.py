@@ -18,7 +18,7 @@ from finetune.artifacts.history import Metrics, Sample
 from finetune.config import Config
 from finetune.config.load import sweep_run_id
 from finetune.config.schema import WandbConfig
-from finetune.utils.durable import unused
+from finetune.utils.durable import unused_path
 from finetune.utils.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ def _supersede_offline_runs(folder: Path, run_id: str | None) -> bool:
         return False
     for path in earlier:
         (folder / "superseded").mkdir(exist_ok=True)
-        path.rename(unused(folder / "superseded" / path.name))
+        path.rename(unused_path(folder / "superseded" / path.name))
     return True
 
 

@@ -22,7 +22,7 @@ from finetune.distributed import join_group
 from finetune.memory.allocator import MemoryMeter, release
 from finetune.models.hf_model import HFCausalLM
 from finetune.models.lora import add_adapters
-from finetune.ops.kernels.matmul import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.optim.adamw import allocate_state, learning_rate, make_adamw, set_learning_rate
 from finetune.training.throughput import Throughput
 from finetune.utils.device import dtype_of, has_bf16, peak_flops, resolve_precision, synchronize
@@ -118,7 +118,7 @@ def run_peer(config: Config, workload: Workload, started: float, peer: Peer) -> 
     for step in range(1, sampler.steps + 1):
         start = time.perf_counter()
         rows = sampler.rows(step)
-        with nullcontext() if peer.compiled else emulate_if_missing(loop.dtype, loop.device):
+        with nullcontext() if peer.compiled else emulate_cpu_bf16(loop.dtype, loop.device):
             loss = loop.backward(rows, shape)
         loop.update(learning_rate(step, sampler.steps, config.train))
         synchronize(loop.device)

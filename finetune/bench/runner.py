@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from finetune.artifacts.ownership import is_foreign, require_separate
+from finetune.artifacts.ownership import is_foreign, require_separate_output
 from finetune.bench.options import DEFAULTS, PEERS, RANDOM, USUAL_SHAPE, WARM_UP_STEPS
 from finetune.config import Config, apply_overrides
 from finetune.utils.durable import replace_text, writing
@@ -27,7 +27,7 @@ Work = tuple[str | None, str | None]  # the fields of a `Workload`, whose module
 def race(args: argparse.Namespace) -> dict[str, Any]:
     config = apply_overrides(DEFAULTS, args.overrides)
     work, folder = _work(config, args), expand_path(config.output, "output")
-    require_separate(config, RESULTS)
+    require_separate_output(config, RESULTS)
     _require_own(folder)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ COMMANDS = {
     "compare": "train the stock model and the fast path, and compare them",
     "bench": "measure speed and memory beside the peers",
 }
-SEVERAL_PROCESSES = ("train", "parity")  # the commands that can run on several ranks
+DISTRIBUTED_COMMANDS = ("train", "parity")  # the commands that can run on several ranks
 _CONFIG_COMMANDS = ("train", "data", "plan", "parity", "compare")
 OVERRIDE_COMMANDS = (*_CONFIG_COMMANDS, "init", "bench")  # the commands that take KEY=VALUE
 _DASHED_OVERRIDE = re.compile(r"--\w[\w.]*=")

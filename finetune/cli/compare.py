@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from finetune.artifacts.export.load import load_result
+from finetune.artifacts.export.load import load_trained_model
 from finetune.artifacts.history import read_metrics
-from finetune.artifacts.ownership import RUN_FILES, is_foreign, require_separate
+from finetune.artifacts.ownership import RUN_FILES, is_foreign, require_separate_output
 from finetune.artifacts.report.page import comparison_table, write_comparison_report
-from finetune.artifacts.run_folder import resolved
+from finetune.artifacts.run_folder import resolved_settings
 from finetune.cli.train import train
 from finetune.config import Config, with_values
 from finetune.distributed import join_group
@@ -42,7 +42,7 @@ _STOCK_SETTINGS = {
 
 def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     """Train and score each variant in a subfolder of `output`. A finished one is not retrained."""
-    require_separate(config, [f"{FAST}/{name}" for name in RUN_FILES] + list(RESULT_FILES))
+    require_separate_output(config, [f"{FAST}/{name}" for name in RUN_FILES] + list(RESULT_FILES))
     folder = Path(config.output).expanduser().absolute()
     _require_no_other_result(folder)
     if config.train.max_minutes:
@@ -62,7 +62,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
         half = half_precision(config.train.precision, device)
         mixed_precision = {"train.precision": half, "attention.backend": ["sdpa", "eager"]}
         variants[f"stock-{half}"] = _STOCK_SETTINGS | mixed_precision
-    settings = resolved(config)
+    settings = resolved_settings(config)
     digest = hashlib.sha256(to_json(settings).encode()).hexdigest()
     group = config.wandb.group or f"{folder.name}-{digest[:8]}"
 
@@ -74,7 +74,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     examples = list(corpus.eval.examples)
     for name, run in runs.items():
         log.info("compare: scoring %s in fp32", name)
-        model = load_result(Path(run["model"]), settings["model"]["name"]).model
+        model = load_trained_model(Path(run["model"]), settings["model"]["name"]).model
         if config.lora.rank:
             merge_adapters(model)
         run["held_out_loss"] = Reference(model.to(device)).score(examples)

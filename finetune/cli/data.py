@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from finetune.config import Config, with_values
-from finetune.data.account import describe_changes, describe_check
 from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.data.examples import Examples
-from finetune.data.load import Loaded, load_data
+from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import build_corpus
-from finetune.data.packing.fit import Tally
+from finetune.data.packing.fit import RecordCounts
+from finetune.data.stats import describe_changes, describe_check
 from finetune.models.load import load_architecture, load_tokenizer
 from finetune.training.inputs import can_pack
 from finetune.training.resume import stored_pins
@@ -52,7 +52,10 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
     stop_ids = list(dict.fromkeys([*data.end_tokens, tokenizer.eos_token_id]))
     row_fills = corpus.train.lengths / row_length
     return {
-        **{field.name: sum(source[field.name] for source in sources) for field in fields(Tally)},
+        **{
+            field.name: sum(source[field.name] for source in sources)
+            for field in fields(RecordCounts)
+        },
         "examples": len(lengths),
         "tokens": sum(source["tokens"] for source in sources),
         "trained_tokens": data.train.count_trained_tokens(),
@@ -118,7 +121,7 @@ def _require_replaceable(path: Path) -> None:
     raise InputError(f"--dump {path}: that file exists, and is no earlier dump. Give another name.")
 
 
-def _dump(data: Loaded, path: Path) -> None:
+def _dump(data: LoadedData, path: Path) -> None:
     if path.exists() and any(path.samefile(file.path) for file in data.files):
         raise InputError(f"--dump {path}: that is one of the data files. Give another name.")
     try:

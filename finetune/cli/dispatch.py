@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from finetune.cli.arguments import OVERRIDE_COMMANDS, SEVERAL_PROCESSES, expand_paths, parse
+from finetune.cli.arguments import DISTRIBUTED_COMMANDS, OVERRIDE_COMMANDS, expand_paths, parse
 from finetune.cli.train import train
 from finetune.config import apply_overrides, load_config
 from finetune.utils.console import console_log, is_main_process
 from finetune.utils.errors import InputError, ParityError, RunError
 from finetune.utils.process import importing, request_expandable_segments
-from finetune.utils.signals import check_in
-from finetune.utils.text import printable, shorten_text, to_json
+from finetune.utils.signals import report_to_entrypoint
+from finetune.utils.text import printable, quote_short, to_json
 
 
 class Outcome(NamedTuple):
@@ -30,11 +30,11 @@ class Outcome(NamedTuple):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    check_in()
+    report_to_entrypoint()
     try:
         args = parse(arguments)
     except SystemExit as parser_exit:
-        check_in(int(parser_exit.code or 0))
+        report_to_entrypoint(int(parser_exit.code or 0))
         raise
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         exit_status, text = _run(args)
     if text and is_main_process():
         print(text, flush=True)
-    check_in(exit_status)
+    report_to_entrypoint(exit_status)
     return exit_status
 
 
@@ -51,11 +51,11 @@ def _run(args: Namespace) -> tuple[int, str]:
     """Return the command's exit status and its text for stdout. Errors are printed here."""
     name = args.command
     try:
-        if name not in SEVERAL_PROCESSES and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if name not in DISTRIBUTED_COMMANDS and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise InputError(f"{name} runs as one process. Start it as: finetune {name} ...")
         if name not in OVERRIDE_COMMANDS and args.overrides:
             raise InputError(
-                f"{name} takes no config keys, and {shorten_text(args.overrides[0])} is left "
+                f"{name} takes no config keys, and {quote_short(args.overrides[0])} is left "
                 "over. Put text with spaces in quotes."
             )
         expand_paths(args)

@@ -7,9 +7,9 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from finetune.artifacts.export.hub import push, require_pushable
-from finetune.artifacts.export.integrity import require_whole
+from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
-from finetune.artifacts.export.save import TrainedModel, copy_result, save_result
+from finetune.artifacts.export.save import TrainedModel, copy_trained_model, save_trained_model
 from finetune.models.lora import merge_adapters
 from finetune.models.storage import block_linears
 from finetune.ops.kernels.dither import dithered
@@ -55,11 +55,11 @@ def export(
     if target:
         _prepare_target(target := target.resolve(), folder)
     if provenance and is_copy:
-        require_whole(folder, provenance)
+        require_intact(folder, provenance)
         if base_model:
             log.info("--base-model: this is a whole model, so its base is not loaded")
         if target:
-            copy_result(folder, _with_moved_base(provenance, base_model), target)
+            copy_trained_model(folder, _with_moved_base(provenance, base_model), target)
     else:
         assert target
         provenance = _convert_and_save(stored, target, merge, dtype, base_model)
@@ -90,7 +90,7 @@ def _convert_and_save(
     if dtype := dtype or provenance.dtype:
         _cast_weights(model, dtype, provenance.kind == "adapter")
         provenance.dtype = dtype
-    return save_result(TrainedModel(model, tokenizer, provenance), target, files=files)
+    return save_trained_model(TrainedModel(model, tokenizer, provenance), target, files=files)
 
 
 def _with_moved_base(provenance: Provenance, base_model: str | None) -> Provenance:

@@ -15,7 +15,7 @@ from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_strategy
 from finetune.models.hf_compat import default_attention
 from finetune.models.hf_model import HFCausalLM
-from finetune.ops.kernels.matmul import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.parity.check import truncate_left
 from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.metrics import Gradients, ParityResult, compare_gradients
@@ -35,7 +35,7 @@ def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, 
     """Compare on the first training rows that hold at least `tokens` trained tokens."""
     config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
     try:
-        with (group := join_group()).working():
+        with (group := join_group()).reporting_lost_ranks():
             check_launcher_options(config, group)
             if group.device.type == "cuda":
                 probe_allocator(group.device, expandable_requested)
@@ -110,7 +110,7 @@ def _stock_half(
     assert usual
     usual.model.set_attn_implementation(default_attention(stock))
     grad_scale = STOCK_FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
-    with emulate_if_missing(dtype, strategy.device):
+    with emulate_cpu_bf16(dtype, strategy.device):
         loss, grads = usual.differentiate(examples, grad_scale, dtype=dtype)
     return _set_aside(
         (loss, {name: grad.div_(grad_scale) for name, grad in grads.items()}), strategy

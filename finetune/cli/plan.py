@@ -25,7 +25,7 @@ from finetune.utils.text import printable, table
 ASSUMED_GPU_GIB = 80
 
 
-def plan_full_rows(config: Config, architecture: Any, hardware: Hardware) -> Planner:
+def worst_case_planner(config: Config, architecture: Any, hardware: Hardware) -> Planner:
     """Return a planner for the worst case, in which every example is as long as it can be."""
     seq_len = config.data.max_length
     max_seqlen = min(seq_len, max_positions(architecture) or seq_len)
@@ -46,7 +46,7 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         precision, flops = resolve_precision(config.train.precision, device), peak_flops(device)
         budget = budget or available_bytes(device)
     hardware = Hardware(budget or ASSUMED_GPU_GIB * GIB, True, precision, processes, flops=flops)
-    planner = plan_full_rows(config, load_architecture(config.model.name), hardware)
+    planner = worst_case_planner(config, load_architecture(config.model.name), hardware)
     plan, footprint = planner.plans()[0], planner.footprint
     estimate = planner.estimate(plan)
     sizes = estimate._asdict() | {"peak": estimate.peak}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from finetune.artifacts.ownership import require_separate
+from finetune.artifacts.ownership import require_separate_output
 from finetune.config import Config
 from finetune.utils.process import importing, request_expandable_segments
 from finetune.utils.signals import Signals
@@ -10,7 +10,7 @@ from finetune.utils.signals import Signals
 
 def train(config: Config) -> dict[str, Any]:
     """Run the job, and return its summary."""
-    require_separate(config)
+    require_separate_output(config)
     expandable_segments = config.memory.preallocate and request_expandable_segments()
     with Signals() as signals:
         with importing():

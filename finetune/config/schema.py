@@ -184,7 +184,7 @@ class MemoryConfig(Section):
         return self.offload in (part, "all")
 
 
-class Limits(NamedTuple):
+class ParityLimits(NamedTuple):
     """The tolerances of a parity check."""
 
     max_loss_delta: float = 0.01
@@ -193,7 +193,7 @@ class Limits(NamedTuple):
     max_layer_error: float = 0.5
 
 
-FP8_LIMITS = Limits(0.05, 0.9, 0.1, 0.9)  # see fp8 in docs/measurements.md
+FP8_LIMITS = ParityLimits(0.05, 0.9, 0.1, 0.9)  # see fp8 in docs/measurements.md
 
 
 class ParityConfig(Section):
@@ -250,9 +250,9 @@ class Config(Section):
         return self.train.weight_dtype == "bf16" and not self.lora.rank
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> ParityLimits:
         """Return the parity tolerances, with `auto` resolved for the run's precision."""
-        default = FP8_LIMITS if self.train.precision == "fp8" else Limits()
+        default = FP8_LIMITS if self.train.precision == "fp8" else ParityLimits()
         given = {name: getattr(self.parity, name) for name in default._fields}
         return default._replace(**{name: limit for name, limit in given.items() if limit != "auto"})
 

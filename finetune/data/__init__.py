@@ -7,6 +7,6 @@ tokenize/   runs the stages above and the tokenizer on all cores, and caches the
 packing/    fits examples to the sequence length, packs them into rows, and samples each step
 
 `load` is the entry point. It returns `examples`, which `batch` collates into tensors, and the
-`pins` that a resume needs. `account` reports on each source, with its `findings` and the result of
+`pins` that a resume needs. `stats` reports on each source, with its `findings` and the result of
 the data `check`. `tokenizer` has helpers that the stages share.
 """

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from finetune.utils.text import shorten_text
+from finetune.utils.text import quote_short
 
 MAX_SUBJECTS = 12  # for each kind of finding; any further subjects are counted together
 _OTHERS = "\0others"
@@ -109,9 +109,7 @@ class Findings:
 def describe_finding(finding: Finding, count: int, first: str) -> str:
     """Return the warning for a finding. `first` is the file and line of its first occurrence."""
     unit, what, fix = _MESSAGES[finding.kind]
-    subject = (
-        "(various others)" if finding.subject == _OTHERS else shorten_text(finding.subject, 60)
-    )
+    subject = "(various others)" if finding.subject == _OTHERS else quote_short(finding.subject, 60)
     switch = "Set the template's variable for thinking in data.template_kwargs"
     if finding.subject:
         switch = f"Set data.template_kwargs.{finding.subject}=true, and no record's to false"

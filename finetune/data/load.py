@@ -8,28 +8,28 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import Columns, DataConfig, Source
-from finetune.data.account import SourceStats, describe_check, log_stats, source_stats
 from finetune.data.chat.prompt import PromptFormat
 from finetune.data.chat.selection import choose_template
 from finetune.data.check import DataCheck
 from finetune.data.examples import Examples
 from finetune.data.io.files import File
-from finetune.data.io.layouts import Detector
+from finetune.data.io.layouts import LayoutDetector
 from finetune.data.io.sources import locate
 from finetune.data.packing.fit import fit
 from finetune.data.pins import Pins
+from finetune.data.stats import SourceStats, describe_check, log_stats, source_stats
 from finetune.data.tokenize.cache import TokenCache, TokenizedSource
 from finetune.data.tokenize.encode import Kind
 from finetune.data.tokenize.legacy import LegacyTokenCache
 from finetune.data.tokenizer import add_special_tokens
 from finetune.utils.errors import InputError
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedData:
     train: Examples
     eval: Examples | None
     sources: list[SourceStats]  # the training sources first
@@ -46,7 +46,7 @@ def load_data(
     tokenizer: PreTrainedTokenizerBase,
     pins: Pins | None = None,
     legacy: bool = False,
-) -> Loaded:
+) -> LoadedData:
     """Locate, tokenize, fit and check every source.
 
     This changes `tokenizer`: it gains the special tokens, and the chat template if one is used.
@@ -84,7 +84,7 @@ def load_data(
     if has_chat:
         tokenizer.chat_template = template.source
         end_tokens = cache.template.end_tokens
-        ending = listing(end_tokens) or "no special token, so each gets an EOS"
+        ending = join_names(end_tokens) or "no special token, so each gets an EOS"
         dated = f", dated {cache.date}" if cache.date else ""
         log.info("chat: %s%s; an answer ends with %s", template.name, dated, ending)
     elif config.chat_template != "auto" or config.template_kwargs:
@@ -95,7 +95,7 @@ def load_data(
         )
     if not legacy:
         log.info("data check: %s", describe_check(all_stats))
-    return Loaded(
+    return LoadedData(
         examples["data.train"],
         examples.get("data.eval"),
         all_stats,
@@ -108,8 +108,8 @@ def load_data(
     )
 
 
-def _detector(source: Source, config: DataConfig) -> Detector:
+def _detector(source: Source, config: DataConfig) -> LayoutDetector:
     """Return a source's layout detector. Its own format or columns replace both of `config`'s."""
     if source.format or source.columns:
-        return Detector(source.format or "auto", source.columns or Columns())
-    return Detector(config.format, config.columns)
+        return LayoutDetector(source.format or "auto", source.columns or Columns())
+    return LayoutDetector(config.format, config.columns)

@@ -13,7 +13,7 @@ from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
 from finetune.utils.errors import BadRecord
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +38,16 @@ def add_special_tokens(
     tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in tokens], True)
     if tokens:
         count = len(tokenizer) - old_size
-        log.info("data.special_tokens: %s; %d of them are new", listing(tokens), count)
+        log.info("data.special_tokens: %s; %d of them are new", join_names(tokens), count)
     if missing := [token for token in template_tokens if token not in tokenizer.get_added_vocab()]:
         tokenizer.add_tokens(
             [AddedToken(t, special=template_tokens[t], normalized=False) for t in missing]
         )
-        log.info("data.chat_template: the tokenizer gains %s", listing(missing))
+        log.info("data.chat_template: the tokenizer gains %s", join_names(missing))
     return list(range(old_size, len(tokenizer)))
 
 
-def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def leading_special_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return the special tokens that the tokenizer puts before plain text: a BOS, or none."""
     probe = tokenizer("a", return_special_tokens_mask=True)
     return probe["input_ids"][: probe["special_tokens_mask"].index(0)]
@@ -178,7 +178,7 @@ class TextCodec:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        self.bos_ids = leading_ids(tokenizer)
+        self.bos_ids = leading_special_ids(tokenizer)
         self._added = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._states = np.zeros(0x110000, np.uint8)  # by code point
         self._states[ord(BREAK)] = _KEPT

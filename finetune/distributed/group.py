@@ -42,7 +42,7 @@ class Group:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def with_new_channel(self) -> Self:
+    def with_new_process_group(self) -> Self:
         """Return a copy with its own Gloo group, so that two threads' collectives cannot mix."""
         if self.world_size == 1:
             return self
@@ -67,7 +67,7 @@ class Group:
         return items[self.rank :: self.world_size], math.ceil(len(items) / self.world_size)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """Raise on every rank if the body fails on any. The body must not call a collective."""
         failure: RunError | OSError | None = None
         # After this barrier no rank is stuck elsewhere, so the watchdog can be paused.
@@ -88,13 +88,13 @@ class Group:
     def on_main(self, work: Callable[[], Value]) -> Value:
         """Run `work` on rank 0, and return its result or raise its error on every rank."""
         result: Any = None
-        with self.together():
+        with self.sharing_errors():
             if self.is_main:
                 result = work()
         return self.all_gather(result)[0]
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def reporting_lost_ranks(self) -> Iterator[None]:
         """Turn a failed collective in the body, as after a rank has died, into a `RunError`."""
         try:
             yield
@@ -158,7 +158,7 @@ def _join() -> Group:
     try:
         state = PartialState(cpu=on_cpu)
         device = torch.device("cpu") if on_cpu else state.device
-        group = Group(device, state.process_index, state.num_processes).with_new_channel()
+        group = Group(device, state.process_index, state.num_processes).with_new_process_group()
     except (ValueError, RuntimeError) as error:
         raise InputError(
             f"cannot join the other processes ({first_line(error)})\nStart them with accelerate "
@@ -173,7 +173,7 @@ def _join() -> Group:
     return group
 
 
-def require_backend(device: torch.device) -> None:
+def ensure_process_group(device: torch.device) -> None:
     """Create a default process group of one rank if there is none, as DDP and FSDP need one."""
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial
 from torch.nn.parallel import DistributedDataParallel
 
-from finetune.distributed.group import Group, require_backend
+from finetune.distributed.group import Group, ensure_process_group
 from finetune.models import CausalLM
 from finetune.models.blocks import blocks_of
 from finetune.models.storage import owned_weights, substitute_weights
@@ -110,7 +110,7 @@ class DDPStrategy(ParallelStrategy):
     can_retry = False
 
     def wrap(self, model: CausalLM) -> nn.Module:
-        require_backend(self.device)
+        ensure_process_group(self.device)
         return DistributedDataParallel(
             model,
             init_sync=False,
@@ -135,7 +135,7 @@ class FSDPStrategy(ParallelStrategy):
 
     def place(self, model: CausalLM) -> None:
         require_same_tensors(model, self.group)
-        require_backend(self.device)
+        ensure_process_group(self.device)
         mesh = init_device_mesh(self.device.type, (self.group.world_size,))
         for part in (*_require_blocks(model), model):
             whole = [weight for weight in part.parameters() if not isinstance(weight, DTensor)]

@@ -19,7 +19,7 @@ from finetune.memory.dims import ModelDims
 from finetune.memory.planner import RESERVED, SHORTEST_CHECK, Hardware, Planner
 from finetune.utils.device import GIB, has_bf16, peak_flops, resolve_precision
 from finetune.utils.errors import InputError, RunError
-from finetune.utils.host_memory import host_bytes, local_world_size
+from finetune.utils.host_memory import free_host_bytes, local_world_size
 from finetune.utils.text import table
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def require_supported(planner: Planner) -> None:
 
 def require_host_room(planner: Planner) -> None:
     needed = planner.footprint.offloaded_bytes(planner.plans()[0]) * local_world_size()
-    if needed > (free := host_bytes()):
+    if needed > (free := free_host_bytes()):
         raise RunError(
             f"memory.offload: it needs {needed / GIB:.1f} GiB of host memory, and "
             f"{free / GIB:.1f} are free. Set train.optimizer_state=8bit, or use a larger machine."

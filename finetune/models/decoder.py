@@ -15,7 +15,7 @@ from finetune.data.batch import Batch, BatchShape
 from finetune.models.blocks import Block, is_checkpointed
 from finetune.models.causal_lm import CausalLM, KernelConfig
 from finetune.models.hf_compat import activation_name
-from finetune.models.linear import Matmul, Projection
+from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead
 from finetune.models.specs.base import ModelSpec
 from finetune.ops.attention import AttentionBackend
@@ -98,7 +98,7 @@ class FusedCausalLM(CausalLM):
             self._caches_casts = False
             for block in self.blocks:
                 for projection in block.projections():
-                    projection.release()
+                    projection.clear_cache()
 
     def hidden_states(self, batch: Batch) -> Tensor:
         kernels, spec = self.kernels, self.spec
@@ -115,7 +115,7 @@ class FusedCausalLM(CausalLM):
         for block in self.blocks:
             # Casting block by block keeps the GPU busy while the host launches the next casts.
             for projection in block.projections() if self._caches_casts else ():
-                projection.hold(kernels.compiled and kernels.dtype != torch.float32)
+                projection.cache_weights(kernels.compiled and kernels.dtype != torch.float32)
             hidden = block(hidden, cos_sin, masks[block.backend], sample)
         return _normalize(self._submodule(spec.final_norm), hidden).flatten(0, 1)
 
@@ -156,7 +156,9 @@ class FusedBlock(Block):
         # weights are meant to avoid. Such blocks cast again in the backward pass.
         has_half_weights = any(weight.dtype != torch.float32 for weight in self.parameters())
         self.keeps_casts = not (kernels.sharded or has_half_weights)
-        matmul = Matmul(kernels.dtype, kernels.compiled and not self.keeps_casts, kernels.in_place)
+        matmul = MatmulConfig(
+            kernels.dtype, kernels.compiled and not self.keeps_casts, kernels.in_place
+        )
         attention, mlp = (
             replace(matmul, dtype=dtype, fp8=kernels.fp8 and dtype == torch.bfloat16)
             for dtype in (kernels.attention_dtype, kernels.mlp_dtype)
@@ -232,11 +234,11 @@ class FusedBlock(Block):
             return self._gelu_mlp(normed.flatten(0, 1), mean, self.gelu_fit).view(normed.shape)
         up = self.up(normed, mean)
         if self.swiglu:
-            lora_a = self.down.first_of_adapters()
+            lora_a = self.down.stacked_lora_A()
             activated, *low_rank = self.swiglu(up, lora_a)
             if lora_a is None:
                 return self.down(activated)
-            return self.down.adapted(activated, lora_a, *low_rank)
+            return self.down.call_with_xA(activated, lora_a, *low_rank)
         if self.compiled and not self.down.is_trained:
             # Only LoRA's small A matrix needs the activations again, so they are recomputed.
             return checkpoint(self._activate_and_project, up, use_reentrant=False)
@@ -258,7 +260,7 @@ class FusedBlock(Block):
         if up.matmul.fp8:
             from finetune.ops.kernels.fp8 import fp8_gelu_mlp
 
-            return fp8_gelu_mlp(inputs, up.in_fp8(up_bias), down.in_fp8(down_bias), fit)
+            return fp8_gelu_mlp(inputs, up.as_fp8_layer(up_bias), down.as_fp8_layer(down_bias), fit)
         slopes, activated = gelu_up(inputs, up.matrix(), up_bias, fit)
         # In the autograd graph, GELU's slopes take the place of the up projection's output.
         slopes = up.with_gradients(slopes, inputs)

@@ -13,7 +13,7 @@ from finetune.data.batch import Batch
 from finetune.models.blocks import blocks_of
 from finetune.models.causal_lm import CausalLM, KernelConfig
 from finetune.models.hf_compat import default_attention, is_stateful
-from finetune.models.linear import Matmul, Projection
+from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.lm_head import IdentityLMHead
 from finetune.models.load import filled_model
 from finetune.models.storage import LINEARS
@@ -89,7 +89,7 @@ class HFCausalLM(CausalLM):
 def _run_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
     kind = inputs.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-    return Projection([layer], Matmul(dtype))(inputs)
+    return Projection([layer], MatmulConfig(dtype))(inputs)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ RANK_MULTIPLE = 64  # LoRA's rank is appended to in_features, and padded to keep
 
 
 @dataclass(frozen=True)
-class Matmul:
+class MatmulConfig:
     """The precision and the memory options of a projection's matmul."""
 
     dtype: torch.dtype  # the operands and the result have this dtype
@@ -34,7 +34,7 @@ class Projection:
     Their outputs are concatenated, so out_features below is the sum over the layers.
     """
 
-    def __init__(self, layers: Sequence[Any], matmul: Matmul) -> None:
+    def __init__(self, layers: Sequence[Any], matmul: MatmulConfig) -> None:
         self.layers = list(layers)
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.adapters = [layer for layer in layers if hasattr(layer, "base_layer")]
@@ -47,12 +47,12 @@ class Projection:
         self._cached: Any = None
 
     @torch.no_grad()
-    def hold(self, compiled: bool) -> None:
+    def cache_weights(self, compiled: bool) -> None:
         """Cast the weights once and cache them. They must not change until `release`."""
         if self.is_trained:
             self._cached = self.matrix(compiled_dithered() if compiled else dithered)
 
-    def release(self) -> None:
+    def clear_cache(self) -> None:
         self._cached = None
 
     def __call__(
@@ -67,15 +67,15 @@ class Projection:
         if self.matmul.fp8:
             from finetune.ops.kernels.fp8 import fp8_linear
 
-            return fp8_linear(rounded, self.in_fp8(bias))
+            return fp8_linear(rounded, self.as_fp8_layer(bias))
         return self.with_gradients(linear(rounded, self.matrix(), bias), rounded)
 
-    def adapted(self, inputs: Tensor, lora_A: Tensor, xA: Tensor) -> Tensor:
+    def call_with_xA(self, inputs: Tensor, lora_A: Tensor, xA: Tensor) -> Tensor:
         """Project [..., in_features], given `xA`, [..., rank], already computed from `lora_A`."""
         adapter = LoraArgs(xA, self._stacked_B(), lora_A.detach())
         return frozen_linear(inputs, _frozen(self.bases), self.bias(), adapter)
 
-    def first_of_adapters(self) -> Tensor | None:
+    def stacked_lora_A(self) -> Tensor | None:
         """Stack all lora_A as [rank, in_features], or return None if absent or under dropout."""
         dropout = self.adapters[0].lora_dropout[ADAPTER] if self.adapters else None
         if dropout is None or (dropout.training and getattr(dropout, "p", 0)):
@@ -115,7 +115,7 @@ class Projection:
             return checkpoint(rounded, *weights, use_reentrant=False)
         return rounded(*weights)
 
-    def in_fp8(self, bias: Tensor | None) -> Any:
+    def as_fp8_layer(self, bias: Tensor | None) -> Any:
         from finetune.ops.kernels.fp8 import Layer
 
         return Layer(_stacked(self._weights()), bias, self.matrix())
@@ -149,7 +149,7 @@ class Projection:
         """Combine the layers' adapters into one, whose rank is the sum of theirs."""
         if not self.adapters:
             return None
-        if (lora_A := self.first_of_adapters()) is not None:
+        if (lora_A := self.stacked_lora_A()) is not None:
             xA = linear(self.rounded(inputs, mean).detach(), lora_A)
             return LoraArgs(xA, self._stacked_B(), lora_A.detach())
         parts = [

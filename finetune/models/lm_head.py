@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from finetune.data.batch import Batch
-from finetune.models.lora.token_rows import rows_of
-from finetune.ops.kernels.cross_entropy import HeadLoss, LossOutput, logits_loss
+from finetune.models.lora.token_rows import token_rows_of
+from finetune.ops.kernels.cross_entropy import LMHeadLoss, LossOutput, logits_loss
 from finetune.ops.kernels.matmul import linear
 
 
@@ -28,9 +28,9 @@ class ChunkedLMHead(LMHead):
     in_place: bool  # accumulate straight into the weight's `.grad`
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        layer, loss = self.layer, HeadLoss(self.dtype, self.in_place)
+        layer, loss = self.layer, LMHeadLoss(self.dtype, self.in_place)
         targets = batch.targets.flatten()
-        return loss(hidden, layer.weight, layer.bias, targets, batch.scored, rows_of(layer))
+        return loss(hidden, layer.weight, layer.bias, targets, batch.scored, token_rows_of(layer))
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class FullLogitsLMHead(LMHead):
     dtype: torch.dtype
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        layer, rows = self.layer, rows_of(self.layer)
+        layer, rows = self.layer, token_rows_of(self.layer)
         weight = layer.weight.float().index_copy(0, *rows) if rows else layer.weight
         logits = linear(hidden.to(self.dtype), weight, layer.bias)
         return logits_loss(logits, batch.targets.flatten())

@@ -25,7 +25,7 @@ from xxhash import xxh3_128_hexdigest
 from finetune.models.lora import ADAPTER_CONFIG
 from finetune.models.storage import store
 from finetune.utils.errors import InputError, first_line
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -162,8 +162,9 @@ def require_finite_weights(model: nn.Module, name: str) -> None:
     ]
     if broken:
         raise InputError(
-            f"model.name: the weights of {name!r} hold NaN or infinity, in {listing(broken, 3)}. "
-            "Download the model again, or give a checkpoint from before its training diverged."
+            f"model.name: the weights of {name!r} hold NaN or infinity, in "
+            f"{join_names(broken, 3)}. Download the model again, or give a checkpoint from before "
+            "its training diverged."
         )
 
 

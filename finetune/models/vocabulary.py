@@ -60,7 +60,7 @@ def end_tokens(model: PreTrainedModel) -> list[int]:
     return [eos_ids] if isinstance(eos_ids, int) else list(eos_ids or ())
 
 
-def add_end_tokens(model: PreTrainedModel, ids: list[int]) -> None:
+def add_eos_token_ids(model: PreTrainedModel, ids: list[int]) -> None:
     """Make `generate` stop at each token that training ends an answer with."""
     eos_ids = end_tokens(model)
     if missing := [token for token in dict.fromkeys(ids) if token not in eos_ids]:

@@ -70,7 +70,7 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
         weight.grad = torch.zeros_like(weight)
     set_learning_rate(optimizer, 0.0)
     optimizer.step()
-    set_updates(optimizer, 0)
+    set_step_count(optimizer, 0)
     synchronize(weights[0].device)  # offloaded moments are still on their way to the host
 
 
@@ -79,7 +79,7 @@ def ensure_state(optimizer: torch.optim.Optimizer) -> None:
         allocate_state(optimizer)
 
 
-def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
+def set_step_count(optimizer: torch.optim.Optimizer, updates: int) -> None:
     for state in optimizer.state.values():
         state["step"].fill_(updates)
 

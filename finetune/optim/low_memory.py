@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 from finetune.config.schema import TrainConfig
 from finetune.distributed import local
 from finetune.ops.kernels.adamw import block_size, update
-from finetune.utils.host_memory import HostArena
+from finetune.utils.host_memory import PinnedArena
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SCALES = tuple(f"{key}_scales" for key in MOMENTS)
@@ -41,7 +41,7 @@ class LowMemoryAdamW(torch.optim.Optimizer):
         super().__init__(groups, {"lr": config.lr})
         self._config, self._moment_format = config, moments
         self._device = device = groups[0]["params"][0].device
-        self._host = HostArena(device) if offload else None
+        self._host = PinnedArena(device) if offload else None
         self._compiled = compiled
         self._update: Callable[..., None] = update
         self._chunk_size = GPU_CHUNK if device.type == "cuda" else CPU_CHUNK

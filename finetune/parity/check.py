@@ -13,7 +13,7 @@ from finetune.memory.allocator import release
 from finetune.models import CausalLM
 from finetune.parity.metrics import ParityResult, compare_norms, squared_norms
 from finetune.parity.reference import Reference, without_dropout
-from finetune.utils.device import keep_random_state
+from finetune.utils.device import fork_rng
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class ParityChecker:
         strategy = self.runner.strategy
         while True:
             try:
-                with keep_random_state(strategy.device), without_dropout(self.runner.model):
+                with fork_rng(strategy.device), without_dropout(self.runner.model):
                     return self._compare(truncate_left(rows, self.max_seqlen))
             except torch.OutOfMemoryError:
                 if self.max_seqlen <= MIN_CHECKED_SEQLEN or not strategy.can_retry:

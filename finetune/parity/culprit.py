@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from finetune.config.schema import Limits
+from finetune.config.schema import ParityLimits
 from finetune.data.batch import Row
 from finetune.data.examples import Rows
 from finetune.data.packing.corpus import Corpus
@@ -42,7 +42,7 @@ def find_culprits(
     model: CausalLM,
     rows: Sequence[Row],
     measure: Callable[[Sequence[Row]], ParityResult],
-    limits: Limits,
+    limits: ParityLimits,
     offload: bool,
 ) -> Finding:
     """`measure` compares `model`, as it is tuned then, with the reference. Spoils the tuning."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.config.schema import Limits
+from finetune.config.schema import ParityLimits
 from finetune.distributed import ParallelStrategy, local
 
 Gradients = Mapping[str, Tensor]
@@ -39,7 +39,7 @@ class ParityResult(NamedTuple):
     def metrics(self) -> dict[str, float]:
         return {f"parity/{k}": v for k, v in self.figures().items() if not isinstance(v, str)}
 
-    def faults(self, limits: Limits) -> list[str]:
+    def faults(self, limits: ParityLimits) -> list[str]:
         """What is out of bounds. Each test is written so that a NaN fails it."""
         tests = {
             f"the loss is off by {self.loss_delta:+.4f} (limit {limits.max_loss_delta})": (

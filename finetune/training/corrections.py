@@ -6,7 +6,7 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from finetune.config import Config, with_values
-from finetune.data.load import Loaded, load_data
+from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.data.pins import Pins
@@ -57,13 +57,15 @@ def find_correction(inputs: Inputs, then: Identity) -> Correction | None:
     )
 
 
-def may_differ_by_date(data: Loaded, then: Identity) -> bool:
+def may_differ_by_date(data: LoadedData, then: Identity) -> bool:
     """Return True if the template prints the date, and each source has as many examples as then."""
     counts = [[source["examples"] for source in found] for found in (data.sources, then["sources"])]
     return data.pins.template_date is not None and counts[0] == counts[1]
 
 
-def _as_then(config: Config, architecture: PreTrainedConfig, pins: Pins) -> tuple[Loaded, str, int]:
+def _as_then(
+    config: Config, architecture: PreTrainedConfig, pins: Pins
+) -> tuple[LoadedData, str, int]:
     tokenizer = load_tokenizer(config.model.name, repair=False)
     data = load_data(config.data, tokenizer, pins, legacy=True)
     packed = with_values(config, {"data.packing": can_pack(config, architecture)})

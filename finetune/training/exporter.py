@@ -6,7 +6,12 @@ from pathlib import Path
 
 from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
 from finetune.artifacts.export.provenance import Provenance, read_provenance
-from finetune.artifacts.export.save import TrainedModel, dry_run_save, save_result, write_labels
+from finetune.artifacts.export.save import (
+    TrainedModel,
+    dry_run_save,
+    save_trained_model,
+    write_provenance_and_card,
+)
 from finetune.artifacts.history import History
 from finetune.artifacts.run_folder import RunFolder
 from finetune.models.lora import saved_weights
@@ -87,7 +92,7 @@ class Exporter:
         def write() -> None:
             try:
                 folder.set_model_aside()  # one that was exported to there while the run went on
-                save_result(result, folder.model, state, self._files, rescue)
+                save_trained_model(result, folder.model, state, self._files, rescue)
             except RunError:
                 raise
             except Exception as error:  # the other processes hear only of a RunError
@@ -99,6 +104,6 @@ class Exporter:
     def _relabel(self, history: History, folder: Path) -> None:
         try:
             if saved := read_provenance(folder):
-                write_labels(saved.at(history), folder)
+                write_provenance_and_card(saved.at(history), folder)
         except RunError as error:
             log.warning("the model's card lacks the last evaluation: %s", error)

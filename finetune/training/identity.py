@@ -18,7 +18,7 @@ from finetune.models.load import digest_weights
 from finetune.models.storage import loading_dtype
 from finetune.training.inputs import Inputs
 from finetune.utils.device import DTYPE_NAMES
-from finetune.utils.text import listing, to_json
+from finetune.utils.text import join_names, to_json
 
 Identity = dict[str, Any]
 
@@ -75,7 +75,9 @@ def differences(then: Identity, now: Identity, earlier: Config, config: Config) 
     entries = architecture_changes(then["architecture"], now["architecture"])
     if entries or then["weights"] != now["weights"]:
         what = (
-            f"its config.json differs ({listing(entries, 3)})" if entries else "its weights differ"
+            f"its config.json differs ({join_names(entries, 3)})"
+            if entries
+            else "its weights differ"
         )
         return [*changes(earlier, config, ["model.name"]), f"the model has changed: {what}"]
     if then["rows"] == now["rows"]:

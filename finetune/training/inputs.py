@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from finetune.config import Config, with_values
 from finetune.data.chat.prompt import encode_prompt, render_prompt
-from finetune.data.load import Loaded, load_data
+from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.data.pins import Pins
 from finetune.distributed import Group, join_group
@@ -23,10 +23,10 @@ from finetune.models.load import (
     require_finite_weights,
 )
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
-from finetune.models.lora.token_rows import TrainedToken, require_plain, tokens_to_train
+from finetune.models.lora.token_rows import TrainedToken, require_trainable_rows, tokens_to_train
 from finetune.models.specs import SPECS
 from finetune.models.storage import loading_dtype
-from finetune.models.vocabulary import add_end_tokens, add_tokens
+from finetune.models.vocabulary import add_eos_token_ids, add_tokens
 from finetune.utils.device import resolve_precision
 from finetune.utils.errors import InputError
 
@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
     config: Config
     group: Group
     tokenizer: PreTrainedTokenizerBase
-    data: Loaded
+    data: LoadedData
     corpus: Corpus
     architecture: PreTrainedConfig
     prompts: Prompts | None
@@ -55,13 +55,13 @@ class Inputs(NamedTuple):
         config, architecture = self.config, self.architecture
         stock = empty_model(architecture)
         planner = plan_run(config, self.corpus, stock, architecture.dtype, self.group)
-        with self.group.together():
+        with self.group.sharing_errors():
             require_host_room(planner)
         return planner
 
     def load_base(self) -> PreTrainedModel | None:
         """The model as it was published, in the main process."""
-        with self.group.together():
+        with self.group.sharing_errors():
             return self._load() if self.group.is_main else None
 
     def load_model(self, base: PreTrainedModel | None = None) -> PreTrainedModel:
@@ -71,14 +71,14 @@ class Inputs(NamedTuple):
         Under LoRA, the model also carries the tokens whose rows `prepare` makes trainable.
         """
         tokens = []
-        with self.group.together():
+        with self.group.sharing_errors():
             if self.group.is_main:
                 base = base or self._load()
                 if self.config.lora.rank:
                     tokens = self._add_tokens_for_adapter(base)
                 else:
                     add_tokens(base, self.data.new_tokens, self.config.train.seed)
-                add_end_tokens(base, [self.tokenizer.eos_token_id, *self.data.end_tokens])
+                add_eos_token_ids(base, [self.tokenizer.eos_token_id, *self.data.end_tokens])
         architecture = self.group.on_main(lambda: base and base.config)
         model = base or empty_model(architecture)
         set_trained_tokens(model, self.group.on_main(lambda: tokens))
@@ -102,7 +102,7 @@ class Inputs(NamedTuple):
             return []
         tokens = tokens_to_train(model, self.tokenizer, self.corpus.train.examples, new)
         if tokens:
-            require_plain(layers)
+            require_trainable_rows(layers)
         return tokens
 
     def _load(self) -> PreTrainedModel:
@@ -117,13 +117,13 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
     tokenizer and the tokens are those that a run of format 1 had.
     """
     group = join_group(needs_device=False)
-    with group.together():
+    with group.sharing_errors():
         resolve_precision(config.train.precision, group.device)
         architecture = load_architecture(config.model.name)
         tokenizer = load_tokenizer(config.model.name, repair=not legacy)
         data = load_data(config.data, tokenizer, pins, legacy)
     packable = group.on_main(lambda: can_pack(config, architecture))
-    with group.together():
+    with group.sharing_errors():
         corpus = build_corpus(
             data.train, data.eval, with_values(config, {"data.packing": packable})
         )
@@ -137,7 +137,10 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
 
 
 def _prompts(
-    config: Config, tokenizer: PreTrainedTokenizerBase, data: Loaded, architecture: PreTrainedConfig
+    config: Config,
+    tokenizer: PreTrainedTokenizerBase,
+    data: LoadedData,
+    architecture: PreTrainedConfig,
 ) -> Prompts | None:
     tokens, form = {}, data.prompt_format
     for number, prompt in enumerate(config.eval.prompts, 1):
@@ -171,7 +174,7 @@ def require_positions(corpus: Corpus, architecture: PreTrainedConfig) -> None:
         )
 
 
-def _require_fit(data: Loaded, corpus: Corpus, architecture: PreTrainedConfig) -> None:
+def _require_fit(data: LoadedData, corpus: Corpus, architecture: PreTrainedConfig) -> None:
     require_positions(corpus, architecture)
     config = architecture.get_text_config()
     if data.highest_token >= config.vocab_size and not data.new_tokens:

@@ -48,7 +48,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
     """Train, and return the summary. Whatever is cheap to check comes before the weights."""
     _require_checkpoints(config)
     group, folder = join_group(), RunFolder(config)
-    with ExitStack() as stack, group.working():
+    with ExitStack() as stack, group.reporting_lost_ranks():
         check_launcher_options(config, group)
         mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
         inputs = load_inputs(config, group.on_main(lambda: stored_pins(config)))
@@ -58,7 +58,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
             ).shared()
         if group.world_size == 1 and group.device.type == "cuda" and torch.cuda.device_count() > 1:
             log.warning("this run uses one GPU. For all, start it with accelerate launch")
-        with group.together():
+        with group.sharing_errors():
             if group.is_main:
                 stack.enter_context(folder)
         folder.require_shared(group)
@@ -75,7 +75,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         start = group.on_main(lambda: with_token_rows(folder, start, trained_tokens(model)))
         footprint = (planner or inputs.plan()).footprint
         sizes = footprint.checkpoint_bytes, footprint.trained_bytes
-        with group.together():
+        with group.sharing_errors():
             if group.is_main:
                 is_chat = inputs.data.prompt_format == "chat"
                 files = collect_companions(model, inputs.tokenizer, config.model.name, is_chat)
@@ -248,7 +248,7 @@ class Job:
         try:
             if self.group.is_main:
                 self.folder.metrics.append(metrics)
-                if self.history.has_answered(metrics["step"]):
+                if self.history.has_samples_for(metrics["step"]):
                     self.folder.write_samples(self.history)
         except RunError as error:
             self.checkpoint_manager.report(error)

@@ -148,7 +148,7 @@ class Trainer:
 
     def _needs_samples(self, step: float) -> bool:
         is_due = self._evaluates_at(step)
-        return is_due and bool(self.sample_generator) and not self.history.has_answered(step)
+        return is_due and bool(self.sample_generator) and not self.history.has_samples_for(step)
 
     def _evaluates_at(self, step: float) -> bool:
         return step == self.steps or step % (self.config.eval.every or self.steps) == 0

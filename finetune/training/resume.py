@@ -17,7 +17,7 @@ from finetune.models.lora.token_rows import TrainedToken
 from finetune.training.corrections import Correction, find_correction, is_format_1
 from finetune.training.identity import Identity, changes, differences
 from finetune.training.inputs import Inputs
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
     if not checkpoint:
         if finished:
             raise folder.refusal("holds a finished run, and no whole checkpoint to extend it from")
-        folder.require_own(record, None, steps)
+        folder.require_no_user_files(record, None, steps)
         return Start(identity)
     history, earlier = checkpoint.state.history, folder.stored_config(checkpoint.state.config)
     recipe, correction = _compare(folder, inputs, earlier, checkpoint.state.identity, identity)
@@ -84,7 +84,7 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
     if config.train.fast_path and not earlier.train.fast_path:
         raise folder.refusal("holds a run with train.fast_path=false, which is not centred")
     _require_allowed(folder, recipe, history.step)
-    folder.require_own(record, checkpoint, steps)
+    folder.require_no_user_files(record, checkpoint, steps)
     changed = [*recipe, *changes(earlier, config, (*_LENGTH, *FREE))]
     history.resumes.append("; ".join([f"after step {history.step}", *changed]))
     log.info("resume: from %s, %s", checkpoint.path, history.resumes[-1])
@@ -134,7 +134,7 @@ def with_token_rows(folder: RunFolder, start: Start, tokens: list[TrainedToken])
     if not (tokens and start.checkpoint and is_format_1(start.checkpoint.state.identity)):
         return start
     change = (
-        f"this version also trains the rows of {listing(token['token'] for token in tokens)}, "
+        f"this version also trains the rows of {join_names(token['token'] for token in tokens)}, "
         "which the base model never learned and the run left frozen"
     )
     _require_allowed(folder, [change], start.history.step)

@@ -9,7 +9,7 @@ from finetune.models.generation import Answer, answer
 from finetune.models.vocabulary import end_tokens
 from finetune.parity.reference import Reference
 from finetune.training.inputs import Prompts
-from finetune.utils.text import shorten_text
+from finetune.utils.text import quote_short
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class SampleGenerator:
             )
             if must_stop():
                 return []
-            log.info("step %d: %s -> %s", step, shorten_text(prompt), shorten_text(given.text))
+            log.info("step %d: %s -> %s", step, quote_short(prompt), quote_short(given.text))
             samples.append(
                 Sample(step=step, prompt=prompt, answer=given.text, finished=given.finished)
             )

@@ -32,9 +32,9 @@ from finetune.parity.reference import Reference
 from finetune.training.inputs import Prompts
 from finetune.training.samples import SampleGenerator
 from finetune.training.step import StepRunner
-from finetune.utils.device import GIB, device_name, dtype_of, keep_random_state
+from finetune.utils.device import GIB, device_name, dtype_of, fork_rng
 from finetune.utils.errors import RunError
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ def warm_up(
     """
     allocate_state(runner.optimizer)
     rows = micro_batches * runner.shape.batch_size * runner.group.world_size
-    with keep_random_state(runner.device):
+    with fork_rng(runner.device):
         runner.backward(corpus.train[:rows])
     runner.zero_grad()
     if corpus.eval:
@@ -213,14 +213,14 @@ def _apply_precision_policy(
 
 def _log_extra_trainables(hf_model: PreTrainedModel, lora: LoraConfig) -> None:
     if in_full := also_trained(hf_model, lora):
-        log.info("lora.also_train: training %s in full", listing(in_full))
+        log.info("lora.also_train: training %s in full", join_names(in_full))
     reasons = {"untrained": "the base model never learned", "new": "are new"}
     for reason, which in reasons.items():
         if tokens := [t["token"] for t in trained_tokens(hf_model) if t["reason"] == reason]:
             log.info(
                 "lora: training the embedding and LM-head rows of tokens that %s: %s",
                 which,
-                listing(tokens),
+                join_names(tokens),
             )
 
 
@@ -273,13 +273,13 @@ def _select_attention(
         requested = list(BACKENDS)  # Choosing by time would keep CPU runs from repeating exactly.
     case = spec, rows, model.unsupported_backends(), model.sliding_windows(spec.shape)
     selection = None
-    with group.together():
+    with group.sharing_errors():
         if group.is_main and requested == "auto":
             selection = select_fastest(*case)
         elif group.is_main:
             selection = select_backend(requested, *case)
     name = group.all_gather(selection.name if selection else "")[0]
-    with group.together():
+    with group.sharing_errors():
         return selection or select_backend(name, *case)
 
 

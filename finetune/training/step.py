@@ -14,7 +14,7 @@ from finetune.distributed import ParallelStrategy
 from finetune.models import CausalLM
 from finetune.objectives import Objective
 from finetune.ops.kernels.cross_entropy import LossOutput
-from finetune.ops.kernels.matmul import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.optim.adamw import by_dtype, set_learning_rate, step_unless
 from finetune.optim.loss_scale import LossScale
 
@@ -166,4 +166,4 @@ class StepRunner:
     def _cpu_bf16(self) -> AbstractContextManager[Any]:
         """Emulate bf16 matmuls on a CPU that lacks them. Compiled code cannot run under that."""
         kernels = self.model.kernels
-        return nullcontext() if kernels.compiled else emulate_if_missing(kernels.dtype, self.device)
+        return nullcontext() if kernels.compiled else emulate_cpu_bf16(kernels.dtype, self.device)

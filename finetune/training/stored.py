@@ -16,11 +16,16 @@ from finetune.artifacts.checkpoint.store import (
 )
 from finetune.artifacts.checkpoint.tensors import read_weights
 from finetune.artifacts.export.companions import Files, collect_companions, read_files
-from finetune.artifacts.export.load import finding_base, holds_result, load_base, load_result
+from finetune.artifacts.export.load import (
+    holds_model,
+    load_base,
+    load_trained_model,
+    rewording_base_errors,
+)
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
 from finetune.artifacts.export.save import TrainedModel
 from finetune.artifacts.history import best_step, read_metrics
-from finetune.artifacts.run_folder import stored_config
+from finetune.artifacts.run_record import stored_config
 from finetune.config import Config, with_values
 from finetune.models.load import load_architecture, load_tokenizer
 from finetune.models.lora import rebuild_adapters
@@ -31,7 +36,7 @@ from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.resume import pins_of
 from finetune.utils.errors import InputError
 from finetune.utils.files import read_text
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +57,7 @@ def find_stored(source: Path, best: bool = False) -> Stored:
     # A run's own folder is no model, though it may hold a config.json of the user's.
     is_run = any((source / name).exists() for name in ("run.json", f"model/{FILE}"))
     for folder in (source, source / "model"):
-        if (folder / FILE).exists() or (holds_result(folder) and not (is_run and folder == source)):
+        if (folder / FILE).exists() or (holds_model(folder) and not (is_run and folder == source)):
             return folder
     if step := step_of(source):
         return require_checkpoint(source, step)
@@ -68,7 +73,7 @@ def find_stored(source: Path, best: bool = False) -> Stored:
 def open_stored(stored: Stored, base_model: str | None = None) -> TrainedModel:
     """Load a result or a checkpoint on the CPU. `base_model` is where its base is now."""
     if isinstance(stored, Path):
-        return load_result(stored, base_model)
+        return load_trained_model(stored, base_model)
     config, state = stored_config(stored.state.config, stored.path), stored.state
     rebuild = _rebuild_format_1 if stored.version == 1 else _rebuild
     model, tokenizer, provenance = rebuild(stored, config, base_model)
@@ -119,7 +124,7 @@ def _load_base(
     if changed := architecture_changes(then, architecture_of(model)):
         raise InputError(
             f"the config.json of {base_model or provenance.base.name} has changed since the run: "
-            f"{listing(changed, 3)}. Put it back, or pass --base-model PATH."
+            f"{join_names(changed, 3)}. Put it back, or pass --base-model PATH."
         )
     return model
 
@@ -129,7 +134,7 @@ def _rebuild_format_1(
 ) -> TrainedModel:
     """As `_rebuild`, for a checkpoint without a tokenizer. Its data and template are read again."""
     name, state = base_model or config.model.name, checkpoint.state
-    with finding_base(config.model.name, base_model):
+    with rewording_base_errors(config.model.name, base_model):
         load_architecture(name)
     try:
         settings = with_values(config, {"train.precision": "fp32", "model.name": name})

@@ -46,7 +46,7 @@ def require_usable_gpu() -> None:
     """Refuse to fall back to the CPU on a machine with a GPU, unless the user has hidden it."""
     if (fault := gpu_fault()) and not gpus_are_hidden():
         raise RunError(
-            f"this machine has a GPU that torch cannot use: {fault.reason}. {fault.cure}\n"
+            f"this machine has a GPU that torch cannot use: {fault.reason}. {fault.fix}\n"
             'To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".'
         )
 
@@ -68,7 +68,7 @@ def dtype_of(precision: str) -> torch.dtype:
     return DTYPES["bf16" if precision == "fp8" else precision]
 
 
-def lack_for_fp8(device: torch.device) -> tuple[str, str] | None:
+def missing_for_fp8(device: torch.device) -> tuple[str, str] | None:
     """Return what fp8 lacks on this device and how to fix that, or None if it can run."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
         name = device_name(device) if device.type == "cuda" else "a CPU"
@@ -84,7 +84,7 @@ def resolve_precision(wanted: str, device: torch.device) -> str:
         raise InputError("train.precision: fp16 needs a GPU. On a CPU use fp32 or bf16.")
     if wanted == "bf16" and not has_bf16(device):
         raise InputError(f"train.precision: {device_name(device)} has no bf16. Use fp16.")
-    if wanted == "fp8" and (lack := lack_for_fp8(device)):
+    if wanted == "fp8" and (lack := missing_for_fp8(device)):
         raise InputError("train.precision: fp8 {}. {} Or use auto.".format(*lack))
     return wanted
 
@@ -115,7 +115,7 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
     return bool(torch.nn.utils.get_total_norm(checked, torch.inf).isfinite())
 
 
-def keep_random_state(device: torch.device) -> AbstractContextManager[None]:
+def fork_rng(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 

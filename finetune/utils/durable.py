@@ -13,16 +13,18 @@ from finetune.utils.errors import InputError, RunError
 
 # A path has this suffix while it is being written or removed. No user's file has it, so such a
 # path that a killed process has left behind is safe to delete.
-ASIDE = ".finetune.partial"
-OLD_ASIDE = ".partial"  # the suffix in checkpoint format 1, which a user's file may have too
+PARTIAL_SUFFIX = ".finetune.partial"
+OLD_PARTIAL_SUFFIX = (
+    ".partial"  # the suffix in checkpoint format 1, which a user's file may have too
+)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def aside(path: Path) -> Path:
-    return path.with_name(path.name + ASIDE)
+def partial_path(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL_SUFFIX)
 
 
-def unused(path: Path) -> Path:
+def unused_path(path: Path) -> Path:
     """Return `path`, or else the first of `path-2`, `path-3`, ... that does not exist."""
     names = (path.name if n == 1 else f"{path.name}-{n}" for n in count(1))
     return next(free for name in names if not os.path.lexists(free := path.with_name(name)))
@@ -42,9 +44,9 @@ def sync(path: Path) -> None:
 
 def commit(path: Path) -> None:
     """Sync the file or folder at `aside(path)`, and rename it to `path` atomically."""
-    for written in (*aside(path).rglob("*"), aside(path)):
+    for written in (*partial_path(path).rglob("*"), partial_path(path)):
         sync(written)
-    aside(path).replace(path)
+    partial_path(path).replace(path)
     sync(path.parent)
 
 
@@ -54,7 +56,7 @@ def staging(path: Path) -> Iterator[Path]:
 
     The folder is locked, which distinguishes a live process's work from a killed one's leftover.
     """
-    folder = aside(path)
+    folder = partial_path(path)
     folder.mkdir(exist_ok=True)
     with ExitStack() as stack:
         stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
@@ -80,15 +82,15 @@ def write_files(files: Mapping[str, bytes], folder: Path) -> None:
 def replace_text(path: Path, text: str) -> None:
     with writing(path):
         try:
-            aside(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+            partial_path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
             commit(path)
         finally:
-            aside(path).unlink(missing_ok=True)
+            partial_path(path).unlink(missing_ok=True)
 
 
 def remove_folder(path: Path) -> None:
     """Rename a folder and then delete it, so that it is never found half deleted."""
-    shutil.rmtree(path.rename(aside(path)))
+    shutil.rmtree(path.rename(partial_path(path)))
 
 
 @contextmanager

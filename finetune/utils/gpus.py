@@ -31,7 +31,7 @@ class Gpu(NamedTuple):
 
 class Fault(NamedTuple):
     reason: str
-    cure: str
+    fix: str
 
 
 def _query_driver() -> tuple[bool, str]:

@@ -80,7 +80,7 @@ def _lines(path: Path) -> list[str]:
         return []
 
 
-def host_bytes() -> int:
+def free_host_bytes() -> int:
     """Return the free memory. A container or a Slurm job may have only some of its host's."""
     available, allowed = psutil.virtual_memory().available, cgroup_free_bytes()
     return available if allowed is None else min(available, allowed)
@@ -92,7 +92,7 @@ def local_world_size() -> int:
     return int(text)
 
 
-class HostArena:
+class PinnedArena:
     """An allocator of pinned host memory.
 
     Torch's `pin_memory` would round each size up to a power of two, and fault the pages in under
@@ -104,7 +104,7 @@ class HostArena:
         self._pinned: list[Tensor] = []
         weakref.finalize(self, _unpin, self._pinned, device).atexit = False
 
-    def carve(self, sizes: Sequence[int]) -> list[Tensor]:
+    def allocate(self, sizes: Sequence[int]) -> list[Tensor]:
         """Return a zeroed uint8 tensor of each size in bytes."""
         padded = [-(-max(size, 1) // ALIGNMENT) * ALIGNMENT for size in sizes]
         buffers, free = [], torch.empty(0)
@@ -120,9 +120,9 @@ class HostArena:
         """Return pinned zeros like each template. An error names the config `key` that asked."""
         sizes = [template.nbytes for template in templates]
         try:
-            if sum(sizes) > (free := host_bytes()):
+            if sum(sizes) > (free := free_host_bytes()):
                 raise MemoryError(f"{free / GIB:.1f} GiB are free")
-            carved = zip(self.carve(sizes), templates, strict=True)
+            carved = zip(self.allocate(sizes), templates, strict=True)
             return [raw.view(template.dtype).view(template.shape) for raw, template in carved]
         except (MemoryError, OSError, RuntimeError) as error:
             raise RunError(

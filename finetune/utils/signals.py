@@ -33,7 +33,7 @@ def _first_parent(_pid: int) -> int:
     return os.getppid()
 
 
-def check_in(exit_status: int | None = None) -> None:
+def report_to_entrypoint(exit_status: int | None = None) -> None:
     """Register this process with the entry point, or at its end report its exit status there."""
     _first_parent(os.getpid())  # the launcher may die during the slow imports
     if folder := os.environ.get(ENTRYPOINT_VARIABLE):

@@ -31,12 +31,12 @@ def _escape(code: int) -> str:
     return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
-def shorten_text(text: str, limit: int = 100) -> str:
+def quote_short(text: str, limit: int = 100) -> str:
     """Quote `text` on one line, cut to `limit` characters."""
     return repr(text if len(text) <= limit else f"{text[: limit - 3]}...")
 
 
-def listing(items: Iterable[str], limit: int = 12) -> str:
+def join_names(items: Iterable[str], limit: int = 12) -> str:
     """Join at most `limit` names for a message, and shorten the long ones."""
     names = [name if len(name) <= 60 else f"{name[:25]}...{name[-32:]}" for name in items]
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
@@ -55,7 +55,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_null_if_not_finite(value), allow_nan=False, indent=indent)
 
 
-def to_lines(records: Iterable[Any]) -> str:
+def to_jsonl(records: Iterable[Any]) -> str:
     return "".join(to_json(record) + "\n" for record in records)
 
 

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import NoReturn
 
 from finetune.utils.errors import InputError
-from finetune.utils.signals import POLL_S, Launcher, Signals, check_in
+from finetune.utils.signals import POLL_S, Launcher, Signals, report_to_entrypoint
 
 TIMEOUT_VARIABLE = "FINETUNE_STUCK_SECONDS"
 DEFAULT_TIMEOUT_S = 45
@@ -94,7 +94,7 @@ def _watch(launcher: Launcher, timeout_s: int) -> None:
 
 
 def _exit_without_saving(number: int, timeout_s: int) -> NoReturn:
-    check_in(128 + number)
+    report_to_entrypoint(128 + number)
     with suppress(OSError):  # not through the log, whose lock the main thread may hold
         os.write(
             2,

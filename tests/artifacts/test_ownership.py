@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.artifacts.ownership import is_foreign, require_separate
+from finetune.artifacts.ownership import is_foreign, require_separate_output
 from finetune.utils import durable
 from finetune.utils.errors import InputError
 from tests.support import ROOT, checkpoints, make_config, snapshot, weights
@@ -79,7 +79,8 @@ def test_leftovers_of_a_kill_are_cleared(cli, stopped, command):
     stopped(2)
     folders = ("run/model", "run/checkpoints/step-1", "out")
     create(
-        *(f"{folder}{durable.ASIDE}/torn" for folder in folders), f"run/report.html{durable.ASIDE}"
+        *(f"{folder}{durable.PARTIAL_SUFFIX}/torn" for folder in folders),
+        f"run/report.html{durable.PARTIAL_SUFFIX}",
     )
     assert cli("train")[0] == command("export", "run", "--to=out")[0] == 0
     assert not [*Path().rglob("*.partial"), *Path().rglob("torn")]
@@ -139,9 +140,9 @@ def test_an_output_that_overlaps_the_inputs_is_refused(output, data, message):
     config = make_config({"model.name": "runs/a/model", "data.train": data, "output": output})
     if message:
         with pytest.raises(InputError, match=message):
-            require_separate(config)
+            require_separate_output(config)
     else:
-        assert require_separate(config) is None
+        assert require_separate_output(config) is None
 
 
 @pytest.mark.parametrize("name", ["train", "compare"])
@@ -155,4 +156,4 @@ def test_the_overlap_is_found_before_anything_is_written(cli, tiny, name):
 def test_an_output_may_hold_inputs_that_it_does_not_write_to():
     create("work/base/config.json", "work/set/d.jsonl")
     config = make_config({"model.name": "work/base", "data.train": "work/set", "output": "work"})
-    assert require_separate(config) is None
+    assert require_separate_output(config) is None

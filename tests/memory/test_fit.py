@@ -114,7 +114,7 @@ def test_a_limit_changes_the_plan_and_not_the_result(cli, monkeypatch):
 
 
 def test_offloading_is_refused_where_the_host_has_no_room(cli, no_weights, monkeypatch):
-    monkeypatch.setattr(fit, "host_bytes", lambda: 1000)
+    monkeypatch.setattr(fit, "free_host_bytes", lambda: 1000)
     status, _, err = cli("train", "memory.offload=optimizer")
     assert (status, "memory.offload: it needs" in err) == (1, True)
 

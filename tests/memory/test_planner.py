@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.bench.workload import architecture
-from finetune.cli.plan import plan_full_rows
+from finetune.cli.plan import worst_case_planner
 from finetune.config import with_values
 from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.fit import needed_gib, suggestions
@@ -22,7 +22,7 @@ QLORA = {"lora.rank": 16, "model.quantization": "nf4"}
 @functools.cache
 def unlimited(shape):
     config = make_config({"model.name": "m", "data.train": "d"})
-    return plan_full_rows(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
+    return worst_case_planner(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
 
 
 def planner(gib, keys=(), shape="pythia-1.4b", rows=32, **hardware):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from finetune.config.schema import FP8_LIMITS, Limits
+from finetune.config.schema import FP8_LIMITS, ParityLimits
 from finetune.utils.errors import InputError
 from tests.support import PYTHIA, make_config, make_trainer, save_model, series, tiny_model
 
@@ -13,7 +13,7 @@ FP8 = {"train.precision": "fp8"}
 @pytest.fixture
 def anywhere(monkeypatch):
     """A CPU casts alike, and sums in fp32."""
-    monkeypatch.setattr("finetune.utils.device.lack_for_fp8", lambda _: None)
+    monkeypatch.setattr("finetune.utils.device.missing_for_fp8", lambda _: None)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -38,7 +38,7 @@ def test_a_limit_that_it_cannot_meet_is_put_down_to_precision(cli, anywhere):
 
 
 def test_its_limits_are_its_own_unless_the_config_names_one(base):
-    assert make_config(base).limits == Limits(0.01, 0.99, 0.1, 0.5)
+    assert make_config(base).limits == ParityLimits(0.01, 0.99, 0.1, 0.5)
     named = make_config(base | FP8 | {"parity.min_grad_cosine": 0.99})
     assert named.limits == FP8_LIMITS._replace(min_grad_cosine=0.99) != FP8_LIMITS
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from finetune.config.schema import LoraConfig
-from finetune.models.linear import Matmul, Projection
+from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.lora import ADAPTER, add_adapters
 from finetune.models.storage import store
-from finetune.ops.kernels.matmul import emulate_if_missing
+from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from tests.support import DEVICE, tiny_model
 
 
@@ -19,10 +19,10 @@ def test_a_lora_update_far_below_one_ulp_of_the_output_still_counts(has_bias, co
     add_adapters(model, LoraConfig(rank=4), seed=0)
     layer = model.to(DEVICE).gpt_neox.layers[0].attention.query_key_value
     inputs = torch.randn(2, 4096, 64, device=DEVICE)
-    project = Projection([layer], Matmul(torch.bfloat16)).__call__
+    project = Projection([layer], MatmulConfig(torch.bfloat16)).__call__
     run = torch.compile(project, fullgraph=True) if compiled else project
     lora_A, lora_B = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
-    with torch.no_grad(), emulate_if_missing(torch.bfloat16, DEVICE):
+    with torch.no_grad(), emulate_cpu_bf16(torch.bfloat16, DEVICE):
         before = run(inputs).float()
         lora_B.normal_(std=1e-4)
         change = run(inputs).float() - before

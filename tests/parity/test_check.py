@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune.config.schema import Limits
+from finetune.config.schema import ParityLimits
 from finetune.memory.allocator import release
 from finetune.parity.check import ParitySchedule
 from tests.support import (
@@ -116,7 +116,7 @@ def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base,
     trainer.checker.reference.model.gpt_neox.embed_in.register_forward_pre_hook(cramped)
     cut = check(trainer)
     assert 0 < cut.tokens < whole.tokens
-    assert cut.faults(Limits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
+    assert cut.faults(ParityLimits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
     assert f"the last {trainer.checker.max_seqlen} tokens of each example" in caplog.text
     assert not flat_gradient(trainer.runner.model.model).any()
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune.config.schema import Limits
+from finetune.config.schema import ParityLimits
 from finetune.distributed import Group, ParallelStrategy
 from finetune.parity.metrics import ParityResult, compare_gradients
 
@@ -38,20 +38,20 @@ def test_a_dead_layer_fails_although_the_cosine_hides_it():
     theirs["layers.10.a.weight"] *= 0.01
     parity = compare({name: theirs[name] for name in NAMES[:-1]}, theirs)
     assert parity.grad_cosine > 0.9999
-    assert parity.faults(Limits()) == ["the gradient of layers.10 is off by 100%"]
+    assert parity.faults(ParityLimits()) == ["the gradient of layers.10 is off by 100%"]
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 0.0])
 def test_a_gradient_without_a_direction_fails(value):
     ours = {name: torch.full((7, 5), value) for name in NAMES}
-    assert len(compare(ours, gradients(0)).faults(Limits())) == 3
+    assert len(compare(ours, gradients(0)).faults(ParityLimits())) == 3
 
 
 def test_a_loss_that_is_not_a_number_fails():
     assert compare_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1, ALONE).faults(
-        Limits()
+        ParityLimits()
     )
 
 
 def test_nan_fails_every_limit():
-    assert len(ParityResult(*[math.nan] * 6, "layers.0", 1).faults(Limits())) == 4
+    assert len(ParityResult(*[math.nan] * 6, "layers.0", 1).faults(ParityLimits())) == 4

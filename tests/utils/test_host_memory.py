@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from finetune.utils import host_memory
-from finetune.utils.host_memory import host_bytes
+from finetune.utils.host_memory import free_host_bytes
 
 MIB = 2**20
 VERSIONS = {
@@ -35,16 +35,16 @@ def mount(monkeypatch, version, cgroup, root, groups):
 def test_the_limit_of_a_slurm_job_counts_with_all_that_its_tasks_use(monkeypatch, version):
     groups = {"slurm": (900, 200, 0), "slurm/job": (100, 90, 20), "slurm/job/task": (None, 5, 0)}
     mount(monkeypatch, version, "/slurm/job/task", "/", groups | {"slurm/other": (1, 1, 0)})
-    assert host_bytes() == 30 * MIB
+    assert free_host_bytes() == 30 * MIB
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(("cgroup", "root"), [("/", "/"), ("/docker/a", "/docker/a"), ("/a", "/b")])
 def test_the_limit_of_a_container_counts(monkeypatch, version, cgroup, root):
     mount(monkeypatch, version, cgroup, root, {"": (64, 24, 0)})
-    assert host_bytes() == 40 * MIB
+    assert free_host_bytes() == 40 * MIB
 
 
 def test_without_a_limit_the_hosts_free_memory_counts(monkeypatch):
     mount(monkeypatch, 2, "/user", "/", {"user": (None, 5, 0)})
-    assert (host_memory.cgroup_free_bytes(), host_bytes() > 100 * MIB) == (None, True)
+    assert (host_memory.cgroup_free_bytes(), free_host_bytes() > 100 * MIB) == (None, True)

@@ -15,11 +15,11 @@ from finetune.artifacts.checkpoint import tensors
 from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
 from finetune.artifacts.checkpoint.store import Checkpoint, CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import KINDS, ModelState, Tensors, pieces
-from finetune.optim.adamw import ensure_state, set_updates
+from finetune.optim.adamw import ensure_state, set_step_count
 from finetune.utils import durable
 from finetune.utils.device import GIB, all_finite
 from finetune.utils.errors import RunError, first_line
-from finetune.utils.host_memory import HostArena, host_bytes, local_world_size
+from finetune.utils.host_memory import PinnedArena, free_host_bytes, local_world_size
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ class HostSnapshot:
             if model_state.strategy.device.type == "cuda"
             else None
         )
-        self._room = MAX_OF_HOST * host_bytes() / local_world_size()
+        self._room = MAX_OF_HOST * free_host_bytes() / local_world_size()
         self._copies: dict[str, list[Tensor]] = {}
-        self._arena = HostArena(model_state.strategy.device)
+        self._arena = PinnedArena(model_state.strategy.device)
         self._copied = torch.cuda.Event(blocking=True) if self._stream else None
         # The next step only reads the weights until its update, so the copy runs beside it.
         model_state.optimizer.register_step_pre_hook(lambda *_: self._hold_update())
@@ -52,7 +52,7 @@ class HostSnapshot:
             if needed > self._room:
                 raise MemoryError(f"{self._room / GIB:.1f} GiB can be spared")
             sizes = {kind: list(map(len, pieces(part))) for kind, part in parts.items()}
-            self._copies = {kind: self._arena.carve(sizes[kind]) for kind in parts}
+            self._copies = {kind: self._arena.allocate(sizes[kind]) for kind in parts}
         except (MemoryError, OSError, RuntimeError) as error:
             self.release()
             log.warning(
@@ -105,9 +105,9 @@ def restore(checkpoint: Checkpoint, model_state: ModelState) -> None:
         for name in model_state.weights
         if checkpoint.version == 1 and name.endswith(".token_rows")
     }
-    with model_state.strategy.group.together():
+    with model_state.strategy.group.sharing_errors():
         tensors.read_parts(checkpoint.path, checkpoint.parts, model_state, fresh)
-    set_updates(model_state.optimizer, history.step - history.skipped_steps)
+    set_step_count(model_state.optimizer, history.step - history.skipped_steps)
 
 
 class CheckpointWriter:
@@ -121,7 +121,7 @@ class CheckpointWriter:
         self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
         self._keep = keep
         self._model_state = model_state
-        self._group = model_state.strategy.group.with_new_channel()
+        self._group = model_state.strategy.group.with_new_process_group()
         self._snapshot = HostSnapshot(model_state)
         self._reserve = DiskReservation(store.folder.parent, size)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -202,7 +202,7 @@ class CheckpointWriter:
     def _write(self, state: TrainState, parts: Mapping[str, Tensors]) -> None:
         group, start = self._group, time.perf_counter()
         path = self.store.path(state.history.step)
-        folder = durable.aside(path)
+        folder = durable.partial_path(path)
 
         def write(kind: str) -> tuple[str, str]:
             body = (
@@ -214,13 +214,17 @@ class CheckpointWriter:
             return file.name, digest
 
         try:
-            with group.together(), durable.writing(path):
+            with group.sharing_errors(), durable.writing(path):
                 self._reserve.release()
                 folder.mkdir(parents=True, exist_ok=True)
-            with group.together(), durable.writing(path), ThreadPoolExecutor(len(KINDS)) as pool:
+            with (
+                group.sharing_errors(),
+                durable.writing(path),
+                ThreadPoolExecutor(len(KINDS)) as pool,
+            ):
                 own = list(pool.map(write, KINDS))
             digests = dict(pair for pairs in group.all_gather(own) for pair in pairs)
-            with group.together(), durable.writing(path):
+            with group.sharing_errors(), durable.writing(path):
                 if group.is_main:
                     self.store.seal(state, group.world_size, digests)
         finally:

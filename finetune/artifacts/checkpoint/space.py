@@ -12,7 +12,7 @@ from finetune.artifacts.checkpoint.store import CheckpointStore
 from finetune.config.schema import CheckpointConfig
 from finetune.memory.allocator import MIB
 from finetune.utils.device import GIB
-from finetune.utils.durable import ASIDE, DISK_FULL
+from finetune.utils.durable import DISK_FULL, PARTIAL_SUFFIX
 from finetune.utils.errors import RunError
 
 # For what is not a tensor: a checkpoint's metrics, a model's card, the report.
@@ -44,7 +44,7 @@ def require_space(
         more_at_end = min(saves, kept - held)
         needed = max(more_at_once * each, more_at_end * each + model)
     run = store.folder.parent
-    leftovers = [*store.leftovers(), *run.glob(f"model{ASIDE}")]
+    leftovers = [*store.leftovers(), *run.glob(f"model{PARTIAL_SUFFIX}")]
     abandoned = [file for folder in leftovers for file in folder.rglob("*") if file.is_file()]
     free = shutil.disk_usage(run).free + sum(file.stat().st_size for file in abandoned)
     if needed > free:

@@ -20,7 +20,7 @@ from finetune.config.plan import ExecutionPlan
 from finetune.optim.loss_scale import LossScale
 from finetune.utils import durable
 from finetune.utils.errors import InputError
-from finetune.utils.text import to_json, to_lines
+from finetune.utils.text import to_json, to_jsonl
 
 log = logging.getLogger(__name__)
 
@@ -90,11 +90,11 @@ class CheckpointStore:
         """Return the folders that a killed process was writing or removing."""
         old = (
             path
-            for path in self.folder.glob(f"step-*{durable.OLD_ASIDE}")
+            for path in self.folder.glob(f"step-*{durable.OLD_PARTIAL_SUFFIX}")
             if step_of(path.with_suffix("")) and path.is_dir() and not path.is_symlink()
         )
         found = [path for path in old if set(path.rglob("*")) <= _own_paths(path)]
-        return [*found, *self.folder.glob(f"step-*{durable.ASIDE}")]
+        return [*found, *self.folder.glob(f"step-*{durable.PARTIAL_SUFFIX}")]
 
     def newest_whole(self) -> Checkpoint | None:
         for step in reversed(self.steps()):
@@ -107,19 +107,19 @@ class CheckpointStore:
     def clear_after(self, step: int) -> None:
         """Before going on from `step`. Later checkpoints are damaged, and are kept for the user."""
         for later in (self.path(found) for found in self.steps() if found > step):
-            later.rename(durable.unused(later.with_suffix(".damaged")))
+            later.rename(durable.unused_path(later.with_suffix(".damaged")))
         for unfinished in self.leftovers():
             shutil.rmtree(unfinished)
 
     def seal(self, state: TrainState, parts: int, digests: dict[str, str]) -> None:
         """Complete the folder that holds the tensors' files, and give it its name."""
         path = self.path(state.history.step)
-        folder = durable.aside(path)
+        folder = durable.partial_path(path)
         history = {key: value for key, value in vars(state.history).items() if key != "records"}
         values = vars(state) | {"history": history, "loss_scale": vars(state.loss_scale)}
         values["choices"] = state.choices.to_json()
         (folder / STATE).write_text(to_json(values, indent=2) + "\n")
-        (folder / METRICS).write_text(to_lines(state.history.records))
+        (folder / METRICS).write_text(to_jsonl(state.history.records))
         files = {f"{COMPANIONS}/{name}": content for name, content in self.companions.items()}
         durable.write_files(files, folder)
         digests = digests | {name: checksum(folder / name) for name in (STATE, METRICS, *files)}

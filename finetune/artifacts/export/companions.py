@@ -18,7 +18,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers import CONFIG_MAPPING, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as hf_logging
 
-from finetune.data.tokenizer import leading_ids
+from finetune.data.tokenizer import leading_special_ids
 from finetune.utils.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -198,7 +198,7 @@ def _portable_tokenizer_config(config: ConfigDict, tokenizer: PreTrainedTokenize
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if tokenizer("a")["input_ids"] == tokenizer("a", add_special_tokens=False)["input_ids"]:
         config["add_bos_token"] = False
-    elif leading_ids(tokenizer) == [tokenizer.bos_token_id]:
+    elif leading_special_ids(tokenizer) == [tokenizer.bos_token_id]:
         config["add_bos_token"] = True
         config["add_eos_token"] = tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id
     return _dump(config)

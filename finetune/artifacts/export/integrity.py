@@ -23,7 +23,7 @@ def list_files(folder: Path) -> dict[str, str | None]:
     }
 
 
-def require_whole(folder: Path, provenance: Provenance) -> None:
+def require_intact(folder: Path, provenance: Provenance) -> None:
     """Raise an InputError for a damaged model, with the command that exports its checkpoint."""
     if not (damage := find_damage(folder, provenance)):
         return

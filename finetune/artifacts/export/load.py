@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from finetune.artifacts.export.integrity import require_whole
+from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.provenance import Base, read_provenance
 from finetune.artifacts.export.save import TrainedModel
 from finetune.models.load import digest_weights, load_architecture, load_model, load_tokenizer
@@ -17,7 +17,7 @@ from finetune.utils.device import DTYPES
 from finetune.utils.errors import InputError, first_line
 
 
-def holds_result(folder: Path) -> bool:
+def holds_model(folder: Path) -> bool:
     return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
 
 
@@ -40,12 +40,12 @@ def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
 def load_named_base(
     name: str, moved_to: str | None, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
-    with finding_base(name, moved_to):
+    with rewording_base_errors(name, moved_to):
         return load_model(moved_to or name, dtype)
 
 
 @contextmanager
-def finding_base(name: str, moved_to: str | None) -> Iterator[None]:
+def rewording_base_errors(name: str, moved_to: str | None) -> Iterator[None]:
     """Reword a failure to load the base model, to point at `--base-model` and not `model.name`."""
     try:
         yield
@@ -53,7 +53,7 @@ def finding_base(name: str, moved_to: str | None) -> Iterator[None]:
         reason = str(error).removeprefix("model.name: ")
         if moved_to:
             raise InputError(f"--base-model: {reason}") from None
-        if Path(name).is_absolute() and not holds_result(Path(name)):
+        if Path(name).is_absolute() and not holds_model(Path(name)):
             reason = f"the base model is no longer in {name}."
         fix = "Pass --base-model PATH to say where the base model is now."
         raise InputError(f"{reason.splitlines()[0]}\n{fix}") from None
@@ -69,10 +69,10 @@ def named_base(folder: Path) -> str | None:
         raise InputError(f"{path} names no base model. Set base_model_name_or_path.") from None
 
 
-def load_result(folder: Path, base_model: str | None = None) -> TrainedModel:
+def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedModel:
     """Load a model or adapter on the CPU. An adapter is attached to its base model, not merged."""
     if provenance := read_provenance(folder):
-        require_whole(folder, provenance)
+        require_intact(folder, provenance)
     base = named_base(folder)
     if base is None:
         load_architecture(str(folder))

@@ -15,7 +15,7 @@ from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import dotted_values
 from finetune.data.chat.prompt import PromptFormat
 from finetune.data.io.sources import is_hub_name
-from finetune.data.load import Loaded
+from finetune.data.load import LoadedData
 from finetune.utils.errors import InputError
 from finetune.utils.files import read_text
 
@@ -91,7 +91,7 @@ class Provenance(BaseModel):
 
 
 def describe_provenance(
-    config: Config, base: Base, data: Loaded, plan: ExecutionPlan, history: History
+    config: Config, base: Base, data: LoadedData, plan: ExecutionPlan, history: History
 ) -> Provenance:
     settings = {
         key: value

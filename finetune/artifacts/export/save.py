@@ -41,7 +41,7 @@ class TrainedModel(NamedTuple):
     provenance: Provenance | None  # None if finetune did not train it
 
 
-def save_result(
+def save_trained_model(
     result: TrainedModel,
     folder: Path,
     state: Mapping[str, Tensor] | None = None,
@@ -67,7 +67,7 @@ def save_result(
         except Exception as error:
             if not rescue or not staging.exists():
                 raise
-            kept = staging.rename(durable.unused(rescue))
+            kept = staging.rename(durable.unused_path(rescue))
             raise RunError(
                 f"cannot complete {folder} ({first_line(error)}). Its weights are in {kept}."
             ) from None
@@ -75,7 +75,7 @@ def save_result(
 
 
 def dry_run_save(result: TrainedModel, state: Mapping[str, Tensor], files: Files) -> None:
-    """Do all that `save_result` does, with only the tensors in `state`, and keep nothing."""
+    """Do all that `save_trained_model` does, with only the tensors in `state`, and keep nothing."""
     assert result.provenance
     try:
         with tempfile.TemporaryDirectory(prefix="finetune-") as scratch, durable.writing(scratch):
@@ -90,7 +90,7 @@ def dry_run_save(result: TrainedModel, state: Mapping[str, Tensor], files: Files
         ) from None
 
 
-def write_labels(provenance: Provenance, folder: Path) -> None:
+def write_provenance_and_card(provenance: Provenance, folder: Path) -> None:
     """Write finetune.json and the model card. A failure to write the card is only a warning."""
     text = to_json(provenance.model_dump(mode="json"), indent=2) + "\n"
     durable.replace_text(folder / FILE, text)
@@ -100,10 +100,10 @@ def write_labels(provenance: Provenance, folder: Path) -> None:
         log.warning("the model card was not written (%s)", first_line(error))
 
 
-def copy_result(source: Path, provenance: Provenance, folder: Path) -> None:
+def copy_trained_model(source: Path, provenance: Provenance, folder: Path) -> None:
     """Copy a saved model. One of format 1 gains the base model's files, which it lacks."""
     with durable.writing(folder), durable.staging(folder) as staging:
-        unfinished = shutil.ignore_patterns(f"*{durable.ASIDE}")
+        unfinished = shutil.ignore_patterns(f"*{durable.PARTIAL_SUFFIX}")
         shutil.copytree(source, staging, ignore=unfinished, dirs_exist_ok=True)
         if provenance.version == 1:
             files = base_model_files(provenance.base.name, provenance.prompt_format == "chat")
@@ -153,7 +153,7 @@ def _write_metadata(provenance: Provenance, files: Files, folder: Path) -> Prove
     _write_companions(provenance, files, folder)
     update = {"version": FORMAT_VERSION, "files": list_files(folder)}
     provenance = provenance.model_copy(update=update)
-    write_labels(provenance, folder)
+    write_provenance_and_card(provenance, folder)
     return provenance
 
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from finetune.config.schema import Limits
+from finetune.config.schema import ParityLimits
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -37,7 +37,7 @@ class Chart(NamedTuple):
     from_zero: bool = False
 
 
-def draw_charts(runs: Mapping[str, Records], limits: Limits) -> list[tuple[str, str]]:
+def draw_charts(runs: Mapping[str, Records], limits: ParityLimits) -> list[tuple[str, str]]:
     """Return the title and SVG of each chart that has data. The keys of `runs` label the curves."""
     delta = limits.max_loss_delta
     charts = (

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from finetune.artifacts.history import History, best_step
-from finetune.data.account import describe_changes, describe_check
+from finetune.data.stats import describe_changes, describe_check
 from finetune.utils.text import printable, table
 
 MIN_RISE = 0.001  # a smaller rise in the held-out loss is rounding noise

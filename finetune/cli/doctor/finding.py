@@ -14,7 +14,7 @@ class Finding(NamedTuple):
     needed: bool = False  # a run with the default settings needs this to work
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the finding under its --json keys, where the fix is called `cure`."""
+        """Return the finding under its --json keys, where the fix is called `fix`."""
         return dict(zip(("name", "works", "detail", "cure", "needed"), self, strict=True))
 
 

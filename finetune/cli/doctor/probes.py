@@ -23,7 +23,7 @@ from finetune.utils.device import (
     dtype_of,
     gpu_fault,
     has_bf16,
-    lack_for_fp8,
+    missing_for_fp8,
     resolve_precision,
 )
 from finetune.utils.files import CACHE_VARIABLE, cache_folder
@@ -37,7 +37,7 @@ def probe_gpu(gpus: list[Gpu]) -> Finding:
     names = ", ".join(dict.fromkeys(f"{gpu.name}, {gpu.memory}" for gpu in gpus))
     listed = f"{len(gpus)} x {names}; driver {gpus[0].driver}" if gpus else "no driver answers"
     if fault := gpu_fault():
-        return Finding("GPU", False, f"{listed}; but {fault.reason}", fault.cure, needed=True)
+        return Finding("GPU", False, f"{listed}; but {fault.reason}", fault.fix, needed=True)
     if not torch.cuda.is_available():
         fix = "Install NVIDIA's driver. In Docker, pass --gpus all."
         return Finding("GPU", False, f"{listed}, so runs use the CPU", fix)
@@ -64,7 +64,7 @@ def probe_kernels() -> Iterator[Finding]:
         yield Finding("attention", False, "no kernel runs", "Fix the GPU.", needed=True)
     fix = "Run: pip install --force-reinstall --no-deps bitsandbytes"
     yield attempt("4-bit weights", partial(_check_nf4, device), fix)
-    if missing := lack_for_fp8(device):
+    if missing := missing_for_fp8(device):
         yield Finding("fp8", False, *missing)
     else:
         yield attempt("fp8", partial(_check_fp8, device), INSTALL_TORCHAO)
@@ -112,7 +112,7 @@ def _check_attention(device: torch.device) -> Iterator[Finding]:
     autotuner = Autotuner(spec, [row])
     for name, backend in BACKENDS.items():
         failure = autotuner.run(backend, timed=False).failure
-        fix = "Rent such a GPU." if backend.support.refusal(spec) else backend.cure
+        fix = "Rent such a GPU." if backend.support.refusal(spec) else backend.fix
         detail = failure or f"values and gradients are right in {precision}"
         yield Finding(f"{name} attention", not failure, detail, fix if failure else "")
 

@@ -6,7 +6,7 @@ from typing import Literal
 from transformers import PreTrainedTokenizerBase
 
 from finetune.data.chat.template import ChatTemplate
-from finetune.data.tokenizer import Piece, PieceEncoder, leading_ids
+from finetune.data.tokenizer import Piece, PieceEncoder, leading_special_ids
 from finetune.utils.errors import BadRecord, InputError
 
 PromptFormat = Literal["chat", "raw"]
@@ -43,7 +43,7 @@ def encode_prompt(
     if prompt_format == "raw":
         _require_unicode(text, option)
     ids = PieceEncoder(tokenizer).encode([Piece("", text)])[0] or []
-    if prompt_format == "raw" and ids[: len(bos_ids := leading_ids(tokenizer))] != bos_ids:
+    if prompt_format == "raw" and ids[: len(bos_ids := leading_special_ids(tokenizer))] != bos_ids:
         ids = bos_ids + ids
     if not ids:
         raise InputError(f"{option}: it is empty. Give some text.")

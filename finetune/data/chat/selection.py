@@ -15,7 +15,7 @@ from finetune.config.document import MAX_BYTES
 from finetune.config.schema import DataConfig
 from finetune.data.chat.render import Renderer, TemplateSource
 from finetune.data.io.sources import is_hub_name
-from finetune.data.tokenizer import leading_ids
+from finetune.data.tokenizer import leading_special_ids
 from finetune.utils.errors import InputError, first_line
 from finetune.utils.files import read_text
 
@@ -89,7 +89,7 @@ def _find(tokenizer: PreTrainedTokenizerBase, setting: str) -> ChosenTemplate:
 
 
 def _bundled(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
-    start = "{{- bos_token -}}\n" if leading_ids(tokenizer) and tokenizer.bos_token else ""
+    start = "{{- bos_token -}}\n" if leading_special_ids(tokenizer) and tokenizer.bos_token else ""
     return start + files("finetune.data.chat").joinpath(f"{name}.jinja").read_text(encoding="utf-8")
 
 

@@ -14,9 +14,9 @@ from finetune.data.io.cells import (
     as_text,
     optional,
     required,
-    with_numbers,
+    restore_numbers,
 )
-from finetune.data.io.layouts import normal_name
+from finetune.data.io.layouts import normalize_name
 from finetune.utils.errors import BadRecord
 
 Message = dict[str, Any]
@@ -75,7 +75,7 @@ class MessageReader:
     def _messages(self, item: dict[str, Any]) -> list[Message]:
         """Normalize one message. Tool results among its parts become messages before it."""
         alias = as_text(required(item, _ROLE_KEYS, "key"), "role")
-        if not (role := _ROLES.get(alias) or _ROLES.get(normal_name(alias))):
+        if not (role := _ROLES.get(alias) or _ROLES.get(normalize_name(alias))):
             raise BadRecord(f"unknown role {alias[:60]!r}. Use system, user, assistant or tool.")
         if len(item) == 2 and role != _CALL_ROLE and isinstance(text := _content(item), str):
             return [{"role": role, "content": text}]
@@ -132,7 +132,7 @@ class MessageReader:
     def _note_unknown_keys(self, item: dict[str, Any], role: str) -> None:
         known = (*_ROLE_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *_LOSS_FLAGS)
         for key, value in item.items():
-            is_known = normal_name(key) in known or key in _PASSTHROUGH_KEYS
+            is_known = normalize_name(key) in known or key in _PASSTHROUGH_KEYS
             if _has_value(value) and not (
                 is_known or (role == "assistant" and _is_reasoning(key, value))
             ):
@@ -151,7 +151,9 @@ def _has_value(value: Any) -> bool:
 
 
 def _is_reasoning(key: str, value: Any) -> bool:
-    return normal_name(key) in _REASONING_KEYS and _has_value(value) and not isinstance(value, bool)
+    return (
+        normalize_name(key) in _REASONING_KEYS and _has_value(value) and not isinstance(value, bool)
+    )
 
 
 def _content(item: dict[str, Any]) -> Any:
@@ -162,7 +164,7 @@ def _loss_flags(item: dict[str, Any], strict: bool) -> list[bool]:
     """Return, for each of the message's loss flags, whether it asks for training."""
     flags = []
     for key, value in item.items():
-        if (means_yes := _LOSS_FLAGS.get(normal_name(key))) is not None and _has_value(value):
+        if (means_yes := _LOSS_FLAGS.get(normalize_name(key))) is not None and _has_value(value):
             if (flag := as_flag(value)) is not None:
                 flags.append(flag == means_yes)
             elif strict:
@@ -225,10 +227,10 @@ def _read_tool_call(value: Any) -> dict[str, Any]:
     given = optional(function, ("arguments", "parameters", "args"))
     arguments = as_object(given or {}, "arguments")
     identity = {"id": as_text(call["id"], "id")} if call.get("id") else {}
-    function = {"name": name, "arguments": with_numbers(arguments)}
+    function = {"name": name, "arguments": restore_numbers(arguments)}
     return identity | {"type": "function", "function": function}
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = [with_numbers(as_object(tool, "tools")) for tool in as_list(value or [], "tools")]
+    tools = [restore_numbers(as_object(tool, "tools")) for tool in as_list(value or [], "tools")]
     return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None

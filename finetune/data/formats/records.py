@@ -22,9 +22,9 @@ from finetune.data.io.cells import (
     optional_text,
     parse_json,
     required,
-    with_numbers,
+    restore_numbers,
 )
-from finetune.data.io.layouts import Layout, Names, find_name, normal_name
+from finetune.data.io.layouts import Layout, Names, find_name, normalize_name
 from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE
 from finetune.utils.errors import BadRecord
 
@@ -121,7 +121,7 @@ def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample
     shared_size = len(instruction) + sum(len(turn["content"]) for turn in history)
     if len(instances) * shared_size > MAX_CHARACTERS:
         raise BadRecord(f"with its instruction before each instance, {TOO_LARGE}")
-    prompt_columns = set(map(normal_name, layout.prompt))
+    prompt_columns = set(map(normalize_name, layout.prompt))
     inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in prompt_columns]
     samples: list[Sample] = []
     for instance in instances:
@@ -181,7 +181,7 @@ def _variables(record: Cells) -> dict[str, Any]:
         return {}
     # Parquet gives every record all keys, with null for those that it lacked.
     values = as_object(given, layouts.VARIABLES[0]).items()
-    variables = {name: with_numbers(value) for name, value in values if value is not None}
+    variables = {name: restore_numbers(value) for name, value in values if value is not None}
     try:
         return template_variables(json.loads(json.dumps(variables, default=str)))
     except ValueError as error:
@@ -199,8 +199,8 @@ FORMATS: dict[str, Callable[[Cells, Layout, MessageReader], list[Sample]]] = {
 
 @lru_cache(maxsize=4096)
 def unused_columns(layout: Layout, columns: Columns, names: Names) -> Names:
-    used = {*layout.columns, *map(normal_name, columns.ignore or ())}
-    return tuple(name for name in names if normal_name(name) not in used)
+    used = {*layout.columns, *map(normalize_name, columns.ignore or ())}
+    return tuple(name for name in names if normalize_name(name) not in used)
 
 
 def ignores_preference_pair(record: Cells, unused: Names) -> bool:
@@ -214,10 +214,10 @@ def find_unused_text(record: Cells, unused: Names) -> list[Finding]:
     findings = []
     if ignores_preference_pair(record, unused):
         findings.append(Finding("preference_pair"))
-        unused = tuple(name for name in unused if normal_name(name) not in layouts.PAIR)
+        unused = tuple(name for name in unused if normalize_name(name) not in layouts.PAIR)
     for name in unused:
-        is_negative = normal_name(name) in _LABELS and str(record[name]).lower() in _BAD_LABELS
-        if is_negative or _contains_text(record[name], normal_name(name) in _MEANINGFUL_COLUMNS):
+        is_negative = normalize_name(name) in _LABELS and str(record[name]).lower() in _BAD_LABELS
+        if is_negative or _contains_text(record[name], normalize_name(name) in _MEANINGFUL_COLUMNS):
             findings.append(Finding("unused_column", name))
     return findings
 

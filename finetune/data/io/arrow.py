@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from finetune.data.io.cells import parse_json
 from finetune.data.io.layouts import distinct_names
-from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE, Reading, Record
+from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE, ReadContext, Record
 from finetune.utils.errors import BadRecord
 
 BATCH_ROWS = 256
@@ -18,13 +18,13 @@ BUFFER_BYTES = 2**20
 _LISTS = (pa.ListType, pa.LargeListType)
 
 
-def read_parquet(reading: Reading) -> Iterator[Record]:
+def read_parquet(reading: ReadContext) -> Iterator[Record]:
     with reading.file.open() as file:
         table = pq.ParquetFile(_seekable(file), buffer_size=BUFFER_BYTES, pre_buffer=False)
         yield from _records(table.iter_batches(BATCH_ROWS, use_threads=False))
 
 
-def read_arrow(reading: Reading) -> Iterator[Record]:
+def read_arrow(reading: ReadContext) -> Iterator[Record]:
     with reading.file.open() as file:
         is_stream = file.read(6) != b"ARROW1"
     with reading.file.open() as file:

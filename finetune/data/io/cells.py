@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.data.io.layouts import Names, find_name
 from finetune.utils.errors import BadRecord
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 MAX_NESTING = 64
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
@@ -56,7 +56,7 @@ def _require_shallow(value: Any) -> None:
     raise BadRecord(TOO_DEEP)
 
 
-def with_numbers(value: Any) -> Any:
+def restore_numbers(value: Any) -> Any:
     """Turn each `Number` into an int or float, for a chat template that writes JSON."""
     if isinstance(value, Number):
         try:
@@ -64,8 +64,8 @@ def with_numbers(value: Any) -> Any:
         except ValueError:  # Python refuses integers of more than 4,300 digits
             raise BadRecord("a number has too many digits. Put it in quotes.") from None
     if isinstance(value, dict):
-        return {name: with_numbers(item) for name, item in value.items()}
-    return list(map(with_numbers, value)) if isinstance(value, list) else value
+        return {name: restore_numbers(item) for name, item in value.items()}
+    return list(map(restore_numbers, value)) if isinstance(value, list) else value
 
 
 def optional(record: dict[str, Any], names: Names) -> Any:
@@ -76,8 +76,8 @@ def optional(record: dict[str, Any], names: Names) -> Any:
 def required(record: dict[str, Any], names: Names, what: str = "column") -> Any:
     if (name := find_name(tuple(record), names)) is None:
         raise BadRecord(
-            f"no {what} {names[0]!r}, only [{listing(map(repr, record))}]. Add it, or remove the "
-            "record."
+            f"no {what} {names[0]!r}, only [{join_names(map(repr, record))}]. Add it, or remove "
+            "the record."
         )
     return record[name]
 

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Iterator
 
-from finetune.data.io.records import NOT_TEXT, Passage, Reading, Record
+from finetune.data.io.records import NOT_TEXT, ReadContext, Record, TextChunk
 from finetune.data.io.table import header_delimiter, read_table
 from finetune.utils.files import find_undecoded
 
-PASSAGE_CHARACTERS = 2**16
+CHUNK_CHARACTERS = 2**16
 _JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
 
-def read_document(reading: Reading) -> Iterator[Record]:
+def read_document(reading: ReadContext) -> Iterator[Record]:
     if reading.detector.format == "text":
         return _passages(reading)
     with reading.text() as file:
-        head = file.read(PASSAGE_CHARACTERS)
+        head = file.read(CHUNK_CHARACTERS)
     delimiter = header_delimiter(head.partition("\n")[0], reading)
     if delimiter == "\t":  # spreadsheets save their "Unicode text" as tab-separated .txt
         reading.notes.append("it starts with a header, so it was read as a table")
@@ -31,14 +31,14 @@ def read_document(reading: Reading) -> Iterator[Record]:
     return _passages(reading)
 
 
-def _passages(reading: Reading) -> Iterator[Record]:
+def _passages(reading: ReadContext) -> Iterator[Record]:
     with reading.text() as file:
-        line, text = 1, file.read(PASSAGE_CHARACTERS)
+        line, text = 1, file.read(CHUNK_CHARACTERS)
         while True:
             if (index := find_undecoded(text)) >= 0:
                 raise reading.error(line + text.count("\n", 0, index), NOT_TEXT)
-            following = file.read(PASSAGE_CHARACTERS)
-            yield Record(1, Passage(text, last=not following), len(text))
+            following = file.read(CHUNK_CHARACTERS)
+            yield Record(1, TextChunk(text, last=not following), len(text))
             if not following:
                 return
             line, text = line + text.count("\n"), following

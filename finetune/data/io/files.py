@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from finetune.utils.errors import InputError, first_line
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class File:
 
     @property
     def kind(self) -> str:
-        return kind_of(self.name)
+        return format_suffix(self.name)
 
     @property
     def position(self) -> int:
@@ -97,13 +97,13 @@ def unreadable(name: str, error: Exception) -> InputError:
     )
 
 
-def kind_of(name: str) -> str:
+def format_suffix(name: str) -> str:
     """Return the suffix that tells a file's format: `.jsonl` for `a.JSONL.gz`."""
     path = PurePath(name.lower())
     return (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
 
 
-def file_at(path: Path, name: str | None = None) -> list[File]:
+def files_at(path: Path, name: str | None = None) -> list[File]:
     """Return the file at `path`, or its members if it is a zip archive."""
     name = name or str(path)
     try:
@@ -120,7 +120,7 @@ def file_at(path: Path, name: str | None = None) -> list[File]:
 def find_files(source: Path) -> list[File]:
     """Return the files that a file path, folder or glob names, sorted by name."""
     if source.is_file():
-        return file_at(source)
+        return files_at(source)
     # The part of the path that exists is escaped, even if it looks like a pattern.
     folder = next(path for path in (source, *source.parents) if path.is_dir())
     rest = "**" if folder == source else source.relative_to(folder)
@@ -130,10 +130,10 @@ def find_files(source: Path) -> list[File]:
     names = [name for name in names if not Path(name).is_dir()]
     if source.is_dir():
         names = _without_docs(names, str(source))
-    return [file for name in names for file in file_at(Path(name))]
+    return [file for name in names for file in files_at(Path(name))]
 
 
 def _without_docs(names: list[str], folder: str) -> list[str]:
     if docs := {name for name in names if _DOC_FILE.match(PurePath(name).name)}:
-        log.info("%s: passing over %s", folder, listing(sorted(docs)))
+        log.info("%s: passing over %s", folder, join_names(sorted(docs)))
     return [name for name in names if name not in docs]

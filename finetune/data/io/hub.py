@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from finetune.data.io.files import File, file_at
+from finetune.data.io.files import File, files_at
 from finetune.data.pins import Pins
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError, RunError, first_line
 from finetune.utils.files import cache_folder
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def saved_files(path: Path, split: str | None, key: str) -> list[File]:
         saved = saved[_choose_split(list(saved), split, str(path), key)]
     elif split:
         raise InputError(f"{key}: {path} has no splits. Unset {SPLIT_KEYS[key]}.")
-    return [file for part in saved.cache_files for file in file_at(Path(part["filename"]))]
+    return [file for part in saved.cache_files for file in files_at(Path(part["filename"]))]
 
 
 class HubSource(NamedTuple):
@@ -74,7 +74,7 @@ def hub_files(source: HubSource, revision: str | None, pins: Pins) -> list[File]
     if commit:
         pins.revisions[pin] = commit
         log.info("%s: %s at commit %s", source.key, source.name, commit)
-    return [file for name, path in paths for file in file_at(Path(path), name)]
+    return [file for name, path in paths for file in files_at(Path(path), name)]
 
 
 def _index_path(source: HubSource, commit: str) -> Path:
@@ -128,5 +128,5 @@ def _choose_split(splits: Collection[str], wanted: str | None, name: str, key: s
             return split
     raise InputError(
         f"{key}: {name} has no split {wanted or _DEFAULT_SPLITS[key][0]!r}. "
-        f"Set {SPLIT_KEYS[key]} to one of: {listing(splits)}."
+        f"Set {SPLIT_KEYS[key]} to one of: {join_names(splits)}."
     )

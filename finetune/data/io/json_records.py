@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from finetune.data.io.cells import TOO_DEEP, describe_error
-from finetune.data.io.records import MAX_CHARACTERS, NOT_TEXT, TOO_LARGE, Reading, Record
+from finetune.data.io.records import MAX_CHARACTERS, NOT_TEXT, TOO_LARGE, ReadContext, Record
 from finetune.utils.errors import BadRecord
 from finetune.utils.files import find_undecoded
 
@@ -26,7 +26,7 @@ _WRAPPER_START = re.compile(
 _WRAPPER_END = re.compile(rf"(?:,\s*{_SCALAR_FIELD}\s*)*+\}}")
 
 
-def read_json(reading: Reading) -> Iterator[Record]:
+def read_json(reading: ReadContext) -> Iterator[Record]:
     with reading.text() as file:
         head = file.read(BUFFER_CHARACTERS).lstrip()
     if not _is_json_lines(head, reading.file.kind):
@@ -60,7 +60,7 @@ def _record(line: int, text: str) -> Record:
 class _Scanner:
     """Finds where each record starts and ends, in a buffer that grows to hold a whole record."""
 
-    def __init__(self, file: TextIO, reading: Reading) -> None:
+    def __init__(self, file: TextIO, reading: ReadContext) -> None:
         self.file, self.reading = file, reading
         self.buffer, self.offset, self.line = "", 0, 1
 

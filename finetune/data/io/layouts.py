@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from finetune.config.schema import Columns
 from finetune.utils.errors import BadRecord
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 Names = tuple[str, ...]
 
@@ -28,7 +28,7 @@ PREFERENCE_PAIR = (
 
 
 @lru_cache(maxsize=4096)
-def normal_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
@@ -46,7 +46,7 @@ def distinct_names(names: list[str]) -> list[str]:
 def find_name(names: Names, wanted: Names) -> str | None:
     """Return the column that matches the earliest name in `wanted`, ignoring case and spaces."""
     for target in wanted:
-        matches = [name for name in names if normal_name(name) == normal_name(target)]
+        matches = [name for name in names if normalize_name(name) == normalize_name(target)]
         if len(matches) == 1:
             return matches[0]
         if target in matches and f"{target} " not in matches:
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
     @property
     def columns(self) -> set[str]:
         """Return the normalized names of all columns that this layout reads."""
-        used = {*map(normal_name, (*self.prompt, self.answer, self.reasoning or self.answer))}
+        used = {*map(normalize_name, (*self.prompt, self.answer, self.reasoning or self.answer))}
         if self.format in ("alpaca", "chat"):
             used |= {*SYSTEM, *TOOLS, *VARIABLES}
         if self.format == "alpaca":
@@ -77,25 +77,25 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Detector:
+class LayoutDetector:
     """Matches column names to layouts, within one source's `format` and `columns` settings."""
 
     format: str
     columns: Columns
 
     def detect(self, names: Names) -> Layout:
-        if len(fitting := self.fitting(names)) != 1:
-            raise BadRecord(self.complaint(names))
+        if len(fitting := self.matching_layouts(names)) != 1:
+            raise BadRecord(self.explain_mismatch(names))
         return fitting[0]
 
     @lru_cache(maxsize=4096)  # noqa: B019 (a detector is small, and there is one per source)
-    def fitting(self, names: Names) -> list[Layout]:
+    def matching_layouts(self, names: Names) -> list[Layout]:
         """Return every layout whose columns are all among `names`."""
-        present = set(map(normal_name, names))
+        present = set(map(normalize_name, names))
         layouts = [
             layout
             for layout in self._candidates()
-            if present.issuperset(map(normal_name, (*layout.prompt, layout.answer)))
+            if present.issuperset(map(normalize_name, (*layout.prompt, layout.answer)))
         ]
         if any(layout[:2] == ("alpaca", ("instruction",)) for layout in layouts):
             layouts = [layout for layout in layouts if layout.prompt != ("input",)]
@@ -103,17 +103,17 @@ class Detector:
             return [layout for layout in layouts if not layout.prompt] or layouts
         return layouts
 
-    def complaint(self, names: Names) -> str:
+    def explain_mismatch(self, names: Names) -> str:
         """Explain why `names` match no layout or several, and which key to set."""
-        start = f"the columns are [{listing(map(repr, names), 30)}]"
-        if fitting := self.fitting(names):
+        start = f"the columns are [{join_names(map(repr, names), 30)}]"
+        if fitting := self.matching_layouts(names):
             formats = [layout.format for layout in fitting]
             key = "data.format"
             if len(set(formats)) < len(formats):
                 key = "data.columns.prompt and data.columns.completion"
                 key = key if fitting[-1].prompt else "data.columns.messages"
             return f"{start}, which could be read as {' or '.join(map(str, fitting))}. Set {key}."
-        if not self._named and set(PAIR) <= set(map(normal_name, names)):
+        if not self._named and set(PAIR) <= set(map(normalize_name, names)):
             return f"{start}, which hold {PREFERENCE_PAIR}"
         kind = "layout" if self.format == "auto" else f"{self.format} layout"
         named = ", ".join(f"data.columns.{key}={value!r}" for key, value in self._named.items())

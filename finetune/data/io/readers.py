@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from finetune.data.io.arrow import read_arrow, read_parquet
 from finetune.data.io.document import read_document
 from finetune.data.io.json_records import read_json
-from finetune.data.io.records import Reading, Record
+from finetune.data.io.records import ReadContext, Record
 from finetune.data.io.table import read_table
 
-READERS: dict[str, Callable[[Reading], Iterator[Record]]] = {
+READERS: dict[str, Callable[[ReadContext], Iterator[Record]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,

@@ -1,4 +1,4 @@
-"""The types that every reader shares: it takes a `Reading` and yields each `Record`."""
+"""The types that every reader shares: it takes a `ReadContext` and yields each `Record`."""
 
 import io
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from finetune.data.io.files import File
-from finetune.data.io.layouts import Detector
+from finetune.data.io.layouts import LayoutDetector
 from finetune.utils.errors import BadRecord, InputError
 from finetune.utils.files import find_encoding
 
@@ -23,7 +23,7 @@ NOT_TEXT = (
 )
 
 
-class Passage(NamedTuple):
+class TextChunk(NamedTuple):
     """A chunk of a text file. The next chunk starts exactly where this one ends."""
 
     text: str
@@ -32,16 +32,16 @@ class Passage(NamedTuple):
 
 class Record(NamedTuple):
     line: int  # the record's first line, or its row number in Parquet and Arrow
-    content: dict[str, Any] | str | Passage | BadRecord  # a string is JSON, for a worker to parse
+    content: dict[str, Any] | str | TextChunk | BadRecord  # a string is JSON, for a worker to parse
     size: int = 0  # approximate, in characters
 
 
 @dataclass
-class Reading:
+class ReadContext:
     """A file that is being read, with its source's settings."""
 
     file: File
-    detector: Detector
+    detector: LayoutDetector
     named_encoding: str | None = None
     notes: list[str] = field(default_factory=list)  # warnings about guesses made on the way
 

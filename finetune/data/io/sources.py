@@ -8,11 +8,11 @@ from pathlib import Path
 
 from finetune.config.schema import DataConfig, Source
 from finetune.data.io import hub
-from finetune.data.io.files import File, find_files, kind_of
+from finetune.data.io.files import File, find_files, format_suffix
 from finetune.data.io.readers import READERS
 from finetune.data.pins import Pins
 from finetune.utils.errors import InputError, first_line
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def is_hub_name(path: str) -> bool:
     """Return True for OWNER/NAME, unless it looks like a mistyped local path."""
     return (
         bool(_HUB_NAME.fullmatch(path))
-        and kind_of(path) not in (*READERS, ".zip")
+        and format_suffix(path) not in (*READERS, ".zip")
         and not os.path.lexists(path.partition("/")[0])
     )
 
@@ -80,7 +80,7 @@ def _warn_of_held_out_files(files: list[File]) -> None:
     if suspects and any("train" in name for name in names):
         log.warning(
             "data.train takes in %s. If that is held-out data, name the training files with a glob",
-            listing(suspects, 3),
+            join_names(suspects, 3),
         )
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from finetune.data.io.layouts import distinct_names, normal_name
-from finetune.data.io.records import MAX_CHARACTERS, NOT_TEXT, TOO_LARGE, Reading, Record
+from finetune.data.io.layouts import distinct_names, normalize_name
+from finetune.data.io.records import MAX_CHARACTERS, NOT_TEXT, TOO_LARGE, ReadContext, Record
 from finetune.utils.errors import BadRecord
 from finetune.utils.files import find_undecoded
 
@@ -26,7 +26,7 @@ class Header(NamedTuple):
     dialect: dict[str, Any]
 
 
-def read_table(reading: Reading) -> Iterator[Record]:
+def read_table(reading: ReadContext) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     head = list(islice(_lines(reading), MAX_TITLE_LINES + SAMPLE_LINES))
     if not "".join(head).strip():
@@ -40,16 +40,16 @@ def read_table(reading: Reading) -> Iterator[Record]:
     yield from _records(reading, header)
 
 
-def header_delimiter(line: str, reading: Reading) -> str | None:
+def header_delimiter(line: str, reading: ReadContext) -> str | None:
     """Return the delimiter if `line` names a prompt column and an answer column."""
     for delimiter in DELIMITERS:
-        layouts = reading.detector.fitting(tuple(_split(line, delimiter)))
+        layouts = reading.detector.matching_layouts(tuple(_split(line, delimiter)))
         if any(layout.prompt for layout in layouts):
             return delimiter
     return None
 
 
-def _lines(reading: Reading) -> Iterator[str]:
+def _lines(reading: ReadContext) -> Iterator[str]:
     for number, line in reading.lines():
         if line is None:
             raise reading.error(number, TOO_LARGE)
@@ -64,7 +64,7 @@ def _count_nonblank(cells: Iterable[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _find_header(head: list[str], reading: Reading) -> Header:
+def _find_header(head: list[str], reading: ReadContext) -> Header:
     """Find the row and delimiter that match a layout, preferring several columns, then the top."""
     matches = []
     for index, line in enumerate(head[:MAX_TITLE_LINES]):
@@ -72,7 +72,7 @@ def _find_header(head: list[str], reading: Reading) -> Header:
             names = _split(line, delimiter)
             # Below a row of several cells, a lone name such as "text" may be a data cell.
             widths = [_count_nonblank(_split(title, delimiter)) for title in head[:index]]
-            layouts = reading.detector.fitting(tuple(names))
+            layouts = reading.detector.matching_layouts(tuple(names))
             if layouts and (
                 max(widths, default=0) <= 1 or any(layout.prompt for layout in layouts)
             ):
@@ -89,7 +89,7 @@ def _find_header(head: list[str], reading: Reading) -> Header:
     return Header(index + 1, _split(head[index], delimiter), dialect)
 
 
-def _is_spaced(lines: list[str], delimiter: str, reading: Reading) -> bool:
+def _is_spaced(lines: list[str], delimiter: str, reading: ReadContext) -> bool:
     """Return True if a space follows every delimiter, in the header and the sampled rows."""
     if f"{delimiter} " not in lines[0]:
         return False
@@ -106,7 +106,7 @@ def _is_spaced(lines: list[str], delimiter: str, reading: Reading) -> bool:
     return False
 
 
-def _no_header(head: list[str], reading: Reading) -> Exception:
+def _no_header(head: list[str], reading: ReadContext) -> Exception:
     for number, line in enumerate(head[:MAX_TITLE_LINES], 1):
         if find_undecoded(line) >= 0:
             return reading.error(number, NOT_TEXT)
@@ -119,20 +119,20 @@ def _no_header(head: list[str], reading: Reading) -> Exception:
         (row for row in rows if _count_nonblank(row[1]) > 1), rows[0] if rows else (1, [])
     )
     return reading.error(
-        number, f"{reading.detector.complaint(tuple(names))} A table needs a header row."
+        number, f"{reading.detector.explain_mismatch(tuple(names))} A table needs a header row."
     )
 
 
-def _parses_cleanly(reading: Reading, header: Header) -> bool:
+def _parses_cleanly(reading: ReadContext, header: Header) -> bool:
     return not any(isinstance(record.content, BadRecord) for record in _records(reading, header))
 
 
-def _records(reading: Reading, header: Header) -> Iterator[Record]:
+def _records(reading: ReadContext, header: Header) -> Iterator[Record]:
     names = [name.strip() for name in header.names]
     while not names[-1]:
         names.pop()
     keys = distinct_names(names)
-    normal_names, header_size = list(map(normal_name, names)), len("".join(names))
+    normal_names, header_size = list(map(normalize_name, names)), len("".join(names))
     rows = csv.reader(islice(_lines(reading), header.line, None), strict=True, **header.dialect)
     while True:
         line = header.line + rows.line_num + 1
@@ -152,7 +152,7 @@ def _records(reading: Reading, header: Header) -> Iterator[Record]:
             yield Record(line, BadRecord(NOT_TEXT))
         elif len(cells) < len(keys) or _count_nonblank(cells[len(keys) :]):
             yield Record(line, _bad_width(len(cells), len(keys), header))
-        elif may_be_header and list(map(normal_name, cells)) == normal_names:
+        elif may_be_header and list(map(normalize_name, cells)) == normal_names:
             reading.notes.append(f"line {line} repeats the header, and was passed over")
         else:
             yield Record(line, dict(zip(keys, cells, strict=False)), len(text))

@@ -17,7 +17,7 @@ MAX_ORIGINS = 5  # records named, by file and line, for each kind of change
 
 
 @dataclass
-class Tally:
+class RecordCounts:
     """Counts of what became of a source's records. The fields' names are JSON keys."""
 
     records: int = 0
@@ -34,8 +34,8 @@ class Tally:
 @dataclass
 class Fitted:
     places: NDArray[np.void]  # [examples] of dtype PLACES
-    tally: Tally
-    first: dict[str, list[str]] = field(default_factory=dict)  # FILE:LINE, by field of Tally
+    tally: RecordCounts
+    first: dict[str, list[str]] = field(default_factory=dict)  # FILE:LINE, by field of RecordCounts
 
 
 def fit(
@@ -60,7 +60,7 @@ def fit(
     cut = adjusted & ~split
     # How many examples each sequence gives. A single token has no target, and so gives none.
     pieces = np.where(split, -(-lengths // max_length), (lengths > 1) & (cut | ~overlong))
-    tally = Tally(**source.metadata["counts"])
+    tally = RecordCounts(**source.metadata["counts"])
     cuts = []
     for index in np.flatnonzero(cut).tolist():
         signed = source.tokens[starts[index] : starts[index] + lengths[index]]

@@ -31,11 +31,11 @@ from finetune.data.check import MAX_RECORDS, Specimen, choose_specimens
 from finetune.data.examples import from_signed
 from finetune.data.findings import Finding, Findings
 from finetune.data.io.files import File, unreadable
-from finetune.data.io.layouts import Detector
+from finetune.data.io.layouts import LayoutDetector
 from finetune.data.tokenize.chunks import ChunkReader
 from finetune.data.tokenize.encode import SEQUENCES, ChunkEncoder, Kind
 from finetune.data.tokenize.workers import map_in_order
-from finetune.data.tokenizer import leading_ids
+from finetune.data.tokenizer import leading_special_ids
 from finetune.utils import files as file_utils
 from finetune.utils.console import byte_bar
 from finetune.utils.durable import DISK_FULL
@@ -93,7 +93,7 @@ class TokenCache:
         rules = [self.encoder_class.__name__, _source_code()]
         self._key = _digest([_describe_tokenizer(tokenizer), template, settings, rules])
 
-    def load(self, files: Sequence[File], detector: Detector) -> tuple[TokenizedSource, bool]:
+    def load(self, files: Sequence[File], detector: LayoutDetector) -> tuple[TokenizedSource, bool]:
         """Return a source's tokens, building them if need be, and whether they were cached."""
         stamps, hashes = _file_stamps(files), _file_hashes(files)
         contents = [(hashes[file.path], file.member, file.kind) for file in files]
@@ -115,7 +115,7 @@ class TokenCache:
             raise RunError(f"{path}: it does not read back as it was written. Check the disk.")
         return cached, False
 
-    def _build(self, files: Sequence[File], detector: Detector, writer: CacheWriter) -> None:
+    def _build(self, files: Sequence[File], detector: LayoutDetector, writer: CacheWriter) -> None:
         encoder = self.encoder_class(self.tokenizer, self.template, detector, self.config)
         chunks = ChunkReader(files, detector, self.config, encoder.piece_encoder)
         counts: Counter[str] = Counter()
@@ -236,7 +236,9 @@ def _digest(value: Any) -> str:
 
 
 def _describe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
-    bos_ids = leading_ids(tokenizer)  # first, as it resets the backend's padding and truncation
+    bos_ids = leading_special_ids(
+        tokenizer
+    )  # first, as it resets the backend's padding and truncation
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [tokenizer.get_vocab(), tokenizer.init_kwargs]
     specials = [tokenizer.special_tokens_map, tokenizer.split_special_tokens]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from finetune.config.schema import DataConfig
 from finetune.data.formats.records import columns_of
 from finetune.data.io.files import File
-from finetune.data.io.layouts import Detector, Layout
+from finetune.data.io.layouts import Layout, LayoutDetector
 from finetune.data.io.readers import READERS
-from finetune.data.io.records import Passage, Reading, Record
+from finetune.data.io.records import ReadContext, Record, TextChunk
 from finetune.data.tokenizer import PieceEncoder
 from finetune.utils.errors import BadRecord, InputError
 
@@ -48,7 +48,11 @@ class ChunkReader:
     """Yields a source's chunks, once. Afterwards `layouts` and `notes` say how it was read."""
 
     def __init__(
-        self, files: Sequence[File], detector: Detector, config: DataConfig, encoder: PieceEncoder
+        self,
+        files: Sequence[File],
+        detector: LayoutDetector,
+        config: DataConfig,
+        encoder: PieceEncoder,
     ) -> None:
         self.files, self.detector, self.config, self.encoder = files, detector, config, encoder
         self.layouts: dict[Layout, None] = {}
@@ -75,7 +79,7 @@ class ChunkReader:
         yield chunk
 
     def _items(self, index: int, file: File) -> Iterator[tuple[Item, int]]:
-        reading = Reading(file, self.detector, self.config.encoding)
+        reading = ReadContext(file, self.detector, self.config.encoding)
         records = READERS[file.kind](reading)
         layout, seen = self._find_layout(records, reading)
         if layout:
@@ -84,7 +88,7 @@ class ChunkReader:
             reading.notes.append("it holds no records")
         context, rest = "", ""
         for line, content, size in chain(seen, records):
-            if not isinstance(content, Passage):
+            if not isinstance(content, TextChunk):
                 yield Item(index, line, layout or DOCUMENT, content), size
                 continue
             text = rest + content.text
@@ -94,21 +98,21 @@ class ChunkReader:
         self.notes += [(index, note) for note in reading.notes[: MAX_NOTES - len(self.notes)]]
 
     def _find_layout(
-        self, records: Iterator[Record], reading: Reading
+        self, records: Iterator[Record], reading: ReadContext
     ) -> tuple[Layout | None, list[Record]]:
         """Detect a file's layout from its first valid record. Return the records read, too."""
         seen, first_error = [], None
         attempts = 1 if self.config.on_error == "stop" else MAX_LAYOUT_ATTEMPTS
         for record in islice(records, attempts):
             seen.append(record)
-            if isinstance(record.content, Passage):
+            if isinstance(record.content, TextChunk):
                 return DOCUMENT, seen
             try:
                 if isinstance(record.content, BadRecord):
                     raise record.content
                 names = tuple(columns_of(record.content))
-                if len(self.detector.fitting(names)) > 1:
-                    raise reading.error(record.line, self.detector.complaint(names))
+                if len(self.detector.matching_layouts(names)) > 1:
+                    raise reading.error(record.line, self.detector.explain_mismatch(names))
                 layout = self.detector.detect(names)
             except BadRecord as fault:
                 first_error = first_error or reading.error(record.line, str(fault))

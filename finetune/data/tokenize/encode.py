@@ -21,7 +21,7 @@ from finetune.data.formats import records
 from finetune.data.formats.messages import REASONING, MessageReader
 from finetune.data.formats.records import FORMATS, Cells, Chat, Completion, Sample, columns_of
 from finetune.data.io import layouts
-from finetune.data.io.layouts import Detector
+from finetune.data.io.layouts import LayoutDetector
 from finetune.data.tokenize.chunks import Chunk, DocumentPart, Item
 from finetune.data.tokenizer import BREAK, Piece, PieceEncoder, TextCodec, require_unicode
 from finetune.utils.errors import BadRecord, InputError
@@ -80,7 +80,7 @@ class ChunkEncoder:
         self,
         tokenizer: PreTrainedTokenizerBase,
         template: ChatTemplate,
-        detector: Detector,
+        detector: LayoutDetector,
         config: DataConfig,
     ) -> None:
         self.piece_encoder, self.codec = PieceEncoder(tokenizer), TextCodec(tokenizer)
@@ -137,7 +137,7 @@ class ChunkEncoder:
             pieces = [Piece(content.context, content.text)]
             return [Draft(item, kind, Completion(None, content.text), [pieces], last=content.last)]
         record = columns_of(content)
-        fitting = self.detector.fitting(tuple(record))
+        fitting = self.detector.matching_layouts(tuple(record))
         if fitting and item.layout not in fitting:
             raise BadRecord(
                 f"this record is laid out as {fitting[0]}, but the file's first as {item.layout}. "

@@ -20,7 +20,7 @@ from finetune.models.lora.token_rows import TrainedToken
 from finetune.models.storage import TRAINED_IN_FULL, block_linears
 from finetune.models.vocabulary import add_tokens, resize_vocabulary
 from finetune.utils.errors import InputError
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -37,16 +37,16 @@ def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
     for name in config.targets or ():
         if not any(matches(path, name) for path in layers):
             raise InputError(
-                f"lora.targets: the blocks have no linear layer named {listing([name])}. "
-                f"Choose from {listing(names)}."
+                f"lora.targets: the blocks have no linear layer named {join_names([name])}. "
+                f"Choose from {join_names(names)}."
             ).shared()
     in_full = weights_of(also_trained(model, config).values())
     frozen = {path: layer for path, layer in layers.items() if layer.weight not in in_full}
     for name in config.targets or ():
         if not any(matches(path, name) for path in frozen):
             raise InputError(
-                f"lora.also_train: it trains {listing([name])} in full, which lora.targets gives "
-                "an adapter. Name it in only one of them."
+                f"lora.also_train: it trains {join_names([name])} in full, which lora.targets "
+                "gives an adapter. Name it in only one of them."
             ).shared()
     if layers and not frozen:
         raise InputError(

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from finetune.config.schema import LoraConfig
 from finetune.models.storage import TRAINED_IN_FULL
 from finetune.utils.errors import InputError
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -47,8 +47,8 @@ def also_trained(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Mod
             owners = (p for p, m in callable_modules.items() if list(m.parameters(recurse=False)))
             names = list(dict.fromkeys(path.rpartition(".")[2] for path in owners))
             raise InputError(
-                f"lora.also_train: the model has no layer with weights named {listing([name])}. "
-                f"Choose from {listing(names, len(names))}."
+                f"lora.also_train: the model has no layer with weights named {join_names([name])}. "
+                f"Choose from {join_names(names, len(names))}."
             ).shared()
         named |= matched
     weights = weights_of(named.values())

@@ -45,7 +45,7 @@ def saved_names(model: PreTrainedModel) -> dict[str, str]:
         elif attribute == token_rows.PARAMETER:
             if not (peft_ties_rows(model) and module is model.get_output_embeddings()):
                 names[name] = f"{path}.token_adapter.trainable_tokens_delta"
-        elif attribute == "bias" and token_rows.rows_of(module):
+        elif attribute == "bias" and token_rows.token_rows_of(module):
             # The lm_head's bias is frozen, but has entries for new tokens that the base lacks.
             names[name] = f"{path}.token_adapter.base_layer.bias"
     return {name: f"base_model.model.{saved}" for name, saved in names.items()}

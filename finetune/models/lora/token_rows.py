@@ -104,7 +104,7 @@ def relative_distances(
 
 
 @torch.no_grad()
-def require_plain(layers: dict[str, Any]) -> None:
+def require_trainable_rows(layers: dict[str, Any]) -> None:
     """Refuse a layer that does more with its rows than PEFT would: look up, scale or multiply."""
     for path, layer in layers.items():
         if isinstance(layer, nn.Embedding):
@@ -128,13 +128,13 @@ def add_rows(layer: Any, ids: list[int], values: nn.Parameter) -> None:
     layer.token_rows_hook = layer.register_forward_hook(hook)
 
 
-def rows_of(layer: Any) -> TokenRows | None:
+def token_rows_of(layer: Any) -> TokenRows | None:
     return TokenRows(layer.token_ids, layer.token_rows) if hasattr(layer, PARAMETER) else None
 
 
 def merge_rows(layer: Any) -> None:
     """Write the layer's trained rows, if it has any, into its weight, and remove the hook."""
-    if rows := rows_of(layer):
+    if rows := token_rows_of(layer):
         layer.weight.data[rows.ids] = rows.values.data.to(layer.weight.dtype)
         layer.token_rows_hook.remove()
         del layer.token_rows, layer.token_ids, layer.token_rows_hook

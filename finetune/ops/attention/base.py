@@ -69,7 +69,7 @@ class AttentionBackend(ABC):
 
     support: ClassVar[BackendSupport]
     # The advice that `finetune doctor` gives if the backend fails on hardware that it supports.
-    cure: ClassVar[str] = "Install the build of torch that fits the driver."
+    fix: ClassVar[str] = "Install the build of torch that fits the driver."
 
     def __init__(self, spec: AttentionSpec) -> None:
         """Load the backend's dependencies. Raising here rules it out, with the error as reason."""

@@ -118,7 +118,7 @@ class FlashAttention(AttentionBackend):
 class FlexAttention(AttentionBackend):
     # FlexAttention has no backward pass on a CPU.
     support = BackendSupport((8, 0), head_dims=range(16, 257), dropout=False)
-    cure = "It needs the compiler, and a GPU with enough shared memory."
+    fix = "It needs the compiler, and a GPU with enough shared memory."
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec)

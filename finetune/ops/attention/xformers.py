@@ -27,7 +27,7 @@ INSTALL = "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12"
 
 class XformersAttention(AttentionBackend):
     support = BackendSupport((6, 0), head_dims=range(8, 257, 8), dropout=False)
-    cure = f"Run: {INSTALL}"
+    fix = f"Run: {INSTALL}"
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec)

@@ -2,7 +2,7 @@
 
 Only one chunk's logits exist at once, and only for tokens that are trained. In training, a chunk's
 gradients are computed right after its logits, so nothing is kept or computed twice. The tensors'
-shapes are given in `HeadLoss.__call__`.
+shapes are given in `LMHeadLoss.__call__`.
 """
 
 import math
@@ -129,7 +129,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
         rows: TokenRows | None,
         targets: Tensor,
         scored: Tensor,
-        settings: "HeadLoss",
+        settings: "LMHeadLoss",
     ) -> Tensor:
         """Compute the loss and gradients. `row_values` is `rows.values`, exposed to autograd."""
         lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings.dtype)
@@ -168,7 +168,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class HeadLoss:
+class LMHeadLoss:
     """The lm_head and the cross-entropy loss as one operation."""
 
     dtype: torch.dtype  # the matmuls run in this dtype

@@ -97,7 +97,7 @@ class WidenedMatmuls(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def emulate_if_missing(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
+def emulate_cpu_bf16(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
     """Emulate bf16 on a CPU without it. Wrap both forward and backward, and no compiled code."""
     missing = dtype == torch.bfloat16 and device.type == "cpu" and not _cpu_has_bf16()
     return WidenedMatmuls() if missing else nullcontext()

@@ -51,7 +51,7 @@ def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
 
 
 def test_a_host_without_room_for_a_copy_saves_all_the_same(cli, stopped, monkeypatch):
-    monkeypatch.setattr(saver, "host_bytes", lambda: 1000)
+    monkeypatch.setattr(saver, "free_host_bytes", lambda: 1000)
     assert "training will wait for each save" in stopped(3, *KEYS)
     shutil.rmtree("run/checkpoints/step-3")
     assert_as_unbroken(cli, *KEYS)

@@ -87,7 +87,7 @@ def test_all_is_synced_before_it_is_named_and_named_before_the_old_goes(cli, mon
     monkeypatch.setattr(durable, "sync", synced.add)
 
     def checked_replace(path, target):
-        if path.name.endswith(durable.ASIDE) and "run" in path.parts:
+        if path.name.endswith(durable.PARTIAL_SUFFIX) and "run" in path.parts:
             assert {path, *path.rglob("*")} <= synced
             synced.clear()
             named.append(target.name)

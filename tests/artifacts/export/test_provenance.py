@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from finetune.artifacts.export.provenance import read_provenance
-from finetune.artifacts.export.save import write_labels
+from finetune.artifacts.export.save import write_provenance_and_card
 from finetune.artifacts.history import History
 from tests.support import save_model, tiny_model
 
@@ -28,7 +28,7 @@ def test_a_stored_finetune_json_of_each_format_loads_every_field(version):
 def test_a_finetune_json_with_very_many_evaluations_loads():
     shutil.copy(stored(2), "finetune.json")
     history = History([{"step": step, "eval/loss": 1 / (step + 3)} for step in range(50_000)])
-    write_labels(read_provenance(Path()).at(history), Path())
+    write_provenance_and_card(read_provenance(Path()).at(history), Path())
     assert Path("finetune.json").stat().st_size > 2**20
     assert read_provenance(Path()).eval_loss == history.eval_losses()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from finetune.artifacts.report.charts import draw_charts
-from finetune.config.schema import Limits
+from finetune.config.schema import ParityLimits
 from finetune.ops.attention import BACKENDS
 from tests.support import read_page
 
@@ -47,7 +47,7 @@ def test_memory_is_drawn_as_allocated_against_reserved():
         {"step": step, "memory/allocated_gib": 40.0, "memory/reserved_gib": 50.0}
         for step in (1, 2, 3)
     ]
-    [(title, svg)] = draw_charts({"": records}, Limits())
+    [(title, svg)] = draw_charts({"": records}, ParityLimits())
     assert "memory" in title and "allocated" in svg and "reserved" in svg
     lines = re.findall(r'<path d="M \S+ (\S+) \nL [^"]*\nL [^"]*" clip-path[^>]*#0072b2', svg)
     allocated, reserved = map(float, lines)

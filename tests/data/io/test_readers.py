@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 from finetune.config.schema import Columns
 from finetune.data.formats.records import columns_of
 from finetune.data.io import json_records
-from finetune.data.io.files import file_at
-from finetune.data.io.layouts import Detector
+from finetune.data.io.files import files_at
+from finetune.data.io.layouts import LayoutDetector
 from finetune.data.io.readers import READERS
-from finetune.data.io.records import MAX_CHARACTERS, Reading
+from finetune.data.io.records import MAX_CHARACTERS, ReadContext
 from finetune.utils.errors import InputError
 from tests.data.support import load, show, write
 
@@ -47,8 +47,8 @@ def zipped(**members):
 
 
 def read(name, content):
-    [file] = file_at(Path(write(name, content)))
-    records = READERS[file.kind](Reading(file, Detector("auto", Columns())))
+    [file] = files_at(Path(write(name, content)))
+    records = READERS[file.kind](ReadContext(file, LayoutDetector("auto", Columns())))
     return [(record.line, columns_of(record.content)) for record in records]
 
 

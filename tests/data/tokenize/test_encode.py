@@ -35,7 +35,7 @@ PARTS = st.sampled_from(
 def test_a_text_that_is_tokenized_in_parts_has_the_tokens_of_the_whole(any_tokenizer, parts, size):
     text = "".join(parts) + "end"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(document, "PASSAGE_CHARACTERS", size)
+        patch.setattr(document, "CHUNK_CHARACTERS", size)
         patch.setattr("finetune.data.tokenizer.MAX_PART_CHARACTERS", size)
         [from_file] = load(any_tokenizer, write("d.txt", text), max_length=9999).train
         [(from_record, _)], _ = encode(any_tokenizer, {"text": text}, max_length=9999)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from finetune.artifacts.checkpoint.tensors import state_bytes
-from finetune.artifacts.export.load import load_result
+from finetune.artifacts.export.load import load_trained_model
 from finetune.models.storage import quantize
 from finetune.optim.adamw import ensure_state
 from finetune.training.inputs import load_inputs
@@ -110,7 +110,7 @@ def test_qlora_leaves_the_trained_layers_unquantized_also_for_generate(cli, base
     assert status == 0, err
     summary = json.loads(out)
     assert summary["parity"]["worst_grad_cosine"] > 0.99999
-    model = load_result(Path("run/model")).model
+    model = load_trained_model(Path("run/model")).model
     quantize(model, DEVICE, keep_originals=False)
     attention = model.model.layers[0].self_attn
     assert attention.k_proj.weight.dtype == torch.float32

@@ -17,7 +17,7 @@ from finetune.models.lora.token_rows import (
     MAX_HEAD_DISTANCE,
     MAX_INPUT_DISTANCE,
     relative_distances,
-    require_plain,
+    require_trainable_rows,
 )
 from finetune.models.vocabulary import add_tokens
 from finetune.training.inputs import load_inputs
@@ -254,4 +254,4 @@ def test_an_embedding_that_peft_would_run_wrongly_is_refused():
             return torch.nn.functional.normalize(super().forward(ids), dim=-1)
 
     with pytest.raises(InputError, match=r"Add model\.embed to lora\.also_train"):
-        require_plain({"model.embed": Normed(16, 64)})
+        require_trainable_rows({"model.embed": Normed(16, 64)})

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.ops.kernels import cross_entropy
-from finetune.ops.kernels.cross_entropy import HeadLoss, TokenRows, logits_loss
+from finetune.ops.kernels.cross_entropy import LMHeadLoss, TokenRows, logits_loss
 from tests.support import DEVICE, relative_error
 
 TOKENS, HIDDEN_SIZE, VOCAB_SIZE = 1001, 16, 304
@@ -34,7 +34,7 @@ def reference(hidden, weight, bias, targets):
 def chunked(dtype, in_place=False):
     def loss(hidden, weight, bias, targets):
         scored = (targets != -100).argsort(descending=True, stable=True)[:700]  # 667 are trained
-        return HeadLoss(dtype, in_place)(hidden, weight, bias, targets, scored)
+        return LMHeadLoss(dtype, in_place)(hidden, weight, bias, targets, scored)
 
     return loss
 
@@ -76,11 +76,11 @@ def test_trained_rows_take_the_place_of_the_frozen_ones(dtype, tolerance, has_bi
     merged = weight.index_copy(0, *rows)
     actual, expected = (
         (value, *torch.autograd.grad(value * 0.3, (hidden, rows.values)))
-        for value in (HeadLoss(dtype)(*arguments).loss, reference(hidden, merged, bias, targets))
+        for value in (LMHeadLoss(dtype)(*arguments).loss, reference(hidden, merged, bias, targets))
     )
     assert max(map(relative_error, actual, expected)) < tolerance
     with torch.no_grad():
-        assert relative_error(HeadLoss(dtype)(*arguments).loss, expected[0]) < tolerance
+        assert relative_error(LMHeadLoss(dtype)(*arguments).loss, expected[0]) < tolerance
     assert torch.equal(weight, frozen)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from finetune.ops.kernels import matmul
-from finetune.ops.kernels.matmul import WidenedMatmuls, emulate_if_missing
+from finetune.ops.kernels.matmul import WidenedMatmuls, emulate_cpu_bf16
 
 
 def linear_and_gradients(dtype):
@@ -40,4 +40,4 @@ def test_other_dtypes_are_left_alone():
 )
 def test_only_missing_bf16_is_emulated(monkeypatch, has_bf16, dtype, device, emulated):
     monkeypatch.setattr(matmul, "_cpu_has_bf16", lambda: has_bf16)
-    assert isinstance(emulate_if_missing(dtype, torch.device(device)), WidenedMatmuls) == emulated
+    assert isinstance(emulate_cpu_bf16(dtype, torch.device(device)), WidenedMatmuls) == emulated

@@ -13,7 +13,7 @@ from finetune.data.io.files import File
 from finetune.data.packing.fit import Fitted
 from finetune.data.tokenize.cache import TokenizedSource
 from finetune.utils.errors import InputError
-from finetune.utils.text import listing
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,9 @@ def describe_changes(stats: SourceStats, origins: bool = True) -> list[str]:
         if count := stats.get(name):
             first = stats["first"].get(name, [])[:3] if origins and name not in _LOSSLESS else []
             more = ", ..." if count > len(first) else ""
-            changes.append(f"{count:,} {label}" + (f" ({listing(first)}{more})" if first else ""))
+            changes.append(
+                f"{count:,} {label}" + (f" ({join_names(first)}{more})" if first else "")
+            )
     return changes
 
 
@@ -120,7 +122,7 @@ def log_stats(stats: SourceStats) -> None:
         fix = "Mend the records." if stats["skipped_broken"] else fix
         raise InputError(f"{name}: {outcome}; {', '.join(changes)}. {fix}")
     reused = ", from the token cache" if stats["cached"] else ""
-    log.info("%s: %s, read as %s%s", name, outcome, listing(stats["layouts"]), reused)
+    log.info("%s: %s, read as %s%s", name, outcome, join_names(stats["layouts"]), reused)
     if changes:
         lost = any(stats[change] for change in CHANGE_LABELS if change not in _LOSSLESS)
         log.log(logging.WARNING if lost else logging.INFO, "%s: %s", name, ", ".join(changes))
