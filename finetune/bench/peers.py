@@ -15,7 +15,7 @@ from finetune.bench.options import Peer
 from finetune.bench.result import Result, summarize
 from finetune.bench.workload import Workload
 from finetune.config import Config, with_values
-from finetune.data.batch import BatchShape, Row, count_trained_tokens, micro_batches
+from finetune.data.batch import BatchShape, Row, batch_buffer, count_trained_tokens, micro_batches
 from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
@@ -75,7 +75,7 @@ class Loop:
     def backward(self, rows: Sequence[Row], shape: BatchShape) -> Tensor:
         total, trained = torch.zeros((), device=self.device), count_trained_tokens(rows)
         count = torch.tensor(trained, device=self.device)
-        for batch, _ in micro_batches(rows, shape, self.device):
+        for batch, _ in micro_batches(rows, shape, batch_buffer(shape, self.device)):
             parts = [part.clone() for part in batch[:3]]
             if self.compiled and self.config.train.micro_batch_size == "auto":
                 for part in parts:  # or each size that is tried would compile the model again

@@ -51,7 +51,11 @@ def _run(args: Namespace) -> tuple[int, str]:
     """Return the command's exit status and its text for stdout. Errors are printed here."""
     name = args.command
     try:
-        if name not in DISTRIBUTED_COMMANDS and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if name not in DISTRIBUTED_COMMANDS and os.environ.get("WORLD_SIZE", "1") not in (
+            "",
+            "0",
+            "1",
+        ):
             raise InputError(f"{name} runs as one process. Start it as: finetune {name} ...")
         if name not in OVERRIDE_COMMANDS and args.overrides:
             raise InputError(

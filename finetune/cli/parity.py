@@ -15,6 +15,7 @@ from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_strategy
 from finetune.models.hf_compat import default_attention
 from finetune.models.hf_model import HFCausalLM
+from finetune.objectives import SupervisedObjective
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.parity.check import truncate_left
 from finetune.parity.culprit import SWAPS, find_culprits
@@ -106,7 +107,7 @@ def _stock_half(
     planner = plan_memory(config, inputs.corpus, stock, inputs.group)
     strategy = choose_strategy(planner, inputs.group)
     quantize_base(stock, config, strategy.device, keep_originals=False)
-    usual = place_model(HFCausalLM(stock), planner, strategy, with_reference=True)
+    usual = place_model(HFCausalLM(stock), planner, strategy, SupervisedObjective())
     assert usual
     usual.model.set_attn_implementation(default_attention(stock))
     grad_scale = STOCK_FP16_LOSS_SCALE if dtype == torch.float16 else 1.0

@@ -85,10 +85,24 @@ class Batch(NamedTuple):
     scored: Tensor  # [<= batch * seq_len]: the tokens for which lm_head computes logits
 
 
-def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Batch:
-    """Lay up to `shape.batch_size` rows out as a micro-batch. Missing rows are all padding."""
-    # All tensors are views of one buffer, so that they reach the device in one copy.
-    buffer = np.zeros(SAMPLED_TOKENS + 4 * shape.batch_size * shape.seq_len, np.int64)
+def batch_buffer(shape: BatchShape, device: torch.device) -> Tensor:
+    """Allocate the flat buffer of which a micro-batch's tensors are views, for a single copy."""
+    return torch.empty(_buffer_size(shape), dtype=torch.int64, device=device)
+
+
+def _buffer_size(shape: BatchShape) -> int:
+    return SAMPLED_TOKENS + 4 * shape.batch_size * shape.seq_len
+
+
+def collate(
+    rows: Sequence[Row], shape: BatchShape, device: torch.device, out: Tensor | None = None
+) -> Batch:
+    """Lay up to `shape.batch_size` rows out as a micro-batch. Missing rows are all padding.
+
+    The result lives in `out`, a `batch_buffer` of this shape or a larger one, or in a new buffer.
+    """
+    out = batch_buffer(shape, device) if out is None else out[: _buffer_size(shape)]
+    buffer = np.zeros(len(out), np.int64)
     input_ids, targets, positions, order = buffer[SAMPLED_TOKENS:].reshape(4, shape.batch_size, -1)
     targets.fill(IGNORE_INDEX)
     padding_positions = np.arange(shape.seq_len) % shape.max_seqlen
@@ -108,20 +122,21 @@ def collate(rows: Sequence[Row], shape: BatchShape, device: torch.device) -> Bat
     flat = torch.from_numpy(buffer)
     if device.type == "cuda":
         flat = flat.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
-    flat = flat.to(device, non_blocking=True)
-    parts = flat[SAMPLED_TOKENS:].view(4, shape.batch_size, -1)
+    out.copy_(flat, non_blocking=True)
+    parts = out[SAMPLED_TOKENS:].view(4, shape.batch_size, -1)
     scored = parts[3].flatten()[: math.ceil(len(trained) / TILE) * TILE]
-    return Batch(parts[0], parts[1], parts[2], flat[:SAMPLED_TOKENS], scored)
+    return Batch(parts[0], parts[1], parts[2], out[:SAMPLED_TOKENS], scored)
 
 
 def micro_batches(
-    rows: Sequence[Row], shape: BatchShape, device: torch.device, rank: int = 0, world_size: int = 1
+    rows: Sequence[Row], shape: BatchShape, buffer: Tensor, rank: int = 0, world_size: int = 1
 ) -> Iterator[tuple[Batch, bool]]:
     """Yield this rank's micro-batches of `rows`, each with whether it is the last.
 
-    Every rank gets the same number of them, even if some are all padding.
+    Every rank gets the same number of them, even if some are all padding. Each overwrites the one
+    before in `buffer`, a `batch_buffer`.
     """
     stride = shape.batch_size * world_size
     for start in range(0, len(rows), stride):
         local_rows = rows[start + rank : start + stride : world_size]
-        yield collate(local_rows, shape, device), start + stride >= len(rows)
+        yield collate(local_rows, shape, buffer.device, buffer), start + stride >= len(rows)

@@ -23,7 +23,7 @@ from finetune.models.lora import adapter_choices, add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.precision import block_dtypes, centre, choose_block_precision
 from finetune.models.storage import quantize, store, streamed
-from finetune.objectives import SupervisedObjective
+from finetune.objectives import Objective, SupervisedObjective
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Selection, select_backend, select_fastest
 from finetune.optim.adamw import allocate_state, make_adamw
@@ -73,13 +73,15 @@ def prepare(
     lora_choices = adapter_choices(hf_model) if config.lora.rank else {}
     if config.lora.rank:
         _log_extra_trainables(hf_model, config.lora)
-    reference = place_model(model, planner, strategy, bool(config.parity.every or prompts))
+    needs_reference = config.parity.every or prompts
+    reference = place_model(model, planner, strategy, objective if needs_reference else None)
     sample_generator = SampleGenerator(reference, prompts) if reference and prompts else None
 
     for candidate in planner.plans():
-        max_grad_norm, checker = config.train.max_grad_norm, None
-        runner = StepRunner(model, objective, make_adamw(model, config), strategy, max_grad_norm)
-        shape = corpus.shape(candidate.micro_batch_size)
+        shape, checker = corpus.shape(candidate.micro_batch_size), None
+        runner = StepRunner(
+            model, objective, make_adamw(model, config), strategy, shape, config.train.max_grad_norm
+        )
         estimated_gib = planner.estimate(candidate).peak / GIB
         log.info(
             "micro-batch: %d x %d tokens, %d of %d blocks recomputed; %.2f GiB by estimate",
@@ -153,17 +155,18 @@ def quantize_base(
 
 
 def place_model(
-    model: CausalLM, planner: Planner, strategy: ParallelStrategy, with_reference: bool
+    model: CausalLM, planner: Planner, strategy: ParallelStrategy, objective: Objective | None
 ) -> Reference | None:
     """Cast the weights, add the adapters, fuse the blocks, and move or shard the model.
 
-    The reference is copied from the model just before it is fused, and shares its weights.
+    Given an `objective`, also return a reference for it: a copy of the model from just before it is
+    fused, which shares its weights.
     """
     config, hf_model = planner.config, model.model
     store(hf_model, planner.footprint.matrices)
     if config.lora.rank:
         add_adapters(hf_model, config.lora, config.train.seed)
-    reference = Reference(hf_model) if with_reference else None
+    reference = Reference(hf_model, objective) if objective else None
     model.fuse()
     strategy.place(model)
     if reference:

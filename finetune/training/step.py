@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from finetune.artifacts.checkpoint.tensors import ModelState
-from finetune.data.batch import Batch, BatchShape, Row, micro_batches
+from finetune.data.batch import Batch, BatchShape, Row, batch_buffer, micro_batches
 from finetune.distributed import ParallelStrategy
 from finetune.models import CausalLM
 from finetune.objectives import Objective
@@ -31,7 +31,8 @@ class StepRunner:
     """Trains and evaluates a model on rows, a micro-batch at a time.
 
     Every rank is given all rows, computes its share, and gets the result for all of them. The
-    gradients stay allocated between steps, each in its weight's dtype.
+    micro-batch's input buffer and the gradients, each in its weight's dtype, are allocated once and
+    keep their addresses.
     """
 
     def __init__(
@@ -40,7 +41,8 @@ class StepRunner:
         objective: Objective,
         optimizer: torch.optim.Optimizer,
         strategy: ParallelStrategy,
-        max_grad_norm: float | None,
+        shape: BatchShape,
+        max_grad_norm: float,
     ) -> None:
         self.model = model
         self.objective = objective
@@ -55,6 +57,7 @@ class StepRunner:
         self.state = ModelState(self.weights, optimizer, strategy)
         self.loss_scale = LossScale()
         self._last_scale = 0.0  # It is 0 if the last backward pass used no fp16.
+        self._batch_buffer = batch_buffer(shape, self.device)
         self._wrapped = strategy.wrap(model)
 
     @property
@@ -161,7 +164,8 @@ class StepRunner:
         return self.strategy.sum_over_shards(local_norm.double().square()).sqrt()
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, bool]]:
-        return micro_batches(rows, self.shape, self.device, self.group.rank, self.group.world_size)
+        group = self.group
+        return micro_batches(rows, self.shape, self._batch_buffer, group.rank, group.world_size)
 
     def _cpu_bf16(self) -> AbstractContextManager[Any]:
         """Emulate bf16 matmuls on a CPU that lacks them. Compiled code cannot run under that."""

@@ -150,3 +150,13 @@ def test_the_host_waits_for_the_gpu_once_a_step(base):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(caught) == 1
+
+
+def test_every_micro_batch_arrives_in_the_same_buffer(base):
+    trainer, inputs = make_trainer(base), []
+    trainer.runner.model.register_forward_pre_hook(
+        lambda _, arguments: inputs.append(arguments[0].input_ids)
+    )
+    trainer.train()
+    assert len(inputs) > 3
+    assert len({input_ids.data_ptr() for input_ids in inputs}) == 1

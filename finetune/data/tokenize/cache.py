@@ -249,7 +249,7 @@ def _source_code() -> list[str]:
     """Return the code that decides the tokens, so that any change to it invalidates the cache."""
     package = Path(__file__).parents[1]
     sources = [*sorted(package.rglob("*.py")), Path(file_utils.__file__)]
-    versions = [version("tokenizers"), version("transformers")]
+    versions = [version(name) for name in ("tokenizers", "transformers", "charset-normalizer")]
     return [path.read_text("utf-8") for path in sources] + versions
 
 
