@@ -2,6 +2,8 @@
 
 import codecs
 import io
+import logging
+import math
 import os
 import re
 from pathlib import Path
@@ -11,8 +13,16 @@ import charset_normalizer
 
 from finetune.utils.errors import InputError
 
+log = logging.getLogger(__name__)
+
 CACHE_VARIABLE = "FINETUNE_CACHE"
 SAMPLE_BYTES = 2**20
+# The encodings that can only be guessed, with the names that warnings give them.
+GUESSES = {"cp1252": "Windows-1252", "utf-16-le": "UTF-16LE", "utf-16-be": "UTF-16BE"}
+MAX_CHAOS = 0.1  # at the library's 0.2, twice as many damaged UTF-8 files pass for Windows-1252
+# Two ASCII bytes that end on a multiple of four end a character in every UTF. Text that has none
+# is cut after UTF-8's continuation bytes.
+_CHARACTER_END = re.compile(rb"(?s)(?:.{4})*?..[\x00-\x7f]{2}|[\x80-\xbf]*")
 # `surrogateescape` turns an undecodable byte into a lone surrogate, and a NUL means binary data.
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 
@@ -56,31 +66,34 @@ def shipped_folder() -> Path:
 def find_encoding(file: BinaryIO, named: str | None = None) -> str:
     """Return the encoding that charset-normalizer finds, or without a match `named` or UTF-8.
 
-    Allowed every encoding, it misreads short Western texts, takes symbol-heavy UTF-8 for UTF-16,
-    and takes UTF-8 with one damaged byte for Windows-1252. So its candidates are limited.
+    Allowed every encoding, it misreads short Western texts, so its candidates are limited. Its
+    threshold would reject symbol-heavy UTF-8, so only the guesses are held to one.
     """
-    sample, candidates = _read_sample(file), ["utf_8", "utf_16", "utf_32"]
-    if not sample and named and b"{a, 1}\n".decode(named, "replace") == "{a, 1}\n":
-        return named  # ASCII bytes may be a 7-bit encoding, such as ISO-2022-JP
-    if sample.count(0) > len(sample) / 8:
-        candidates = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-    elif not named and sample.decode("utf-8", "ignore").isascii():
-        candidates.append("cp1252")
-    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates).best()
-    encoding = codecs.lookup(match.encoding if match else named or "utf-8").name
+    matches = charset_normalizer.from_bytes(
+        _read_sample(file),
+        cp_isolation=["ascii", "utf_8", "utf_16", "utf_32", *([] if named else GUESSES)],
+        threshold=math.inf,
+        preemptive_behaviour=False,  # the text may mention a charset that is not its own
+    )
+    # UTF-16 without a BOM can be valid UTF-8 too, but then it is full of NULs.
+    usable = [m for m in matches if m.bom or (m.encoding in ("ascii", "utf_8") and 0 not in m.raw)]
+    if not usable and not named:  # 8-bit text that passes for UTF-16 has no Basic Latin there
+        usable = [m for m in matches if m.chaos < MAX_CHAOS and "Basic Latin" in m.alphabets]
+    encoding = usable[0].encoding if usable else named or "utf_8"
+    if encoding == "ascii":  # it may be a 7-bit encoding, such as ISO-2022-JP
+        encoding = named if named and "\n".encode(named) == b"\n" else "utf_8"
+    encoding = codecs.lookup(encoding).name
     return "utf-8-sig" if encoding == "utf-8" else encoding
 
 
 def _read_sample(file: BinaryIO) -> bytes:
-    """Return the first block that is not plain ASCII, ending on a whole character."""
-    while (block := file.read(SAMPLE_BYTES)) and block.isascii() and 0 not in block:
-        pass
-    if 0 not in block:  # add the continuation bytes of a UTF-8 character
-        return block + re.split(rb"[^\x80-\xbf]", file.read(3))[0]
-    end = len(block) // 4 * 4
-    while any(0xD8 <= byte < 0xDC for byte in block[end - 2 : end]):  # half a UTF-16 surrogate pair
-        end -= 4
-    return block[:end]
+    """Return the first block that is not ASCII, or else the first, ending on a whole character."""
+    first = block = file.read(SAMPLE_BYTES)
+    while block and block.isascii():
+        block = file.read(SAMPLE_BYTES)
+    tail = file.read(SAMPLE_BYTES // 2)
+    end = _CHARACTER_END.match(tail) if file.read(1) else None
+    return block + (end[0] if end else tail) if block else first
 
 
 def find_undecoded(text: str) -> int:
@@ -111,4 +124,6 @@ def read_text(path: Path, max_bytes: int = -1) -> str:
     if (index := find_undecoded(text)) >= 0:
         line = text.count("\n", 0, index) + 1
         raise InputError(f"{path}:{line}: not UTF-8 text. Save it as UTF-8.")
+    if guess := GUESSES.get(encoding):
+        log.warning("%s: not UTF-8, so it was read as %s. Save it as UTF-8", path, guess)
     return text

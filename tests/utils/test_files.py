@@ -2,6 +2,8 @@ import io
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from finetune.utils import files
 from finetune.utils.errors import InputError
@@ -41,6 +43,23 @@ def test_the_first_non_ascii_byte_may_come_late(small_sample, encoding, named):
     assert decode(text.encode(encoding), named) == text
 
 
+@pytest.mark.parametrize("named", [None, "cp1251", "utf-16-le"])
+@given(text=st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")))
+def test_any_valid_utf8_is_read_as_utf8(text, named):
+    assert decode(text.encode(), named) == text
+
+
+@pytest.mark.parametrize("text", ["é" * 99, "日本語" * 99, "😀" * 99])
+def test_a_sample_of_utf8_without_ascii_ends_on_a_whole_character(small_sample, text):
+    for offset in range(4):
+        assert decode(f"{ASCII[:offset]}{text}".encode(), "cp1251") == ASCII[:offset] + text
+
+
+@pytest.mark.parametrize("named", [None, "utf-16-le"])
+def test_utf_16_without_a_bom_may_be_ascii_throughout(small_sample, named):
+    assert decode((ASCII * 20).encode("utf-16-le"), named) == ASCII * 20
+
+
 def test_only_a_sample_is_read():
     file = io.BytesIO("é".encode() * 2 * files.SAMPLE_BYTES)
     find_encoding(file)
@@ -59,6 +78,12 @@ def test_utf8_with_a_damaged_byte_is_an_error_that_names_the_line(damage):
     Path("a.txt").write_bytes(f"{ASCII}Für den Müller.\n".encode() + damage + ASCII.encode())
     with pytest.raises(InputError, match=r"a.txt:3: not UTF-8 text"):
         read_text(Path("a.txt"))
+
+
+def test_read_text_warns_of_a_guess(caplog):
+    Path("a.txt").write_bytes("Bring them to the café.\n".encode("cp1252"))
+    assert read_text(Path("a.txt")) == "Bring them to the café.\n"
+    assert "a.txt: not UTF-8, so it was read as Windows-1252" in caplog.text
 
 
 def test_read_text_normalizes_line_endings_and_enforces_its_limit():

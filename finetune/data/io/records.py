@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from finetune.data.io.files import File
 from finetune.data.io.layouts import LayoutDetector
 from finetune.utils.errors import BadRecord, InputError
-from finetune.utils.files import find_encoding
+from finetune.utils.files import GUESSES, find_encoding
 
 MAX_CHARACTERS = 2**25  # per record; a text file has no limit
 TOO_LARGE = (
@@ -19,7 +19,7 @@ TOO_LARGE = (
 )
 NOT_TEXT = (
     "not UTF-8 text, or it holds a NUL byte. Save the file as UTF-8, or set data.encoding, as in "
-    "cp1252 or cp1251."
+    "cp1252, cp1251 or utf-16-le."
 )
 
 
@@ -49,9 +49,9 @@ class ReadContext:
     def encoding(self) -> str:
         with self.file.open() as file:
             encoding = find_encoding(file, self.named_encoding)
-        if encoding == "cp1252" and not self.named_encoding:
+        if not self.named_encoding and (guess := GUESSES.get(encoding)):
             self.notes.append(
-                "not UTF-8, so it was read as Windows-1252. If it is not, set data.encoding"
+                f"not UTF-8, so it was read as {guess}. If it is not, set data.encoding"
             )
         return encoding
 

@@ -277,7 +277,7 @@ BROKEN_FILES = [
     ("d.jsonl", "[" * 100_000, r"d.jsonl:1: nested deeper"),
     ("d.jsonl", '{"a": "x", "b": "y"}', r"d.jsonl:1: the columns are \['a', 'b'\].*columns.text"),
     ("d.jsonl", "\n", r"d.jsonl holds no records"),
-    ("d.jsonl", CLEAN.encode("utf-16")[:-1], r"d.jsonl: broken utf-16"),
+    ("d.jsonl", CLEAN.encode("utf-16")[:-1], r"d.jsonl:1: not UTF-8.*data.encoding"),
     ("d.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], r"d.jsonl.gz: damaged, cut short"),
     ("d.jsonl.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-9], r"zst: damaged"),
     ("d.zip", zipped(**{"d.csv": TABLE})[:-9], r"d.zip: damaged"),
@@ -323,6 +323,26 @@ def test_a_named_7_bit_encoding_is_used(tokenizer, encoding):
     table = "prompt,completion\nq,\u65e5\u672c\n"
     names = [write("a.csv", table.encode(encoding)), write("b.csv", table)]
     assert show(tokenizer, names, encoding=encoding) == ["q[\u65e5\u672c</s>]"] * 2
+
+
+def test_utf_16_that_is_cut_short_is_an_error_when_it_is_named(tokenizer):
+    with pytest.raises(InputError, match=r"d.jsonl: broken utf-16"):
+        load(tokenizer, write("d.jsonl", CLEAN.encode("utf-16")[:-1]), encoding="utf-16")
+
+
+def test_utf_16_without_a_bom_gets_a_warning_unless_it_is_named(tokenizer, caplog):
+    name = write("d.csv", TABLE.encode("utf-16-be"))
+    assert show(tokenizer, name, encoding="utf-16-be") == EXPECTED
+    assert "not UTF-8" not in caplog.text
+    assert show(tokenizer, name) == EXPECTED
+    assert "d.csv: not UTF-8, so it was read as UTF-16BE. If it is not, set" in caplog.text
+
+
+def test_western_text_that_looks_odd_is_refused_until_it_is_named(tokenizer):
+    name = write("d.txt", "½ cup\n".encode("cp1252"))  # valid UTF-16 as well
+    with pytest.raises(InputError, match=r"d.txt:1: not UTF-8.*data.encoding"):
+        load(tokenizer, name)
+    assert show(tokenizer, name, encoding="cp1252") == show(tokenizer, write("e.txt", "½ cup\n"))
 
 
 def test_an_ascii_file_is_not_read_as_the_utf_16_that_is_named(tokenizer):
