@@ -1,107 +1,105 @@
-"""The sizes that decide a model's memory. A model without weights has them too."""
+"""The dimensions and parameter counts that decide a model's memory. They need no weights."""
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
-from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config import Config
+from finetune.config.schema import LoraConfig
 from finetune.models import lora, wrap_model
 from finetune.models.blocks import blocks_of
 from finetune.models.lora.also_train import also_trained, weights_of
 from finetune.models.storage import block_linears, storable
 
+LayerKind = Literal["embedding", "lm_head", "linears", "norms"]
+
 
 class ExtraTrainables(NamedTuple):
-    """What a LoRA run trains beside its adapters. Sizes count weights."""
+    """What a LoRA run trains besides its adapters: `lora.also_train`, and single tokens' rows."""
 
-    matrices: int = 0  # of `lora.also_train`
-    vectors: int = 0
-    linears: int = 0  # of those matrices, in the blocks' linear layers
-    embedding: bool = False  # whether it is among them
-    head: bool = False
-    norms: bool = False  # whether a block has a trained vector
-    token_rows: int = 0  # known only once the model's weights are loaded
+    matrix_params: int
+    vector_params: int  # biases and norms
+    linear_params: int  # the part of `matrix_params` that is in the blocks' linear layers
+    token_row_params: int  # 0 until the model's weights are loaded
+    includes: dict[LayerKind, bool]
 
     @classmethod
-    def of(cls, stock: PreTrainedModel, config: Config) -> Self:
-        weights = weights_of(also_trained(stock, config.lora).values())
-        linears = {layer.weight for layer in block_linears(stock).values()}
-        frozen = {layer.weight for layer in lora.frozen_token_layers(stock, config.lora).values()}
+    def of(cls, hf_model: PreTrainedModel, config: LoraConfig) -> Self:
+        weights = weights_of(also_trained(hf_model, config).values())
+        linears = weights & {layer.weight for layer in block_linears(hf_model).values()}
+        frozen = {layer.weight for layer in lora.frozen_token_layers(hf_model, config).values()}
         return cls(
-            matrices=sum(weight.numel() for weight in weights if weight.ndim > 1),
-            vectors=sum(weight.numel() for weight in weights if weight.ndim <= 1),
-            linears=sum(weight.numel() for weight in weights & linears),
-            embedding=stock.get_input_embeddings().weight in weights,
-            head=stock.get_output_embeddings().weight in weights,
-            norms=any(weight.ndim <= 1 for weight in weights & weights_of(blocks_of(stock))),
-            token_rows=len(lora.trained_tokens(stock)) * sum(w.shape[1] for w in frozen),
+            matrix_params=sum(weight.numel() for weight in weights if weight.ndim > 1),
+            vector_params=sum(weight.numel() for weight in weights if weight.ndim <= 1),
+            linear_params=sum(weight.numel() for weight in linears),
+            token_row_params=len(lora.trained_tokens(hf_model)) * sum(w.shape[1] for w in frozen),
+            includes={
+                "embedding": hf_model.get_input_embeddings().weight in weights,
+                "lm_head": hf_model.get_output_embeddings().weight in weights,
+                "linears": bool(linears),
+                "norms": any(w.ndim <= 1 for w in weights & weights_of(blocks_of(hf_model))),
+            },
         )
 
 
 class ModelDims(NamedTuple):
-    """Sizes count weights, not bytes."""
-
-    fused: bool
+    fused: bool  # The model runs our fused blocks, not its own forward.
     num_layers: int
-    blocks: int  # the layers that can be recomputed or sharded
+    blocks: int  # how many layers can be checkpointed or sharded
     hidden_size: int
     num_heads: int
-    query_width: int  # of all heads
-    key_width: int
-    mlp_width: int
-    gated: bool
-    parallel: bool  # attention and the MLP read the same input
-    vocabulary: int
-    weights: int
-    vectors: int
-    storable: int  # in matrices that may have another format than fp32
-    linears: int  # of those, in the blocks
-    largest_block: int
-    largest_matrix: int  # in a block
-    outside_blocks: int
-    adapted: int  # the inputs and outputs of the layers that LoRA would adapt
-    adapted_inputs: int
-    beside: ExtraTrainables
+    q_size: int  # num_heads * head_dim
+    kv_size: int  # num_kv_heads * head_dim
+    intermediate_size: int
+    gated_mlp: bool
+    parallel_residual: bool  # Attention and the MLP read the same input.
+    vocab_size: int
+    weights: int  # all parameters
+    vector_params: int  # biases and norms
+    storable_params: int  # in matrices that may be stored in a dtype other than fp32
+    linear_params: int  # in the blocks' linear layers
+    block_params: int  # in the largest block
+    max_linear_params: int  # in the largest of the blocks' linear layers
+    non_block_params: int
+    lora_params_per_rank: int  # in_features + out_features, summed over LoRA's targets
+    lora_in_features: int  # summed over LoRA's targets
+    extra: ExtraTrainables
 
     @classmethod
-    def of(cls, stock: PreTrainedModel, config: Config) -> Self:
-        """Before the model is quantized or adapted."""
-        model = wrap_model(stock, config.train.fast_path)
-        sizes, weights = stock.config.get_text_config(), stock.num_parameters()
-        blocks = [_count(block) for block in blocks_of(stock)]
-        linears = {path: layer.weight.numel() for path, layer in block_linears(stock).items()}
-        mlp_width = getattr(sizes, "intermediate_size", None) or getattr(sizes, "n_inner", None)
-        adapted = lora.targets(stock, config.lora).values()
-        in_full = weights_of(also_trained(stock, config.lora).values())
+    def of(cls, hf_model: PreTrainedModel, config: Config) -> Self:
+        """Measure a model that is not quantized and has no adapters yet."""
+        model = wrap_model(hf_model, config.train.fast_path)
+        hf_config, num_params = hf_model.config.get_text_config(), hf_model.num_parameters()
+        blocks = [sum(w.numel() for w in block.parameters()) for block in blocks_of(hf_model)]
+        linears = {path: layer.weight.numel() for path, layer in block_linears(hf_model).items()}
+        inner = getattr(hf_config, "intermediate_size", None) or getattr(hf_config, "n_inner", None)
+        features = [lora.features(layer) for layer in lora.targets(hf_model, config.lora).values()]
+        trained_in_full = weights_of(also_trained(hf_model, config.lora).values())
+        is_gptj = hf_config.model_type == "gptj"
         return cls(
             fused=model.fused,
             num_layers=model.num_layers,
             blocks=len(blocks),
             hidden_size=model.hidden_size,
             num_heads=model.num_heads,
-            query_width=model.num_heads * model.head_dim,
-            key_width=model.num_kv_heads * model.head_dim,
-            mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * model.hidden_size,
-            gated=any("gate" in path for path in linears),
-            parallel=getattr(sizes, "use_parallel_residual", sizes.model_type == "gptj"),
-            vocabulary=sizes.vocab_size,
-            weights=weights,
-            vectors=sum(weight.numel() for weight in stock.parameters() if weight.ndim <= 1),
-            storable=sum(weight.numel() for weight in storable(stock) - in_full),
-            linears=sum(linears.values()),
-            largest_block=max(blocks, default=0),
-            largest_matrix=max(linears.values(), default=0),
-            outside_blocks=weights - sum(blocks),
-            adapted=sum(sum(lora.features(layer)) for layer in adapted),
-            adapted_inputs=sum(lora.features(layer)[0] for layer in adapted),
-            beside=ExtraTrainables.of(stock, config),
+            q_size=model.num_heads * model.head_dim,
+            kv_size=model.num_kv_heads * model.head_dim,
+            intermediate_size=inner if isinstance(inner, int) else 4 * model.hidden_size,
+            gated_mlp=any("gate" in path for path in linears),
+            parallel_residual=getattr(hf_config, "use_parallel_residual", is_gptj),
+            vocab_size=hf_config.vocab_size,
+            weights=num_params,
+            vector_params=sum(w.numel() for w in hf_model.parameters() if w.ndim <= 1),
+            storable_params=sum(w.numel() for w in storable(hf_model) - trained_in_full),
+            linear_params=sum(linears.values()),
+            block_params=max(blocks, default=0),
+            max_linear_params=max(linears.values(), default=0),
+            non_block_params=num_params - sum(blocks),
+            lora_params_per_rank=sum(map(sum, features)),
+            lora_in_features=sum(in_features for in_features, _ in features),
+            extra=ExtraTrainables.of(hf_model, config.lora),
         )
 
     @property
-    def head(self) -> int:
-        return self.vocabulary * self.hidden_size
-
-
-def _count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+    def lm_head_params(self) -> int:
+        return self.vocab_size * self.hidden_size

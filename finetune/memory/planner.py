@@ -1,8 +1,9 @@
-"""The plans worth trying, fastest first. A rehearsal has the last word."""
+"""Choose the parallel strategy, the micro-batch size and activation checkpointing, by estimate."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product, starmap
 from typing import NamedTuple
 
 import torch
@@ -13,89 +14,88 @@ from finetune.memory.dims import ModelDims
 from finetune.memory.estimate import MemoryEstimate, MemoryModel, MicroBatchPlan
 from finetune.models.storage import matrix_dtype
 
-# The share of the memory that a plan may fill by estimate. Several processes get no second try.
-FULL, FULL_WITHOUT_RETRY = 0.95, 0.9
-# What the allocator reserves for each byte that it hands out.
-RESERVED = 1.03
-# A plan that has run out of memory gives way to one with at most this share of its activations.
+# The fraction of memory that a plan may fill by estimate. Several ranks cannot retry after an OOM.
+MAX_FILL, MAX_FILL_NO_RETRY = 0.95, 0.9
+RESERVED_PER_ALLOCATED = 1.03  # the caching allocator's overhead
+# After an OOM, the next plan has at most this fraction of the failed one's activations.
 STEP_DOWN = 0.85
-SHORTEST_CHECK = 128
-FP8_MULTIPLE = 16  # of every side of a matmul
+MIN_PARITY_SEQ_LEN = 128
+FP8_MULTIPLE = 16  # Every dimension of an fp8 matmul must be a multiple of this.
 
-# Tokens times width that keep a GPU busy while the host launches the next kernels. More are no
-# faster. The bounds are in tokens.
+# A micro-batch whose tokens * hidden_size reaches this keeps a GPU busy while the host launches the
+# next kernels, and a larger one is no faster. The tokens are clamped to the bounds below.
 BUSY_ELEMENTS = 2**26
 MIN_BUSY_TOKENS, MAX_TOKENS = 16384, 65536
 # A micro-batch takes as long as the slower of two: the host, which launches each block's kernels,
-# and the GPU, which also passes over the weights once, at the price of some tokens.
-LAUNCH_S_PER_BLOCK, ADAPTED_LAUNCH_S_PER_BLOCK = 0.003, 0.006
+# and the GPU, which also reads the weights once. That read is counted as extra tokens.
+LAUNCH_S_PER_BLOCK, LORA_LAUNCH_S_PER_BLOCK = 0.003, 0.006
 TOKENS_PER_WEIGHT_BYTE = 150
-USUAL_FLOPS = 150e12  # of a GPU that has no entry in the table of peak rates
-USUAL_MFU = 0.5
+DEFAULT_FLOPS = 150e12  # for a GPU whose peak rate is unknown
+TYPICAL_MFU = 0.5
 
 
 class Hardware(NamedTuple):
     room: int | None  # bytes on each device; None on a CPU that has no limit
     on_gpu: bool
     precision: str
-    processes: int
-    launcher_shards: bool = False
+    world_size: int
+    launcher_fsdp: bool = False  # `accelerate launch` asks for FSDP.
     flops: float | None = None
 
 
 @dataclass(frozen=True)
 class Planner:
-    """All of it is arithmetic, so it needs no device and no weights."""
+    """Plans by arithmetic alone, so it needs no device and no weights."""
 
     config: Config
     dims: ModelDims
-    published: torch.dtype | None  # the checkpoint's
+    checkpoint_dtype: torch.dtype | None
     hardware: Hardware
-    shape: BatchShape  # of one row
-    rows: int  # of a step, over all processes
+    shape: BatchShape  # with a batch size of 1
+    batch_size: int  # rows per step, over all ranks
 
     @property
     def compiled(self) -> bool:
-        wanted = self.config.train.compile
-        return self.hardware.on_gpu and self.dims.fused if wanted == "auto" else wanted
+        requested = self.config.train.compile
+        return self.hardware.on_gpu and self.dims.fused if requested == "auto" else requested
 
     @property
-    def unshardable(self) -> str | None:
-        """The setting that rules FSDP out, as that takes one dtype for all of a block's weights."""
+    def _fsdp_blocker(self) -> str | None:
+        """Return the config key, if any, that rules out FSDP by giving a block mixed dtypes."""
         if self.config.model.quantization != "none":
             return "model.quantization"
         return "train.weight_dtype" if self.config.train.weight_dtype == "bf16" else None
 
     @cached_property
     def strategy(self) -> tuple[str, str]:
-        """Its name, and the reason."""
-        if (wanted := self.config.distributed.strategy) != "auto":
-            return wanted, "distributed.strategy asks"
-        if self.hardware.launcher_shards:
+        """Return the parallel strategy's name, and the reason for it."""
+        if (requested := self.config.distributed.strategy) != "auto":
+            return requested, "distributed.strategy asks"
+        if self.hardware.launcher_fsdp:
             return "fsdp", "the launcher asks"
-        if self.hardware.processes == 1:
+        if self.hardware.world_size == 1:
             return "single", "there is one process"
-        if self.unshardable:
-            return "ddp", f"{self.unshardable} rules fsdp out"
-        peak = self._footprint("ddp").estimate(MicroBatchPlan(1, 0), SHORTEST_CHECK).peak
+        if self._fsdp_blocker:
+            return "ddp", f"{self._fsdp_blocker} rules fsdp out"
+        peak = self._memory_model("ddp").estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak
         if peak <= self._budget:
             return "ddp", "the model fits on one device"
         return "fsdp", "the model does not fit on one device"
 
     @property
-    def refusal(self) -> str | None:
-        """Why the settings cannot work on this model, in any amount of memory."""
+    def unsupported_reason(self) -> str | None:
+        """Return why the settings cannot work on this model, whatever the memory, or None."""
         config, dims = self.config, self.dims
         checkpointing = config.memory.checkpointing
         if config.model.quantization != "none" and not config.lora.rank:
             return "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
-        if config.train.weight_dtype == "bf16" and not dims.storable:
+        if config.train.weight_dtype == "bf16" and not dims.storable_params:
             return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
-        if self.hardware.precision == "fp8" and (need := self._fp8_lacks):
+        if self.hardware.precision == "fp8" and (need := self._unmet_fp8_requirement):
             return f"train.precision: fp8 needs {need}. Use auto."
-        if self.strategy[0] == "fsdp" and self.unshardable:
+        if self.strategy[0] == "fsdp" and self._fsdp_blocker:
             return (
-                f"{self.unshardable}: fsdp needs all of a block's weights in one dtype, and biases "
+                f"{self._fsdp_blocker}: fsdp needs all of a block's weights in one dtype, and biases "
                 "and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
             )
         if checkpointing != "auto" and checkpointing > dims.blocks:
@@ -111,34 +111,28 @@ class Planner:
         return None
 
     @property
-    def _fp8_lacks(self) -> str | None:
-        model = self.dims
+    def _unmet_fp8_requirement(self) -> str | None:
+        dims = self.dims
         if self.config.lora.rank:
             return "matrices that are trained, which LoRA's base is not"
-        if not model.fused:
+        if not dims.fused:
             return "a model on the fast path, and this one runs its own forward"
-        sizes = (
-            model.hidden_size,
-            model.mlp_width,
-            model.query_width,
-            model.key_width,
-            self.shape.seq_len,
-        )
-        if any(size % FP8_MULTIPLE for size in sizes):
+        sizes = dims.hidden_size, dims.intermediate_size, dims.q_size, dims.kv_size
+        if any(size % FP8_MULTIPLE for size in (*sizes, self.shape.seq_len)):
             return f"data.max_length and the model's widths to be multiples of {FP8_MULTIPLE}"
         return None
 
     @cached_property
     def footprint(self) -> MemoryModel:
-        return self._footprint(self.strategy[0])
+        return self._memory_model(self.strategy[0])
 
     @cached_property
     def checked_length(self) -> int:
-        """The tokens of an example that a parity check has room for."""
+        """Return how many tokens of an example the parity check has the memory to compare."""
         length = self.shape.max_seqlen
-        while length // 2 >= SHORTEST_CHECK:
-            parts = self.footprint.estimate(MicroBatchPlan(1, 0), length)
-            if parts._replace(activations=0).peak <= self._budget:
+        while length // 2 >= MIN_PARITY_SEQ_LEN:
+            estimate = self.footprint.estimate(MicroBatchPlan(1, 0), length)
+            if estimate._replace(activations=0).peak <= self._budget:
                 break
             length //= 2
         return length
@@ -148,77 +142,79 @@ class Planner:
 
     @cached_property
     def smallest(self) -> MicroBatchPlan:
-        return MicroBatchPlan(min(self._sizes()), max(self._recomputed()))
+        return MicroBatchPlan(min(self._batch_sizes()), max(self._checkpoint_counts()))
 
     @property
     def fits(self) -> bool:
-        return RESERVED * self.estimate(self.smallest).peak <= (self.hardware.room or math.inf)
+        reserved = RESERVED_PER_ALLOCATED * self.estimate(self.smallest).peak
+        return reserved <= (self.hardware.room or math.inf)
 
     def plans(self) -> list[MicroBatchPlan]:
-        """Each is smaller than the one before, and the last is the smallest there is."""
-        every = [
-            MicroBatchPlan(size, blocks) for size in self._sizes() for blocks in self._recomputed()
-        ]
-        chosen, most = [], math.inf
-        for plan in sorted(every, key=self.cost):
-            parts = self.estimate(plan)
-            if parts._replace(parity=0).peak <= self._budget and parts.activations <= most:
+        """Return the plans for the warm-up to try: the fastest that fits, then smaller ones."""
+        candidates = starmap(
+            MicroBatchPlan, product(self._batch_sizes(), self._checkpoint_counts())
+        )
+        chosen, limit = [], math.inf
+        for plan in sorted(candidates, key=self.step_seconds):
+            estimate = self.estimate(plan)
+            if estimate._replace(parity=0).peak <= self._budget and estimate.activations <= limit:
                 chosen.append(plan)
-                most = STEP_DOWN * parts.activations
+                limit = STEP_DOWN * estimate.activations
         return list(dict.fromkeys([*chosen, self.smallest]))
 
-    def cost(self, plan: MicroBatchPlan) -> float:
-        """A step's seconds, roughly. A short last micro-batch is padded, and costs as much."""
-        model, frozen = self.dims, bool(self.config.lora.rank)
-        passes = model.num_layers + plan.checkpointing
-        host = passes * (ADAPTED_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK)
+    def step_seconds(self, plan: MicroBatchPlan) -> float:
+        """Estimate a step's time. A short last micro-batch is padded, so it counts as full."""
+        dims, frozen = self.dims, bool(self.config.lora.rank)
+        passes = dims.num_layers + plan.checkpointing
+        host = passes * (LORA_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK)
         tokens = plan.micro_batch_size * self.shape.seq_len
         tokens += TOKENS_PER_WEIGHT_BYTE * self.footprint.matrices.itemsize
-        per_token = (4 if frozen else 6) * (model.num_layers * model.largest_block + model.head)
-        per_token += 2 * plan.checkpointing * model.largest_block
-        device = tokens * per_token / (USUAL_MFU * (self.hardware.flops or USUAL_FLOPS))
-        # The two never overlap fully.
-        return math.ceil(self._own_rows / plan.micro_batch_size) * math.hypot(host, device)
+        params = dims.num_layers * dims.block_params + dims.lm_head_params
+        flops = (4 if frozen else 6) * params + 2 * plan.checkpointing * dims.block_params
+        device = tokens * flops / (TYPICAL_MFU * (self.hardware.flops or DEFAULT_FLOPS))
+        # The host and the GPU never overlap fully, so this is a little more than their maximum.
+        return math.ceil(self._rows_per_rank / plan.micro_batch_size) * math.hypot(host, device)
 
     @property
-    def _own_rows(self) -> int:
-        return math.ceil(self.rows / self.hardware.processes)
+    def _rows_per_rank(self) -> int:
+        return math.ceil(self.batch_size / self.hardware.world_size)
 
     @property
     def _budget(self) -> float:
-        can_retry = self.hardware.processes == 1 and self.config.memory.preallocate
-        return (FULL if can_retry else FULL_WITHOUT_RETRY) * (self.hardware.room or math.inf)
+        can_retry = self.hardware.world_size == 1 and self.config.memory.preallocate
+        return (MAX_FILL if can_retry else MAX_FILL_NO_RETRY) * (self.hardware.room or math.inf)
 
-    def _footprint(self, strategy: str) -> MemoryModel:
-        matrices = matrix_dtype(self.config, self.published)
+    def _memory_model(self, strategy: str) -> MemoryModel:
+        dtype = matrix_dtype(self.config, self.checkpoint_dtype)
         return MemoryModel(
             self.config,
             self.dims,
-            torch.float32 if strategy == "fsdp" else matrices,
+            torch.float32 if strategy == "fsdp" else dtype,
             self.shape.seq_len,
             self.hardware.precision,
             self.compiled,
             self.hardware.on_gpu,
             strategy,
-            self.hardware.processes,
+            self.hardware.world_size,
         )
 
-    def _sizes(self) -> list[int]:
-        if (wanted := self.config.train.micro_batch_size) != "auto":
-            return [min(wanted, self._own_rows)]
+    def _batch_sizes(self) -> list[int]:
+        rows = self._rows_per_rank
+        if (requested := self.config.train.micro_batch_size) != "auto":
+            return [min(requested, rows)]
         if not self.hardware.on_gpu:
             return [1]
         tokens = min(max(BUSY_ELEMENTS // self.dims.hidden_size, MIN_BUSY_TOKENS), MAX_TOKENS)
-        sizes = range(1, min(max(tokens // self.shape.seq_len, 1), self._own_rows) + 1)
-        # Of those that need as many micro-batches, the smallest.
-        return sorted({math.ceil(self._own_rows / math.ceil(self._own_rows / s)) for s in sizes})
+        sizes = range(1, min(max(tokens // self.shape.seq_len, 1), rows) + 1)
+        # Among sizes that need the same number of micro-batches, keep the smallest.
+        return sorted({math.ceil(rows / math.ceil(rows / size)) for size in sizes})
 
-    def _recomputed(self) -> range:
-        wanted, blocks = self.config.memory.checkpointing, self.dims.blocks
-        if wanted == "auto":
-            # Sharded blocks that kept their rounded weights would add up to a whole model.
-            if not (self.strategy[0] == "fsdp" and self.footprint.rounded_weights):
+    def _checkpoint_counts(self) -> range:
+        requested, blocks = self.config.memory.checkpointing, self.dims.blocks
+        if requested == "auto":
+            # Under FSDP, weight copies saved by every block would add up to an unsharded model.
+            if not (self.strategy[0] == "fsdp" and self.footprint.cast_weight_bytes):
                 return range(blocks + 1)
-            wanted = True
-        count = blocks if wanted is True else min(wanted, blocks)
+            requested = True
+        count = blocks if requested is True else min(requested, blocks)
         return range(count, count + 1)

@@ -1,4 +1,4 @@
-"""The plan as commands meet it: `finetune plan`, a limit, and a run that cannot fit."""
+"""Memory planning through the commands: `finetune plan`, a limit, and a run that cannot fit."""
 
 import json
 import re
@@ -69,16 +69,16 @@ def test_plan_says_what_would_fit_and_exits_1(cli):
     assert cli("plan", *keys, *settings)[0] == 0
 
 
-@pytest.mark.parametrize("saver", ["none", *MEMORY_OPTIONS])
-def test_the_estimate_of_what_stays_is_what_a_run_holds(base, saver):
-    named = dict(key.split("=") for key in MEMORY_OPTIONS.get(saver, ()))
-    planner = inputs.load_inputs(make_config(base | named)).plan()
-    runner = make_trainer(base | named).runner
+@pytest.mark.parametrize("option", ["none", *MEMORY_OPTIONS])
+def test_estimated_weights_gradients_and_optimizer_state_match_a_real_run(base, option):
+    settings = dict(key.split("=") for key in MEMORY_OPTIONS.get(option, ()))
+    planner = inputs.load_inputs(make_config(base | settings)).plan()
+    runner = make_trainer(base | settings).runner
     ensure_state(runner.optimizer)
-    parts = planner.estimate(planner.smallest)
-    assert parts.weights == sum(weight.nbytes for weight in runner.model.parameters())
-    assert parts.gradients == sum(grad.nbytes for grad in runner.gradients().values())
-    # Rows this short have more scales a weight than those of a real model.
+    estimate = planner.estimate(planner.smallest)
+    assert estimate.weights == sum(weight.nbytes for weight in runner.model.parameters())
+    assert estimate.gradients == sum(grad.nbytes for grad in runner.gradients().values())
+    # Rows this short have more 8-bit scales per weight than a real model's.
     assert planner.footprint.checkpoint_bytes == pytest.approx(state_bytes(runner), rel=0.03)
 
 
@@ -92,7 +92,7 @@ def test_a_run_that_cannot_fit_says_so_before_it_loads_weights(cli, no_weights, 
 
 
 def test_memory_that_a_live_run_holds_is_not_taken_for_a_small_gpu(cli, monkeypatch):
-    monkeypatch.setattr(fit, "_room", lambda _: 1000)
+    monkeypatch.setattr(fit, "_min_available_bytes", lambda _: 1000)
     Path("run").mkdir()
     with FileLock("run/.lock"):
         status, _, err = cli("train")
@@ -113,14 +113,14 @@ def test_a_limit_changes_the_plan_and_not_the_result(cli, monkeypatch):
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
-def test_offloading_is_refused_where_the_host_has_no_room(cli, no_weights, monkeypatch):
+def test_offloading_is_refused_when_the_host_lacks_the_memory(cli, no_weights, monkeypatch):
     monkeypatch.setattr(fit, "free_host_bytes", lambda: 1000)
     status, _, err = cli("train", "memory.offload=optimizer")
     assert (status, "memory.offload: it needs" in err) == (1, True)
 
 
 @pytest.mark.parametrize(
-    ("keys", "complaint"),
+    ("keys", "message"),
     [
         (["model.quantization=nf4"], "model.quantization: .* Set lora.rank=16"),
         (
@@ -145,9 +145,9 @@ def test_offloading_is_refused_where_the_host_has_no_room(cli, no_weights, monke
         (["memory.limit_gib=0"], "memory.limit_gib cannot be"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_with_the_reason(cli, no_weights, keys, complaint):
+def test_settings_that_cannot_work_are_refused_with_the_reason(cli, no_weights, keys, message):
     status, _, err = cli("train", *keys)
-    assert (status, bool(re.search(complaint, err))) == (2, True), err
+    assert (status, bool(re.search(message, err))) == (2, True), err
 
 
 @pytest.mark.parametrize("key", ["lora.rank=4", "train.weight_dtype=bf16"])
@@ -162,9 +162,9 @@ def test_a_model_that_reads_its_matrices_itself_keeps_them_in_fp32(cli, tokenize
 def test_the_allocator_holds_a_run_to_its_limit(cli, keys):
     Path("long.txt").write_text(" ".join(map(str, range(30000))))
     real = (f"model.name={PYTHIA}", "data.train=long.txt", "data.max_length=2048", "train.lr=1e-5")
-    wide = ("train.precision=bf16", "train.batch_size=8", "attention.backend=xformers")
+    large = ("train.precision=bf16", "train.batch_size=8", "attention.backend=xformers")
     torch.cuda.empty_cache()
-    status, _, err = cli("train", *real, *wide, *keys, "memory.limit_gib=1.5")
+    status, _, err = cli("train", *real, *large, *keys, "memory.limit_gib=1.5")
     assert status == 0, err
     assert series(read_metrics(), "memory/reserved_gib")[-1] <= 1.5
     with pytest.raises(torch.OutOfMemoryError):

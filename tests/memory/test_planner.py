@@ -25,36 +25,39 @@ def unlimited(shape):
     return worst_case_planner(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
 
 
-def planner(gib, keys=(), shape="pythia-1.4b", rows=32, **hardware):
+def planner(gib, keys=(), shape="pythia-1.4b", batch_size=32, **hardware):
     plain = unlimited(shape)
     hardware = plain.hardware._replace(room=gib and int(gib * GIB), **hardware)
     return replace(
-        plain, config=with_values(plain.config, dict(keys)), hardware=hardware, rows=rows
+        plain,
+        config=with_values(plain.config, dict(keys)),
+        hardware=hardware,
+        batch_size=batch_size,
     )
 
 
-def test_less_memory_means_fewer_rows_and_then_some_recomputed_blocks():
-    roomy, middling, tight = (planner(gib).plans()[0] for gib in (78, 40, 24.5))
-    assert roomy == MicroBatchPlan(16, 0)
-    assert middling == MicroBatchPlan(4, 0)
-    assert 0 < tight.checkpointing < 24
+def test_less_memory_means_a_smaller_micro_batch_and_then_activation_checkpointing():
+    large, medium, small = (planner(gib).plans()[0] for gib in (78, 40, 24.5))
+    assert large == MicroBatchPlan(16, 0)
+    assert medium == MicroBatchPlan(4, 0)
+    assert 0 < small.checkpointing < 24
 
 
 @pytest.mark.parametrize(
     ("shape", "rows"), [("pythia-14m", 32), ("pythia-410m", 32), ("pythia-1.4b", 16)]
 )
-def test_a_narrow_model_takes_more_rows_at_once(shape, rows):
-    assert planner(78, shape=shape, rows=64).plans()[0] == MicroBatchPlan(rows, 0)
+def test_a_smaller_hidden_size_gets_a_larger_micro_batch(shape, rows):
+    assert planner(78, shape=shape, batch_size=64).plans()[0] == MicroBatchPlan(rows, 0)
 
 
-@pytest.mark.parametrize(("rows", "at_once"), [(20, 10), (28, 14), (3, 3)])
-def test_a_step_is_split_evenly(rows, at_once):
-    assert planner(78, rows=rows).plans()[0] == MicroBatchPlan(at_once, 0)
+@pytest.mark.parametrize(("rows", "micro_batch_size"), [(20, 10), (28, 14), (3, 3)])
+def test_a_step_is_split_evenly(rows, micro_batch_size):
+    assert planner(78, batch_size=rows).plans()[0] == MicroBatchPlan(micro_batch_size, 0)
 
 
 @given(st.floats(24, 80), st.integers(1, 70), st.sampled_from([{}, COMPACT, QLORA]))
 def test_the_first_plan_is_the_fastest_that_fits_and_each_next_one_is_smaller(gib, rows, keys):
-    fitted = planner(gib, keys, rows=rows)
+    fitted = planner(gib, keys, batch_size=rows)
     plans = fitted.plans()
     assert plans[-1] == MicroBatchPlan(1, 24)
     assert all(fitted.estimate(plan).peak <= gib * GIB for plan in plans)
@@ -63,46 +66,45 @@ def test_the_first_plan_is_the_fastest_that_fits_and_each_next_one_is_smaller(gi
     others = [
         MicroBatchPlan(size, blocks) for size in range(1, min(rows, 8) + 1) for blocks in range(25)
     ]
-    faster = [plan for plan in others if fitted.cost(plan) < fitted.cost(plans[0])]
+    faster = [plan for plan in others if fitted.step_seconds(plan) < fitted.step_seconds(plans[0])]
     assert all(fitted.estimate(plan).peak > 0.95 * gib * GIB for plan in faster)
 
 
-@pytest.mark.parametrize(("named", "blocks"), [(False, 0), (True, 24), ("1", 1), ("7", 7)])
-def test_what_the_user_named_is_never_changed(named, blocks):
-    keys = {"train.micro_batch_size": 16, "memory.checkpointing": named}
+@pytest.mark.parametrize(("checkpointing", "blocks"), [(False, 0), (True, 24), ("1", 1), ("7", 7)])
+def test_explicit_settings_are_never_changed(checkpointing, blocks):
+    keys = {"train.micro_batch_size": 16, "memory.checkpointing": checkpointing}
     assert planner(16, keys).plans() == [MicroBatchPlan(16, blocks)]
 
 
-def test_a_gpu_that_outruns_its_host_gets_more_rows_and_recomputes_for_them():
+def test_a_gpu_that_outruns_its_host_trades_checkpointing_for_a_larger_micro_batch():
     slow, fast = (planner(16, COMPACT, flops=flops).plans()[0] for flops in (30e12, 989e12))
     assert slow.micro_batch_size < fast.micro_batch_size
     assert slow.checkpointing < fast.checkpointing
 
 
-def test_a_cpu_takes_one_row_unless_told_otherwise():
+def test_the_default_micro_batch_on_a_cpu_is_one_row():
     assert planner(None, on_gpu=False).plans()[0] == MicroBatchPlan(1, 0)
-    assert planner(None, {"train.micro_batch_size": 3}, on_gpu=False).plans()[0] == MicroBatchPlan(
-        3, 0
-    )
+    explicit = planner(None, {"train.micro_batch_size": 3}, on_gpu=False)
+    assert explicit.plans()[0] == MicroBatchPlan(3, 0)
 
 
 @pytest.mark.parametrize(
     ("shape", "gib", "keys"),
     [("pythia-1.4b", 12, COMPACT), ("pythia-6.9b", 48, COMPACT), ("pythia-6.9b", 8, QLORA)],
 )
-def test_a_saver_is_suggested_and_never_taken_unasked(shape, gib, keys):
+def test_a_memory_option_is_suggested_and_never_taken_unasked(shape, gib, keys):
     plain = planner(gib, shape=shape)
     assert not plain.fits
     assert planner(gib, keys, shape).fits
-    assert any(one.settings.items() <= keys.items() for one in suggestions(plain))
+    assert any(suggestion.settings.items() <= keys.items() for suggestion in suggestions(plain))
 
 
 @given(st.floats(1, 20), st.sampled_from([{}, {"train.micro_batch_size": 32}, {"lora.rank": 999}]))
 def test_every_suggestion_fits_in_the_memory_that_it_names(gib, keys):
-    for one in suggestions(planner(gib, keys)):
-        if "data.max_length" not in one.settings:
-            assert planner(gib, keys | one.settings).fits
-            assert planner(one.needed_gib, keys | one.settings).fits
+    for suggestion in suggestions(planner(gib, keys)):
+        if "data.max_length" not in suggestion.settings:
+            assert planner(gib, keys | suggestion.settings).fits
+            assert planner(suggestion.needed_gib, keys | suggestion.settings).fits
 
 
 def test_the_memory_needed_is_the_least_that_is_accepted():
@@ -111,7 +113,7 @@ def test_the_memory_needed_is_the_least_that_is_accepted():
     assert not planner(needed - 0.02).fits
 
 
-def test_a_check_is_shortened_before_a_run_is_refused():
+def test_the_parity_check_is_shortened_before_a_run_is_refused():
     assert planner(24, QLORA, "pythia-6.9b").checked_length == 2048
     assert 128 <= planner(8, QLORA, "pythia-6.9b").checked_length < 2048
 
@@ -126,6 +128,6 @@ def test_a_check_is_shortened_before_a_run_is_refused():
     ],
 )
 def test_auto_shards_what_one_gpu_cannot_hold(shape, keys, strategy):
-    eight = planner(78, keys, shape, processes=8)
+    eight = planner(78, keys, shape, world_size=8)
     assert eight.strategy[0] == strategy
     assert eight.estimate(eight.smallest).peak < 60 * GIB
