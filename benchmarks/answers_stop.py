@@ -1,10 +1,10 @@
-"""How many answers stop after LoRA on a base model with ChatML, with and without its token rows.
+"""Count the answers that stop after LoRA with ChatML, with and without training its tokens' rows.
 
     python benchmarks/answers_stop.py [--answers 40] [--max-new-tokens 96] [KEY=VALUE ...]
 
-It trains SmolLM2-135M on data/orders.jsonl twice: as `finetune train` does, and with the rows of
-ChatML's markers left frozen. Stock PEFT loads each adapter, and stock `generate` answers held-out
-prompts greedily.
+It trains SmolLM2-135M on data/orders.jsonl twice: as `finetune train` does, and with the embedding
+and LM-head rows of ChatML's tokens left frozen. Stock PEFT loads each adapter, and stock `generate`
+answers held-out prompts greedily.
 """
 
 import argparse
@@ -37,11 +37,11 @@ SETTINGS = {
 }
 
 
-def train(inputs: Inputs, with_rows: bool, folder: Path) -> float:
+def train(inputs: Inputs, train_rows: bool, folder: Path) -> float:
     """Save an adapter in `folder`, and return its held-out loss."""
     torch.compiler.reset()
     config, model = inputs.config, inputs.load_model()
-    if not with_rows:
+    if not train_rows:
         set_trained_tokens(model, [])
     setup = prepare(config, inputs.corpus, model, inputs.group)
     trainer = Trainer(config, inputs.corpus, setup)
@@ -60,7 +60,7 @@ def count_stops(inputs: Inputs, folder: Path, answers: int, max_new_tokens: int)
     examples = list(inputs.corpus.eval.examples)[:answers]
     for input_ids, labels in examples:
         prompt = torch.tensor(input_ids[None, : np.argmax(labels != IGNORE_INDEX)]).long()
-        [whole] = model.generate(
+        [output_ids] = model.generate(
             input_ids=prompt.to(model.device),
             attention_mask=torch.ones_like(prompt, device=model.device),
             max_new_tokens=max_new_tokens,
@@ -68,14 +68,14 @@ def count_stops(inputs: Inputs, folder: Path, answers: int, max_new_tokens: int)
             eos_token_id=ends,
             pad_token_id=ends[0],
         )
-        stopped += whole[-1].item() in ends
+        stopped += output_ids[-1].item() in ends
     return stopped, len(examples)
 
 
 def compare(config: Config, answers: int, max_new_tokens: int, scratch: Path) -> None:
     inputs = load_inputs(config)
-    for name, with_rows in (("frozen", False), ("trained", True)):
-        loss = train(inputs, with_rows, scratch / name)
+    for name, train_rows in (("frozen", False), ("trained", True)):
+        loss = train(inputs, train_rows, scratch / name)
         stopped, asked = count_stops(inputs, scratch / name, answers, max_new_tokens)
         print(
             f"{name} rows: {stopped} of {asked} answers stop; held-out loss {loss:.4f}", flush=True

@@ -1,4 +1,4 @@
-"""What a checkpoint costs training, on random weights.
+"""Measure how long saving a checkpoint stalls training, on random weights.
 
     python benchmarks/checkpoint_stall.py pythia-1.4b FOLDER [--saves 3] [KEY=VALUE ...]
 
@@ -18,59 +18,53 @@ from finetune.artifacts.checkpoint.saver import CheckpointWriter, restore
 from finetune.artifacts.checkpoint.store import CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import state_bytes
 from finetune.bench.options import DEFAULTS, SHAPES
-from finetune.bench.workload import random_corpus, random_model
+from finetune.bench.workload import Workload
 from finetune.config import apply_overrides
-from finetune.distributed import join_group
-from finetune.training.loop import Trainer
-from finetune.training.setup import prepare
 from finetune.utils.device import GIB, device_name
 from finetune.utils.process import request_expandable_segments
 
-QUIET_STEPS = 5
+BASELINE_STEPS = 5
 
 
 def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
-    config, group = apply_overrides(DEFAULTS | {"parity.every": 0}, overrides), join_group()
-    corpus = random_corpus("full", config)
-    model = random_model(shape, config, group.device)
-    trainer = Trainer(config, corpus, prepare(config, corpus, model, group))
-    runner, history, store = (
-        trainer.runner,
-        trainer.history,
-        CheckpointStore(folder / "checkpoints"),
-    )
-    saver = CheckpointWriter(store, 1, runner.state)
+    config = apply_overrides(DEFAULTS | {"parity.every": 0}, overrides)
+    trainer = Workload(shape, "full").trainer(config)
+    runner, history = trainer.runner, trainer.history
+    store = CheckpointStore(folder / "checkpoints")
+    writer = CheckpointWriter(store, 1, runner.state)
 
     def step() -> float:
         start = time.perf_counter()
         trainer.train_step(1)
-        history.step = history.tokens  # any number that rises
+        history.step = history.tokens  # Checkpoints only need a step number that rises.
         return time.perf_counter() - start
 
-    def beside(label: str, job: Callable[[], None]) -> None:
-        usual_s = statistics.median(step() for _ in range(QUIET_STEPS))
+    def time_stall(label: str, job: Callable[[], None]) -> None:
+        baseline_s = statistics.median(step() for _ in range(BASELINE_STEPS))
         start = time.perf_counter()
         job()
         steps = [step()]
-        while saver.busy:
+        while writer.busy:
             steps.append(step())
-        stall_s = time.perf_counter() - start - len(steps) * usual_s
-        saver.prune({})
-        saver.wait()
-        if saver.failure:
-            raise saver.failure
-        print(f"{label}: stall {stall_s:.2f} s over {len(steps)} steps, usually of {usual_s:.3f} s")
+        stall_s = time.perf_counter() - start - len(steps) * baseline_s
+        writer.prune({})
+        writer.wait()
+        if writer.failure:
+            raise writer.failure
+        print(
+            f"{label}: stall {stall_s:.2f} s over {len(steps)} steps, usually of {baseline_s:.3f} s"
+        )
 
     def save(label: str) -> None:
         state = TrainState({}, {}, trainer.plan, None, runner.loss_scale, history)
-        beside(label, partial(saver.save, state))
-        print(f"  written in {saver.write_s:.1f} s")
+        time_stall(label, partial(writer.save, state))
+        print(f"  written in {writer.write_s:.1f} s")
 
     size = state_bytes(runner.state) / GIB
-    print(f"{device_name(group.device)}, {shape}: a checkpoint has {size:.1f} GiB")
+    print(f"{device_name(runner.device)}, {shape}: a checkpoint has {size:.1f} GiB")
     trainer.memory.metrics()
     save("straight from the device")
-    beside("allocating the host's copy", saver.allocate_snapshot)
+    time_stall("allocating the host's copy", writer.allocate_snapshot)
     for _ in range(saves):
         save("beside training")
     start = time.perf_counter()
@@ -78,11 +72,10 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
     assert checkpoint
     verified = time.perf_counter()
     restore(checkpoint, runner.state)
-    print(
-        f"verified in {verified - start:.1f} s, restored in {time.perf_counter() - verified:.1f} s"
-    )
+    restored = time.perf_counter()
+    print(f"verified in {verified - start:.1f} s, restored in {restored - verified:.1f} s")
     print(trainer.memory.metrics())
-    saver.close()
+    writer.close()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time and memory of data preparation, beside the bare tokenizer.
+"""Measure the time and memory of data preparation, against the bare tokenizer.
 
     python benchmarks/data_scale.py FILE [--megabytes 20 200] [KEY=VALUE ...]
 
@@ -41,7 +41,7 @@ BATCH = 1000
 
 
 def repeat(seed: Path, path: Path, megabytes: int) -> int:
-    """Returns how many copies that took."""
+    """Fill `path` with copies of `seed`, and return their number."""
     text = seed.read_text()
     is_array = seed.suffix == ".json"
     text = json.dumps(json.loads(text))[1:-1] if is_array else text.rstrip("\n") + "\n"
@@ -53,7 +53,7 @@ def repeat(seed: Path, path: Path, megabytes: int) -> int:
     return copies
 
 
-def bare(config: Config, copies: int) -> float:
+def time_tokenizer(config: Config, copies: int) -> float:
     tokenizer = load_tokenizer(config.model.name)
     data = load_data(config.data, tokenizer)
     inputs: list[Any]
@@ -82,7 +82,7 @@ def conversations(file: File) -> list[list[Message]]:
 
 
 def prepare(config: Config) -> tuple[float, float, bool]:
-    """From the files to packed rows: seconds, the peak GiB, and whether it was cached."""
+    """Load and pack the data. Return the seconds, the peak GiB, and whether it was cached."""
     tokenizer = load_tokenizer(config.model.name)
     start = time.perf_counter()
     data = load_data(config.data, tokenizer)
@@ -92,8 +92,8 @@ def prepare(config: Config) -> tuple[float, float, bool]:
     return seconds, peak, data.sources[0]["cached"]
 
 
-def watch(samples: list[int], done: threading.Event) -> None:
-    """The memory of all processes below this one, with each shared page counted once."""
+def sample_memory(samples: list[int], done: threading.Event) -> None:
+    """Sample the memory of all child processes every second, counting each shared page once."""
     while not done.wait(1):
         with suppress(psutil.NoSuchProcess):
             children = psutil.Process().children(recursive=True)
@@ -108,9 +108,9 @@ def measure(seed: Path, megabytes: int, overrides: list[str], folder: Path) -> l
         apply_overrides({"model.name": "EleutherAI/pythia-14m", "data.train": str(p)}, overrides)
         for p in (seed, path)
     )
-    bare_s = in_new_process(bare, small, copies)
+    bare_s = in_new_process(time_tokenizer, small, copies)
     samples, done = [0], threading.Event()
-    threading.Thread(target=watch, args=(samples, done), daemon=True).start()
+    threading.Thread(target=sample_memory, args=(samples, done), daemon=True).start()
     first_s, peak, _ = in_new_process(prepare, large)
     done.set()
     second_s, _, cached = in_new_process(prepare, large)

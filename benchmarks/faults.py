@@ -1,4 +1,4 @@
-"""Kill runs at random moments, start them again, and compare them with a run that was left alone.
+"""Kill runs at random moments, resume them, and compare them with an uninterrupted run.
 
     python benchmarks/faults.py [--runs 100] [--processes 1] [--seed 0] [KEY=VALUE ...]
 
@@ -27,16 +27,16 @@ from finetune.cli import main
 
 SAMPLE = Path(__file__).resolve().parents[1] / "data" / "orders.jsonl"
 EXAMPLES = 24
-# Three epochs and more, each with a short last step.
+# These give more than three epochs, each with a short last step.
 SETTINGS = (
     *("data.max_length=128", "data.eval_fraction=0.2", "train.batch_size=5", "train.steps=10"),
     *("checkpoint.every=2", "checkpoint.keep=1", "eval.every=3", "parity.tokens=1"),
     "wandb.mode=disabled",
 )
 SIGNALS = (*[signal.SIGKILL] * 6, signal.SIGTERM, signal.SIGINT)
-AIMED_SHARE = 0.35  # of the kills wait for a save to begin
-AGAIN_SHARE = 0.25  # of the restarts are killed too
-PATIENCE_S = 300
+DURING_SAVE = 0.35  # This fraction of the kills waits for a save to begin.
+KILL_AGAIN = 0.25  # This fraction of the restarts is killed too.
+TIMEOUT_S = 300
 
 
 class Launch:
@@ -58,17 +58,17 @@ class Launch:
         return len(self.statuses) < len(self.pids)
 
     def wait(self, until: Callable[[], bool] = bool) -> bool:
-        """Whether it is still running."""
+        """Wait for `until` or the run's end, and return whether it is still running."""
         while self.running() and not until():
-            if time.monotonic() - self.started > PATIENCE_S:
+            if time.monotonic() - self.started > TIMEOUT_S:
                 self.send(signal.SIGKILL)
                 raise TimeoutError("a run hangs")
             time.sleep(0.001)
         return self.running()
 
-    def send(self, number: int) -> None:
+    def send(self, signum: int) -> None:
         for pid in set(self.pids) - set(self.statuses):
-            os.kill(pid, number)
+            os.kill(pid, signum)
 
 
 def _train(arguments: list[str], rank: int, processes: int, port: int, log: Path) -> int:
@@ -78,18 +78,10 @@ def _train(arguments: list[str], rank: int, processes: int, port: int, log: Path
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
         if processes > 1:
-            place = {
-                "RANK": rank,
-                "LOCAL_RANK": rank,
-                "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": port,
-            }
-            size = {
-                "WORLD_SIZE": processes,
-                "LOCAL_WORLD_SIZE": processes,
-                "GLOO_SOCKET_IFNAME": "lo",
-            }
-            os.environ.update({name: str(value) for name, value in (place | size).items()})
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+            os.environ.update(WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         status = main(arguments)
         sys.stdout.flush()
     except BaseException:
@@ -110,23 +102,23 @@ def outcome(folder: Path) -> dict[str, Any]:
     }
 
 
-def strike(launch: Launch, folder: Path, seconds: float, dice: random.Random) -> str | None:
-    """What was sent, and when. None if the run ended first."""
+def kill(launch: Launch, folder: Path, seconds: float, rng: random.Random) -> str | None:
+    """Signal the run at a random time. Return what was sent and when, or None if it had ended."""
 
     def saving() -> list[str]:
         parts = {"a checkpoint": "checkpoints/*.partial", "the export": "model*.partial"}
         return [name for name, pattern in parts.items() if any(folder.glob(pattern))]
 
-    number, moment = dice.choice(SIGNALS), launch.started + dice.uniform(0, seconds)
-    aimed, delay_s = dice.random() < AIMED_SHARE, dice.expovariate(100)
-    if aimed and launch.wait(lambda: time.monotonic() > moment and bool(saving())):
+    signum, moment = rng.choice(SIGNALS), launch.started + rng.uniform(0, seconds)
+    during_save, delay_s = rng.random() < DURING_SAVE, rng.expovariate(100)
+    if during_save and launch.wait(lambda: time.monotonic() > moment and bool(saving())):
         moment = time.monotonic() + delay_s
     if not launch.wait(lambda: time.monotonic() > moment):
         return None
-    launch.send(number)
+    launch.send(signum)
     during = saving()
     launch.wait()
-    return f"{number.name}{f' during {during[0]}' if during else ''}"
+    return f"{signum.name}{f' during {during[0]}' if during else ''}"
 
 
 def run(runs: int, processes: int, seed: int, overrides: list[str], scratch: Path) -> bool:
@@ -145,22 +137,22 @@ def run(runs: int, processes: int, seed: int, overrides: list[str], scratch: Pat
         return time.monotonic() - launch.started
 
     seconds, expected = finish(), outcome(folder)
-    dice, kills, matched, done = random.Random(seed), Counter[str](), 0, 0
+    rng, kills, matched, done = random.Random(seed), Counter[str](), 0, 0
     while done < runs:
         shutil.rmtree(folder, ignore_errors=True)
         log.unlink()
-        blows = [strike(start(), folder, seconds, dice)]
-        if not blows[0]:
+        sent = [kill(start(), folder, seconds, rng)]
+        if not sent[0]:
             continue
-        while dice.random() < AGAIN_SHARE:
-            blows.append(strike(start(), folder, seconds / 2, dice))
+        while rng.random() < KILL_AGAIN:
+            sent.append(kill(start(), folder, seconds / 2, rng))
         finish()
-        found = outcome(folder)
-        wrong = [name for name in expected if found[name] != expected[name]]
-        kills.update(filter(None, blows))
+        actual = outcome(folder)
+        wrong = [name for name in expected if actual[name] != expected[name]]
+        kills.update(filter(None, sent))
         matched, done = matched + (not wrong), done + 1
         verdict = f"OTHER {' and '.join(wrong)}\n{log.read_text()}" if wrong else "the same"
-        print(f"{done}: {', '.join(filter(None, blows))}: {verdict}", flush=True)
+        print(f"{done}: {', '.join(filter(None, sent))}: {verdict}", flush=True)
     for kind, count in sorted(kills.items()):
         print(f"{count:4} {kind}")
     print(

@@ -1,4 +1,4 @@
-"""How far fp8 takes a model from fp32: the figures behind its parity limits.
+"""Measure how far fp8 training is from fp32. Its parity limits come from these figures.
 
     python benchmarks/fp8_cost.py model.name=NAME data.train=FILE [KEY=VALUE ...]
 

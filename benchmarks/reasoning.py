@@ -38,12 +38,12 @@ SETTINGS = {
 
 
 def make_records() -> list[dict[str, Any]]:
-    """No two have the same three numbers."""
-    draw, records = random.Random(0), []
+    """Return shuffled records, no two of which have the same three numbers."""
+    rng, records = random.Random(0), []
     sums = [s for s in product(range(2, 20), range(2, 10), range(2, 10)) if s[0] + s[1] > s[2] + 1]
-    for had, came, sold in draw.sample(sums, len(sums)):
-        item, total = draw.choice(ITEMS), had + came
-        question = draw.choice(QUESTIONS).format(had=had, came=came, sold=sold, item=item)
+    for had, came, sold in rng.sample(sums, len(sums)):
+        item, total = rng.choice(ITEMS), had + came
+        question = rng.choice(QUESTIONS).format(had=had, came=came, sold=sold, item=item)
         answer = {
             "role": "assistant",
             "reasoning_content": f"{had} + {came} = {total}. {total} - {sold} = {total - sold}.",
@@ -64,9 +64,9 @@ def score(name: str, records: list[dict[str, Any]]) -> str:
     answers = model.generate(**prompts, max_new_tokens=96, do_sample=False)
     reasons = right = stops = 0
     for record, ids in zip(records, answers[:, prompts["input_ids"].shape[1] :], strict=True):
-        text, wanted = tokenizer.decode(ids, skip_special_tokens=True), record["messages"][1]
+        text, expected = tokenizer.decode(ids, skip_special_tokens=True), record["messages"][1]
         reasons += bool(re.match(r"<think>\n\d+ \+ .+\n</think>\n\n\S", text))
-        right += re.findall(r"\d+", text)[-1:] == wanted["content"].split()[:1]
+        right += re.findall(r"\d+", text)[-1:] == expected["content"].split()[:1]
         stops += tokenizer.eos_token_id in ids
     counts = f"{reasons} reason, {right} end on the right number, {stops} stop"
     return f"{name}: of {len(records)} answers, {counts}. The last: {text!r}"

@@ -1,4 +1,4 @@
-"""What bf16 weights and 8-bit moments cost in held-out loss, against fp32 AdamW.
+"""Measure what bf16 weights and 8-bit AdamW cost in held-out loss, against fp32 AdamW.
 
     python benchmarks/rounding_cost.py data.train=FILE [--seeds 0 1 2] [KEY=VALUE ...]
 
@@ -18,8 +18,8 @@ from finetune.training.setup import prepare
 FORMATS = {"bf16 weights": BF16, "8-bit moments": EIGHT_BIT, "both": BF16 | EIGHT_BIT}
 
 
-def train(config: Config) -> tuple[float, str]:
-    """The held-out loss, and how the parity checks went."""
+def train(config: Config) -> tuple[float, int]:
+    """Return the held-out loss, and how many parity checks failed."""
     torch.compiler.reset()
     inputs = load_inputs(config)
     setup = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)
@@ -27,7 +27,7 @@ def train(config: Config) -> tuple[float, str]:
     trainer.train()
     assert setup.checker
     loss = setup.checker.reference.score(list(inputs.corpus.eval.examples))
-    return loss, f"{trainer.history.failed_checks} checks failed"
+    return loss, trainer.history.failed_checks
 
 
 if __name__ == "__main__":
@@ -36,9 +36,11 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_intermixed_args()
     for seed in args.seeds:
-        plain = load_config("neox", ["train.steps=150", f"train.seed={seed}", *args.overrides])
-        expected, checks = train(plain)
-        print(f"seed {seed}, fp32 AdamW: {expected:.4f}, {checks}", flush=True)
+        config = load_config("neox", ["train.steps=150", f"train.seed={seed}", *args.overrides])
+        expected, failed = train(config)
+        print(f"seed {seed}, fp32 AdamW: {expected:.4f}, {failed} checks failed", flush=True)
         for name, keys in FORMATS.items():
-            loss, checks = train(with_values(plain, keys))
-            print(f"seed {seed}, {name}: {loss - expected:+.4f}, {checks}", flush=True)
+            loss, failed = train(with_values(config, keys))
+            print(
+                f"seed {seed}, {name}: {loss - expected:+.4f}, {failed} checks failed", flush=True
+            )

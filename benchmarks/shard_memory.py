@@ -1,9 +1,9 @@
-"""The memory that a sharded run takes on one of its GPUs, measured with a single GPU.
+"""Measure the memory of one rank of an FSDP run, with a single GPU.
 
     python benchmarks/shard_memory.py pythia-6.9b [--processes 8] [KEY=VALUE ...]
 
-It plays the main process, on the shipped config of that name. torch's fake backend allocates what
-a real exchange would and sends nothing, so the losses mean nothing and no speed is measured.
+It runs rank 0, on the shipped config of that name. torch's fake backend allocates what
+real collectives would and sends nothing, so the losses mean nothing and no speed is measured.
 """
 
 import argparse
@@ -31,7 +31,9 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Unanimous(Group):
+class FakeGroup(Group):
+    """A group in which every other rank has the same values as this one."""
+
     def all_gather(self, value: Value) -> list[Value]:
         return [value] * self.world_size
 
@@ -40,13 +42,13 @@ class Unanimous(Group):
 
 
 def repeated_model(shape: str, config: Config) -> PreTrainedModel:
-    """Matrices of one shape share their host memory, which makes a large model quick to build."""
-    made: dict[torch.Size, torch.Tensor] = {}
+    """Build a large model quickly, by letting its blocks' matrices of one shape share memory."""
+    matrices: dict[torch.Size, torch.Tensor] = {}
 
     def shared(name: str, size: torch.Size) -> torch.Tensor:
-        if size not in made or "layers" not in name:
-            made[size] = torch.empty(size).normal_(std=0.005)
-        return made[size]
+        if size not in matrices or "layers" not in name:
+            matrices[size] = torch.empty(size).normal_(std=0.005)
+        return matrices[size]
 
     return filled_model(architecture(shape, config), shared)
 
@@ -56,7 +58,7 @@ def measure(shape: str, processes: int, overrides: list[str]) -> str:
     dist.init_process_group("fake", rank=0, world_size=processes, store=FakeStore())
     config = load_config(shape, ["train.steps=2", *overrides])
     corpus, model = random_corpus("full", config), repeated_model(shape, config)
-    setup = prepare(config, corpus, model, Unanimous(device, 0, processes))
+    setup = prepare(config, corpus, model, FakeGroup(device, 0, processes))
     before_gib = torch.cuda.max_memory_allocated() / GIB
     trainer = Trainer(config, corpus, setup)
     trainer.train_step(1)

@@ -1,4 +1,4 @@
-"""Where a GPU spends one training step, on random weights and full rows.
+"""Profile one training step by kind of GPU kernel, on random weights and full rows.
 
 python benchmarks/step_profile.py pythia-1.4b [KEY=VALUE ...]
 """
@@ -13,7 +13,7 @@ from finetune.utils.process import request_expandable_segments
 from finetune.utils.text import table
 
 WARM_UP_STEPS = 4  # until the card's clock has settled
-# The first pattern in a kernel's name counts.
+# A kernel is of the first kind whose pattern matches its name.
 KINDS = {
     "matmuls with GELU": "gelu_matmul",
     "attention": "cudnn|flash|flex_attention|fmha",
@@ -33,15 +33,9 @@ def profile(shape: str, overrides: list[str]) -> str:
     import torch
 
     from finetune.bench.workload import Workload
-    from finetune.distributed import join_group
-    from finetune.training.loop import Trainer
-    from finetune.training.setup import prepare
 
     config = apply_overrides(DEFAULTS | {"parity.every": 0}, overrides)
-    workload, group = Workload(shape, "full"), join_group()
-    corpus = workload.corpus(config)
-    setup = prepare(config, corpus, workload.model(config, group.device), group)
-    trainer = Trainer(config, corpus, setup)
+    trainer = Workload(shape, "full").trainer(config)
     for step in range(1, WARM_UP_STEPS + 1):
         trainer.train_step(step)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
@@ -51,9 +45,9 @@ def profile(shape: str, overrides: list[str]) -> str:
         if event.device_type == torch.autograd.DeviceType.CUDA:
             kind = next(k for k, pattern in KINDS.items() if re.search(pattern, event.name, re.I))
             spent[kind] += event.device_time
-    whole = 1e6 * config.train.batch_size * config.data.max_length / rate
-    parts = [*spent.most_common(), ("idle", whole - spent.total()), ("the step", whole)]
-    return table([(kind, f"{us / 1000:6.0f} ms", f"{us / whole:6.1%}") for kind, us in parts])
+    step_us = 1e6 * config.train.batch_size * config.data.max_length / rate
+    parts = [*spent.most_common(), ("idle", step_us - spent.total()), ("the step", step_us)]
+    return table([(kind, f"{us / 1000:6.0f} ms", f"{us / step_us:6.1%}") for kind, us in parts])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The table in docs/memory.md: by estimate, the most exact way to train each model on each GPU.
+"""Print the table in docs/measurements.md of the most exact method that fits each model and GPU.
 
 python benchmarks/what_fits.py
 """
@@ -16,7 +16,7 @@ from finetune.utils.device import GIB
 
 SIZES_GIB = (16, 24, 48, 80)
 USABLE = 0.92  # a "48 GB" L40S has 44.4 GiB
-WAYS: dict[str, dict[str, Any]] = {
+METHODS: dict[str, dict[str, Any]] = {
     "full": {},
     "bf16": BF16,
     "bf16, 8-bit": BF16 | EIGHT_BIT,
@@ -28,14 +28,18 @@ WAYS: dict[str, dict[str, Any]] = {
 
 def row(shape: str) -> list[str]:
     config = apply_overrides(DEFAULTS)
-    plain = worst_case_planner(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
+    planner = worst_case_planner(
+        config, architecture(shape, config), Hardware(None, True, "bf16", 1)
+    )
     cells = []
     for size in SIZES_GIB:
-        sized = replace(plain, hardware=plain.hardware._replace(room=int(USABLE * size * GIB)))
-        ways = (
-            n for n, keys in WAYS.items() if replace(sized, config=with_values(config, keys)).fits
+        sized = replace(planner, hardware=planner.hardware._replace(room=int(USABLE * size * GIB)))
+        fitting = (
+            n
+            for n, keys in METHODS.items()
+            if replace(sized, config=with_values(config, keys)).fits
         )
-        cells.append(next(ways, "none"))
+        cells.append(next(fitting, "none"))
     return [shape, *cells]
 
 

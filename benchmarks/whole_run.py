@@ -1,4 +1,4 @@
-"""The memory of a real run: mixed lengths, evaluation, parity, saves, an export and a resume.
+"""Measure a whole run's memory: mixed lengths, evaluation, parity, saves, export and resume.
 
     python benchmarks/whole_run.py pythia-410m FOLDER [--starts 2] [KEY=VALUE ...]
 
@@ -31,11 +31,11 @@ def write_inputs(shape: str, config: Config) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     random_model(shape, config, device).half().save_pretrained(config.model.name)
     load_tokenizer(TOKENIZER).save_pretrained(config.model.name)
-    draw, longest = random.Random(0), config.data.max_length - 1
+    rng, longest = random.Random(0), config.data.max_length - 1
     with Path(config.data.train[0].path).open("w") as file:
         for _ in range(EXAMPLES):
-            length = round(math.exp(draw.uniform(math.log(longest / 64), math.log(longest))))
-            print(json.dumps({"text": " ".join(draw.choices(WORDS, k=length))}), file=file)
+            length = round(math.exp(rng.uniform(math.log(longest / 64), math.log(longest))))
+            print(json.dumps({"text": " ".join(rng.choices(WORDS, k=length))}), file=file)
 
 
 def start(config: Config) -> str:
@@ -44,9 +44,10 @@ def start(config: Config) -> str:
     # The run's own figures end with its last step. These include the last save and the export.
     allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     return (
-        f"{choices['device']}, to step {summary['steps']}: {choices['micro_batch_size']} rows at "
-        f"once, {choices['checkpointing']} blocks recomputed; {choices['estimated_gib']:.2f} GiB "
-        f"estimated, {allocated / GIB:.2f} allocated, {reserved / GIB:.2f} reserved "
+        f"{choices['device']}, to step {summary['steps']}: micro-batches of "
+        f"{choices['micro_batch_size']}, {choices['checkpointing']} blocks recomputed; "
+        f"{choices['estimated_gib']:.2f} GiB estimated, "
+        f"{allocated / GIB:.2f} allocated, {reserved / GIB:.2f} reserved "
         f"({reserved / allocated:.3f}x); {summary['memory']}; "
         f"{parity['failed']} of {parity['checks']} checks failed"
     )

@@ -1,1 +1,1 @@
-"""`finetune bench`: the real trainer beside other ways to train the same model."""
+"""`finetune bench`: time our trainer against stock transformers and Liger on the same model."""

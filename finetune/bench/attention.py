@@ -19,35 +19,34 @@ from finetune.utils.device import DTYPE_NAMES, dtype_of, resolve_precision
 
 log = logging.getLogger(__name__)
 
-KINDS = {"full": "full", "packed": "mixed"}  # of rows, with their examples' lengths
+EXAMPLE_LENGTHS = {"full": "full", "packed": "mixed"}  # by the kind of row
 
 
 def time_attention(
     config: Config, workload: Workload, lengths: Sequence[int] | None
 ) -> dict[str, Any]:
-    """Every call has about as many tokens as the longest row. Only a right result gets a time."""
+    """Time every backend that is correct, on about as many tokens at each sequence length."""
     device = join_group().device
     lengths = sorted(lengths or ATTENTION_LENGTHS[: None if device.type == "cuda" else 1])
     model = wrap_model(empty_model(workload.architecture(config)))
     dtype = dtype_of(resolve_precision(config.train.precision, device))
-    group, times = model.num_heads // model.num_kv_heads, []
-    for kind, examples in KINDS.items():
-        for length in lengths:
-            log.info("attention: %s rows of %d tokens", kind, length)
-            rows = lengths[-1] // length
-            keys = {"data.max_length": length, "train.batch_size": rows, "train.steps": 4}
+    gqa_groups, times = model.num_heads // model.num_kv_heads, []
+    for kind, examples in EXAMPLE_LENGTHS.items():
+        for seq_len in lengths:
+            log.info("attention: %s rows of %d tokens", kind, seq_len)
+            rows = lengths[-1] // seq_len
+            keys = {"data.max_length": seq_len, "train.batch_size": rows, "train.steps": 4}
             corpus = random_corpus(examples, with_values(config, keys | {"data.packing": True}))
             shape = corpus.shape(rows)
             spec = AttentionSpec(
-                shape, model.num_heads, model.head_dim, dtype, device, gqa_groups=group
+                shape, model.num_heads, model.head_dim, dtype, device, gqa_groups=gqa_groups
             )
-            trial = Autotuner(spec, corpus.train[:rows])
+            autotuner = Autotuner(spec, corpus.train[:rows])
             for name, backend in BACKENDS.items():
-                times.append(
-                    {"rows": kind, "length": length} | trial.run(backend, True).figures(name)
-                )
-            del trial
-            torch.compiler.reset()  # or flex's graphs would count towards the limit on recompiles
+                figures = autotuner.run(backend, True).figures(name)
+                times.append({"rows": kind, "length": seq_len} | figures)
+            del autotuner
+            torch.compiler.reset()  # Otherwise FlexAttention would hit the recompile limit.
             release()
     return {
         "tokens": lengths[-1],

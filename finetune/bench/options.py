@@ -1,27 +1,27 @@
-"""What a benchmark can be asked for."""
+"""The arguments of `finetune bench`, and the model shapes and peers that they can name."""
 
 import argparse
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-def _neox(width: int, layers: int, heads: int) -> dict[str, Any]:
+def _neox(hidden_size: int, layers: int, heads: int) -> dict[str, Any]:
     return {
         "model_type": "gpt_neox",
         "vocab_size": 50304,
-        "hidden_size": width,
-        "intermediate_size": 4 * width,
+        "hidden_size": hidden_size,
+        "intermediate_size": 4 * hidden_size,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "dtype": "float16",
     }
 
 
-def _llama(width: int, mlp_width: int, layers: int, tied: bool) -> dict[str, Any]:
-    return _neox(width, layers, heads=32) | {
+def _llama(hidden_size: int, intermediate_size: int, layers: int, tied: bool) -> dict[str, Any]:
+    return _neox(hidden_size, layers, heads=32) | {
         "model_type": "llama",
         "vocab_size": 128256,
-        "intermediate_size": mlp_width,
+        "intermediate_size": intermediate_size,
         "num_key_value_heads": 8,
         "tie_word_embeddings": tied,
         "dtype": "bfloat16",
@@ -42,11 +42,11 @@ SHAPES = {
     "llama-3.2-1b": _llama(2048, 8192, 16, tied=True),
     "llama-3.1-8b": _llama(4096, 14336, 32, tied=False),
 }
-USUAL_SHAPE = "pythia-1.4b"
+DEFAULT_SHAPE = "pythia-1.4b"
 
 
 class Peer(NamedTuple):
-    """A way to train the stock model. Weights that are not bf16 are fp32, under autocast."""
+    """A baseline that trains the transformers model: in fp32 under autocast, or all in bf16."""
 
     title: str
     attention: str = "sdpa"
@@ -78,7 +78,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape",
         choices=SHAPES,
-        help=f"random weights of this shape ({USUAL_SHAPE}, unless model.name is given)",
+        help=f"random weights of this shape ({DEFAULT_SHAPE}, unless model.name is given)",
     )
     parser.add_argument(
         "--lengths",
@@ -100,10 +100,10 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _list_of(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     def split(text: str) -> list[Any]:
         items = () if text == "none" else text.split(",")
-        return list(dict.fromkeys(read(item.strip()) for item in items))
+        return list(dict.fromkeys(parse(item.strip()) for item in items))
 
     return split
 

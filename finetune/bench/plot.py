@@ -1,4 +1,4 @@
-"""A benchmark's report as one SVG picture."""
+"""Draw a benchmark's report as one SVG picture."""
 
 import io
 from typing import Any
@@ -19,7 +19,7 @@ def plot(report: dict[str, Any]) -> str:
     results = {name: r for name, r in report["results"].items() if "failure" not in r}
     keys = [key for key in BARS if all(key in result for result in results.values())]
     attention = report.get("attention")
-    # Paths and names are the user's text, in which a dollar is no formula.
+    # A dollar sign in the user's paths and names must not start a formula.
     with matplotlib.rc_context(STYLE | {"text.parse_math": False}):
         figure = Figure(figsize=(11, 6.8 if attention else 3), layout="constrained")
         parts = figure.subfigures(1 + bool(attention), squeeze=False)[:, 0]
@@ -52,8 +52,10 @@ def _lines(axes: Axes, kind: str, times: list[dict[str, Any]]) -> None:
     backends = dict.fromkeys(entry["backend"] for entry in times if not entry["failure"])
     lengths = sorted({entry["length"] for entry in times})
     for backend, marker in zip(backends, MARKERS * len(backends), strict=False):
-        own = [e for e in times if (e["rows"], e["backend"], e["failure"]) == (kind, backend, None)]
-        points = ([entry[key] for entry in own] for key in ("length", "milliseconds"))
+        timed = [
+            e for e in times if (e["rows"], e["backend"], e["failure"]) == (kind, backend, None)
+        ]
+        points = ([entry[key] for entry in timed] for key in ("length", "milliseconds"))
         axes.plot(*points, marker=marker, markersize=4, label=backend)
     axes.set(title=f"{kind} rows", xlabel="tokens a row", xscale="log", yscale="log")
     axes.minorticks_off()

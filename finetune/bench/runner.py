@@ -1,4 +1,4 @@
-"""Run each contender in a process of its own, and compare them."""
+"""Run each trainer of a benchmark in its own process, and write the report that compares them."""
 
 import argparse
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.artifacts.ownership import is_foreign, require_separate_output
-from finetune.bench.options import DEFAULTS, PEERS, RANDOM, USUAL_SHAPE, WARM_UP_STEPS
+from finetune.bench.options import DEFAULT_SHAPE, DEFAULTS, PEERS, RANDOM, WARM_UP_STEPS
 from finetune.config import Config, apply_overrides
 from finetune.utils.durable import replace_text, writing
 from finetune.utils.errors import InputError, RunError
@@ -20,24 +20,26 @@ log = logging.getLogger(__name__)
 
 OURS = "finetune"
 FORMAT_VERSION = 1
-RESULTS = ("bench.json", "bench.svg")
-Work = tuple[str | None, str | None]  # the fields of a `Workload`, whose module imports torch
+OUTPUT_FILES = ("bench.json", "bench.svg")
+WorkloadArgs = tuple[str | None, str | None]  # `Workload` itself would import torch.
 
 
 def race(args: argparse.Namespace) -> dict[str, Any]:
     config = apply_overrides(DEFAULTS, args.overrides)
-    work, folder = _work(config, args), expand_path(config.output, "output")
-    require_separate_output(config, RESULTS)
-    _require_own(folder)
+    work, folder = _choose_workload(config, args), expand_path(config.output, "output")
+    require_separate_output(config, OUTPUT_FILES)
+    for name in OUTPUT_FILES:
+        if is_foreign(folder / name):  # Only an earlier benchmark's files may be replaced.
+            raise InputError(f"output: {folder} already holds {name}. Pass output=ANOTHER_FOLDER.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    if "liger" in (args.peers or ()) and (refusal := in_new_process(_liger_refusal, config, work)):
-        raise InputError(f"--peers: {refusal}. Leave liger out.")
+    if "liger" in (args.peers or ()) and (reason := in_new_process(_check_liger, config, work)):
+        raise InputError(f"--peers: {reason}. Leave liger out.")
 
     results = {}
     for name in (OURS, *(PEERS if args.peers is None else args.peers)):
         log.info("bench: %s", name)
-        results[name] = in_new_process(_contend, name, config, work, time.time())
+        results[name] = in_new_process(_run_trainer, name, config, work, time.time())
         if "failure" not in results[name]:
             log.info("bench: %s, %s tokens/s", name, f"{results[name]['tokens_per_s']:,.0f}")
     ours = results[OURS]
@@ -62,14 +64,14 @@ def race(args: argparse.Namespace) -> dict[str, Any]:
         "passed": not ours["parity_failures"],
         "output": str(folder),
     }
-    _save(report, folder)  # so that nothing is lost if the rest is interrupted
+    _save(report, folder)  # The results survive if the attention timing is interrupted.
     if args.attention != []:
         report["attention"] = in_new_process(_time_attention, config, work, args.attention)
         _save(report, folder)
     return report
 
 
-def _work(config: Config, args: argparse.Namespace) -> Work:
+def _choose_workload(config: Config, args: argparse.Namespace) -> WorkloadArgs:
     has_model = config.model.name != RANDOM
     has_data = [source.path for source in config.data.train] != [RANDOM]
     if has_data and not has_model:
@@ -80,15 +82,8 @@ def _work(config: Config, args: argparse.Namespace) -> Work:
         raise InputError("model.name: beside --shape it only tokenizes data.train. Give one.")
     if (config.train.steps or 0) <= WARM_UP_STEPS:
         raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
-    shape = args.shape or (None if has_model else USUAL_SHAPE)
+    shape = args.shape or (None if has_model else DEFAULT_SHAPE)
     return shape, None if has_data else args.lengths or "full"
-
-
-def _require_own(folder: Path) -> None:
-    """Refuse to replace any file but an earlier benchmark's."""
-    for name in RESULTS:
-        if is_foreign(folder / name):
-            raise InputError(f"output: {folder} already holds {name}. Pass output=ANOTHER_FOLDER.")
 
 
 def _save(report: dict[str, Any], folder: Path) -> None:
@@ -99,34 +94,35 @@ def _save(report: dict[str, Any], folder: Path) -> None:
         replace_text(folder / "bench.svg", plot(report))
 
 
-def _contend(name: str, config: Config, work: Work, started: float) -> dict[str, Any]:
-    """All get the same allocator settings."""
+def _run_trainer(name: str, config: Config, work: WorkloadArgs, launched: float) -> dict[str, Any]:
+    """Run one trainer. Ours and the peers all get the same allocator settings."""
     expandable = config.memory.preallocate and request_expandable_segments()
     with importing():
         import torch
 
-        from finetune.bench.ours import run_ours
-        from finetune.bench.peers import run_peer
+        from finetune.bench.trainers import run_ours, run_peer
         from finetune.bench.workload import Workload
 
     try:
         if name == OURS:
-            return run_ours(config, Workload(*work), started, expandable)
-        return run_peer(config, Workload(*work), started, PEERS[name])
+            return run_ours(config, Workload(*work), launched, expandable)
+        return run_peer(config, Workload(*work), launched, PEERS[name])
     except torch.OutOfMemoryError:
         if name == OURS:
             raise RunError("bench: out of memory. Lower train.micro_batch_size.") from None
         return {"failure": "out of memory"}
 
 
-def _liger_refusal(config: Config, work: Work) -> str | None:
-    from finetune.bench.peers import liger_refusal
+def _check_liger(config: Config, work: WorkloadArgs) -> str | None:
+    from finetune.bench.trainers import liger_unsupported
     from finetune.bench.workload import Workload
 
-    return liger_refusal(Workload(*work).architecture(config).model_type)
+    return liger_unsupported(Workload(*work).architecture(config).model_type)
 
 
-def _time_attention(config: Config, work: Work, lengths: list[int] | None) -> dict[str, Any]:
+def _time_attention(
+    config: Config, work: WorkloadArgs, lengths: list[int] | None
+) -> dict[str, Any]:
     from finetune.bench.attention import time_attention
     from finetune.bench.workload import Workload
 

@@ -1,4 +1,4 @@
-"""A benchmark's report as text."""
+"""Render a benchmark's report as text."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from finetune.bench.options import PEERS
 from finetune.utils.text import printable, table
 
 COLUMNS = {
-    "micro_batch_size": ("rows at once", "d"),
+    "micro_batch_size": ("micro-batch", "d"),
     "tokens_per_s": ("tokens/s", ",.0f"),
     "mfu": ("MFU", ".1%"),
     "allocated_gib": ("peak GiB", ".2f"),
@@ -17,8 +17,8 @@ COLUMNS = {
 }
 
 
-def title_of(contender: str) -> str:
-    return PEERS[contender].title if contender in PEERS else contender
+def title_of(trainer: str) -> str:
+    return PEERS[trainer].title if trainer in PEERS else trainer
 
 
 def describe_work(report: dict[str, Any]) -> str:
@@ -30,7 +30,7 @@ def describe_work(report: dict[str, Any]) -> str:
 def describe_attention(attention: dict[str, Any]) -> str:
     return (
         "attention alone, forward and backward: ms for {tokens:,} tokens in {precision}, "
-        "{heads} heads of {head_size} on {key_heads} of keys"
+        "{heads} heads, {key_heads} KV heads, head_dim {head_size}"
     ).format(**attention)
 
 
@@ -62,12 +62,11 @@ def _cell(result: dict[str, Any], key: str) -> str:
 def _our_notes(ours: dict[str, Any]) -> list[str]:
     notes = ["ours: {precision}, blocks in {block_precision}; {kernels}".format(**ours)]
     if "reserved_gib" in ours:
-        notes.append(
+        memory = (
             "memory: {estimated_gib:.2f} GiB by estimate, {reserved_gib:.2f} reserved, "
-            "{driver_allocations} driver allocations, {checkpointing} blocks recomputed".format(
-                **ours
-            )
+            "{driver_allocations} driver allocations, {checkpointing} blocks recomputed"
         )
+        notes.append(memory.format(**ours))
     if checks := ours["parity_checks"]:
         delta = max(abs(check["parity/loss_delta"]) for check in checks)
         cosine = min(check["parity/grad_cosine"] for check in checks)
@@ -88,4 +87,4 @@ def _attention_table(times: list[dict[str, Any]]) -> list[str]:
         rows.setdefault((entry["rows"], f"{entry['length']:,}"), []).append(cell)
         if entry["failure"]:
             failures[entry["backend"]] = f"- {entry['backend']}: {entry['failure'][:120]}"
-    return [table([(*place, *cells) for place, cells in rows.items()]), *failures.values()]
+    return [table([(*labels, *cells) for labels, cells in rows.items()]), *failures.values()]

@@ -1,4 +1,4 @@
-"""The model and data that every contender gets."""
+"""The model and data that every trainer in a benchmark gets."""
 
 import math
 from typing import NamedTuple
@@ -13,17 +13,20 @@ from finetune.config import Config
 from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.data.examples import Examples
 from finetune.data.packing.corpus import Corpus, build_corpus
+from finetune.distributed import join_group
 from finetune.models.load import filled_model, load_architecture, load_model, require_finite_weights
 from finetune.models.storage import loading_dtype
 from finetune.training.inputs import load_inputs, require_positions
+from finetune.training.loop import Trainer
+from finetune.training.setup import prepare
 from finetune.utils.errors import InputError
 
-ALIGNMENT = 8  # weights
+ALIGNMENT = 8  # elements
 
 
 class Workload(NamedTuple):
-    shape: str | None  # of random weights; else those of `model.name`
-    lengths: str | None  # of random examples; else those of `data.train`
+    shape: str | None  # a key of SHAPES for random weights, or None to load `model.name`
+    lengths: str | None  # "full" or "mixed" for random examples, or None to load `data.train`
 
     def architecture(self, config: Config) -> PreTrainedConfig:
         if self.shape:
@@ -33,25 +36,29 @@ class Workload(NamedTuple):
     def model(self, config: Config, device: torch.device) -> PreTrainedModel:
         if self.shape:
             return random_model(self.shape, config, device)
-        model = load_model(
-            config.model.name, loading_dtype(config, self.architecture(config).dtype)
-        )
+        dtype = loading_dtype(config, self.architecture(config).dtype)
+        model = load_model(config.model.name, dtype)
         require_finite_weights(model, config.model.name)
         return model
 
     def corpus(self, config: Config) -> Corpus:
-        published = self.architecture(config)
+        hf_config = self.architecture(config)
         if self.lengths:
-            corpus = random_corpus(self.lengths, config, published.get_text_config().vocab_size)
-            require_positions(corpus, published)
+            corpus = random_corpus(self.lengths, config, hf_config.get_text_config().vocab_size)
+            require_positions(corpus, hf_config)
             return corpus
         inputs = load_inputs(config)
-        if inputs.data.highest_token >= published.get_text_config().vocab_size:
+        if inputs.data.highest_token >= hf_config.get_text_config().vocab_size:
             raise InputError(
                 f"data.train: it has token {inputs.data.highest_token}, which the benchmark's "
                 "model lacks. Use another tokenizer, and no data.special_tokens."
             )
         return inputs.corpus
+
+    def trainer(self, config: Config) -> Trainer:
+        group, corpus = join_group(), self.corpus(config)
+        setup = prepare(config, corpus, self.model(config, group.device), group)
+        return Trainer(config, corpus, setup)
 
 
 def architecture(shape: str, config: Config) -> PreTrainedConfig:
@@ -59,53 +66,49 @@ def architecture(shape: str, config: Config) -> PreTrainedConfig:
 
 
 def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
-    """In host memory, as if loaded. For a GPU, which gets copies of them, the blocks' matrices
-    are windows at random places on one draw. That spares seconds.
-    """
-    published = architecture(shape, config)
-    dtype = loading_dtype(config, published.dtype)
-    random = torch.Generator(device).manual_seed(config.train.seed)
-    places = np.random.default_rng(config.train.seed)
+    """Build a model with random weights in host memory, as if it had been loaded.
 
-    def drawn(count: int) -> Tensor:
+    A GPU copies the weights, so for it the blocks' matrices are overlapping views of one random
+    buffer, which saves seconds.
+    """
+    hf_config = architecture(shape, config)
+    dtype = loading_dtype(config, hf_config.dtype)
+    generator = torch.Generator(device).manual_seed(config.train.seed)
+    offsets = np.random.default_rng(config.train.seed)
+
+    def normal(count: int) -> Tensor:
         values = torch.empty(count, device=device)
-        return values.normal_(std=published.initializer_range, generator=random).to(dtype).cpu()
+        return values.normal_(std=hf_config.initializer_range, generator=generator).to(dtype).cpu()
 
     on_gpu = device.type == "cuda"
-    pool = drawn(2 * published.hidden_size * published.intermediate_size) if on_gpu else None
+    pool = normal(2 * hf_config.hidden_size * hf_config.intermediate_size) if on_gpu else None
 
     def matrix(name: str, size: torch.Size) -> Tensor:
         if pool is None or "layers" not in name:
-            return drawn(size.numel()).view(size)
-        start = ALIGNMENT * int(places.integers((len(pool) - size.numel()) // ALIGNMENT))
+            return normal(size.numel()).view(size)
+        start = ALIGNMENT * int(offsets.integers((len(pool) - size.numel()) // ALIGNMENT))
         return pool[start : start + size.numel()].view(size)
 
-    model = filled_model(published, matrix)
+    model = filled_model(hf_config, matrix)
     model.config.dtype = dtype
     return model
 
 
-def random_corpus(lengths: str, config: Config, vocabulary: int = 50304) -> Corpus:
-    """Enough examples that no step is short. Mixed lengths are uniform in their logarithm."""
-    random = np.random.default_rng(config.train.seed)
-    longest = config.data.max_length
+def random_corpus(lengths: str, config: Config, vocab_size: int = 50304) -> Corpus:
+    """Make enough random examples to fill every step. Mixed lengths are log-uniform."""
+    rng, seq_len = np.random.default_rng(config.train.seed), config.data.max_length
+    log_range = math.log(max(seq_len / 64, 2)), math.log(seq_len)
 
     def examples(rows: int) -> Examples:
-        made, tokens = [], 0
-        while tokens < rows * longest:
-            length = longest
-            if lengths == "mixed":
-                length = round(
-                    math.exp(random.uniform(math.log(max(longest / 64, 2)), math.log(longest)))
-                )
-            input_ids = random.integers(vocabulary, size=length, dtype=np.int32)
+        generated, tokens = [], 0
+        while tokens < rows * seq_len:
+            length = round(math.exp(rng.uniform(*log_range))) if lengths == "mixed" else seq_len
+            input_ids = rng.integers(vocab_size, size=length, dtype=np.int32)
             labels = input_ids.copy()
             labels[0] = IGNORE_INDEX
-            made.append(Example(input_ids, labels))
+            generated.append(Example(input_ids, labels))
             tokens += length
-        return Examples.of(made)
+        return Examples.of(generated)
 
-    rows = config.train.batch_size
-    return build_corpus(
-        examples(rows * (config.train.steps or 1)), examples(math.ceil(rows / 4)), config
-    )
+    rows, steps = config.train.batch_size, config.train.steps or 1
+    return build_corpus(examples(rows * steps), examples(math.ceil(rows / 4)), config)

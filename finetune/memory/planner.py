@@ -95,8 +95,8 @@ class Planner:
             return f"train.precision: fp8 needs {need}. Use auto."
         if self.strategy[0] == "fsdp" and self._fsdp_blocker:
             return (
-                f"{self._fsdp_blocker}: fsdp needs all of a block's weights in one dtype, and biases "
-                "and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
+                f"{self._fsdp_blocker}: fsdp needs all of a block's weights in one dtype, and "
+                "biases and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
             )
         if checkpointing != "auto" and checkpointing > dims.blocks:
             return (

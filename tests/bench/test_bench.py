@@ -18,7 +18,7 @@ def bench(capfd, *arguments):
     return json.loads(capfd.readouterr().out)
 
 
-def test_all_train_the_same_model_on_the_same_batches(capfd):
+def test_ours_and_the_peers_train_the_same_model_on_the_same_batches(capfd):
     report = bench(capfd, *SMALL, "--lengths=mixed", "--peers=sdpa,eager", "--attention=32,64")
     ours, *peers = report["results"].values()
     assert list(report["results"]) == ["finetune", "sdpa", "eager"]
@@ -34,15 +34,20 @@ def test_all_train_the_same_model_on_the_same_batches(capfd):
     assert timed == {(rows, length) for rows in ("full", "packed") for length in (32, 64)}
     assert all(bool(t["milliseconds"]) != bool(t["failure"]) for t in times)
     assert json.loads(Path("runs/bench/bench.json").read_text()) == report
-    assert not any(map(is_foreign, Path("runs/bench").iterdir()))  # so it can be run again
-    drawn = set(ElementTree.parse("runs/bench/bench.svg").getroot().itertext())
-    assert {"finetune", "transformers SDPA", "packed rows", f"{ours['tokens_per_s']:,.0f}"} <= drawn
+    assert not any(map(is_foreign, Path("runs/bench").iterdir()))  # A rerun may replace them.
+    labels = set(ElementTree.parse("runs/bench/bench.svg").getroot().itertext())
+    assert {
+        "finetune",
+        "transformers SDPA",
+        "packed rows",
+        f"{ours['tokens_per_s']:,.0f}",
+    } <= labels
 
 
-def test_a_user_s_model_and_data_are_raced_with_adapters(capfd, tokenizer, orders):
+def test_a_users_model_and_data_are_benchmarked_with_lora(capfd, tokenizer, orders):
     folder = save_model(tiny_model("llama"), tokenizer, "a $x^$ model")
-    own = f"model.name={folder}", f"data.train={orders}", "data.max_length=256", "lora.rank=4"
-    report = bench(capfd, *own, *QUICK, "--peers=sdpa,sdpa-bf16", "--attention=none")
+    inputs = f"model.name={folder}", f"data.train={orders}", "data.max_length=256", "lora.rank=4"
+    report = bench(capfd, *inputs, *QUICK, "--peers=sdpa,sdpa-bf16", "--attention=none")
     ours, *peers = (result["last_loss"] for result in report["results"].values())
     assert peers == pytest.approx([ours, ours], abs=0.005)
     assert "attention" not in report
@@ -61,7 +66,7 @@ def test_a_benchmark_that_fails_parity_says_so(capfd):
         (["train.steps=2"], "train.steps"),
         (["data.train=my.jsonl"], "Give model.name too"),
         (["model.name=some/model"], "it only tokenizes"),
-        (["--peers=liger"], "Leave liger out"),  # which has no NeoX, where it is installed
+        (["--peers=liger"], "Leave liger out"),  # Even if installed, Liger has no NeoX.
     ],
 )
 def test_what_cannot_be_timed_is_refused(capfd, arguments, message):
