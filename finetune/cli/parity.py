@@ -1,4 +1,4 @@
-"""`finetune parity`: the fast path and stock half precision, each against the reference."""
+"""`finetune parity`: compare the fast path and ordinary mixed precision with the reference."""
 
 import logging
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from finetune.objectives import SupervisedObjective
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.parity.check import truncate_left
 from finetune.parity.culprit import SWAPS, find_culprits
-from finetune.parity.metrics import Gradients, ParityResult, compare_gradients
-from finetune.parity.reference import Reference, without_dropout
+from finetune.parity.metrics import LossAndGradients, ParityResult, compare_gradients
+from finetune.parity.reference import without_dropout
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.setup import place_model, plan_memory, prepare, quantize_base
 from finetune.utils.device import DTYPES, half_precision
@@ -30,10 +30,17 @@ from finetune.utils.text import table
 log = logging.getLogger(__name__)
 
 STOCK_FP16_LOSS_SCALE = 1024.0
+# The setting that turns off each part of the fast path. The other parts have none of their own.
+WORKAROUNDS = {
+    "compile": "train.compile=false",
+    "packing": "data.packing=false",
+    "attention": "attention.backend=eager",
+    "precision": "train.precision=fp32",
+}
 
 
 def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, Any]:
-    """Compare on the first training rows that hold at least `tokens` trained tokens."""
+    """Return the report for the first training rows that hold at least `tokens` trained tokens."""
     config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
     try:
         with (group := join_group()).reporting_lost_ranks():
@@ -50,92 +57,80 @@ def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, 
 def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
-    longest = inputs.plan().checked_length
-    rows = truncate_left(first_rows(corpus.train, tokens, group.world_size), longest)
+    max_seqlen = inputs.plan().checked_length
+    rows = truncate_left(first_rows(corpus.train, tokens, group.world_size), max_seqlen)
     examples, tokens = [example for row in rows for example in row], count_trained_tokens(rows)
     half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
-    stock_half = _stock_half(inputs, examples, DTYPES[half])
+    stock_half = _run_stock_half(inputs, examples, DTYPES[half])
     release()
 
-    stock = inputs.load_model()
-    setup = prepare(config, corpus, stock, group)
+    hf_model = inputs.load_model()
+    setup = prepare(config, corpus, hf_model, group)
     runner, limits = setup.runner, config.limits
     assert setup.checker
     log.info("parity: running the reference")
-    reference = _set_aside(setup.checker.reference.differentiate(examples), runner.strategy)
+    reference = setup.checker.reference
+    expected = _offload(reference.differentiate(examples), runner.strategy)
 
-    def measure(laid_out: Sequence[Row]) -> ParityResult:
+    def measure(trial_rows: Sequence[Row]) -> ParityResult:
         runner.zero_grad()
         with without_dropout(runner.model):
-            loss = runner.backward(laid_out)
-        return compare_gradients((loss, runner.gradients()), reference, tokens, runner.strategy)
+            loss = runner.backward(trial_rows)
+        return compare_gradients((loss, runner.gradients()), expected, tokens, runner.strategy)
 
     def describe(parity: ParityResult) -> dict[str, Any]:
         return parity.figures() | {"passed": not parity.faults(limits)}
 
-    beside = describe(compare_gradients(stock_half, reference, tokens, runner.strategy))
+    stock = describe(compare_gradients(stock_half, expected, tokens, runner.strategy))
     del stock_half
     log.info("parity: running the fast path")
     parity = measure(rows)
     report = describe(parity) | {
         "faults": parity.faults(limits),
-        "stock": beside | {"precision": half, "attention": default_attention(stock)},
+        "stock": stock | {"precision": half, "attention": default_attention(hf_model)},
         "choices": setup.plan.to_json(),
         "culprits": [],
         "trials": [],
     }
+
+    def quantization_cost() -> dict[str, Any]:
+        # Both sides are the reference, so no kernel contributes to the difference.
+        with reference.unquantized():
+            unquantized = reference.differentiate(examples)
+            return compare_gradients(expected, unquantized, tokens, reference.strategy).figures()
+
     if config.model.quantization != "none":
         log.info("parity: running the reference on the unquantized weights")
-        exact = setup.checker.reference
-        report["quantization"] = group.on_main(
-            lambda: _quantization(exact, examples, reference, tokens)
-        )
+        report["quantization"] = group.on_main(quantization_cost)
     if report["faults"]:
         offload = config.memory.offloads("activations")
-        finding = find_culprits(runner.model, rows, measure, limits, offload)
-        report["culprits"] = finding.culprits
-        report["trials"] = [{"swapped": parts} | describe(p) for parts, p in finding.trials]
+        report["culprits"], trials = find_culprits(runner.model, rows, measure, limits, offload)
+        report["trials"] = [{"swapped": parts} | describe(result) for parts, result in trials]
     return report
 
 
-def _stock_half(
+def _run_stock_half(
     inputs: Inputs, examples: Sequence[Example], dtype: torch.dtype
-) -> tuple[float, Gradients]:
-    """What a usual trainer computes: the checkpoint as it is, uncentred, SDPA, and autocast."""
-    config, stock = inputs.config, inputs.load_model()
-    planner = plan_memory(config, inputs.corpus, stock, inputs.group)
+) -> LossAndGradients:
+    """Compute what an ordinary trainer does: the uncentred checkpoint, with SDPA and autocast."""
+    config, hf_model = inputs.config, inputs.load_model()
+    planner = plan_memory(config, inputs.corpus, hf_model, inputs.group)
     strategy = choose_strategy(planner, inputs.group)
-    quantize_base(stock, config, strategy.device, keep_originals=False)
-    usual = place_model(HFCausalLM(stock), planner, strategy, SupervisedObjective())
-    assert usual
-    usual.model.set_attn_implementation(default_attention(stock))
+    quantize_base(hf_model, config, strategy.device, keep_originals=False)
+    stock = place_model(HFCausalLM(hf_model), planner, strategy, SupervisedObjective())
+    assert stock
+    stock.model.set_attn_implementation(default_attention(hf_model))
     grad_scale = STOCK_FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
     with emulate_cpu_bf16(dtype, strategy.device):
-        loss, grads = usual.differentiate(examples, grad_scale, dtype=dtype)
-    return _set_aside(
-        (loss, {name: grad.div_(grad_scale) for name, grad in grads.items()}), strategy
-    )
+        loss, grads = stock.differentiate(examples, grad_scale, dtype=dtype)
+    return _offload((loss, {name: grad.div_(grad_scale) for name, grad in grads.items()}), strategy)
 
 
-def _set_aside(
-    side: tuple[float, Gradients], strategy: ParallelStrategy
-) -> tuple[float, Gradients]:
-    """The device has room for one set of gradients."""
-    loss, grads = side
+def _offload(result: LossAndGradients, strategy: ParallelStrategy) -> LossAndGradients:
+    """Move unsharded gradients to host memory, since the device has room for only one set."""
+    loss, grads = result
     return loss, grads if strategy.sharded else {name: grad.cpu() for name, grad in grads.items()}
-
-
-def _quantization(
-    reference: Reference,
-    examples: Sequence[Example],
-    quantized: tuple[float, Gradients],
-    tokens: int,
-) -> dict[str, Any]:
-    """Both sides are the reference, so no kernel has a part in this."""
-    with reference.unquantized():
-        exact = reference.differentiate(examples)
-        return compare_gradients(quantized, exact, tokens, reference.strategy).figures()
 
 
 def render(report: dict[str, Any]) -> str:
@@ -177,11 +172,7 @@ def _verdict(report: dict[str, Any]) -> str:
     failed = f"Parity FAILED: {'; '.join(report['faults'])}.\nWorst layer: {report['worst_layer']}."
     if not report["culprits"]:
         return f"{failed} No swap clears it: check the limits, or set train.fast_path=false."
-    cures = {
-        "compile": "train.compile=false",
-        "packing": "data.packing=false",
-        "attention": "attention.backend=eager",
-        "precision": "train.precision=fp32",
-    }
-    settings = dict.fromkeys(cures.get(c, "train.fast_path=false") for c in report["culprits"])
+    settings = dict.fromkeys(
+        WORKAROUNDS.get(c, "train.fast_path=false") for c in report["culprits"]
+    )
     return f"{failed} Culprit: {' and '.join(report['culprits'])}. Set {' '.join(settings)}."

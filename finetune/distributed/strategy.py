@@ -1,14 +1,9 @@
-"""Where the weights are. This class is one process with all of them; its subclasses are several.
-
-FSDP2: each process has some rows of every weight, and gathers a block when it runs.
-
-Weights are gathered in fp32, so a block computes just what it would on one GPU.
-"""
+"""The parallel strategies, which place the weights and reduce the gradients: single, DDP, FSDP."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import zip_longest
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -26,19 +21,21 @@ from finetune.utils.errors import InputError, RunError
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this process holds of `tensor`. It shares the memory."""
+    """Return a detached view of this rank's shard of `tensor`, or of all of an unsharded one."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def aliases(model: nn.Module) -> dict[int, nn.Parameter]:
-    """By each weight's id, another that shares its memory but not its gradient."""
+    """Map each weight's id to a new parameter that shares its memory but not its gradient."""
     return {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in model.parameters()}
 
 
 class ParallelStrategy:
+    """The strategy of a single process, and the base class of the others."""
+
     name: ClassVar[str] = "single"
     sharded: ClassVar[bool] = False
-    # Whether work that ran out of memory can be tried again. Others would be left waiting for it.
+    # Only a single process can retry after running out of memory: other ranks would wait for it.
     can_retry: ClassVar[bool] = True
 
     def __init__(self, group: Group) -> None:
@@ -46,60 +43,55 @@ class ParallelStrategy:
         self.device = group.device
 
     def place(self, model: CausalLM) -> None:
-        """From the main process's model, and from those without weights that the others have."""
-        require_same_tensors(model, self.group)
-        self._receive(model.parameters(), model.buffers())
+        """Put rank 0's weights on every rank's device. The other ranks pass a meta-device model."""
+        _require_same_tensors(model, self.group)
+        self._broadcast([*model.parameters(), *model.buffers()])
 
     def share_weights(self, model: nn.Module, copy: nn.Module) -> None:
-        """Have `copy`, which was made before `place`, use the memory of the model's weights."""
-        lent = aliases(model)
+        """Point the weights of `copy`, which was made before `place`, at the model's memory."""
+        alias_of = aliases(model)
         for path, module in copy.named_modules():
             for name, _ in list(module.named_parameters(recurse=False)):
                 weight = getattr(model.get_submodule(path), name)
-                module.register_parameter(name, lent[id(weight)])
+                module.register_parameter(name, alias_of[id(weight)])
         placed = dict(model.named_buffers(remove_duplicate=False))
         for name, buffer in copy.named_buffers():
             buffer.data = placed[name].clone()
 
     def wrap(self, model: CausalLM) -> nn.Module:
-        """What to call in training. Its gradients are the mean of all processes'."""
+        """Return the module to call in training, which averages its gradients over the ranks."""
         return model
 
     def accumulating(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[Any]:
-        """Around the forward and backward pass of a step's micro-batch."""
+        """Return the context for a micro-batch's forward and backward. `last` ends the step."""
         return nullcontext()
 
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
-        """Over the processes, in place."""
+        """Sum `tensor` over the ranks, in place."""
         if self.group.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def sum_over_shards(self, sums: Tensor) -> Tensor:
-        """From sums over what this process holds to those over the model, the same in all."""
-        return (
-            self.all_reduce_sum(sums)
-            if self.sharded
-            else self.all_reduce_sum(sums) / self.group.world_size
-        )
+        """Turn sums over this rank's weights into sums over the model, equal on all ranks."""
+        total = self.all_reduce_sum(sums)
+        return total if self.sharded else total / self.group.world_size
 
     def reduce_gradients(self, gradients: Iterable[Tensor]) -> None:
-        """Make each process's gradients of a lent copy the sum of all processes'."""
+        """Sum over the ranks, in place, the gradients of a copy that shares the weights."""
         for gradient in gradients:
             self.all_reduce_sum(gradient)
 
     def gather_state_dict(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The tensors, whole in the main process."""
+        """Return the unsharded tensors. Under FSDP, only those on rank 0 have values."""
         return {name: tensor.detach() for name, tensor in state.items()}
 
     @torch.no_grad()
-    def _receive(self, weights: Iterable[nn.Parameter], buffers: Iterable[Tensor]) -> None:
-        for tensor in (*weights, *buffers):
-            if tensor.is_meta:  # swapped, so that tied weights stay one object
-                room = nn.Parameter(
-                    torch.empty_like(tensor, device=self.device), tensor.requires_grad
-                )
-                torch.utils.swap_tensors(tensor, room)
+    def _broadcast(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.is_meta:  # Swapping, unlike assigning, keeps tied weights one object.
+                empty = torch.empty_like(tensor, device=self.device)
+                torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad))
             tensor.data = tensor.data.to(self.device).contiguous()
             if self.group.world_size > 1:
                 dist.broadcast(tensor.data, 0)
@@ -120,7 +112,7 @@ class DDPStrategy(ParallelStrategy):
 
     @contextmanager
     def accumulating(self, wrapped: Any, last: bool) -> Iterator[None]:
-        # The compiler would split each block at the buckets' borders. A block is small enough.
+        # Dynamo would split each block's graph at DDP's buckets, but one block is small enough.
         with (
             torch._dynamo.config.patch(optimize_ddp=False),
             nullcontext() if last else wrapped.no_sync(),
@@ -129,84 +121,74 @@ class DDPStrategy(ParallelStrategy):
 
 
 class FSDPStrategy(ParallelStrategy):
+    """FSDP2: each rank holds some rows of every weight, and all-gathers a block to run it.
+
+    The weights are gathered in fp32, so a block computes exactly what it would on one GPU.
+    """
+
     name = "fsdp"
     sharded = True
     can_retry = False
 
     def place(self, model: CausalLM) -> None:
-        require_same_tensors(model, self.group)
+        _require_same_tensors(model, self.group)
         ensure_process_group(self.device)
         mesh = init_device_mesh(self.device.type, (self.group.world_size,))
-        for part in (*_require_blocks(model), model):
-            whole = [weight for weight in part.parameters() if not isinstance(weight, DTensor)]
-            self._receive(whole, part.buffers())
-            fully_shard(part, mesh=mesh, reshard_after_forward=True)
+        if not (blocks := blocks_of(model)):
+            raise InputError(
+                f"distributed.strategy: fsdp finds no blocks to shard in a "
+                f"{model.model.config.model_type} model. Use ddp."
+            )
+        for unit in (*blocks, model):
+            unsharded = [weight for weight in unit.parameters() if not isinstance(weight, DTensor)]
+            self._broadcast([*unsharded, *unit.buffers()])
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
 
     def share_weights(self, model: nn.Module, copy: nn.Module) -> None:
-        """The copy gathers its weights by itself, so that it checks FSDP's exchange too."""
+        """Have `copy` all-gather the shards without FSDP, so that parity checks FSDP too."""
         super().share_weights(model, copy)
-        taken: set[nn.Module] = set()
-        for part in (*blocks_of(copy), copy):
-            substitute_weights(
-                part, (p for p in owned_weights(part) if p[0] not in taken), _gathered
-            )
-            taken.update(part.modules())
+        covered: set[nn.Module] = set()
+        for unit in (*blocks_of(copy), copy):
+            slots = [slot for slot in owned_weights(unit) if slot[0] not in covered]
+            substitute_weights(unit, slots, _all_gather)
+            covered.update(unit.modules())
 
     def reduce_gradients(self, gradients: Iterable[Tensor]) -> None:
-        """The backward pass has done so."""
+        """Do nothing, since the backward pass of `_all_gather` has already reduced them."""
 
     @torch.no_grad()
     def gather_state_dict(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        on_host: dict[int, Tensor] = {}  # tied weights stay one tensor
+        on_host: dict[int, Tensor] = {}  # Keying by id keeps tied weights one tensor.
         for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            on_host[key] = whole.detach().to("cpu" if self.group.is_main else "meta")
+            full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            on_host[key] = full.detach().to("cpu" if self.group.is_main else "meta")
         return {name: on_host[id(tensor)] for name, tensor in state.items()}
 
 
-def _require_blocks(model: CausalLM) -> list[nn.Module]:
-    if not (blocks := blocks_of(model)):
-        raise InputError(
-            f"distributed.strategy: fsdp finds no blocks to shard in a "
-            f"{model.model.config.model_type} model. Use ddp."
-        )
-    return blocks
-
-
-def _gathered(_: nn.Module, shard: Any) -> Tensor:
+def _all_gather(_: nn.Module, shard: Any) -> Tensor:
     return shard.full_tensor(grad_placements=[Partial()])
 
 
-class _Spec(NamedTuple):
-    kind: str
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def __str__(self) -> str:
-        return f"the {self.kind} {self.name} ({self.dtype}, shape {list(self.shape)})"
-
-
-def require_same_tensors(model: nn.Module, group: Group) -> None:
+def _require_same_tensors(model: nn.Module, group: Group) -> None:
     """Raise on every rank unless all have the same weights and buffers, in the same order."""
     if group.world_size == 1:
         return
     _match_half_buffers(model, group)
-    main, *others = group.all_gather(_specs(model))
-    for rank, specs in enumerate(others, 1):
-        for expected, found in zip_longest(main, specs, fillvalue="nothing"):
-            if found != expected:
+    main, *others = group.all_gather(_describe_tensors(model))
+    for rank, tensors in enumerate(others, 1):
+        for expected, actual in zip_longest(main, tensors, fillvalue="nothing"):
+            if actual != expected:
                 raise RunError(
-                    f"the processes have built different models: process {rank} has {found} where "
+                    f"the processes have built different models: process {rank} has {actual} where "
                     f"process 0 has {expected}. Give every machine the same config, model files "
                     "and package versions."
                 ).shared()
 
 
 def _match_half_buffers(model: nn.Module, group: Group) -> None:
-    """Give a buffer the half-precision dtype that it has on the main rank.
+    """Give a buffer the half-precision dtype that it has on rank 0.
 
-    Only that rank loads the checkpoint, in whose dtype some buffers are then made, such as Gemma's
+    Only rank 0 loads the checkpoint, and some buffers take the checkpoint's dtype, such as Gemma's
     embedding scale. The other ranks build the model in fp32.
     """
     buffers = dict(model.named_buffers())
@@ -216,9 +198,10 @@ def _match_half_buffers(model: nn.Module, group: Group) -> None:
             buffers[name].data = buffers[name].data.to(dtype)
 
 
-def _specs(model: nn.Module) -> list[_Spec]:
-    weights = [
-        _Spec("trained weight" if w.requires_grad else "frozen weight", name, (*w.shape,), w.dtype)
-        for name, w in model.named_parameters()
+def _describe_tensors(model: nn.Module) -> list[str]:
+    tensors: list[tuple[str, Tensor]] = [
+        (f"{'trained' if weight.requires_grad else 'frozen'} weight {name}", weight)
+        for name, weight in model.named_parameters()
     ]
-    return weights + [_Spec("buffer", n, (*b.shape,), b.dtype) for n, b in model.named_buffers()]
+    tensors += [(f"buffer {name}", buffer) for name, buffer in model.named_buffers()]
+    return [f"the {label} ({t.dtype}, shape {list(t.shape)})" for label, t in tensors]

@@ -1,4 +1,4 @@
-"""Load a stock model and its tokenizer, or say why `model.name` is no use."""
+"""Load an HF model, its config and its tokenizer, or say what is wrong with `model.name`."""
 
 import copy
 import logging
@@ -29,21 +29,20 @@ from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
-
-_PLAIN_TEXT = "two red ladders, 12 saws\nand a café"
-_CURE = (
-    "Give a Hub name such as EleutherAI/pythia-14m, or a folder saved by transformers. "
-    "A private model needs HF_TOKEN, and a first download needs the network."
-)
+DIGEST_THREADS = 8  # Each thread may hold a matrix in fp32.
+_ROUND_TRIP_TEXT = "two red ladders, 12 saws\nand a café"
 
 
 @contextmanager
 def _loading(part: str, name: str) -> Iterator[str]:
+    """Yield `name` with `~` expanded, and turn any error in the body into an `InputError`."""
     try:
         yield str(Path(name).expanduser()) if name.startswith("~") else name
-    except Exception as error:  # the Hub, tokenizers and safetensors share no base class
+    except Exception as error:  # The errors of the Hub, tokenizers and safetensors share no base.
         raise InputError(
-            f"model.name: cannot load the {part} of {name!r} ({first_line(error)})\n{_CURE}"
+            f"model.name: cannot load the {part} of {name!r} ({first_line(error)})\n"
+            "Give a Hub name such as EleutherAI/pythia-14m, or a folder saved by transformers. "
+            "A private model needs HF_TOKEN, and a first download needs the network."
         ) from None
 
 
@@ -57,7 +56,7 @@ def load_architecture(name: str) -> PreTrainedConfig:
         )
     with _loading("config", name) as source:
         architecture = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    # Encoders such as BERT have a causal class too, which only is_decoder makes causal.
+    # Encoders such as BERT have a causal LM class too, but it is causal only with `is_decoder`.
     is_encoder = any("ForMaskedLM" in kind for kind in architecture.architectures or ())
     if (
         is_encoder
@@ -71,18 +70,16 @@ def load_architecture(name: str) -> PreTrainedConfig:
 
 
 def max_positions(architecture: PreTrainedConfig) -> int | None:
-    """The most tokens that the model takes, if it says."""
+    """Return the model's context length, if its config gives one."""
     return getattr(architecture.get_text_config(), "max_position_embeddings", None)
 
 
 def load_tokenizer(name: str, repair: bool = True) -> PreTrainedTokenizerBase:
-    """Load the tokenizer as transformers does, or with `repair` as tokenizer.json has it if only
-    that keeps plain text whole.
-    """
+    """Load the tokenizer. With `repair`, one that loses text is reloaded from tokenizer.json."""
     with _loading("tokenizer", name) as source:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if repair and not _keeps_plain_text(tokenizer):
-        tokenizer = _as_in_its_file(source, tokenizer)
+    if repair and not _round_trips(tokenizer):
+        tokenizer = _reload_from_json(source, tokenizer)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or tokenizer.vocab_size < 8:
         raise InputError(f"model.name: {name!r} has no tokenizer files. Save them beside it.")
@@ -91,16 +88,16 @@ def load_tokenizer(name: str, repair: bool = True) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _keeps_plain_text(tokenizer: PreTrainedTokenizerBase) -> bool:
-    ids = tokenizer(_PLAIN_TEXT, add_special_tokens=False)["input_ids"]
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip() == _PLAIN_TEXT
+def _round_trips(tokenizer: PreTrainedTokenizerBase) -> bool:
+    ids = tokenizer(_ROUND_TRIP_TEXT, add_special_tokens=False)["input_ids"]
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip() == _ROUND_TRIP_TEXT
 
 
-def _as_in_its_file(source: str, loaded: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A tokenizer's class rebuilds the pipeline in its own way, whatever tokenizer.json says."""
-    with suppress(Exception):  # there may be no such file, and the data check reports what is lost
+def _reload_from_json(source: str, loaded: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Bypass the model's tokenizer class, which rebuilds the pipeline despite tokenizer.json."""
+    with suppress(Exception):  # The file may be missing. The data check then reports the lost text.
         tokenizer = PreTrainedTokenizerFast.from_pretrained(source)
-        if tokenizer.eos_token and _keeps_plain_text(tokenizer):
+        if tokenizer.eos_token and _round_trips(tokenizer):
             log.warning(
                 "model.name: as a %s, its tokenizer loses text, so tokenizer.json is used as it is",
                 type(loaded).__name__,
@@ -109,12 +106,12 @@ def _as_in_its_file(source: str, loaded: PreTrainedTokenizerBase) -> PreTrainedT
     return loaded
 
 
-def load_model(name: str, matrices: torch.dtype = torch.float32) -> PreTrainedModel:
-    """The model with eager attention, on the CPU. All but its matrices is fp32."""
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32."""
     with _loading("weights", name) as source:
         model, report = AutoModelForCausalLM.from_pretrained(
             source,
-            dtype=matrices,
+            dtype=dtype,
             attn_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,
@@ -124,12 +121,12 @@ def load_model(name: str, matrices: torch.dtype = torch.float32) -> PreTrainedMo
             f"model.name: {name!r} lacks {len(missing)} of its weights, {missing[0]} among them. "
             "Give a whole checkpoint of a causal language model."
         )
-    store(model, matrices)
+    store(model, dtype)
     return model
 
 
 def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
-    """As `load_model` would give it, but its weights take no memory and have no values."""
+    """Build the model with eager attention, and with fp32 weights on the meta device."""
     with _loading("config", architecture.name_or_path), init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(architecture), dtype=torch.float32, attn_implementation="eager"
@@ -139,22 +136,22 @@ def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
 
 
 def filled_model(
-    published: PreTrainedConfig, matrix: Callable[[str, torch.Size], Tensor]
+    architecture: PreTrainedConfig, make_matrix: Callable[[str, torch.Size], Tensor]
 ) -> PreTrainedModel:
-    """`matrix` gives the values for a name and a shape. Norms are one, and biases zero."""
-    model = empty_model(published)
+    """Build a model whose matrices are `make_matrix(name, shape)`, norms one, and biases zero."""
+    model = empty_model(architecture)
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
             values = torch.full(weight.shape, float(name.endswith("weight")))
         else:
-            values = matrix(name, weight.shape)
+            values = make_matrix(name, weight.shape)
         torch.utils.swap_tensors(weight, nn.Parameter(values))
     return model
 
 
 @torch.no_grad()
 def require_finite_weights(model: nn.Module, name: str) -> None:
-    """`name` is `model.name`. The check allocates no mask of a weight's size."""
+    """Reject a model with NaN or infinity in its weights, without allocating a full-size mask."""
     broken = [
         path
         for path, weight in model.named_parameters()
@@ -168,14 +165,11 @@ def require_finite_weights(model: nn.Module, name: str) -> None:
         )
 
 
-DIGESTERS = 8  # each may hold a matrix in fp32
-
-
 def digest_weights(model: nn.Module) -> str:
-    """Whatever dtype they were loaded in. Runs store it, so it must stay as it is."""
+    """Hash the weights' values, whatever their dtype. Runs store the hash, so never change it."""
 
-    def one(weight: Tensor) -> str:
+    def digest(weight: Tensor) -> str:
         return xxh3_128_hexdigest(weight.detach().float().contiguous().numpy().data)
 
-    with ThreadPoolExecutor(DIGESTERS) as pool:
-        return xxh3_128_hexdigest("".join(sorted(pool.map(one, model.parameters()))).encode())
+    with ThreadPoolExecutor(DIGEST_THREADS) as pool:
+        return xxh3_128_hexdigest("".join(sorted(pool.map(digest, model.parameters()))).encode())

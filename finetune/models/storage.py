@@ -1,7 +1,7 @@
 """The formats that a model's matrices are stored in. Biases and norms are always fp32."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,36 +15,39 @@ from finetune.models.blocks import blocks_of
 from finetune.models.hf_compat import Conv1D, is_stateful
 from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
 
-# By exact type, since a subclass may compute something else with its matrix.
+# These are matched by exact type, since a subclass may compute something else with its matrix.
 LINEARS = (nn.Linear, Conv1D)
 _STORABLE = (*LINEARS, nn.Embedding)
-TRAINED_IN_FULL = "trained_in_full"  # an attribute of the modules of `lora.also_train`
+TRAINED_IN_FULL = "trained_in_full"  # the attribute that marks a module of `lora.also_train`
+
+WeightSlot = tuple[nn.Module, str, nn.Parameter]  # a module, its name for a weight, and that weight
+Transform = Callable[[nn.Module, Tensor], Tensor]  # from a module and its weight to a substitute
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The attribute `quantized` of a layer whose `weight` holds codes, beside `scales`."""
+    """The `quantized` attribute of a layer whose `weight` and `scales` hold an NF4 matrix."""
 
-    shape: list[int]  # outputs, inputs
-    original: Tensor | None  # in the main process's host memory, if parity needs it
+    shape: list[int]  # [out_features, in_features]
+    original: Tensor | None  # the unquantized matrix, in rank 0's host memory, if parity needs it
 
     def __deepcopy__(self, _: Any) -> "Quantized":
         return self
 
 
-def matrix_dtype(config: Config, published: torch.dtype | None) -> torch.dtype:
-    """Frozen matrices lose nothing by staying in the checkpoint's half precision."""
+def matrix_dtype(config: Config, checkpoint_dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype to store matrices in. Frozen ones keep a checkpoint's half precision."""
     if config.train.weight_dtype == "bf16":
         return torch.bfloat16
-    as_published = config.lora.rank and config.train.weight_dtype == "auto"
-    is_half = published in (torch.float16, torch.bfloat16)
-    return published if published and as_published and is_half else torch.float32
+    may_keep = config.lora.rank and config.train.weight_dtype == "auto"
+    is_half = checkpoint_dtype in (torch.float16, torch.bfloat16)
+    return checkpoint_dtype if checkpoint_dtype and may_keep and is_half else torch.float32
 
 
-def loading_dtype(config: Config, published: torch.dtype | None) -> torch.dtype:
-    """Matrices are rounded only after centring, which needs all their bits."""
-    dtype = matrix_dtype(config, published)
-    return dtype if config.lora.rank and dtype == published else torch.float32
+def loading_dtype(config: Config, checkpoint_dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype to load matrices in. It never rounds, since centring needs all the bits."""
+    dtype = matrix_dtype(config, checkpoint_dtype)
+    return dtype if config.lora.rank and dtype == checkpoint_dtype else torch.float32
 
 
 def is_trained_in_full(module: nn.Module) -> bool:
@@ -52,7 +55,7 @@ def is_trained_in_full(module: nn.Module) -> bool:
 
 
 def block_linears(model: nn.Module) -> dict[str, Any]:
-    """By their paths. An adapter's own are not among them."""
+    """Return the blocks' linear layers by path, except those inside LoRA adapters."""
     if is_stateful(model):  # Such a model multiplies by a layer's matrix without calling the layer.
         return {}
     inside = {module for block in blocks_of(model) for module in block.modules()}
@@ -64,24 +67,24 @@ def block_linears(model: nn.Module) -> dict[str, Any]:
 
 
 def storable(model: nn.Module) -> set[Tensor]:
-    """The matrices that may have another format than fp32."""
-    plain: set[Tensor] = set()
-    others: set[Tensor] = set()
+    """Return the matrices that may be stored in a format other than fp32."""
+    matrices: set[Tensor] = set()
+    others: set[Tensor] = set()  # A tied weight can be in both sets, and then stays in fp32.
     for module, name, weight in owned_weights(model):
-        is_plain = type(module) in _STORABLE and name == "weight"
-        (plain if is_plain and not is_trained_in_full(module) else others).add(weight)
-    return set() if is_stateful(model) else plain - others
+        is_matrix = type(module) in _STORABLE and name == "weight"
+        (matrices if is_matrix and not is_trained_in_full(module) else others).add(weight)
+    return set() if is_stateful(model) else matrices - others
 
 
-def owned_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
-    """A tied weight comes once for each of its owners."""
+def owned_weights(model: nn.Module) -> Iterator[WeightSlot]:
+    """Yield each weight with its module and name. A tied weight comes once for each module."""
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             yield module, name, weight
 
 
 def store(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Put the matrices in `dtype`, and all other weights in fp32."""
+    """Cast the matrices to `dtype`, and all other weights to fp32."""
     matrices = storable(model)
     for weight in model.parameters():
         if weight.is_floating_point():
@@ -89,7 +92,7 @@ def store(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool) -> None:
-    """The blocks' matrices become NF4, on `device`. The embedding and the head stay as they are."""
+    """Quantize the blocks' frozen matrices to NF4 on `device`, but not the embedding or lm_head."""
     for layer in block_linears(model).values():
         if is_trained_in_full(layer):
             continue
@@ -102,65 +105,56 @@ def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool)
 
 
 def in_fp32(module: Any, weight: Tensor, device: torch.device) -> Tensor:
-    """The values of one of `module`'s matrices, laid out as its stock forward expects."""
+    """Upcast or dequantize a matrix of `module`, in the layout that its HF forward expects."""
     if not (quantized := getattr(module, "quantized", None)):
         return weight.to(device).float()
     matrix = decode_nf4(weight, module.scales, quantized.shape, torch.float32)
     return matrix.T if isinstance(module, Conv1D) else matrix
 
 
-Place = tuple[nn.Module, str, nn.Parameter]  # a module, its name for a weight, and that weight
-Reader = Callable[[nn.Module, Tensor], Tensor]
+def substitute_weights(part: nn.Module, slots: list[WeightSlot], transform: Transform) -> ExitStack:
+    """Replace each slot's weight with its differentiable `transform` whenever `part` runs.
 
-
-def substitute_weights(part: nn.Module, places: Iterable[Place], read: Reader) -> ExitStack:
-    """While `part` runs, each place holds what `read` makes of its weight, and gradients flow
-    through that. Closing the result ends it.
+    Closing the returned stack removes the hooks that do so.
     """
-    held = list(places)
 
-    def present(*_: Any) -> None:
-        for module, name, weight in held:
-            module._parameters[name] = read(module, weight)  # type: ignore[assignment]
+    def substitute(*_: Any) -> None:
+        for module, name, weight in slots:
+            module._parameters[name] = transform(module, weight)  # type: ignore[assignment]
 
-    def withdraw(*_: Any) -> None:
-        for module, name, weight in held:
+    def restore(*_: Any) -> None:
+        for module, name, weight in slots:
             module._parameters[name] = weight
 
     hooks = ExitStack()
-    if held:
-        hooks.enter_context(part.register_forward_pre_hook(present))
-        # A recomputation ends early, with an exception.
-        hooks.enter_context(part.register_forward_hook(withdraw, always_call=True))
+    if slots:
+        hooks.enter_context(part.register_forward_pre_hook(substitute))
+        # Activation checkpointing ends its recomputation early, by raising an exception.
+        hooks.enter_context(part.register_forward_hook(restore, always_call=True))
     return hooks
 
 
 def substitute_by_block(
-    model: nn.Module, wanted: Callable[[Tensor], bool], read: Reader
+    model: nn.Module, wanted: Callable[[Tensor], bool], transform: Transform
 ) -> ExitStack:
-    """Substitute the wanted weights while their block or their own module runs."""
-    hooks, blocks = ExitStack(), blocks_of(model)
-    owner = {module: block for block in blocks for module in block.modules()}
-    parts: dict[nn.Module, list[Place]] = {}
-    for place in owned_weights(model):
-        if wanted(place[2]):
-            parts.setdefault(owner.get(place[0], place[0]), []).append(place)
-    for part, places in parts.items():
-        hooks.enter_context(substitute_weights(part, places, read))
+    """Substitute each wanted weight while its block runs, or its module if it is in no block."""
+    block_of = {module: block for block in blocks_of(model) for module in block.modules()}
+    parts: dict[nn.Module, list[WeightSlot]] = {}
+    for module, name, weight in owned_weights(model):
+        if wanted(weight):
+            parts.setdefault(block_of.get(module, module), []).append((module, name, weight))
+    hooks = ExitStack()
+    for part, slots in parts.items():
+        hooks.enter_context(substitute_weights(part, slots, transform))
     return hooks
 
 
-@contextmanager
-def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A model in host memory can run on `device` in fp32, without gradients, however large it is.
+def streamed(model: nn.Module, device: torch.device) -> ExitStack:
+    """Return a context in which a model of any size runs on `device` in fp32, without gradients.
 
-    Its vectors move there for good. Its matrices are there as copies, one block's at a time.
+    Its vectors and buffers move there for good. Its matrices are copied there a block at a time.
     """
-    for vector in (weight for weight in model.parameters() if weight.ndim <= 1):
-        vector.data = vector.data.to(device)
-    for buffer in model.buffers():
-        buffer.data = buffer.data.to(device)
-    with substitute_by_block(
-        model, lambda weight: weight.ndim > 1, partial(in_fp32, device=device)
-    ):
-        yield
+    vectors = [weight for weight in model.parameters() if weight.ndim <= 1]
+    for tensor in (*vectors, *model.buffers()):
+        tensor.data = tensor.data.to(device)
+    return substitute_by_block(model, lambda w: w.ndim > 1, partial(in_fp32, device=device))

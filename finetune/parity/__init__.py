@@ -1,1 +1,1 @@
-"""The fast path against the stock model: in a run, and on demand with a search for the culprit."""
+"""Parity: compare the fast path's loss and gradients with those of the transformers model."""

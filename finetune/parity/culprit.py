@@ -1,10 +1,9 @@
-"""Find the part of the fast path that breaks parity, by swapping parts for plain ones."""
+"""Find the part of the fast path that breaks parity, by swapping parts for plain PyTorch."""
 
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -20,9 +19,9 @@ from finetune.parity.metrics import ParityResult
 
 log = logging.getLogger(__name__)
 
-# What each part is swapped for. A fault may be cleared by several: a leak between examples goes
-# with packing and with the backend, and fp32 may need another backend. So the narrowest swap
-# comes first, and the first that clears the fault is the culprit.
+# Each part of the fast path, and what it is swapped for. Several swaps may clear the same fault:
+# attention that leaks between examples disappears both without packing and with another backend,
+# and fp32 may need another backend. So the narrowest swaps come first, and the first to pass wins.
 SWAPS = {
     "compile": "not compiled",
     "packing": "one example a row",
@@ -33,49 +32,47 @@ SWAPS = {
 }
 
 
-class Finding(NamedTuple):
-    culprits: list[str]  # empty if the fault stays with every part swapped
-    trials: list[tuple[list[str], ParityResult]]  # the parts swapped, and the result
-
-
 def find_culprits(
     model: CausalLM,
     rows: Sequence[Row],
     measure: Callable[[Sequence[Row]], ParityResult],
     limits: ParityLimits,
     offload: bool,
-) -> Finding:
-    """`measure` compares `model`, as it is tuned then, with the reference. Spoils the tuning."""
-    kernels = model.kernels
-    checkpointed = checkpointed_blocks(model)
+) -> tuple[list[str], list[tuple[list[str], ParityResult]]]:
+    """Return the parts that must be swapped for parity to hold, and each trial's swaps and result.
+
+    No part is named if swapping them all does not help. `measure` compares `model` with the
+    reference. The model is left with the kernels of the last trial.
+    """
+    kernels, checkpointed = model.kernels, checkpointed_blocks(model)
     trials = []
 
     def passes(parts: list[str]) -> bool:
         log.info("parity: trying %s", ", ".join(SWAPS[part] for part in parts))
-        changed, laid_out = _swap(kernels, rows, parts)
-        model.apply_kernels(changed)
-        # Plain attention would otherwise keep every layer's scores.
-        blocks = model.num_layers if changed.attention == "eager" else checkpointed
+        trial_kernels, trial_rows = _swap(kernels, rows, parts)
+        model.apply_kernels(trial_kernels)
+        # Eager attention would otherwise keep every layer's scores.
+        blocks = model.num_layers if trial_kernels.attention == "eager" else checkpointed
         set_checkpointing(model, blocks, offload)
         with torch.compiler.set_stance("force_eager") if kernels.compiled else nullcontext():
-            trials.append((parts, measure(laid_out)))
+            trials.append((parts, measure(trial_rows)))
         return not trials[-1][1].faults(limits)
 
-    # A fault that outlives the compiler is hunted without it, which spares compiling each trial.
+    # Ruling out the compiler first lets all later trials run without compiling.
     if kernels.compiled and passes(["compile"]):
-        return Finding(["compile"], trials)
+        return ["compile"], trials
     parts = _parts_in_use(model)
     for part in parts:
         if passes([part]):
-            return Finding([part], trials)
+            return [part], trials
     if len(parts) < 2 or not passes(parts):
-        return Finding([], trials)
-    # Several faults at once: put back each part that is not needed to pass.
+        return [], trials
+    # There are several faults. Undo each swap that is not needed to pass.
     for part in reversed(parts):
         fewer = [other for other in parts if other != part]
         if len(fewer) > 1 and passes(fewer):
             parts = fewer
-    return Finding(parts, trials)
+    return parts, trials
 
 
 def _parts_in_use(model: CausalLM) -> list[str]:
@@ -93,26 +90,16 @@ def _parts_in_use(model: CausalLM) -> list[str]:
 def _swap(
     kernels: KernelConfig, rows: Sequence[Row], parts: Collection[str]
 ) -> tuple[KernelConfig, Sequence[Row]]:
-    spec = kernels.backend.spec
+    """Return uncompiled kernels, and the rows to run them on, with `parts` swapped out."""
+    spec, name = kernels.backend.spec, kernels.attention
     if "packing" in parts:
         rows = [[example] for row in rows for example in row]
         unpacked = Corpus(Rows.of(rows), Rows.of([]), spec.shape.seq_len)
         spec = replace(spec, shape=unpacked.shape(spec.shape.batch_size))
     if "precision" in parts:
         spec = replace(spec, dtype=torch.float32)
-    name = kernels.attention
+        kernels = replace(kernels, mlp_dtype=torch.float32, dtype=torch.float32)
     if "attention" in parts or BACKENDS[name].support.refusal(spec):
         name = "eager"
-    changed = KernelConfig(
-        name,
-        BACKENDS[name](spec),
-        torch.float32 if "precision" in parts else kernels.mlp_dtype,
-        torch.float32 if "precision" in parts else kernels.dtype,
-        compiled=False,
-        sharded=kernels.sharded,
-        in_place=kernels.in_place,
-        fp8=kernels.fp8,
-        reference_rope="rotary" in parts,
-        reference_loss="loss" in parts,
-    )
-    return changed, rows
+    kernels = replace(kernels, attention=name, backend=BACKENDS[name](spec), compiled=False)
+    return replace(kernels, reference_rope="rotary" in parts, reference_loss="loss" in parts), rows

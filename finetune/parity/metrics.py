@@ -1,4 +1,4 @@
-"""The figures of a comparison with the reference, and the limits on them."""
+"""The metrics that compare a loss and its gradient with the reference's, and their limits."""
 
 import math
 import re
@@ -14,11 +14,13 @@ from finetune.config.schema import ParityLimits
 from finetune.distributed import ParallelStrategy, local
 
 Gradients = Mapping[str, Tensor]
+LossAndGradients = tuple[float, Gradients]
 SquaredNorms = Mapping[str, float]  # the squared norm of each weight's gradient
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
-# A layer that the loss barely depends on has a gradient of pure rounding, in the reference too.
-NEGLIGIBLE_SHARE = 1e-4
+# A layer that the loss barely depends on has a gradient of pure rounding error, in the reference
+# too. Its error is therefore measured against at least this fraction of the whole gradient's norm.
+MIN_NORM_FRACTION = 1e-4
 
 
 class ParityResult(NamedTuple):
@@ -27,10 +29,10 @@ class ParityResult(NamedTuple):
     loss_delta: float
     grad_cosine: float
     grad_norm_ratio: float
-    worst_layer_error: float  # the norm of its gradient's error, over that of its gradient
+    worst_layer_error: float  # the largest relative L2 error of any layer's gradient
     worst_layer: str
-    tokens: int  # trained tokens compared
-    # The reference's loss, minus what it is on the unquantized weights. No limit applies.
+    tokens: int  # the number of trained tokens that were compared
+    # The reference's loss on the quantized weights minus that on the originals. No limit applies.
     quantization_loss_delta: float | None = None
 
     def figures(self) -> dict[str, Any]:
@@ -40,8 +42,8 @@ class ParityResult(NamedTuple):
         return {f"parity/{k}": v for k, v in self.figures().items() if not isinstance(v, str)}
 
     def faults(self, limits: ParityLimits) -> list[str]:
-        """What is out of bounds. Each test is written so that a NaN fails it."""
-        tests = {
+        """Describe each metric that is outside its limit. A NaN is outside every limit."""
+        checks = {
             f"the loss is off by {self.loss_delta:+.4f} (limit {limits.max_loss_delta})": (
                 abs(self.loss_delta) <= limits.max_loss_delta
             ),
@@ -55,65 +57,59 @@ class ParityResult(NamedTuple):
                 self.worst_layer_error <= limits.max_layer_error
             ),
         }
-        return [fault for fault, passed in tests.items() if not passed]
+        return [fault for fault, passed in checks.items() if not passed]
 
 
 def squared_norms(
     grads: Gradients, strategy: ParallelStrategy, grad_scale: float = 1.0
 ) -> dict[str, float]:
-    """Of the gradients divided by `grad_scale`."""
-    totals = _totals({name: _square(grad) for name, grad in grads.items()}, strategy)
+    """Return the squared L2 norm of each gradient over all ranks, with `grad_scale` undone."""
+    totals = _sum_over_shards({name: _squared_norm(g) for name, g in grads.items()}, strategy)
     return {name: square / grad_scale**2 for name, square in totals.items()}
 
 
-def _totals(own: Mapping[str, Tensor], strategy: ParallelStrategy) -> dict[str, float]:
-    sums = torch.stack([square.to(strategy.device) for square in own.values()])
-    return dict(zip(own, strategy.sum_over_shards(sums).tolist(), strict=True))
+def _sum_over_shards(squares: Mapping[str, Tensor], strategy: ParallelStrategy) -> dict[str, float]:
+    stacked = torch.stack([square.to(strategy.device) for square in squares.values()])
+    return dict(zip(squares, strategy.sum_over_shards(stacked).tolist(), strict=True))
 
 
-def _square(grad: Tensor) -> Tensor:
-    # Row by row: on a CPU the norm of a whole large matrix loses digits.
-    return (
-        torch.linalg.vector_norm(local(grad), dim=-1, dtype=torch.float32).double().square().sum()
-    )
+def _squared_norm(grad: Tensor) -> Tensor:
+    # On a CPU the norm of a whole large matrix loses digits, so the rows are summed in fp64.
+    row_norms = torch.linalg.vector_norm(local(grad), dim=-1, dtype=torch.float32)
+    return row_norms.double().square().sum()
 
 
 def compare_gradients(
-    ours: tuple[float, Gradients],
-    reference: tuple[float, Gradients],
-    tokens: int,
-    strategy: ParallelStrategy,
+    ours: LossAndGradients, reference: LossAndGradients, tokens: int, strategy: ParallelStrategy
 ) -> ParityResult:
-    """Each side is a loss and its gradients, which may be in host memory."""
+    """Compare two sets of gradients, which may be in host memory. A missing one counts as zero."""
     (loss, grads), (reference_loss, expected) = ours, reference
 
     def error(name: str) -> Tensor:
-        found = [
-            local(side[name]).to(strategy.device) for side in (grads, expected) if name in side
-        ]
-        return found[0] - found[1] if len(found) == 2 else found[0]
+        pair = [local(side[name]).to(strategy.device) for side in (grads, expected) if name in side]
+        return pair[0] - pair[1] if len(pair) == 2 else pair[0]
 
-    errors = {name: _square(error(name)) for name in {**expected, **grads}}
-    sides = squared_norms(grads, strategy), squared_norms(expected, strategy)
-    return compare_norms(loss, reference_loss, *sides, _totals(errors, strategy), tokens)
+    errors = {name: _squared_norm(error(name)) for name in {**expected, **grads}}
+    norms = squared_norms(grads, strategy), squared_norms(expected, strategy)
+    return compare_norms(loss, reference_loss, *norms, _sum_over_shards(errors, strategy), tokens)
 
 
 def compare_norms(
     loss: float,
     reference_loss: float,
     ours: SquaredNorms,
-    theirs: SquaredNorms,
+    reference: SquaredNorms,
     errors: SquaredNorms,
     tokens: int,
 ) -> ParityResult:
-    """The lengths of two gradients and of their difference fix the angle between them."""
-    norm, expected, error = (np.sqrt(sum(side.values())) for side in (ours, theirs, errors))
-    sizes = _by_layer(theirs)
-    with np.errstate(all="ignore"):  # a zero or infinite gradient gives NaN, which fails
+    """Compare two gradients from their norms and their difference's, by the law of cosines."""
+    norm, expected, error = (np.sqrt(sum(side.values())) for side in (ours, reference, errors))
+    squares = _by_layer(reference)
+    with np.errstate(all="ignore"):  # A zero or infinite gradient gives NaN, which fails.
         cosine = 1 - (error**2 - (norm - expected) ** 2) / (2 * norm * expected)
         ratio = norm / expected
         layers = {
-            layer: np.sqrt(square) / max(np.sqrt(sizes[layer]), NEGLIGIBLE_SHARE * expected)
+            layer: np.sqrt(square) / max(np.sqrt(squares[layer]), MIN_NORM_FRACTION * expected)
             for layer, square in _by_layer(errors).items()
         }
     # A NaN spreads towards the input, so the last layer that has one is nearest to its source.
@@ -131,7 +127,7 @@ def compare_norms(
 
 
 def _by_layer(values: SquaredNorms) -> defaultdict[str, float]:
-    """A layer is a numbered block, or a module outside the blocks."""
+    """Sum the weights' values by layer: a numbered block, or a module outside the blocks."""
     layers: defaultdict[str, float] = defaultdict(float)
     for name, value in values.items():
         block = _BLOCK.match(name)

@@ -152,7 +152,7 @@ def deadlock(*_):
     value.item()
 phase, _, *arguments = sys.argv[1:]
 if phase == "set-up":
-    ParallelStrategy._receive = deadlock
+    ParallelStrategy._broadcast = deadlock
 else:
     Trainer.train_step = deadlock
 sys.exit(main(["train", *arguments]))
