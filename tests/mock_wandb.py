@@ -1,4 +1,4 @@
-"""As much of a W&B server as a client needs to log a run, resume it, sync it and run a sweep."""
+"""A mock W&B server with enough of the API to log, resume and sync a run, and to run a sweep."""
 
 import gzip
 import json
@@ -10,16 +10,16 @@ class MockWandb(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.runs = {}  # each one's rows of history, by its id
+        self.runs = {}  # each run's rows of history, by its id
         self.uploads = []
         self.created = {}  # each run's project, sweep and config, by its id
         self.exit_codes = {}
-        self.sweep = {}  # its config
-        self.commands = []  # for a sweep's agent, which gets one whenever it is idle
-        self.status = 200  # of every answer
+        self.sweep = {}  # the sweep's config
+        self.commands = []  # A sweep's agent gets the next of these whenever it is idle.
+        self.status = 200  # the HTTP status of every response
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def answer(self, path, request):
+    def respond(self, path, request):
         if path.endswith("/file_stream"):
             if sent := request.get("files", {}).get("wandb-history.jsonl"):
                 rows, start = self.runs[path.split("/")[-2]], sent["offset"]
@@ -72,12 +72,13 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
-        up = self.server.status == 200
-        answer = json.dumps(self.server.answer(self.path, json.loads(body)) if up else {}).encode()
+        is_up = self.server.status == 200
+        response = self.server.respond(self.path, json.loads(body)) if is_up else {}
+        payload = json.dumps(response).encode()
         self.send_response(self.server.status)
-        self.send_header("Content-Length", str(len(answer)))
+        self.send_header("Content-Length", str(len(payload)))
         self.end_headers()
-        self.wfile.write(answer)
+        self.wfile.write(payload)
 
     def do_PUT(self):
         self.server.uploads.append(self.rfile.read(int(self.headers.get("Content-Length", 0))))

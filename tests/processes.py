@@ -21,7 +21,7 @@ ONE = [*ACCELERATE, "--num_processes=1"]
 ENTRYPOINT = [sys.executable, "-m", "finetune.entrypoint"]
 ON_CPU = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-# With a host id each as well, two NCCL ranks take the one GPU for that of two machines.
+# With these and a different NCCL_HOSTID each, two NCCL ranks can share one GPU.
 ON_ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 BACKENDS = {"gloo": ON_CPU, "nccl": ON_ONE_GPU}
 
@@ -32,11 +32,13 @@ def free_port():
 
 
 def several(processes=2, port=None):
-    where = ["--main_process_ip=127.0.0.1", f"--main_process_port={port or free_port()}"]
-    return [*ACCELERATE, "--multi_gpu", f"--num_processes={processes}", *where]
+    """Return the `accelerate launch` command line for several processes."""
+    address = ["--main_process_ip=127.0.0.1", f"--main_process_port={port or free_port()}"]
+    return [*ACCELERATE, "--multi_gpu", f"--num_processes={processes}", *address]
 
 
 def training(keys, *overrides):
+    """Write `keys` to a config file, and return the script and arguments that train with it."""
     Path("keys.yaml").write_text("".join(f"{key}: {value}\n" for key, value in keys.items()))
     return [str(ROOT / "train.py"), "--config", "keys.yaml", *overrides]
 
@@ -51,7 +53,7 @@ def run(command, environment=ON_CPU):
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE_S
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, "the condition never became true"
         time.sleep(0.02)
 
 
@@ -68,7 +70,7 @@ def has_stepped_twice():
 
 @contextmanager
 def under_way(command, environment=None, device=ON_CPU, until=has_stepped_twice, **streams):
-    """Start a command in a session of its own, wait for `until`, and give it and its trainers."""
+    """Start a command in a new session, wait for `until`, and yield its process and its ranks."""
     with Path("log").open("w") as log:
         process = subprocess.Popen(
             command,
@@ -76,16 +78,16 @@ def under_way(command, environment=None, device=ON_CPU, until=has_stepped_twice,
             start_new_session=True,
             **{"stdout": log, "stderr": log} | streams,
         )
-    family = [psutil.Process(process.pid)]
+    tree = [psutil.Process(process.pid)]
     try:
         wait_for(lambda: process.poll() is not None or until())
         assert process.poll() is None, Path("log").read_text()
-        family += family[0].children(recursive=True)
-        yield process, [member for member in family if not member.children()]
+        tree += tree[0].children(recursive=True)
+        yield process, [member for member in tree if not member.children()]
     finally:
         with suppress(psutil.NoSuchProcess):
-            family += family[0].children(recursive=True)
-        for member in family:
+            tree += tree[0].children(recursive=True)
+        for member in tree:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()
@@ -108,7 +110,7 @@ def two_ranks(backend, *arguments):
         ]
     try:
         yield
-        with suppress(AssertionError):  # the log says more than a timeout would
+        with suppress(AssertionError):  # The log below says more than a timeout would.
             wait_for(lambda: any(r.poll() for r in ranks) or all(r.poll() == 0 for r in ranks))
         assert [rank.poll() for rank in ranks] == [0, 0], Path("log").read_text()
     finally:

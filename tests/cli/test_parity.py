@@ -26,28 +26,29 @@ def flip_gradient(tensor):
     return 2 * tensor.detach() - tensor
 
 
-def on_tuning(patch, spoil):
-    """Plant a fault after the backend's own trial, which would otherwise catch it first."""
+def on_apply_kernels(patch, spoil):
+    """Plant a fault after attention autotuning, which would otherwise catch it first."""
     apply_kernels = FusedCausalLM.apply_kernels
 
-    def spoil_and_tune(self, kernels):
+    def spoil_and_apply(self, kernels):
         spoil(self.model.gpt_neox, kernels.backend)
         return apply_kernels(self, kernels)
 
-    patch.setattr(FusedCausalLM, "apply_kernels", spoil_and_tune)
+    patch.setattr(FusedCausalLM, "apply_kernels", spoil_and_apply)
 
 
-def leak(patch):
-    on_tuning(
+def leak_between_examples(patch):
+    on_apply_kernels(
         patch, lambda *_: patch.setattr(SdpaAttention, "layout", lambda self, positions: None)
     )
 
 
-def wrong_rotary_base(patch):
-    def spoil(body, _):
-        body.rotary_emb.inv_freq = body.rotary_emb.original_inv_freq.sqrt()  # 100 for 10,000
+def wrong_rope_theta(patch):
+    def spoil(decoder, _):
+        rope = decoder.rotary_emb
+        rope.inv_freq = rope.original_inv_freq.sqrt()  # theta 100, not 10,000
 
-    on_tuning(patch, spoil)
+    on_apply_kernels(patch, spoil)
 
 
 def wrong_attention_backward(patch):
@@ -56,7 +57,7 @@ def wrong_attention_backward(patch):
     def wrong(self, query, key, *rest):
         return attend(self, query, flip_gradient(key), *rest)
 
-    on_tuning(patch, lambda *_: patch.setattr(SdpaAttention, "attend", wrong))
+    on_apply_kernels(patch, lambda *_: patch.setattr(SdpaAttention, "attend", wrong))
 
 
 def wrong_loss_backward(patch):
@@ -95,8 +96,8 @@ def test_the_fast_path_passes_where_stock_half_precision_fails(audit, tmp_path):
 @pytest.mark.parametrize(
     ("plant", "culprit", "forward_is_right"),
     [
-        (leak, "packing", False),
-        (wrong_rotary_base, "rotary", False),
+        (leak_between_examples, "packing", False),
+        (wrong_rope_theta, "rotary", False),
         (wrong_attention_backward, "attention", True),
         (wrong_loss_backward, "loss", True),
     ],
@@ -111,14 +112,14 @@ def test_a_planted_fault_is_caught_and_named(
     assert [trial["swapped"] for trial in report["trials"] if trial["passed"]] == [[culprit]]
 
 
-def test_lost_bits_are_put_down_to_precision(audit):
+def test_lost_bits_are_attributed_to_precision(audit):
     Path("text.txt").write_text(SAMPLE.read_text()[:900])
-    uncured = "train.precision=bf16", "train.block_precision=bf16"
-    status, report = audit("model.name=EleutherAI/pythia-70m", "data.train=text.txt", *uncured)
+    bf16_blocks = "train.precision=bf16", "train.block_precision=bf16"
+    status, report = audit("model.name=EleutherAI/pythia-70m", "data.train=text.txt", *bf16_blocks)
     assert (status, report["culprits"]) == (3, ["precision"])
 
 
-def test_a_fault_in_compiled_code_alone_is_put_down_to_the_compiler(cli, monkeypatch):
+def test_a_fault_in_compiled_code_alone_is_attributed_to_the_compiler(cli, monkeypatch):
     forward = FusedBlock.forward
 
     def miscompiled(self, hidden, *rest):
@@ -133,23 +134,23 @@ def test_a_fault_in_compiled_code_alone_is_put_down_to_the_compiler(cli, monkeyp
 
 
 def test_two_faults_at_once_are_both_named(audit, monkeypatch):
-    wrong_rotary_base(monkeypatch)
+    wrong_rope_theta(monkeypatch)
     wrong_loss_backward(monkeypatch)
     assert audit()[1]["culprits"] == ["rotary", "loss"]
 
 
 def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkeypatch):
-    def spoil(body, _):
-        spoiled.extend(body.layers[1].parameters())
+    def spoil(decoder, _):
+        spoiled.extend(decoder.layers[1].parameters())
 
-    def losing(self, rows, grad_scale):
+    def drop_gradients(self, rows, grad_scale):
         loss = accumulate(self, rows, grad_scale)
         torch._foreach_zero_([weight.grad for weight in spoiled])
         return loss
 
     spoiled, accumulate = [], StepRunner.accumulate
-    monkeypatch.setattr(StepRunner, "accumulate", losing)
-    on_tuning(monkeypatch, spoil)
+    monkeypatch.setattr(StepRunner, "accumulate", drop_gradients)
+    on_apply_kernels(monkeypatch, spoil)
     status, out, _ = cli("parity", "--tokens=100")
     assert status == 3
     assert "Worst layer: gpt_neox.layers.1. No swap clears it" in out
@@ -159,7 +160,7 @@ def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkey
 @pytest.mark.parametrize(
     ("backend", "plant", "culprit"),
     [
-        ("xformers", wrong_rotary_base, "rotary"),
+        ("xformers", wrong_rope_theta, "rotary"),
         ("flex", wrong_loss_backward, "loss"),
         ("cudnn", no_centring, "precision"),
     ],
@@ -167,6 +168,6 @@ def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkey
 def test_the_culprit_is_found_on_the_compiled_gpu_path(audit, monkeypatch, backend, plant, culprit):
     plant(monkeypatch)
     blocks = "bf16" if plant is no_centring else "auto"
-    tuned = "train.precision=auto", "train.compile=auto", f"train.block_precision={blocks}"
-    status, report = audit(f"attention.backend={backend}", *tuned)
+    keys = "train.precision=auto", "train.compile=auto", f"train.block_precision={blocks}"
+    status, report = audit(f"attention.backend={backend}", *keys)
     assert (status, report["culprits"]) == (3, [culprit])

@@ -14,7 +14,7 @@ from tests.support import weights
 
 @pytest.mark.parametrize(("strategy", "tied"), [("ddp", False), ("fsdp", True)])
 def test_two_processes_resume_what_one_began(cli, command, base, tokenizer, strategy, tied):
-    """There are three token rows, which two processes cannot share evenly."""
+    """There are three token rows, which two ranks cannot shard evenly."""
     base |= chatml_run(tokenizer, "llama", "identical", torch.bfloat16, tie_word_embeddings=tied)
     base |= {"lora.also_train": "[k_proj, norm]", "data.special_tokens": "<new>"}
     base |= {"checkpoint.every": 1, "checkpoint.keep": 3, "train.eps": 1e-5}

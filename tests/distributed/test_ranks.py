@@ -49,11 +49,11 @@ import os, signal, sys
 import torch.distributed as dist
 from finetune.cli import main
 from finetune.training.loop import Trainer
-step = Trainer.train_step
-def signalled(trainer, number):
-    if number == 3 and os.environ["RANK"] == "1":
+train_step = Trainer.train_step
+def signalled(trainer, step):
+    if step == 3 and os.environ["RANK"] == "1":
         signal.raise_signal(signal.SIGTERM)
-    return step(trainer, number)
+    return train_step(trainer, step)
 Trainer.train_step = signalled
 backend, _, *arguments = sys.argv[1:]
 assert main(["train", *arguments]) == 143
@@ -78,9 +78,9 @@ def test_two_ranks_stop_resume_and_match_one(cli, base, tokenizer, backend, mode
         base["model.name"] = save_model(gemma, tokenizer, Path("gemma"))
     else:
         keys += [*COMPILED_FP16, "attention.backend=xformers"]
-    line = training(base, *keys, f"distributed.strategy={strategy}")
+    command = training(base, *keys, f"distributed.strategy={strategy}")
     Path("ranks.py").write_text(STOP_AND_RESUME)
-    with two_ranks(backend, "ranks.py", backend, *line):
+    with two_ranks(backend, "ranks.py", backend, *command):
         assert cli("train", *keys, "output=one")[0] == 0
     log, summary = Path("log").read_text(), json.loads(Path("run/run.json").read_text())["summary"]
     assert (log.count("Stopped by SIGTERM"), "after step 3" in log) == (1, True), log
@@ -95,7 +95,7 @@ def test_two_ranks_stop_resume_and_match_one(cli, base, tokenizer, backend, mode
     assert ours.item() == pytest.approx(theirs.item(), abs=4 * tolerance)
 
 
-DISAGREE = """
+DIFFERENT_MODELS = """
 import os, torch
 from torch import nn
 from finetune.distributed import join_group
@@ -127,12 +127,12 @@ for strategy in (DDPStrategy(group), FSDPStrategy(group)):
 
 @pytest.mark.parametrize("backend", ["gloo", on_nccl()])
 def test_ranks_that_disagree_stop_with_a_message(backend):
-    with two_ranks(backend, "-c", DISAGREE):
+    with two_ranks(backend, "-c", DIFFERENT_MODELS):
         pass
     assert Path("log").read_text().count("refused") == 2 * len(STRATEGIES) * 7
 
 
-# Each rank enters a collective of another process group, so neither ever completes.
+# Each rank enters a collective on a different process group, so neither ever completes.
 DEADLOCK = """
 import os, sys
 from pathlib import Path
@@ -160,7 +160,7 @@ sys.exit(main(["train", *arguments]))
 
 
 @pytest.mark.parametrize(
-    ("backend", "phase", "number"),
+    ("backend", "phase", "signum"),
     [
         ("gloo", "training", signal.SIGKILL),
         ("gloo", "set-up", signal.SIGTERM),
@@ -169,24 +169,24 @@ sys.exit(main(["train", *arguments]))
     ],
 )
 def test_ranks_that_are_stuck_in_a_collective_end_with_their_launcher(
-    base, monkeypatch, backend, phase, number
+    base, monkeypatch, backend, phase, signum
 ):
     monkeypatch.setenv(TIMEOUT_VARIABLE, "2")
     Path("deadlock.py").write_text(DEADLOCK)
     launcher = [*TORCHRUN, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    line = [*launcher, "deadlock.py", phase, *training(base)]
+    command = [*launcher, "deadlock.py", phase, *training(base)]
 
     def are_stuck():
         return [path.read_text() for path in Path().glob("stuck-*")] == [backend] * 2
 
-    with under_way(line, device=BACKENDS[backend], until=are_stuck) as (process, _):
+    with under_way(command, device=BACKENDS[backend], until=are_stuck) as (process, _):
         ranks = psutil.Process(process.pid).children()
-        process.send_signal(number)
+        process.send_signal(signum)
         wait_for(lambda: all(map(is_over, ranks)))
     assert (len(ranks), "has been stuck for 2 s" in Path("log").read_text()) == (2, True)
 
 
-# Rank 0 takes longer to write its part than the watchdog gives a rank that is stuck.
+# Rank 0 takes longer to write its shard than the watchdog's timeout for a stuck rank.
 SLOW_DISK = """
 import os, sys, time
 from finetune.artifacts.checkpoint import tensors
@@ -203,8 +203,8 @@ sys.exit(main(["train", *sys.argv[2:]]))
 def test_a_slow_save_is_finished_after_the_entry_point_is_killed(base, monkeypatch):
     monkeypatch.setenv(TIMEOUT_VARIABLE, "4")
     Path("slow.py").write_text(SLOW_DISK)
-    line = [*ENTRYPOINT, *several(), "slow.py", *training(base, ENDLESS)]
-    with under_way(line) as (process, trainers):
+    command = [*ENTRYPOINT, *several(), "slow.py", *training(base, ENDLESS)]
+    with under_way(command) as (process, trainers):
         process.kill()
         wait_for(lambda: all(map(is_over, trainers)))
     assert "the launcher has gone" in Path("log").read_text()

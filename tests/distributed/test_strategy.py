@@ -34,22 +34,24 @@ def test_the_configs_for_eight_gpus_shard_and_split_evenly(name):
     assert (config.distributed.strategy, config.train.batch_size % 8) == ("fsdp", 0)
 
 
-def kept_weights(base, keys):
-    """The half-precision tensors of a weight's shape that a forward pass keeps."""
-    trainer, kept = make_trainer(base | {"train.precision": "bf16", "parity.every": 0} | keys), []
+def saved_weight_copies(base, keys):
+    """Return the half-precision tensors of a weight's shape that are saved for backward."""
+    trainer, saved = make_trainer(base | {"train.precision": "bf16", "parity.every": 0} | keys), []
     runner = trainer.runner
     shapes = {tuple(sorted(w.shape)) for w in runner.weights.values() if w.ndim > 1}
     batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         runner.model(batch)
-    return [t for t in kept if t.element_size() == 2 and tuple(sorted(t.shape)) in shapes]
+    return [t for t in saved if t.element_size() == 2 and tuple(sorted(t.shape)) in shapes]
 
 
 @pytest.mark.parametrize("compiled", [False, True, pytest.param("auto", marks=pytest.mark.gpu)])
-def test_a_sharded_model_keeps_no_whole_copy_in_half_precision(base, compiled):
+def test_a_sharded_model_saves_no_unsharded_copy_in_half_precision(base, compiled):
     if not compiled:
-        assert len(kept_weights(base, {})) >= 8  # the search finds them where they are kept
-    assert not kept_weights(base, {"distributed.strategy": "fsdp", "train.compile": compiled})
+        assert len(saved_weight_copies(base, {})) >= 8  # Without FSDP, the search finds them.
+    assert not saved_weight_copies(
+        base, {"distributed.strategy": "fsdp", "train.compile": compiled}
+    )
 
 
 @pytest.mark.gpu
@@ -60,21 +62,21 @@ def test_a_sharded_model_keeps_no_whole_copy_in_half_precision(base, compiled):
 def test_the_compiled_path_trains_resumes_and_exports_on_a_gpu(
     cli, stopped, during, strategy, changes
 ):
-    tuned = [*COMPILED_FP16, "attention.backend=xformers", "train.micro_batch_size=2", *changes]
-    spread = f"distributed.strategy={strategy}"
-    stopped(3, *tuned, spread, "checkpoint.every=2")
+    keys = [*COMPILED_FP16, "attention.backend=xformers", "train.micro_batch_size=2", *changes]
+    strategy_key = f"distributed.strategy={strategy}"
+    stopped(3, *keys, strategy_key, "checkpoint.every=2")
     shutil.rmtree("run/checkpoints/step-3")
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]
     before, at_first_step = graphs["unique_graphs"], []
     during(3, lambda _: at_first_step.append(graphs["unique_graphs"]))
-    status, out, err = cli("train", *tuned, spread, "--json")
+    status, out, err = cli("train", *keys, strategy_key, "--json")
     assert status == 0, err
     assert before < at_first_step[0] == graphs["unique_graphs"] <= before + 6
     assert json.loads(out)["parity"]["failed"] == 0
-    assert cli("train", *tuned, "output=one")[0] == 0
+    assert cli("train", *keys, "output=one")[0] == 0
     assert_same_losses("run", "one")
-    assert cli("train", *tuned, "model.name=run/model", "output=next")[0] == 0
+    assert cli("train", *keys, "model.name=run/model", "output=next")[0] == 0
     assert curves("next")[0]["eval/loss"] == pytest.approx(curves()[-1]["eval/loss"], abs=0.005)
 
 

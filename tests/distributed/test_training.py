@@ -1,4 +1,4 @@
-"""Real CPU processes, under `accelerate launch`."""
+"""Training on several real CPU processes, under `accelerate launch`."""
 
 import json
 import os
@@ -32,22 +32,23 @@ def succeed(command):
     return out
 
 
-def assert_follows(folder, expected, tolerance=1e-4):
-    found, wanted = curves(folder), curves(expected)
+def assert_same_run(folder, other, tolerance=1e-4):
+    """Assert that two runs have the same curves, and end with models that compute the same."""
+    actual, expected = curves(folder), curves(other)
     for key in ("step", "train/lr", "train/tokens"):
-        assert series(found, key) == series(wanted, key)
+        assert series(actual, key) == series(expected, key)
     for key in ("train/loss", "eval/loss", "eval/accuracy"):
-        assert series(found, key) == pytest.approx(series(wanted, key), abs=tolerance)
-    norms = [series(records, "train/grad_norm") for records in (found, wanted)]
+        assert series(actual, key) == pytest.approx(series(expected, key), abs=tolerance)
+    norms = [series(records, "train/grad_norm") for records in (actual, expected)]
     assert norms[0] == pytest.approx(norms[1], rel=10 * tolerance)
     ids = torch.arange(2, 50)[None]
-    logits = [load_stock(f"{name}/model").cpu()(ids).logits for name in (folder, expected)]
+    logits = [load_stock(f"{name}/model").cpu()(ids).logits for name in (folder, other)]
     torch.testing.assert_close(*logits, atol=100 * tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_processes_match_one_on_real_pythia(cli, base, strategy):
-    """Three rows a step leave one process short, and an epoch's last step leaves it none."""
+    """With three rows a step one rank gets fewer, and in an epoch's last step it gets none."""
     keys = [f"model.name={PYTHIA}", "train.steps=4", "train.lr=1e-4", "train.warmup_steps=2"]
     summary = json.loads(
         succeed([*several(), *training(base, *keys, f"distributed.strategy={strategy}", "--json")])
@@ -56,11 +57,11 @@ def test_two_processes_match_one_on_real_pythia(cli, base, strategy):
     assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (2, 0)
     assert summary["parity"]["worst_grad_cosine"] > 0.9999
     assert cli("train", *keys, "output=one")[0] == 0
-    assert_follows("run", "one", 1e-3)
+    assert_same_run("run", "one", 1e-3)
 
 
 def test_a_run_moves_between_process_counts_and_strategies(cli, stopped, base, tokenizer):
-    """No size of this model divides by three, and its head is its embedding."""
+    """No size of this model divides by three, and its lm_head is tied to its embedding."""
     llama = tiny_model("llama", tie_word_embeddings=True)
     base |= {"model.name": save_model(llama, tokenizer, Path("llama")), "train.steps": 6}
     base |= {"eval.prompts": "Note", "eval.max_new_tokens": 5, "eval.every": 1}
@@ -72,7 +73,7 @@ def test_a_run_moves_between_process_counts_and_strategies(cli, stopped, base, t
     stopped(4)
     succeed([*several(), *training(base, "distributed.strategy=fsdp")])
     assert cli("train", "output=one")[0] == 0
-    assert_follows("run", "one")
+    assert_same_run("run", "one")
     assert [r["step"] for r in read_metrics() if r.get("parity/grad_cosine", 0) > 0.9999] == [
         *range(1, 7)
     ]
@@ -100,16 +101,17 @@ def test_several_processes_resume_bit_for_bit(base, tokenizer, strategy):
         (("lora.rank=3", "train.optimizer_state=8bit", "memory.offload=all"), "fsdp"),
     ],
 )
-def test_savers_resume_on_two_processes(cli, stopped, base, tokenizer, keys, strategy):
+def test_memory_options_resume_on_two_processes(cli, stopped, base, tokenizer, keys, strategy):
     base["model.name"] = save_model(tiny_model().half(), tokenizer, Path("half"))
     keys = (*keys, "memory.checkpointing=1", "train.steps=4")
     stopped(1, *keys)
-    spread = f"distributed.strategy={strategy}"
-    summary = json.loads(succeed([*several(), *training(base, *keys, spread, "--json")]))
+    strategy_key = f"distributed.strategy={strategy}"
+    summary = json.loads(succeed([*several(), *training(base, *keys, strategy_key, "--json")]))
     assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (3, 0)
     assert cli("train", *keys, "output=one")[0] == 0
     assert_same_losses("run", "one")
-    # Each process saved its own rows, and the result is the main one's: they have rounded alike.
+    # Each rank saves its shard, but the exported model is rank 0's. They match only if all ranks
+    # have rounded alike.
     assert main(["export", "run/checkpoints/step-4", "--to", "joined/model"]) == 0
     assert weights("joined") == weights()
 
@@ -138,7 +140,7 @@ def test_two_machines_train_into_a_folder_that_they_share_and_refuse_any_other(c
     (log, status), (_, other_status) = two_machines(base, ".", ".")
     assert (status, other_status) == (0, 0), log
     assert cli("train", "output=one")[0] == 0
-    assert_follows("run", "one")
+    assert_same_run("run", "one")
     (log, status), _ = two_machines(base, "a", "b")
     assert status and "a file system that all machines share" in log
 
@@ -146,7 +148,7 @@ def test_two_machines_train_into_a_folder_that_they_share_and_refuse_any_other(c
 def test_bad_input_is_reported_once(base):
     status, _, err = run([*several(), *training(base, "data.train=none.jsonl")])
     assert (bool(status), err.count("error: data.train: no file at")) == (True, 1)
-    assert "finetune/" not in err  # which a traceback of ours would name
+    assert "finetune/" not in err  # A traceback would name our source files.
 
 
 def test_the_death_of_one_process_ends_the_others_and_loses_no_checkpoint(cli, base):
@@ -162,17 +164,17 @@ def test_the_death_of_one_process_ends_the_others_and_loses_no_checkpoint(cli, b
     assert not any(name.endswith("partial") for name in checkpoints())
 
 
-# The second process's gradients never reach the first.
+# Rank 1's gradients are zeroed, so they never reach rank 0.
 LOST_GRADIENTS = """
 import os, sys
 from finetune.cli import main
 from finetune.models import CausalLM
 forward = CausalLM.forward
 def faulty(model, *arguments):
-    scores = forward(model, *arguments)
-    if os.environ["RANK"] == "1" and scores.loss.requires_grad:
-        scores.loss.register_hook(lambda grad: 0 * grad)
-    return scores
+    output = forward(model, *arguments)
+    if os.environ["RANK"] == "1" and output.loss.requires_grad:
+        output.loss.register_hook(lambda grad: 0 * grad)
+    return output
 CausalLM.forward = faulty
 sys.exit(main(["train", *sys.argv[2:]]))
 """
@@ -187,14 +189,14 @@ def test_parity_notices_a_fault_in_another_process(base, strategy):
     assert json.loads(Path("run/run.json").read_text())["status"] == "parity_failed"
 
 
-def test_the_parity_command_gives_the_same_figures_on_a_sharded_model(cli, base):
+def test_the_parity_command_gives_the_same_metrics_on_a_sharded_model(cli, base):
     keys = ("train.precision=bf16", "parity.min_grad_cosine=1", "--json")
     command = [*several(), "-m", "finetune", "parity", *training(base, *keys)[1:]]
     sharded = json.loads(run([*command, "distributed.strategy=fsdp"])[1])
-    alone = json.loads(cli("parity", *keys)[1])
+    single = json.loads(cli("parity", *keys)[1])
     for key in ("loss", "reference_loss", "grad_cosine", "grad_norm_ratio"):
-        assert sharded[key] == pytest.approx(alone[key], abs=1e-4)
-        assert sharded["stock"][key] == pytest.approx(alone["stock"][key], abs=1e-4)
+        assert sharded[key] == pytest.approx(single[key], abs=1e-4)
+        assert sharded["stock"][key] == pytest.approx(single["stock"][key], abs=1e-4)
     assert len(sharded["trials"]) > 1
 
 

@@ -27,9 +27,10 @@ def check(trainer):
 
 
 @pytest.mark.parametrize("keys", [{}, {"train.precision": "bf16", "train.block_precision": "fp16"}])
-def test_the_figures_are_those_of_a_separately_loaded_stock_model(base, keys):
+def test_the_metrics_are_those_of_a_separately_loaded_stock_model(base, keys):
     trainer = make_trainer(base | keys)
-    trainer.runner.model.kernels.backend.layout = lambda positions: None  # a leak
+    # This lets attention cross from one example into the next.
+    trainer.runner.model.kernels.backend.layout = lambda positions: None
     parity = check(trainer)
     rows, stock = trainer.sampler.rows(1), load_stock(base["model.name"])
     loss, reference_loss = trainer.runner.backward(rows), stock_loss(stock, rows)
@@ -57,14 +58,12 @@ def test_the_check_does_not_change_the_run(base, tokenizer, tmp_path, keys):
     assert checked.history.failed_checks == 0
     assert series(unchecked.history.records, "parity/loss") == []
     # GPU kernels add in no fixed order; on a CPU the runs agree bit for bit.
-    slack = 1e-5 if torch.cuda.is_available() else 0
+    tolerance = 1e-5 if torch.cuda.is_available() else 0
     losses = [series(trainer.history.records, "train/loss") for trainer in (checked, unchecked)]
-    assert losses[0] == pytest.approx(losses[1], rel=0, abs=slack)
+    assert losses[0] == pytest.approx(losses[1], rel=0, abs=tolerance)
 
 
-def test_dropout_that_a_block_applies_by_itself_is_off_for_the_check_alone(
-    base, tokenizer, tmp_path
-):
+def test_functional_dropout_is_off_during_the_check_only(base, tokenizer, tmp_path):
     model = tiny_model("opt", ffn_dim=128, word_embed_proj_dim=64, dropout=0.2)
     name = save_model(model, tokenizer, tmp_path / "m")
     trainer = make_trainer(base | {"model.name": name, "data.packing": False})
@@ -100,23 +99,23 @@ def test_the_check_holds_no_second_copy_of_the_gradients(base):
             lambda weight, name=name: seen.update({name: weakref.ref(weight.grad)})
         )
     check(trainer)
-    own = trainer.runner.gradients()
-    assert seen.keys() == own.keys()
-    assert all(seen[name]() is grad for name, grad in own.items())
+    buffers = trainer.runner.gradients()
+    assert seen.keys() == buffers.keys()
+    assert all(seen[name]() is grad for name, grad in buffers.items())
 
 
 def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base, caplog):
     trainer = make_trainer(base)
-    whole = check(trainer)
+    full = check(trainer)
 
-    def cramped(module, inputs):
+    def run_out_of_memory(module, inputs):
         if inputs[0].shape[1] > 40:
             raise torch.OutOfMemoryError
 
-    trainer.checker.reference.model.gpt_neox.embed_in.register_forward_pre_hook(cramped)
-    cut = check(trainer)
-    assert 0 < cut.tokens < whole.tokens
-    assert cut.faults(ParityLimits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
+    trainer.checker.reference.model.gpt_neox.embed_in.register_forward_pre_hook(run_out_of_memory)
+    truncated = check(trainer)
+    assert 0 < truncated.tokens < full.tokens
+    assert truncated.faults(ParityLimits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
     assert f"the last {trainer.checker.max_seqlen} tokens of each example" in caplog.text
     assert not flat_gradient(trainer.runner.model.model).any()
 
@@ -143,7 +142,7 @@ def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path, caplog
 
 
 def checked_steps(every, steps, check_s):
-    """Each step takes a second."""
+    """Return the steps that are checked in a run whose steps each take a second."""
     schedule, checked = ParitySchedule(every, steps), []
     for step in range(1, steps + 1):
         if schedule.is_due(step, step - 1):
@@ -153,7 +152,7 @@ def checked_steps(every, steps, check_s):
 
 
 @given(st.floats(0.01, 8), st.integers(0, 3000))
-def test_auto_takes_under_two_percent_of_any_run_of_a_hundred_checks_time(check_s, extra):
+def test_auto_takes_under_two_percent_of_any_run_longer_than_a_hundred_checks(check_s, extra):
     steps = max(round(100 * check_s) + 1, 2) + extra
     checked = checked_steps("auto", steps, check_s)
     assert (checked[0], checked[-1]) == (1, steps)
@@ -165,6 +164,6 @@ def test_auto_checks_every_hundred_steps_where_that_is_cheap():
     assert checked_steps("auto", 1000, 3) == [1, 301, 601, 1000]
 
 
-def test_a_number_is_obeyed_whatever_it_costs():
+def test_a_fixed_interval_is_obeyed_whatever_it_costs():
     assert checked_steps(4, 10, 1000) == [1, 4, 8, 10]
     assert checked_steps(0, 10, 1) == []

@@ -9,7 +9,7 @@ from finetune.config.schema import ParityLimits
 from finetune.distributed import Group, ParallelStrategy
 from finetune.parity.metrics import ParityResult, compare_gradients
 
-ALONE = ParallelStrategy(Group(torch.device("cpu")))
+SINGLE = ParallelStrategy(Group(torch.device("cpu")))
 
 NAMES = ("embed.weight", "layers.0.a.weight", "layers.0.b.bias", "layers.10.a.weight")
 
@@ -20,13 +20,13 @@ def gradients(seed):
 
 
 def compare(ours, theirs):
-    return compare_gradients((1.0, ours), (1.0, theirs), 1, ALONE)
+    return compare_gradients((1.0, ours), (1.0, theirs), 1, SINGLE)
 
 
 @given(st.integers(1, 1000), st.floats(-3, 3), st.floats(0.001, 10))
-def test_three_lengths_give_the_cosine(seed, share, noise):
+def test_three_norms_give_the_cosine(seed, scale, noise):
     theirs, other = gradients(0), gradients(seed)
-    ours = {name: share * theirs[name] + noise * other[name] for name in NAMES}
+    ours = {name: scale * theirs[name] + noise * other[name] for name in NAMES}
     a, b = (torch.cat(list(side.values())).flatten().double() for side in (ours, theirs))
     parity = compare(ours, theirs)
     assert parity.grad_cosine == pytest.approx(torch.cosine_similarity(a, b, 0).item(), abs=1e-4)
@@ -48,7 +48,7 @@ def test_a_gradient_without_a_direction_fails(value):
 
 
 def test_a_loss_that_is_not_a_number_fails():
-    assert compare_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1, ALONE).faults(
+    assert compare_gradients((math.nan, gradients(0)), (1.0, gradients(0)), 1, SINGLE).faults(
         ParityLimits()
     )
 

@@ -37,8 +37,8 @@ SIZES = {
 def chatml_run(tokenizer, kind="llama", markers="identical", dtype=torch.float32, **changes):
     """Save a model and some chats, and return the keys of a LoRA run on them.
 
-    The `markers` have rows that are `identical`, `zero` or `random`. Or they are `new` tokens,
-    which need more rows than the model has, or take its `spare` ones.
+    `markers` says what the ChatML tokens' embedding rows are: `identical`, `zero` or `random`. With
+    `new` or `spare` the run adds the tokens, and the embedding must grow or has unused rows.
     """
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template = CHATML
@@ -60,14 +60,14 @@ def chatml_run(tokenizer, kind="llama", markers="identical", dtype=torch.float32
     }
 
 
-def typed(keys):
-    """Return `keys` with the lists that were written for a config file as lists."""
+def parse_lists(keys):
+    """Return `keys` with each list that is written as JSON text parsed."""
     return {k: json.loads(v) if str(v).startswith('["') else v for k, v in keys.items()}
 
 
-def moved(keys):
-    """Return a trainer whose weights are far from their start, and are saved in ./adapter."""
-    trainer, random = make_trainer(typed(keys)), torch.Generator().manual_seed(0)
+def perturbed_trainer(keys):
+    """Return a trainer whose trained weights have noise added, and save them in ./adapter."""
+    trainer, random = make_trainer(parse_lists(keys)), torch.Generator().manual_seed(0)
     for weight in trainer.runner.weights.values():
         weight.data += 0.05 * torch.randn(weight.shape, generator=random).to(weight.device)
     save_trained(trainer, "adapter")
@@ -106,5 +106,5 @@ def assert_matches_peft(trainer):
     assert parity.worst_layer_error < 1e-3
 
 
-def beside_adapters(trainer):
+def non_lora_weights(trainer):
     return sorted(name for name in trainer.runner.weights if ".lora_" not in name)

@@ -1,4 +1,4 @@
-"""Adapters, against peft on the stock model as it was published."""
+"""LoRA adapters, against PEFT on the stock model as it was published."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from finetune.data.batch import collate
+from tests.models.lora.adapters import perturbed_trainer
 from tests.support import (
     PYTHIA,
     load_adapted,
@@ -16,7 +17,6 @@ from tests.support import (
     read_metrics,
     relative_error,
     save_model,
-    save_trained,
     series,
     stock_loss,
     tiny_model,
@@ -27,17 +27,8 @@ NF4 = {"model.quantization": "nf4"}
 FP16_BLOCKS = {"train.precision": "bf16", "train.block_precision": "fp16"}
 
 
-def adapted(keys):
-    """A trainer whose adapters are far from their start, and are saved in ./adapter."""
-    trainer, random = make_trainer(keys), torch.Generator().manual_seed(0)
-    for weight in trainer.runner.weights.values():
-        weight.data += 0.05 * torch.randn(weight.shape, generator=random).to(weight.device)
-    save_trained(trainer, "adapter")
-    return trainer
-
-
 def dequantized(name):
-    """The folder of the model that transformers makes when it loads `name` in 4 bits."""
+    """Save the weights that bitsandbytes gives `name` in NF4, and return their folder."""
     from bitsandbytes.functional import dequantize_4bit
 
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -55,7 +46,7 @@ def dequantized(name):
 
 
 def errors(trainer, base):
-    """Of the loss and of the gradient."""
+    """Return the error of the loss and the relative error of the whole gradient, against PEFT."""
     rows, stock = trainer.sampler.rows(1), load_adapted(base, "adapter")
     expected = stock_loss(stock, rows)
     expected.backward()
@@ -79,7 +70,7 @@ def errors(trainer, base):
 )
 def test_loss_and_gradients_are_those_of_peft(base, tokenizer, tmp_path, kind, dtype, keys):
     name = save_model(tiny_model(kind).to(dtype), tokenizer, tmp_path / "base")
-    trainer = adapted(base | LORA | keys | {"model.name": name})
+    trainer = perturbed_trainer(base | LORA | keys | {"model.name": name})
     assert trainer.runner.model.model.get_input_embeddings().weight.dtype == dtype
     loss_error, grad_error = errors(trainer, dequantized(name) if keys else name)
     assert loss_error < 1e-5
@@ -95,7 +86,7 @@ def test_loss_and_gradients_are_those_of_peft(base, tokenizer, tmp_path, kind, d
 def test_half_precision_blocks_agree_with_peft_in_fp32(base, tokenizer, kind, keys, compiled):
     name = save_model(tiny_model(kind), tokenizer, "base")
     keys = keys | {"train.compile": compiled, "model.name": name}
-    trainer = adapted(base | LORA | FP16_BLOCKS | keys)
+    trainer = perturbed_trainer(base | LORA | FP16_BLOCKS | keys)
     stock = dequantized(name) if "model.quantization" in keys else name
     loss_error, grad_error = errors(trainer, stock)
     assert loss_error < 0.002
@@ -111,24 +102,26 @@ def test_half_precision_blocks_agree_with_peft_in_fp32(base, tokenizer, kind, ke
 )
 def test_only_the_named_layers_get_adapters(base, tokenizer, tmp_path, kind, targets, count):
     name = save_model(tiny_model(kind), tokenizer, tmp_path / "base")
-    trainer = adapted(base | LORA | {"lora.targets": targets, "model.name": name})
+    trainer = perturbed_trainer(base | LORA | {"lora.targets": targets, "model.name": name})
     assert len(trainer.runner.weights) == 2 * count
     assert max(errors(trainer, name)) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
 @pytest.mark.parametrize("keys", [{}, NF4])
-def test_no_decoded_matrix_is_kept_for_the_backward_pass(base, tokenizer, tmp_path, kind, keys):
+def test_no_dequantized_matrix_is_saved_for_the_backward_pass(
+    base, tokenizer, tmp_path, kind, keys
+):
     model = tiny_model(kind, hidden_size=96, intermediate_size=160)  # unlike any adapter's sizes
     name = save_model(model.half(), tokenizer, tmp_path / "base")
     trainer = make_trainer(base | LORA | keys | {"model.name": name, "train.precision": "bf16"})
-    runner, kept = trainer.runner, []
+    runner, saved = trainer.runner, []
     batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         runner.model(batch)
     stored = {weight.data_ptr() for weight in runner.model.parameters()}
-    matrices = [t for t in kept if t.ndim == 2 and min(t.shape) > 64 and 256 not in t.shape]
-    assert len(kept) > 20
+    matrices = [t for t in saved if t.ndim == 2 and min(t.shape) > 64 and 256 not in t.shape]
+    assert len(saved) > 20
     assert all(matrix.data_ptr() in stored for matrix in matrices)
 
 
@@ -148,7 +141,7 @@ def test_an_adapter_trained_on_centred_pythia_is_right_on_the_published_one(cli,
     assert (saved["base_model_name_or_path"], saved["r"], saved["lora_alpha"]) == (PYTHIA, 8, 16)
 
 
-def test_parity_tells_quantization_from_the_kernels(cli, base):
+def test_parity_separates_quantization_error_from_kernel_error(cli, base):
     keys = ("lora.rank=4", "model.quantization=nf4", "--tokens", 10**6)
     report = json.loads(cli("parity", *keys, "--json")[1])
     rows, name = make_trainer(base).corpus.train, base["model.name"]

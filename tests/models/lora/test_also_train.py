@@ -15,12 +15,12 @@ from finetune.training.setup import plan_memory
 from tests.models.lora.adapters import (
     TIED,
     assert_matches_peft,
-    beside_adapters,
     chatml_run,
     errors_against_peft,
     load_with_peft,
-    moved,
-    typed,
+    non_lora_weights,
+    parse_lists,
+    perturbed_trainer,
 )
 from tests.support import (
     DEVICE,
@@ -32,28 +32,28 @@ from tests.support import (
     weights,
 )
 
-# Some of the layers of a fused matmul, a whole module, norms, and a head beside token rows.
+# These cover part of a fused matmul, a whole module, norms, and an lm_head beside token rows.
 MIXED = ["k_proj", "0.mlp.up_proj", "1.mlp", "input_layernorm", "norm", "lm_head"]
 
 
-def also(*names):
+def also_train(*names):
     return {"lora.also_train": json.dumps(names)}
 
 
 @pytest.mark.parametrize(
     ("kind", "dtype", "changes", "keys", "count"),
     [
-        ("llama", torch.bfloat16, {}, also(*MIXED), 11),
-        ("llama", torch.float32, {}, also(*MIXED) | {"train.fast_path": False}, 11),
-        ("llama", torch.float16, TIED, also("lm_head", "layers.1"), 10),
-        ("gpt_neox", torch.float16, {}, also("lm_head", "embed_in", "dense_h_to_4h"), 6),
-        ("gptj", torch.float32, {}, also("wte", "v_proj"), 4),
-        ("gpt2", torch.float16, {}, also("wte", "wpe", "mlp.c_proj", "ln_f"), 8),
+        ("llama", torch.bfloat16, {}, also_train(*MIXED), 11),
+        ("llama", torch.float32, {}, also_train(*MIXED) | {"train.fast_path": False}, 11),
+        ("llama", torch.float16, TIED, also_train("lm_head", "layers.1"), 10),
+        ("gpt_neox", torch.float16, {}, also_train("lm_head", "embed_in", "dense_h_to_4h"), 6),
+        ("gptj", torch.float32, {}, also_train("wte", "v_proj"), 4),
+        ("gpt2", torch.float16, {}, also_train("wte", "wpe", "mlp.c_proj", "ln_f"), 8),
     ],
 )
 def test_loss_and_gradients_are_those_of_peft(base, tokenizer, kind, dtype, changes, keys, count):
-    trainer = moved(base | chatml_run(tokenizer, kind, "new", dtype, **changes) | keys)
-    assert len(beside_adapters(trainer)) == count
+    trainer = perturbed_trainer(base | chatml_run(tokenizer, kind, "new", dtype, **changes) | keys)
+    assert len(non_lora_weights(trainer)) == count
     assert {weight.dtype for weight in trainer.runner.weights.values()} == {torch.float32}
     assert_matches_peft(trainer)
 
@@ -69,14 +69,18 @@ def test_loss_and_gradients_are_those_of_peft(base, tokenizer, kind, dtype, chan
 )
 def test_half_precision_agrees_with_peft_in_fp32(base, tokenizer, kind, dtype, names, compiled):
     keys = {"train.precision": "bf16", "train.block_precision": "fp16", "train.compile": compiled}
-    trainer = moved(base | chatml_run(tokenizer, kind, dtype=dtype) | also(*names) | keys)
+    trainer = perturbed_trainer(
+        base | chatml_run(tokenizer, kind, dtype=dtype) | also_train(*names) | keys
+    )
     loss_error, gradient_error = errors_against_peft(trainer)
     assert loss_error < 0.002
     assert gradient_error < 0.02
 
 
 def test_a_centred_projection_is_right_on_the_published_base(base, tokenizer):
-    trainer = moved(base | chatml_run(tokenizer, "gpt_neox") | also("query_key_value"))
+    trainer = perturbed_trainer(
+        base | chatml_run(tokenizer, "gpt_neox") | also_train("query_key_value")
+    )
     rows = trainer.sampler.rows(1)
     expected = stock_loss(load_with_peft("adapter"), rows).item()
     assert trainer.runner.backward(rows) == pytest.approx(expected, abs=1e-5)
@@ -84,8 +88,8 @@ def test_a_centred_projection_is_right_on_the_published_base(base, tokenizer):
 
 @pytest.mark.parametrize(("kind", "name"), [("llama", "embed_tokens"), ("gptj", "lm_head")])
 def test_a_tied_run_resumes_exports_and_merges(cli, command, stopped, base, tokenizer, kind, name):
-    """PEFT cannot tie GPT-J's head, which has a bias, and loads two equal copies."""
-    base |= chatml_run(tokenizer, kind, "new", torch.bfloat16, **TIED) | also(name)
+    """PEFT cannot tie GPT-J's lm_head, which has a bias, and loads two equal copies."""
+    base |= chatml_run(tokenizer, kind, "new", torch.bfloat16, **TIED) | also_train(name)
     stopped(1)
     assert_as_unbroken(cli)
     summary = json.loads(cli("train", "--json")[1])
@@ -97,7 +101,7 @@ def test_a_tied_run_resumes_exports_and_merges(cli, command, stopped, base, toke
     configs = [Path(f, "adapter_config.json").read_text() for f in ("run/model", "converted")]
     assert len({tuple(json.loads(config)["modules_to_save"]) for config in configs}) == 1
 
-    rows, merged = load_inputs(make_config(typed(base))).corpus.eval, load_stock("merged")
+    rows, merged = load_inputs(make_config(parse_lists(base))).corpus.eval, load_stock("merged")
     assert merged.lm_head.weight is merged.get_input_embeddings().weight
     for model in (load_with_peft("run/model"), load_with_peft("converted"), merged):
         loss = stock_loss(model, rows).item()
@@ -105,7 +109,7 @@ def test_a_tied_run_resumes_exports_and_merges(cli, command, stopped, base, toke
 
 
 def test_qlora_leaves_the_trained_layers_unquantized_also_for_generate(cli, base, tokenizer):
-    base |= chatml_run(tokenizer, dtype=torch.bfloat16) | also("k_proj", "norm")
+    base |= chatml_run(tokenizer, dtype=torch.bfloat16) | also_train("k_proj", "norm")
     status, out, err = cli("train", "model.quantization=nf4", "--json")
     assert status == 0, err
     summary = json.loads(out)
@@ -122,7 +126,7 @@ def test_qlora_leaves_the_trained_layers_unquantized_also_for_generate(cli, base
     "keys", [{"train.weight_dtype": "bf16"}, {"model.quantization": "nf4"}], ids=str
 )
 def test_the_plan_counts_what_is_trained(base, tokenizer, keys):
-    keys = typed(base | chatml_run(tokenizer) | also(*MIXED) | keys)
+    keys = parse_lists(base | chatml_run(tokenizer) | also_train(*MIXED) | keys)
     inputs, runner = load_inputs(make_config(keys)), make_trainer(keys).runner
     planner = plan_memory(inputs.config, inputs.corpus, inputs.load_model(), inputs.group)
     ensure_state(runner.optimizer)

@@ -1,4 +1,4 @@
-"""The rows of untrained and new tokens under LoRA, against stock PEFT on the published base."""
+"""Training the embedding rows of untrained and new tokens under LoRA, against stock PEFT."""
 
 import json
 from pathlib import Path
@@ -29,12 +29,12 @@ from tests.models.lora.adapters import (
     START,
     TIED,
     assert_matches_peft,
-    beside_adapters,
     chatml_run,
     errors_against_peft,
     load_with_peft,
-    moved,
-    typed,
+    non_lora_weights,
+    parse_lists,
+    perturbed_trainer,
 )
 from tests.support import (
     PYTHIA,
@@ -50,8 +50,8 @@ from tests.support import (
 )
 
 
-def chosen(keys):
-    model = load_inputs(make_config(typed(keys))).load_model()
+def tokens_with_trained_rows(keys):
+    model = load_inputs(make_config(parse_lists(keys))).load_model()
     return [token["token"] for token in trained_tokens(model)]
 
 
@@ -71,7 +71,7 @@ def test_pythia_has_learned_its_end_token_and_its_runs_of_spaces_but_not_its_pad
     keys = base | {"model.name": PYTHIA, "lora.rank": 4, "data.eval_fraction": 0}
     for name, more, expected in (("plain", "", []), ("padded", "<|padding|>d", ["<|padding|>"])):
         data = write(f"{name}.jsonl", jsonl(*({"text": text + more} for text in texts)))
-        assert chosen(keys | {"data.train": data}) == expected
+        assert tokens_with_trained_rows(keys | {"data.train": data}) == expected
 
 
 @pytest.mark.parametrize(
@@ -79,53 +79,57 @@ def test_pythia_has_learned_its_end_token_and_its_runs_of_spaces_but_not_its_pad
 )
 def test_rows_are_chosen_by_their_values_and_by_the_data(base, tokenizer, markers, expected):
     keys = chatml_run(tokenizer, markers=markers)
-    assert chosen(base | keys) == expected
-    assert chosen(base | keys | {"data.chat_template": "plain"}) == []
-    assert chosen(base | keys | {"lora.rank": 0}) == []
+    assert tokens_with_trained_rows(base | keys) == expected
+    assert tokens_with_trained_rows(base | keys | {"data.chat_template": "plain"}) == []
+    assert tokens_with_trained_rows(base | keys | {"lora.rank": 0}) == []
 
 
 @pytest.mark.parametrize("blank", [torch.zeros_like, lambda rows: rows.mean(0).expand_as(rows)])
 def test_a_single_blank_row_is_untrained(blank):
     matrix = torch.randn(5000, 32, generator=torch.Generator().manual_seed(0)) + 2
     matrix[4500] = blank(matrix)[0]
-    found, other = relative_distances(matrix, [4500, 4501], len(matrix))
-    assert found < MAX_INPUT_DISTANCE < MAX_HEAD_DISTANCE < other
+    untrained, trained = relative_distances(matrix, [4500, 4501], len(matrix))
+    assert untrained < MAX_INPUT_DISTANCE < MAX_HEAD_DISTANCE < trained
 
 
 def test_rows_that_the_run_never_uses_do_not_count(base, tokenizer):
-    """The start marker is never predicted, and the end token, which pads too, is never read."""
+    """The start marker is never predicted, and the end token, which pads too, is never an input."""
     keys = chatml_run(tokenizer, markers="random", pad_token_id=0)
     model = load_stock("base")
     model.lm_head.weight.data[START] = model.lm_head.weight.data[-1]
     model.model.embed_tokens.weight.data[0] = 0
     model.save_pretrained("base")
-    assert chosen(base | keys) == []
-    assert chosen(base | keys | {"data.train_on": "all"}) == ["<|im_start|>"]
+    assert tokens_with_trained_rows(base | keys) == []
+    assert tokens_with_trained_rows(base | keys | {"data.train_on": "all"}) == ["<|im_start|>"]
 
 
 def test_a_random_model_whose_end_token_pads_trains_only_adapters(base, tokenizer):
     model = tiny_model("llama", pad_token_id=0, **TIED)
     model.lm_head.weight.data[0] = 0  # as transformers initialises it
-    assert not chosen(base | {"model.name": save_model(model, tokenizer, "m"), "lora.rank": 4})
+    assert not tokens_with_trained_rows(
+        base | {"model.name": save_model(model, tokenizer, "m"), "lora.rank": 4}
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "markers", "dtype", "changes", "keys"),
     [
-        ("gpt_neox", "identical", torch.float32, {}, {}),  # its head would be centred
+        ("gpt_neox", "identical", torch.float32, {}, {}),  # its lm_head would be centred
         ("gpt_neox", "spare", torch.float16, {}, {"train.fast_path": False}),
         ("llama", "zero", torch.bfloat16, TIED | {"pad_token_id": END}, {}),
         ("llama", "new", torch.float32, {}, {"memory.checkpointing": True}),
-        ("gptj", "new", torch.float16, {}, {}),  # its head has a bias
-        ("phi", "spare", torch.bfloat16, {}, {}),  # so has this one, which runs its own forward
+        ("gptj", "new", torch.float16, {}, {}),  # its lm_head has a bias
+        ("phi", "spare", torch.bfloat16, {}, {}),  # an lm_head bias, on the HF forward
         ("gpt2", "new", torch.float16, {}, {}),
         ("gemma3_text", "identical", torch.float32, {}, {}),  # its embedding is scaled
     ],
 )
 def test_loss_and_gradients_are_those_of_peft(base, tokenizer, kind, markers, dtype, changes, keys):
-    trainer = moved(base | chatml_run(tokenizer, kind, markers, dtype, **changes) | keys)
+    trainer = perturbed_trainer(
+        base | chatml_run(tokenizer, kind, markers, dtype, **changes) | keys
+    )
     model = trainer.runner.model.model
-    assert len(beside_adapters(trainer)) == (1 if model.config.tie_word_embeddings else 2)
+    assert len(non_lora_weights(trainer)) == (1 if model.config.tie_word_embeddings else 2)
     assert model.get_input_embeddings().token_ids.tolist() == [START, END]
     assert model.get_input_embeddings().weight.dtype == dtype
     assert_matches_peft(trainer)
@@ -136,7 +140,7 @@ def test_loss_and_gradients_are_those_of_peft(base, tokenizer, kind, markers, dt
 def test_half_precision_agrees_with_peft_in_fp32(base, tokenizer, kind, compiled):
     keys = {"train.precision": "bf16", "train.compile": compiled}
     loss_error, gradient_error = errors_against_peft(
-        moved(base | chatml_run(tokenizer, kind, "new") | keys)
+        perturbed_trainer(base | chatml_run(tokenizer, kind, "new") | keys)
     )
     assert loss_error < 0.01
     assert gradient_error < 0.05
@@ -144,16 +148,16 @@ def test_half_precision_agrees_with_peft_in_fp32(base, tokenizer, kind, compiled
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_the_backward_pass_forms_no_gradient_of_a_whole_matrix(base, tokenizer, kind):
-    trainer, shapes = make_trainer(typed(base | chatml_run(tokenizer, kind))), set()
+    trainer, shapes = make_trainer(parse_lists(base | chatml_run(tokenizer, kind))), set()
 
-    class Products(TorchDispatchMode):
+    class RecordShapes(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
             if "mm" in func.__name__ or "backward" in func.__name__:
                 shapes.add(tuple(sorted(getattr(result, "shape", ()))))
             return result
 
-    with Products():
+    with RecordShapes():
         trainer.runner.backward(trainer.sampler.rows(1))
     assert (2, 64) in shapes
     assert (64, trainer.runner.model.model.config.vocab_size) not in shapes
@@ -161,7 +165,7 @@ def test_the_backward_pass_forms_no_gradient_of_a_whole_matrix(base, tokenizer, 
 
 def test_weight_decay_leaves_the_rows_alone(base, tokenizer):
     keys = base | chatml_run(tokenizer) | {"train.weight_decay": 100.0}
-    runner = make_trainer(typed(keys)).runner
+    runner = make_trainer(parse_lists(keys)).runner
     before = {name: weight.detach().clone() for name, weight in runner.weights.items()}
     for weight in runner.weights.values():
         weight.grad = torch.zeros_like(weight)
@@ -197,7 +201,7 @@ def test_a_run_resumes_exports_and_merges(
     published = load_stock("base")
     if markers == "new":
         published.resize_token_embeddings(len(AutoTokenizer.from_pretrained("run/model")))
-    rows = load_inputs(make_config(typed(base))).corpus.eval
+    rows = load_inputs(make_config(parse_lists(base))).corpus.eval
     adapted = PeftModel.from_pretrained(published, "run/model")
     for model in (adapted, load_stock("merged"), load_with_peft("converted")):
         loss = stock_loss(model, rows).item()
@@ -206,19 +210,19 @@ def test_a_run_resumes_exports_and_merges(
 
 @pytest.mark.parametrize("has_tokens", [False, True])
 def test_rebuilding_needs_only_the_choices(base, tokenizer, has_tokens):
-    trainer = make_trainer(typed(base | chatml_run(tokenizer, "gptj", "new")))
+    trainer = make_trainer(parse_lists(base | chatml_run(tokenizer, "gptj", "new")))
     choices = {"token_rows": trained_tokens(trainer.runner.model.model), "embedding_rows": END + 1}
     model = load_stock("base").cpu()
     add_tokens(model, [START, END] * has_tokens, seed=0)
     rebuild_adapters(model, trainer.config.lora, choices)
-    found, expected = saved_weights(model), saved_weights(trainer.runner.model.model)
-    assert {n: w.shape for n, w in found.items()} == {n: w.shape for n, w in expected.items()}
-    assert torch.equal(found["lm_head.bias"], expected["lm_head.bias"].cpu())
+    rebuilt, expected = saved_weights(model), saved_weights(trainer.runner.model.model)
+    assert {n: w.shape for n, w in rebuilt.items()} == {n: w.shape for n, w in expected.items()}
+    assert torch.equal(rebuilt["lm_head.bias"], expected["lm_head.bias"].cpu())
 
 
 @pytest.fixture
 def two_answers(base, tokenizer):
-    """Make `base` a run that learns two chats by heart, and holds out the same two."""
+    """Make `base` a run that memorizes two chats, and holds out the same two."""
     base |= chatml_run(tokenizer, **TIED) | {"train.steps": 60, "train.lr": 2e-2}
     data = write("d.jsonl", jsonl(chat("send", "red ladders"), chat("mill", "four")))
     base |= {"data.train": data, "data.eval": data}
