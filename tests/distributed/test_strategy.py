@@ -41,7 +41,7 @@ def saved_weight_copies(base, keys):
     shapes = {tuple(sorted(w.shape)) for w in runner.weights.values() if w.ndim > 1}
     batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        runner.model(batch)
+        runner.model(batch, runner.objective.loss)
     return [t for t in saved if t.element_size() == 2 and tuple(sorted(t.shape)) in shapes]
 
 
@@ -49,9 +49,8 @@ def saved_weight_copies(base, keys):
 def test_a_sharded_model_saves_no_unsharded_copy_in_half_precision(base, compiled):
     if not compiled:
         assert len(saved_weight_copies(base, {})) >= 8  # Without FSDP, the search finds them.
-    assert not saved_weight_copies(
-        base, {"distributed.strategy": "fsdp", "train.compile": compiled}
-    )
+    keys = {"distributed.strategy": "fsdp", "train.compile": compiled}
+    assert not saved_weight_copies(base, keys)
 
 
 @pytest.mark.gpu

@@ -118,7 +118,7 @@ def test_no_dequantized_matrix_is_saved_for_the_backward_pass(
     runner, saved = trainer.runner, []
     batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        runner.model(batch)
+        runner.model(batch, runner.objective.loss)
     stored = {weight.data_ptr() for weight in runner.model.parameters()}
     matrices = [t for t in saved if t.ndim == 2 and min(t.shape) > 64 and 256 not in t.shape]
     assert len(saved) > 20
