@@ -14,7 +14,7 @@ from finetune.config import Config, with_values
 from finetune.config.schema import dotted_keys
 from finetune.data.pins import Pins
 from finetune.models.lora.token_rows import TrainedToken
-from finetune.training.corrections import Correction, find_correction, is_format_1
+from finetune.training.format_1 import Correction, find_correction, is_format_1
 from finetune.training.identity import Identity, changes, differences
 from finetune.training.inputs import Inputs
 from finetune.utils.text import join_names

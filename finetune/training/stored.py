@@ -30,7 +30,7 @@ from finetune.config import Config, with_values
 from finetune.models.load import load_architecture, load_tokenizer
 from finetune.models.lora import rebuild_adapters
 from finetune.models.vocabulary import add_tokens
-from finetune.training.corrections import may_differ_by_date
+from finetune.training.format_1 import may_differ_by_date
 from finetune.training.identity import architecture_changes, architecture_of, provenance_of
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.resume import pins_of
