@@ -1,11 +1,11 @@
-"""Save a run's model, so that nothing after the last step can lose it."""
+"""Save a run's model, so that no failure after the last step can lose it."""
 
 import logging
 from contextlib import suppress
 from pathlib import Path
 
 from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
-from finetune.artifacts.export.provenance import Provenance, read_provenance
+from finetune.artifacts.export.provenance import read_provenance
 from finetune.artifacts.export.save import (
     TrainedModel,
     dry_run_save,
@@ -25,50 +25,47 @@ log = logging.getLogger(__name__)
 class Exporter:
     """Writes `model/` right after the last step, and adds the last evaluation to it afterwards.
 
-    All processes call its methods together, as sharded weights have to be gathered.
+    All ranks must call its methods together, as sharded weights have to be gathered.
     """
 
-    def __init__(self, runner: StepRunner, result: TrainedModel, folder: RunFolder) -> None:
-        assert result.provenance
+    def __init__(
+        self, runner: StepRunner, trained: TrainedModel, folder: RunFolder, history: History
+    ) -> None:
+        assert trained.provenance
         self.is_saved = False
-        self._provenance: Provenance = result.provenance
-        self._runner, self._group = runner, runner.group
-        self._result, self._folder = result, folder
-        self._files = dict(folder.checkpoints.companions)
-        self._reserve: DiskReservation | None = None
+        self._strategy, self._group = runner.strategy, runner.group
+        self._trained, self._provenance = trained, trained.provenance
+        self._folder, self._history = folder, history
+        self._companions = dict(folder.checkpoints.companions)
+        size = sum(weight.numel() * weight.itemsize for weight in runner.weights.values())
+        self._reservation = DiskReservation(folder.path, size + extra_bytes(folder.checkpoints))
 
     def dry_run(self) -> None:
         """Try the save before step 1: an adapter in full, and a whole model without its tensors."""
-        is_adapter = self._provenance.kind == "adapter"
-        weights = saved_weights(self._result.model) if is_adapter else {}
-        state = self._runner.strategy.gather_state_dict(weights)
-        self._group.on_main(lambda: dry_run_save(self._result, state, self._files))
+        weights = saved_weights(self._trained.model) if self._provenance.kind == "adapter" else {}
+        state_dict = self._strategy.gather_state_dict(weights)
+        self._group.on_main(lambda: dry_run_save(self._trained, state_dict, self._companions))
 
-    def reserve(self) -> None:
+    def reserve_disk(self) -> None:
         """Hold the model's disk space, for a run that has no checkpoint to fall back on."""
-        size = sum(
-            weight.numel() * weight.element_size() for weight in self._runner.weights.values()
-        )
-        size += extra_bytes(self._folder.checkpoints)
         if self._group.is_main:
-            self._reserve = DiskReservation(self._folder.path, size)
-            with suppress(OSError):  # there may be room again by the end
-                self._reserve.hold()
+            with suppress(OSError):  # The disk may have space again by the end.
+                self._reservation.hold()
 
-    def save_early(self, history: History) -> None:
+    def save_early(self) -> None:
         """Save before the last evaluation and checkpoint. After a failure, `finish` tries again."""
         try:
-            self._save(history, rescue=None)
+            self._save(rescue=None)
         except RunError as error:
             log.warning("the model is not saved yet: %s", error)
 
-    def finish(self, history: History) -> None:
-        """Make sure that `model/` exists, and that it is labelled with all of `history`."""
-        if self.is_saved or self._group.on_main(lambda: self._folder.holds_model_of(history)):
+    def finish(self) -> None:
+        """Make sure that `model/` exists, and that its card and provenance are up to date."""
+        if self.is_saved or self._group.on_main(lambda: self._folder.holds_model_of(self._history)):
             self.is_saved = True
-            self._group.on_main(lambda: self._relabel(history, self._folder.model))
+            self._group.on_main(self._update_card)
         else:
-            self._save(history, rescue=self._folder.path / "model-incomplete")
+            self._save(rescue=self._folder.path / "model-incomplete")
 
     def discard(self) -> None:
         """Remove the model that `save_early` wrote, as its evaluation showed that it diverged."""
@@ -77,33 +74,30 @@ class Exporter:
             self.is_saved = False
 
     def close(self) -> None:
-        if self._reserve:
-            self._reserve.release()
+        self._reservation.release()
 
-    def _save(self, history: History, rescue: Path | None) -> None:
-        log.info("step %d: saving the model", history.step)
-        self.close()
-        state = self._runner.strategy.gather_state_dict(saved_weights(self._result.model))
-        result, folder = (
-            self._result._replace(provenance=self._provenance.at(history)),
-            self._folder,
-        )
+    def _save(self, rescue: Path | None) -> None:
+        log.info("step %d: saving the model", self._history.step)
+        self._reservation.release()
+        state_dict = self._strategy.gather_state_dict(saved_weights(self._trained.model))
+        trained = self._trained._replace(provenance=self._provenance.at(self._history))
+        path = self._folder.model
 
         def write() -> None:
             try:
-                folder.set_model_aside()  # one that was exported to there while the run went on
-                save_trained_model(result, folder.model, state, self._files, rescue)
+                self._folder.set_model_aside()  # A user may have exported one there meanwhile.
+                save_trained_model(trained, path, state_dict, self._companions, rescue)
             except RunError:
                 raise
-            except Exception as error:  # the other processes hear only of a RunError
-                raise RunError(f"cannot write {folder.model} ({first_line(error)}).") from None
+            except Exception as error:  # Only a RunError reaches the other ranks.
+                raise RunError(f"cannot write {path} ({first_line(error)}).") from None
 
         self._group.on_main(write)
         self.is_saved = True
 
-    def _relabel(self, history: History, folder: Path) -> None:
+    def _update_card(self) -> None:
         try:
-            if saved := read_provenance(folder):
-                write_provenance_and_card(saved.at(history), folder)
+            if saved := read_provenance(self._folder.model):
+                write_provenance_and_card(saved.at(self._history), self._folder.model)
         except RunError as error:
             log.warning("the model's card lacks the last evaluation: %s", error)

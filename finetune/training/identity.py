@@ -1,19 +1,22 @@
-"""What a run's model and data are, by content, and how they differ from an earlier run's."""
+"""Fingerprint a run's model and data, and describe how they differ from an earlier run's."""
 
+import datetime
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from transformers import PreTrainedModel
+from xxhash import xxh3_128_hexdigest
 
 from finetune.artifacts.export.provenance import Base, Provenance, describe_provenance
 from finetune.artifacts.history import History
 from finetune.config import Config
 from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import dotted_keys
+from finetune.data.pins import Pins
 from finetune.models.load import digest_weights
 from finetune.models.storage import loading_dtype
 from finetune.training.inputs import Inputs
@@ -22,23 +25,23 @@ from finetune.utils.text import join_names, to_json
 
 Identity = dict[str, Any]
 
-# Entries of config.json that say nothing of what the model computes.
+# These entries of config.json do not affect what the model computes.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
 _DATA_KEYS = [key for key in dotted_keys() if key.startswith("data.")]
 
 
 def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
-    """`base` is the model as published. Paths play no part: they change with the machine."""
+    """Fingerprint the data and the unmodified `base` by content, as paths vary by machine."""
     stores = (inputs.data.eval or inputs.data.train).stores
     identity = {
         "architecture": architecture_of(base),
         "weights": digest_weights(base),
         "rows": inputs.corpus.digest,
         "pins": inputs.data.pins.model_dump(mode="json"),
-        # These only serve to say which source it is that has changed.
+        # The sources only serve to name, in an error, the one that has changed.
         "sources": [
-            {"examples": account["examples"], "tokens": _digest(store)}
-            for account, store in zip(inputs.data.sources, stores, strict=True)
+            {"examples": source["examples"], "tokens": xxh3_128_hexdigest(store)}
+            for source, store in zip(inputs.data.sources, stores, strict=True)
         ],
     }
     return json.loads(to_json(identity))
@@ -49,15 +52,19 @@ def architecture_of(base: PreTrainedModel) -> dict[str, Any]:
     return json.loads(to_json(entries))
 
 
-def architecture_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Describe the entries of config.json that differ. Versions differ in which they fill in."""
-    return [_change(key, old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]]
+def pins_of(identity: Identity, run: Path) -> Pins:
+    """Return a run's pins. Format 1 has none: its template saw the date of its config.yaml."""
+    if "pins" in identity:
+        return Pins.model_validate(identity["pins"])
+    if not (config := run / "config.yaml").is_file():
+        return Pins()
+    return Pins(template_date=datetime.date.fromtimestamp(config.stat().st_mtime))
 
 
-def provenance_of(
+def initial_provenance(
     config: Config, inputs: Inputs, identity: Identity, plan: ExecutionPlan
 ) -> Provenance:
-    """Describe a run before its first step. `config` has the whole path of a local model."""
+    """Describe a run before its first step. `config` has the absolute path of a local model."""
     dtype = DTYPE_NAMES[loading_dtype(config, inputs.architecture.dtype)]
     base = {"name": config.model.name, "dtype": dtype, "digest": identity["weights"]}
     provenance = describe_provenance(
@@ -65,47 +72,49 @@ def provenance_of(
     )
     rows = inputs.corpus.train
     could_pack = len(rows) > 1 and np.sort(rows.lengths)[:2].sum() <= config.data.max_length
-    if could_pack and rows.sizes.max() == 1:  # the run turned it off, or it was never on
+    if could_pack and rows.sizes.max() == 1:  # Packing was off, whatever the config says.
         provenance.settings["data.packing"] = False
     return provenance
 
 
-def differences(then: Identity, now: Identity, earlier: Config, config: Config) -> list[str]:
-    """`earlier` is the config that `then` was made with."""
-    entries = architecture_changes(then["architecture"], now["architecture"])
-    if entries or then["weights"] != now["weights"]:
-        what = (
-            f"its config.json differs ({join_names(entries, 3)})"
-            if entries
-            else "its weights differ"
-        )
-        return [*changes(earlier, config, ["model.name"]), f"the model has changed: {what}"]
-    if then["rows"] == now["rows"]:
+def identity_changes(old: Identity, new: Identity, old_config: Config, config: Config) -> list[str]:
+    """Describe how the model differs or, if it does not, how the data differs."""
+    entries = describe_changes(old["architecture"], new["architecture"])
+    if entries or old["weights"] != new["weights"]:
+        what = "its weights differ"
+        if entries:
+            what = f"its config.json differs ({join_names(entries, 3)})"
+        renamed = config_changes(old_config, config, ["model.name"])
+        return [*renamed, f"the model has changed: {what}"]
+    if old["rows"] == new["rows"]:
         return []
     sources = [*config.data.train, *(config.data.eval or [])]
-    changed = [
+    changes = config_changes(old_config, config, _DATA_KEYS) + [
         f"{source.path} gives other tokens, in {after['examples']:,} examples "
         f"({before['examples']:,} before)"
-        for source, before, after in zip(sources, then["sources"], now["sources"], strict=False)
+        for source, before, after in zip(sources, old["sources"], new["sources"], strict=False)
         if before != after
     ]
-    found = "; ".join([*changes(earlier, config, _DATA_KEYS), *changed])
-    return [f"the data has changed: {found or 'this version lays its rows out differently'}"]
+    reason = "; ".join(changes) or "this version lays its rows out differently"
+    return [f"the data has changed: {reason}"]
 
 
-def changes(earlier: Config, config: Config, keys: Iterable[str]) -> list[str]:
-    def value(settings: Config, key: str) -> Any:
-        found = attrgetter(key)(settings)
-        is_sources = key in ("data.train", "data.eval") and found
-        return [source.model_dump() for source in found] if is_sources else found
+def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Describe the values that differ. A key that one side lacks is no change.
 
-    pairs = {key: (value(earlier, key), value(config, key)) for key in keys}
-    return [_change(key, old, new) for key, (old, new) in pairs.items() if old != new]
-
-
-def _change(name: str, old: Any, new: Any) -> str:
-    return f"{name} was {to_json(old)} and is now {to_json(new)}"
+    Versions of transformers differ in which entries of config.json they fill in.
+    """
+    return [
+        f"{key} was {to_json(old[key])} and is now {to_json(new[key])}"
+        for key in old
+        if key in new and new[key] != old[key]
+    ]
 
 
-def _digest(content: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
+def config_changes(old: Config, new: Config, keys: Sequence[str]) -> list[str]:
+    def value(config: Config, key: str) -> Any:
+        setting = attrgetter(key)(config)
+        is_sources = key in ("data.train", "data.eval") and setting
+        return [source.model_dump() for source in setting] if is_sources else setting
+
+    return describe_changes(*({key: value(config, key) for key in keys} for config in (old, new)))

@@ -1,4 +1,4 @@
-"""All that a command needs and that is cheap to check, before any weights are loaded."""
+"""Load and check the tokenizer and the data, which is cheap, and on request the model."""
 
 import logging
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config import Config, with_values
+from finetune.config.schema import EvalConfig
 from finetune.data.chat.prompt import encode_prompt, render_prompt
 from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import Corpus, build_corpus
@@ -34,11 +35,11 @@ log = logging.getLogger(__name__)
 
 
 class Prompts(NamedTuple):
-    """`eval.prompts`"""
+    """The tokenized `eval.prompts`."""
 
     tokens: dict[str, list[int]]
     tokenizer: PreTrainedTokenizerBase
-    max_new_tokens: int  # of an answer
+    max_new_tokens: int
 
 
 class Inputs(NamedTuple):
@@ -51,24 +52,23 @@ class Inputs(NamedTuple):
     prompts: Prompts | None
 
     def plan(self) -> Planner:
-        """Refuses a run that cannot fit."""
-        config, architecture = self.config, self.architecture
-        stock = empty_model(architecture)
-        planner = plan_run(config, self.corpus, stock, architecture.dtype, self.group)
+        """Plan the memory without loading any weights, and refuse a run that cannot fit."""
+        model = empty_model(self.architecture)
+        planner = plan_run(self.config, self.corpus, model, self.architecture.dtype, self.group)
         with self.group.sharing_errors():
             require_host_room(planner)
         return planner
 
     def load_base(self) -> PreTrainedModel | None:
-        """The model as it was published, in the main process."""
+        """Load the unmodified model on rank 0. The other ranks get None."""
         with self.group.sharing_errors():
             return self._load() if self.group.is_main else None
 
     def load_model(self, base: PreTrainedModel | None = None) -> PreTrainedModel:
-        """The stock model, with the tokens that the data needs. It has its weights only in the
-        main process. `base` is the result of `load_base`, if that has been called.
+        """Return the transformers model with the data's new tokens. Only rank 0 has its weights.
 
-        Under LoRA, the model also carries the tokens whose rows `prepare` makes trainable.
+        Pass `base` if `load_base` has been called. With LoRA, the model also records the tokens
+        whose embedding rows `prepare` makes trainable.
         """
         tokens = []
         with self.group.sharing_errors():
@@ -85,11 +85,11 @@ class Inputs(NamedTuple):
         return model
 
     def _add_tokens_for_adapter(self, model: PreTrainedModel) -> list[TrainedToken]:
-        """Add the new tokens, and return those whose rows the adapter has to train."""
-        new, rows = self.data.new_tokens, len(model.get_input_embeddings().weight)
-        if new and new[-1] >= rows:
-            # The tokenizer may have had more tokens than the model already. They gain rows too.
-            new = list(range(min(new[0], rows), new[-1] + 1))
+        """Add the new tokens, and return the tokens whose embedding rows the adapter trains."""
+        new, vocab_size = self.data.new_tokens, len(model.get_input_embeddings().weight)
+        if new and new[-1] >= vocab_size:
+            # Any tokens that the tokenizer had beyond the model's vocabulary gain rows too.
+            new = list(range(min(new[0], vocab_size), new[-1] + 1))
             log.warning(
                 "lora: the new tokens need a larger embedding. AutoPeftModelForCausalLM resizes "
                 "the base by itself; before PeftModel.from_pretrained, call "
@@ -113,8 +113,9 @@ class Inputs(NamedTuple):
 
 
 def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) -> Inputs:
-    """`pins` are those of the run's first start, if this is a later one. With `legacy`, the
-    tokenizer and the tokens are those that a run of format 1 had.
+    """Load all but the weights. A resumed run passes the `pins` of its first start.
+
+    With `legacy`, tokenize as the version that wrote checkpoint format 1 did.
     """
     group = join_group(needs_device=False)
     with group.sharing_errors():
@@ -122,13 +123,12 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
         architecture = load_architecture(config.model.name)
         tokenizer = load_tokenizer(config.model.name, repair=not legacy)
         data = load_data(config.data, tokenizer, pins, legacy)
-    packable = group.on_main(lambda: can_pack(config, architecture))
+    packing = group.on_main(lambda: can_pack(config, architecture))
     with group.sharing_errors():
-        corpus = build_corpus(
-            data.train, data.eval, with_values(config, {"data.packing": packable})
-        )
-        _require_fit(data, corpus, architecture)
-        prompts = _prompts(config, tokenizer, data, architecture)
+        corpus = build_corpus(data.train, data.eval, with_values(config, {"data.packing": packing}))
+        require_positions(corpus, architecture)
+        _require_vocabulary(data, architecture.get_text_config().vocab_size)
+        prompts = _tokenize_prompts(config.eval, tokenizer, data, max_positions(architecture))
     if group.world_size > 1 and len(set(group.all_gather(corpus.digest))) > 1:
         raise InputError(
             "data.train: the processes have read different data. Give every machine the same files."
@@ -136,31 +136,27 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
     return Inputs(config, group, tokenizer, data, corpus, architecture, prompts)
 
 
-def _prompts(
-    config: Config,
-    tokenizer: PreTrainedTokenizerBase,
-    data: LoadedData,
-    architecture: PreTrainedConfig,
+def _tokenize_prompts(
+    config: EvalConfig, tokenizer: PreTrainedTokenizerBase, data: LoadedData, positions: int | None
 ) -> Prompts | None:
-    tokens, form = {}, data.prompt_format
-    for number, prompt in enumerate(config.eval.prompts, 1):
-        asker = f"eval.prompts, number {number}"
-        text = prompt
-        if form == "chat":
-            text = render_prompt(tokenizer, prompt, None, asker, data.pins.template_date)
-        tokens[prompt] = encode_prompt(tokenizer, text, form, max_positions(architecture), asker)
-    return Prompts(tokens, tokenizer, config.eval.max_new_tokens) if tokens else None
+    tokens = {}
+    for number, prompt in enumerate(config.prompts, 1):
+        text, where = prompt, f"eval.prompts, number {number}"
+        if data.prompt_format == "chat":
+            text = render_prompt(tokenizer, prompt, None, where, data.pins.template_date)
+        tokens[prompt] = encode_prompt(tokenizer, text, data.prompt_format, positions, where)
+    return Prompts(tokens, tokenizer, config.max_new_tokens) if tokens else None
 
 
 def can_pack(config: Config, architecture: PreTrainedConfig) -> bool:
     """Return `data.packing`, or False for a model that cannot keep packed examples apart."""
-    kind = architecture.model_type
-    if kind in SPECS or not config.data.packing or not is_known_to_leak(architecture):
+    model_type = architecture.model_type
+    if model_type in SPECS or not config.data.packing or not is_known_to_leak(architecture):
         return config.data.packing
     log.warning(
         "data.packing: turned off, as a %s model lets packed examples see each other. "
         "Each row holds one example",
-        kind,
+        model_type,
     )
     return False
 
@@ -174,11 +170,9 @@ def require_positions(corpus: Corpus, architecture: PreTrainedConfig) -> None:
         )
 
 
-def _require_fit(data: LoadedData, corpus: Corpus, architecture: PreTrainedConfig) -> None:
-    require_positions(corpus, architecture)
-    config = architecture.get_text_config()
-    if data.highest_token >= config.vocab_size and not data.new_tokens:
+def _require_vocabulary(data: LoadedData, vocab_size: int) -> None:
+    if data.highest_token >= vocab_size and not data.new_tokens:
         raise InputError(
             f"model.name: the tokenizer gives token {data.highest_token}, but the model has only "
-            f"{config.vocab_size}. Save the model with its own tokenizer."
+            f"{vocab_size}. Save the model with its own tokenizer."
         )

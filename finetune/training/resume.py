@@ -1,11 +1,9 @@
-"""What a command should do with what its folder already holds. Deciding changes nothing."""
+"""Decide from the output folder whether to start, resume or refuse a run. Nothing is written."""
 
-import datetime
 import json
 import logging
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune.artifacts.checkpoint.store import STATE, Checkpoint, CheckpointStore
 from finetune.artifacts.history import History, best_step
@@ -15,36 +13,34 @@ from finetune.config.schema import dotted_keys
 from finetune.data.pins import Pins
 from finetune.models.lora.token_rows import TrainedToken
 from finetune.training.format_1 import Correction, find_correction, is_format_1
-from finetune.training.identity import Identity, changes, differences
+from finetune.training.identity import Identity, config_changes, identity_changes, pins_of
 from finetune.training.inputs import Inputs
 from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
-
-# These decide what each step sees, or what the saved tensors mean. The data is compared by content.
+# A resume cannot change these keys, which decide the batches or what the saved tensors mean.
 FIXED = (
     *("train.batch_size", "train.seed", "train.shuffle", "data.special_tokens"),
     *("lora.rank", "lora.alpha", "lora.targets", "lora.also_train"),
     *("model.quantization", "train.weight_dtype", "train.optimizer_state"),
 )
-# These change the result, and need `checkpoint.allow_changes`.
+# These keys change the result, so changing them needs `checkpoint.allow_changes`.
 RECIPE = (
     *(f"train.{name}" for name in ("lr", "warmup_steps", "schedule", "weight_decay", "betas")),
     *(f"train.{name}" for name in ("eps", "max_grad_norm", "precision", "block_precision")),
     *("train.fast_path", "lora.dropout"),
 )
 _LENGTH = ("train.steps", "train.epochs")
-# These change only speed, rounding, and what is recorded.
+# These keys change only speed, rounding and what is recorded. The data is compared by content.
 FREE = tuple(key for key in dotted_keys() if key not in (*FIXED, *RECIPE, *_LENGTH, "output"))
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     identity: Identity
-    checkpoint: Checkpoint | None = None
-    summary: dict[str, Any] | None = None  # if this very run has finished
-    pinned_step: int | None = None  # a best checkpoint to keep, now that keep_best is off
+    checkpoint: Checkpoint | None = None  # None for a new run
+    summary: dict[str, Any] | None = None  # set if the same run has finished already
+    pinned_step: int | None = None  # a best checkpoint that is kept although keep_best is off
 
     @property
     def history(self) -> History:
@@ -52,22 +48,25 @@ class Start:
 
 
 def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int) -> Start:
-    """`steps` is the length that the config asks for."""
+    """Return where a run of `steps` steps starts, or raise if the folder holds another run."""
     config, record = folder.config, folder.read_record()
     finished = record and record.status == "finished" and folder.model.exists()
     if record and finished:
-        recipe, correction = _compare(folder, inputs, record.config, record.identity, identity)
-        asked = correction.earlier_steps if correction else steps
-        if (done := record.summary["steps"]) >= asked:
-            if recipe or done > asked:
-                change = "; ".join(recipe) or f"it took {done} steps, and this one has {asked}"
+        changes, correction = _compare(folder, inputs, record.config, record.identity, identity)
+        wanted = correction.earlier_steps if correction else steps
+        if (done := record.summary["steps"]) >= wanted:
+            if changes or done > wanted:
+                change = "; ".join(changes) or f"it took {done} steps, and this one has {wanted}"
                 raise folder.refusal(f"holds a finished run that differs: {change}")
             if correction:
                 log.warning(
                     "output: %s. To train on those, use another folder", correction.explanation
                 )
-            if idle := changes(record.config, config, FREE):
-                log.warning("output: %s, which has no effect now", "; ".join(idle))
+            if ignored := config_changes(record.config, config, FREE):
+                log.warning("output: %s, which has no effect now", "; ".join(ignored))
+            log.info(
+                "output: this run has already finished in %s; nothing was changed", folder.path
+            )
             return Start(identity, summary=folder.locate(record.summary))
 
     checkpoint = folder.checkpoints.newest_whole()
@@ -76,28 +75,29 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
             raise folder.refusal("holds a finished run, and no whole checkpoint to extend it from")
         folder.require_no_user_files(record, None, steps)
         return Start(identity)
-    history, earlier = checkpoint.state.history, folder.stored_config(checkpoint.state.config)
-    recipe, correction = _compare(folder, inputs, earlier, checkpoint.state.identity, identity)
-    recipe += [correction.explanation] if correction else []
+    state, history = checkpoint.state, checkpoint.state.history
+    old_config = folder.stored_config(state.config)
+    changes, correction = _compare(folder, inputs, old_config, state.identity, identity)
+    changes += [correction.explanation] if correction else []
     if history.step > steps:
         raise folder.refusal(f"has reached step {history.step}, and this run ends at {steps}")
-    if config.train.fast_path and not earlier.train.fast_path:
+    if config.train.fast_path and not old_config.train.fast_path:
         raise folder.refusal("holds a run with train.fast_path=false, which is not centred")
-    _require_allowed(folder, recipe, history.step)
+    _require_allowed(folder, changes, history.step)
     folder.require_no_user_files(record, checkpoint, steps)
-    changed = [*recipe, *changes(earlier, config, (*_LENGTH, *FREE))]
-    history.resumes.append("; ".join([f"after step {history.step}", *changed]))
+    changes += config_changes(old_config, config, (*_LENGTH, *FREE))
+    history.resumes.append("; ".join([f"after step {history.step}", *changes]))
     log.info("resume: from %s, %s", checkpoint.path, history.resumes[-1])
-    return Start(identity, checkpoint, pinned_step=_pinned_step(folder, checkpoint, earlier))
+    return Start(identity, checkpoint, pinned_step=_pinned_step(folder, checkpoint, old_config))
 
 
-def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, earlier: Config) -> int | None:
+def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, old_config: Config) -> int | None:
     """Return the step that `checkpoint.keep_best` kept, if the run goes on without that key."""
     if folder.config.checkpoint.keep_best:
         return None
     history, step = checkpoint.state.history, checkpoint.state.pinned_step
-    kept = [found for found in folder.checkpoints.steps() if found <= history.step]
-    if earlier.checkpoint.keep_best:
+    kept = [saved for saved in folder.checkpoints.steps() if saved <= history.step]
+    if old_config.checkpoint.keep_best:
         step = best_step(history.eval_losses(), kept)
     if step not in kept:
         return None
@@ -106,31 +106,29 @@ def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, earlier: Config) -> 
 
 
 def _compare(
-    folder: RunFolder, inputs: Inputs, earlier: Config, then: Identity, now: Identity
+    folder: RunFolder, inputs: Inputs, old_config: Config, old: Identity, new: Identity
 ) -> tuple[list[str], Correction | None]:
-    """Refuse another model or other batches. Return the changes to the recipe, and the correction
-    if that is why the tokens differ.
-    """
+    """Refuse another model or other batches. Return the `RECIPE` changes and any correction."""
     config, correction = folder.config, None
-    if not (found := changes(earlier, config, FIXED)):
-        if correction := find_correction(inputs, then):
-            then = then | {"rows": now["rows"]}
-        found = differences(then, now, earlier, config)
-    if found:
-        raise folder.refusal(f"holds another run: {'; '.join(found)}")
-    return changes(earlier, config, RECIPE), correction
+    if not (changes := config_changes(old_config, config, FIXED)):
+        if correction := find_correction(inputs, old):
+            old = old | {"rows": new["rows"]}
+        changes = identity_changes(old, new, old_config, config)
+    if changes:
+        raise folder.refusal(f"holds another run: {'; '.join(changes)}")
+    return config_changes(old_config, config, RECIPE), correction
 
 
-def _require_allowed(folder: RunFolder, changed: list[str], step: int) -> None:
-    if changed and not folder.config.checkpoint.allow_changes:
+def _require_allowed(folder: RunFolder, changes: list[str], step: int) -> None:
+    if changes and not folder.config.checkpoint.allow_changes:
         raise folder.refusal(
-            f"holds a run that differs: {'; '.join(changed)}",
+            f"holds a run that differs: {'; '.join(changes)}",
             f"Set checkpoint.allow_changes=true to go on from step {step}, or pass",
         )
 
 
-def with_token_rows(folder: RunFolder, start: Start, tokens: list[TrainedToken]) -> Start:
-    """A LoRA run of format 1 left every token's rows frozen. Training some now is a change."""
+def check_token_rows(folder: RunFolder, start: Start, tokens: list[TrainedToken]) -> Start:
+    """Treat trained embedding rows as a change to a format-1 LoRA run, which froze them all."""
     if not (tokens and start.checkpoint and is_format_1(start.checkpoint.state.identity)):
         return start
     change = (
@@ -146,13 +144,13 @@ def with_token_rows(folder: RunFolder, start: Start, tokens: list[TrainedToken])
 def prefer_previous_backend(
     config: Config, checkpoint: Checkpoint | None, device_name: str
 ) -> Config:
-    """On the same kind of GPU, `auto` keeps its backend, as each rounds in its own way."""
+    """Make `auto` keep its attention backend on the same GPU model, as each rounds differently."""
     if not checkpoint or config.attention.backend != "auto":
         return config
-    earlier, plan = checkpoint.state.config, checkpoint.state.choices
-    if earlier["attention"]["backend"] != "auto" or plan.device != device_name:
+    settings, plan = checkpoint.state.config, checkpoint.state.choices
+    if settings["attention"]["backend"] != "auto" or plan.device != device_name:
         return config
-    # The others follow in case it no longer runs here, the faster ones first.
+    # The other backends follow, fastest first, in case the previous one cannot run here.
     timed = [trial for trial in plan.attention_trials if not trial["failure"]]
     others = [trial["backend"] for trial in sorted(timed, key=lambda t: t["milliseconds"] or 0)]
     names = dict.fromkeys([plan.attention, *others, "sdpa", "eager"])
@@ -163,7 +161,7 @@ def prefer_previous_backend(
 def stored_pins(config: Config) -> Pins | None:
     """Return the pins of the run in `config.output`, or None if a run there would start anew.
 
-    A file that cannot be read is passed over here. Resuming verifies it, and says what is wrong.
+    A file that cannot be read is skipped here. Resuming verifies it, and says what is wrong.
     """
     run = Path(config.output).expanduser()
     store = CheckpointStore(run / "checkpoints")
@@ -179,12 +177,3 @@ def stored_pins(config: Config) -> Pins | None:
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             continue
     return None
-
-
-def pins_of(identity: dict[str, Any], run: Path) -> Pins:
-    """A run of format 1 stored none. Its template saw the day on which it wrote its config."""
-    if "pins" in identity:
-        return Pins.model_validate(identity["pins"])
-    if not (config := run / "config.yaml").is_file():
-        return Pins()
-    return Pins(template_date=datetime.date.fromtimestamp(config.stat().st_mtime))

@@ -1,4 +1,4 @@
-"""Tokens a second, and the share of the GPU's peak rate that they stand for."""
+"""Tokens per second, and model FLOPs utilization (MFU)."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,18 @@ from finetune.models import CausalLM
 
 
 class Throughput:
-    """Counts 6 FLOPs a matmul weight, 4 if it is frozen, and 6 x layers x width x length for
-    causal attention.
+    """Counts, per token, 6 FLOPs for each matmul weight (4 if it is frozen), and
+    6 x layers x hidden_size x seq_len for causal attention. `peak_flops` is for all GPUs together.
     """
 
     def __init__(self, model: CausalLM, peak_flops: float | None) -> None:
-        """`peak_flops`: of all devices together, in half precision."""
         matrices = {weight for weight in model.parameters() if weight.ndim > 1}
         embedding = model.model.get_input_embeddings().weight
         if embedding is not model.model.get_output_embeddings().weight:
-            matrices.remove(embedding)  # a look-up, not a matmul
+            matrices.remove(embedding)  # An untied embedding is only a look-up.
         self._per_token = sum(
             w.numel() * (6 if w.requires_grad else 4) * (1 if w.is_floating_point() else 2)
-            for w in matrices  # a byte of codes holds two weights
+            for w in matrices  # A byte of NF4 holds two weights.
         )
         self._per_pair = 6 * model.num_layers * model.num_heads * model.head_dim
         self._peak = peak_flops

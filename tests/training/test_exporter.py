@@ -112,8 +112,8 @@ def test_a_last_checkpoint_that_fails_does_not_cost_the_model(cli, in_last_step)
     in_last_step(tensors, "write_part", full)
     status, _, err = cli("train", "checkpoint.keep=1")
     assert (status, "the last checkpoint was not saved" in err) == (0, True)
-    labels = json.loads(Path("run/model/finetune.json").read_text())
-    assert labels["eval_loss"]["2"] == read_metrics()[-1]["eval/loss"]
+    provenance = json.loads(Path("run/model/finetune.json").read_text())
+    assert provenance["eval_loss"]["2"] == read_metrics()[-1]["eval/loss"]
 
 
 @pytest.mark.parametrize(

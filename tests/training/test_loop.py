@@ -18,7 +18,7 @@ from tests.support import (
 
 
 def plain_loop(name, steps, rates, weight_decay=0.0):
-    """Losses and gradient norms of a textbook loop over the stock model."""
+    """Return the losses and gradient norms of a textbook loop over the stock model."""
     model = load_stock(name)
     groups = [
         {
@@ -52,7 +52,7 @@ def test_real_pythia_follows_a_plain_loop_for_any_micro_batch(base):
         "parity.every": 0,
         "data.eval_fraction": 0,
     }
-    trainers = [make_trainer(keys | {"train.micro_batch_size": rows}) for rows in (1, 2, 3)]
+    trainers = [make_trainer(keys | {"train.micro_batch_size": size}) for size in (1, 2, 3)]
     steps = [trainers[0].sampler.rows(step) for step in range(1, 6)]
     losses, norms = plain_loop(PYTHIA, steps, [0.5e-4, 1e-4, 1e-4, 2e-4 / 3, 1e-4 / 3], 0.1)
     assert losses[-1] < losses[0] - 0.5
@@ -62,9 +62,11 @@ def test_real_pythia_follows_a_plain_loop_for_any_micro_batch(base):
         assert series(trainer.history.records, "train/grad_norm") == pytest.approx(norms, rel=0.01)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_evaluation_counts_each_token_once(base, rows):
-    trainer = make_trainer(base | {"train.micro_batch_size": rows, "data.packing": False})
+@pytest.mark.parametrize("micro_batch_size", [1, 3])
+def test_evaluation_counts_each_token_once(base, micro_batch_size):
+    trainer = make_trainer(
+        base | {"train.micro_batch_size": micro_batch_size, "data.packing": False}
+    )
     metrics = trainer.runner.evaluate(trainer.corpus.eval)
     expected = stock_loss(load_stock(base["model.name"]), trainer.corpus.eval).item()
     assert metrics["eval/loss"] == pytest.approx(expected, abs=1e-5)
@@ -95,8 +97,8 @@ def test_bf16_loses_no_small_update(base):
     ],
 )
 def test_the_compiled_gpu_path_follows_a_plain_loop(base, keys):
-    tuned = {"train.precision": "auto", "train.compile": "auto", "attention.backend": "xformers"}
-    trainer = make_trainer(base | tuned | keys | {"train.schedule": "constant"})
+    fast = {"train.precision": "auto", "train.compile": "auto", "attention.backend": "xformers"}
+    trainer = make_trainer(base | fast | keys | {"train.schedule": "constant"})
     with torch.compiler.set_stance("fail_on_recompile"):
         trainer.train()
     losses, norms = plain_loop(base["model.name"], map(trainer.sampler.rows, (1, 2, 3)), [1e-3] * 3)

@@ -1,4 +1,4 @@
-"""Each way to save memory, through whole runs."""
+"""Each memory option, tested through whole runs."""
 
 import json
 import shutil
@@ -27,9 +27,9 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("saver", MEMORY_OPTIONS)
-def test_a_resumed_run_is_the_unbroken_one(cli, stopped, saver):
-    keys = (*MEMORY_OPTIONS[saver], "train.steps=5", "checkpoint.every=1")
+@pytest.mark.parametrize("option", MEMORY_OPTIONS)
+def test_a_resumed_run_is_the_unbroken_one(cli, stopped, option):
+    keys = (*MEMORY_OPTIONS[option], "train.steps=5", "checkpoint.every=1")
     stopped(3, *keys)
     assert_as_unbroken(cli, *keys)
 
@@ -43,7 +43,7 @@ def test_a_checkpoint_is_not_resumed_with_another_meaning(cli, stopped, key):
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
 @pytest.mark.parametrize(("blocks", "offload"), [(1, "none"), (2, "activations")])
-def test_recomputed_blocks_give_the_stock_gradient(
+def test_checkpointed_blocks_give_the_stock_gradient(
     base, tokenizer, tmp_path, kind, blocks, offload
 ):
     name = save_model(tiny_model(kind, num_hidden_layers=3), tokenizer, tmp_path / "model")
@@ -98,10 +98,10 @@ def test_bf16_weights_get_the_stock_gradient(cli, base):
     assert relative_error(flat_gradient(ours), flat_gradient(stock)) < 2**-7
 
 
-@pytest.mark.parametrize("saver", ["bf16", "8bit", "together"])
-def test_rounded_training_follows_fp32_adamw(cli, saver):
+@pytest.mark.parametrize("option", ["bf16", "8bit", "together"])
+def test_rounded_training_follows_fp32_adamw(cli, option):
     assert cli("train", "train.steps=12", "output=fp32")[0] == 0
-    assert cli("train", "train.steps=12", *MEMORY_OPTIONS[saver])[0] == 0
+    assert cli("train", "train.steps=12", *MEMORY_OPTIONS[option])[0] == 0
     losses = series(curves(), "eval/loss")
     assert losses == pytest.approx(series(curves("fp32"), "eval/loss"), abs=0.01)
     assert losses[-1] < losses[0] - 0.3
@@ -109,18 +109,18 @@ def test_rounded_training_follows_fp32_adamw(cli, saver):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("saver", "strategy"),
+    ("option", "strategy"),
     [("lora", "fsdp"), ("qlora", "ddp"), ("offload", "auto"), ("together", "auto")],
 )
-def test_the_compiled_path_trains_and_resumes_on_a_gpu(cli, stopped, during, saver, strategy):
-    keys = [*COMPILED_FP16, "attention.backend=xformers", *MEMORY_OPTIONS[saver], "lora.dropout=0"]
-    spread = f"distributed.strategy={strategy}"
-    stopped(3, *keys, spread, "checkpoint.every=2")
+def test_the_compiled_path_trains_and_resumes_on_a_gpu(cli, stopped, during, option, strategy):
+    keys = [*COMPILED_FP16, "attention.backend=xformers", *MEMORY_OPTIONS[option], "lora.dropout=0"]
+    parallelism = f"distributed.strategy={strategy}"
+    stopped(3, *keys, parallelism, "checkpoint.every=2")
     shutil.rmtree("run/checkpoints/step-3")
     torch.compiler.reset()
     graphs, at_first_step = torch._dynamo.utils.counters["stats"], []
     during(3, lambda _: at_first_step.append(graphs["unique_graphs"]))
-    status, out, err = cli("train", *keys, spread, "--json")
+    status, out, err = cli("train", *keys, parallelism, "--json")
     assert status == 0, err
     assert at_first_step == [graphs["unique_graphs"]]
     assert json.loads(out)["parity"]["failed"] == 0

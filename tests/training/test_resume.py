@@ -40,7 +40,7 @@ from tests.support import (
 
 @pytest.fixture
 def base(base):
-    """Over three epochs, each with a short last step."""
+    """Train for over three epochs, each of which ends in a short step."""
     return base | {"train.steps": 10, "train.warmup_steps": 2, "train.weight_decay": 0.1}
 
 
@@ -93,7 +93,7 @@ def test_the_loss_scale_and_a_skipped_step_carry_over(cli, stopped, during):
 
 
 @pytest.mark.parametrize("step", [0, 4, 10])
-def test_an_evaluation_that_a_stop_cut_short_is_made_up(cli, monkeypatch, step):
+def test_an_evaluation_that_a_stop_interrupted_is_repeated_on_resume(cli, monkeypatch, step):
     keys, evaluate, calls = ("eval.every=4", "wandb.mode=offline"), StepRunner.evaluate, []
 
     def interrupted(*arguments):
@@ -116,8 +116,8 @@ def test_another_micro_batch_sees_the_same_batches(cli, stopped):
     status, _, err = cli("train", "train.micro_batch_size=3")
     assert (status, 'train.micro_batch_size was "auto" and is now 3' in err) == (0, True)
     assert cli("train", "output=unbroken")[0] == 0
-    for found, expected in zip(curves(), curves("unbroken"), strict=True):
-        assert found == pytest.approx(expected, rel=1e-4)
+    for actual, expected in zip(curves(), curves("unbroken"), strict=True):
+        assert actual == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_checkpoint_alone_resumes_elsewhere_from_moved_files(cli, stopped, base):
@@ -236,7 +236,7 @@ def test_divergence_keeps_the_last_good_checkpoint_and_a_lower_rate_goes_on(cli,
     assert (len(rates), rates[1], rates[4] < 1e-4) == (30, 1e-3, True)
 
 
-def test_a_checkpoint_that_no_step_has_left_does_not_replace_the_one_before(cli, during):
+def test_a_checkpoint_replaces_the_one_before_only_after_a_finite_step(cli, during):
     during(5, spoil_gradients)
     keys = ("train.steps=30", "checkpoint.every=2", "checkpoint.keep=1", "parity.every=0")
     assert (cli("train", *keys)[0], checkpoints()) == (1, ["step-2", "step-4"])
@@ -319,7 +319,7 @@ def test_a_compiled_gpu_run_follows_the_unbroken_curve(cli, stopped):
     keys = (*COMPILED_FP16, "train.steps=10", "attention.backend=auto", "checkpoint.every=2")
     stopped(5, *keys)
     first = json.loads(Path("run/run.json").read_text())["summary"]["choices"]["attention"]
-    shutil.rmtree("run/checkpoints/step-5")  # step 4 was written beside training
+    shutil.rmtree("run/checkpoints/step-5")  # step 4 was written in the background
     summary = json.loads(cli("train", *keys, "--json")[1])
     assert (summary["choices"]["attention"], summary["parity"]["failed"]) == (first, 0)
     assert cli("train", *keys, f"attention.backend={first}", "output=unbroken")[0] == 0

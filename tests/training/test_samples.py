@@ -1,4 +1,4 @@
-"""`eval.prompts`"""
+"""The answers that a run generates to `eval.prompts`."""
 
 import json
 import signal
@@ -42,22 +42,22 @@ def test_answers_reach_the_folder_the_report_and_wandb_and_change_nothing(cli):
     assert (curves(), weights()) == (curves("plain"), weights("plain"))
 
 
-@pytest.mark.parametrize("saver", ["lora", "qlora", "bf16"])
-def test_the_last_answer_is_the_saved_model_s(cli, command, saver):
-    keys = *KEYS, *MEMORY_OPTIONS[saver], "parity.every=0", "data.eval_fraction=0", "train.lr=2e-2"
+@pytest.mark.parametrize("option", ["lora", "qlora", "bf16"])
+def test_the_last_answer_is_the_saved_model_s(cli, command, option):
+    keys = *KEYS, *MEMORY_OPTIONS[option], "parity.every=0", "data.eval_fraction=0", "train.lr=2e-2"
     assert cli("train", *keys)[0] == 0
-    found = command("generate", "run", "--prompt=Record", "--max-new-tokens=6", "--json")[1]
-    assert json.loads(found)["answer"] == samples()[-1]["answer"] != samples()[1]["answer"]
+    out = command("generate", "run", "--prompt=Record", "--max-new-tokens=6", "--json")[1]
+    assert json.loads(out)["answer"] == samples()[-1]["answer"] != samples()[1]["answer"]
 
 
-def test_answers_that_a_stop_cut_short_are_made_up(cli, monkeypatch):
+def test_answers_that_a_stop_interrupted_are_generated_on_resume(cli, monkeypatch):
     assert cli("train", *KEYS, "output=unbroken")[0] == 0
-    whole = SampleGenerator.samples
+    generate = SampleGenerator.samples
 
     def interrupted(sample_generator, step, must_stop):
         if step == 2:
             signal.raise_signal(signal.SIGTERM)
-        return whole(sample_generator, step, must_stop)
+        return generate(sample_generator, step, must_stop)
 
     with monkeypatch.context() as patch:
         patch.setattr(SampleGenerator, "samples", interrupted)
@@ -67,7 +67,7 @@ def test_answers_that_a_stop_cut_short_are_made_up(cli, monkeypatch):
     assert (samples(), curves()) == (samples("unbroken"), curves("unbroken"))
 
 
-def test_a_prompt_without_room_is_refused_before_the_weights_load(cli):
+def test_a_prompt_that_is_too_long_is_refused_before_the_weights_load(cli):
     status, _, err = cli("train", f"eval.prompts=[a, {'red ladders ' * 3000}]")
     assert (status, "eval.prompts, number 2: it has" in err, "centring" in err) == (2, True, False)
 

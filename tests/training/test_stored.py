@@ -1,4 +1,4 @@
-"""Opening what a run has stored: after edits, moves, damage and roll-backs."""
+"""Opening a run's model or checkpoint after edits, moves, damage and roll-backs."""
 
 import json
 import os
@@ -54,7 +54,7 @@ def test_a_checkpoint_exports_and_answers_without_its_data_or_template(cli, comm
 
 @pytest.fixture
 def format_1():
-    """The stored checkpoint of format 1, with its paths pointing at this folder."""
+    """Copy the stored checkpoint of format 1, with its paths pointing at this folder."""
     shutil.copytree(ROOT / "tests/artifacts/checkpoint/format-1", ".", dirs_exist_ok=True)
     folder = Path("run/checkpoints/step-3")
     state = folder / "state.json"
@@ -82,7 +82,7 @@ def test_a_checkpoint_of_format_1_exports_until_its_data_changes(command, format
 def test_format_1_notices_a_template_edit_that_changes_no_training_token(cli, command, chat):
     assert cli("train", *chat)[0] == 0
     edit_json("run/checkpoints/step-3/checkpoint.json", lambda m: m | {"version": 1})
-    edit_json("run/model/finetune.json", lambda origin: origin | {"version": 1})
+    edit_json("run/model/finetune.json", lambda saved: saved | {"version": 1})
     assert command("export", "run/checkpoints/step-3", "--to=same")[0] == 0
     Path("t.jinja").write_text("{% if tools %}tools{% endif %}" + TEMPLATE)
     status, _, err = command("export", "run/checkpoints/step-3", "--to=out")
@@ -128,7 +128,7 @@ def halve(path):
 
 
 @pytest.mark.parametrize("kind", ["model", "shards", "adapter"])
-def test_a_damaged_result_is_found_with_the_way_out(cli, command, monkeypatch, kind):
+def test_a_damaged_model_is_reported_with_the_fix(cli, command, monkeypatch, kind):
     save = PreTrainedModel.save_pretrained
     if kind == "shards":
         monkeypatch.setattr(
@@ -177,10 +177,10 @@ def test_the_best_is_never_taken_from_a_history_that_was_rolled_back(cli, comman
     other = "train.steps=4", "train.lr=5e-3", "checkpoint.allow_changes=true"
     assert cli("train", *keys, *other)[0] == 0
     assert command("export", "run/checkpoints/step-3", "--to=right/model")[0] == 0
-    found = json.loads(command("export", "run", "--best", "--to=best/model", "--json")[1])
-    assert (found["step"], found["eval_loss"], weights("best")) == (3, 3.0, weights("right"))
+    exported = json.loads(command("export", "run", "--best", "--to=best/model", "--json")[1])
+    assert (exported["step"], exported["eval_loss"], weights("best")) == (3, 3.0, weights("right"))
     assert Path("run/model-step-3/model.safetensors").read_bytes() != weights("best")
     shutil.rmtree("run/checkpoints/step-3")
     shutil.move("abandoned", "run/checkpoints/step-3")
-    found = json.loads(command("export", "run", "--best", "--to=next", "--json")[1])
-    assert (found["step"], found["eval_loss"]) == (4, 3.5)
+    exported = json.loads(command("export", "run", "--best", "--to=next", "--json")[1])
+    assert (exported["step"], exported["eval_loss"]) == (4, 3.5)

@@ -1,1 +1,1 @@
-"""Checkpoints: their format, and how they are written beside training. See docs/resume.md."""
+"""The checkpoint format, and the background thread that writes it."""

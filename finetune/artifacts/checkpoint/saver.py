@@ -1,4 +1,4 @@
-"""Write checkpoints, in a thread beside training, and restore one."""
+"""Write checkpoints in a background thread while training goes on, and restore one."""
 
 import logging
 import shutil
@@ -14,7 +14,7 @@ from torch import Tensor
 from finetune.artifacts.checkpoint import tensors
 from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
 from finetune.artifacts.checkpoint.store import Checkpoint, CheckpointStore, TrainState
-from finetune.artifacts.checkpoint.tensors import KINDS, ModelState, Tensors, pieces
+from finetune.artifacts.checkpoint.tensors import KINDS, ModelState, Tensors, chunks
 from finetune.optim.adamw import ensure_state, set_step_count
 from finetune.utils import durable
 from finetune.utils.device import GIB, all_finite
@@ -23,36 +23,34 @@ from finetune.utils.host_memory import PinnedArena, free_host_bytes, local_world
 
 log = logging.getLogger(__name__)
 
-
-MAX_OF_HOST = 0.6
+MAX_HOST_FRACTION = 0.6  # A machine's snapshots may take this much of its free memory.
+SLOW_DISK_BYTES_PER_S = 200e6  # This speed is assumed until a write has been timed.
 
 
 class HostSnapshot:
+    """A copy of this rank's shard in pinned host memory, for the background thread to write."""
+
     def __init__(self, model_state: ModelState) -> None:
-        self._device = model_state.strategy.device
-        self._stream = (
-            torch.cuda.Stream(model_state.strategy.device)
-            if model_state.strategy.device.type == "cuda"
-            else None
-        )
-        self._room = MAX_OF_HOST * free_host_bytes() / local_world_size()
+        self._device = device = model_state.strategy.device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._max_bytes = MAX_HOST_FRACTION * free_host_bytes() / local_world_size()
         self._copies: dict[str, list[Tensor]] = {}
-        self._arena = PinnedArena(model_state.strategy.device)
+        self._arena = PinnedArena(device)
         self._copied = torch.cuda.Event(blocking=True) if self._stream else None
-        # The next step only reads the weights until its update, so the copy runs beside it.
-        model_state.optimizer.register_step_pre_hook(lambda *_: self._hold_update())
+        # The next step only reads the weights until its update, so the copy overlaps with it.
+        model_state.optimizer.register_step_pre_hook(lambda *_: self._delay_update())
 
     def __bool__(self) -> bool:
         return bool(self._copies)
 
-    def allocate(self, parts: Mapping[str, Tensors]) -> None:
-        """Where the host lacks the memory, the snapshot stays empty."""
-        needed = sum(tensor.nbytes for part in parts.values() for tensor in part.values())
+    def allocate(self, shards: Mapping[str, Tensors]) -> None:
+        """Allocate the copy. If the host lacks the memory, warn and leave the snapshot empty."""
+        needed = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
         try:
-            if needed > self._room:
-                raise MemoryError(f"{self._room / GIB:.1f} GiB can be spared")
-            sizes = {kind: list(map(len, pieces(part))) for kind, part in parts.items()}
-            self._copies = {kind: self._arena.allocate(sizes[kind]) for kind in parts}
+            if needed > self._max_bytes:
+                raise MemoryError(f"{self._max_bytes / GIB:.1f} GiB can be spared")
+            sizes = {kind: list(map(len, chunks(shard))) for kind, shard in shards.items()}
+            self._copies = {kind: self._arena.allocate(sizes[kind]) for kind in shards}
         except (MemoryError, OSError, RuntimeError) as error:
             self.release()
             log.warning(
@@ -62,17 +60,17 @@ class HostSnapshot:
                 first_line(error),
             )
 
-    def take(self, parts: Mapping[str, Tensors]) -> None:
+    def take(self, shards: Mapping[str, Tensors]) -> None:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.StreamContext(self._stream):
-            for kind, part in parts.items():
-                for copy, piece in zip(self._copies[kind], pieces(part), strict=True):
-                    copy.copy_(piece, non_blocking=True)
+            for kind, shard in shards.items():
+                for copy, chunk in zip(self._copies[kind], chunks(shard), strict=True):
+                    copy.copy_(chunk, non_blocking=True)
         if self._copied:
             self._copied.record(self._stream)
 
-    def body(self, kind: str) -> Iterator[Tensor]:
+    def chunks_of(self, kind: str) -> Iterator[Tensor]:
         self._wait_for_copy()
         yield from self._copies[kind]
 
@@ -87,71 +85,65 @@ class HostSnapshot:
             with torch.cuda.device(self._device):
                 self._copied.synchronize()
 
-    def _hold_update(self) -> None:
+    def _delay_update(self) -> None:
         if self._copied:
             torch.cuda.current_stream(self._device).wait_event(self._copied)
 
 
-SLOW_DISK_BYTES_PER_S = 200e6
-
-
 def restore(checkpoint: Checkpoint, model_state: ModelState) -> None:
-    """The weights are the centred ones, so centring is restored with them."""
+    """Load the weights and the optimizer's state in place. The stored weights are centred."""
     history = checkpoint.state.history
     ensure_state(model_state.optimizer)
-    # Format 1 has no token rows. They start as the base model's, with moments of zero.
-    fresh = {
-        name
-        for name in model_state.weights
-        if checkpoint.version == 1 and name.endswith(".token_rows")
-    }
+    # Format 1 has no trained token rows. They start as the base model's, with moments of zero.
+    token_rows = {name for name in model_state.weights if name.endswith(".token_rows")}
+    skip = token_rows if checkpoint.version == 1 else ()
     with model_state.strategy.group.sharing_errors():
-        tensors.read_parts(checkpoint.path, checkpoint.parts, model_state, fresh)
+        tensors.load_shards(checkpoint.path, checkpoint.num_shards, model_state, skip)
     set_step_count(model_state.optimizer, history.step - history.skipped_steps)
 
 
 class CheckpointWriter:
-    """Its jobs run one after the other, and in the same order in every process."""
+    """Queues disk work for one background thread. All ranks must queue the same jobs in order."""
 
     def __init__(self, store: CheckpointStore, keep: int, model_state: ModelState) -> None:
         ensure_state(model_state.optimizer)
         size = tensors.state_bytes(model_state) + extra_bytes(store)
         self.store = store
-        self.write_s = 0.0  # of the last checkpoint
+        self.write_s = 0.0  # how long the last checkpoint took to write
         self._slow_write_s = size / SLOW_DISK_BYTES_PER_S
         self._keep = keep
         self._model_state = model_state
         self._group = model_state.strategy.group.with_new_process_group()
         self._snapshot = HostSnapshot(model_state)
-        self._reserve = DiskReservation(store.folder.parent, size)
+        self._reservation = DiskReservation(store.folder.parent, size)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._last_job: Future[None] | None = None
-        self.failure: RunError | None = None  # of the first job that failed
+        self.failure: RunError | None = None  # the error of the first job that failed
 
     @property
     def busy(self) -> bool:
         return bool(self._last_job and not self._last_job.done())
 
     @property
-    def seconds_to_save(self) -> float:
-        """An estimate. A write that is under way has to end first."""
+    def estimated_save_s(self) -> float:
+        """Estimate how long a save would take, including the wait for one that is under way."""
         return (self.write_s or self._slow_write_s) * (2 if self.busy else 1)
 
     def allocate_snapshot(self) -> None:
-        parts = self._parts()
-        self._submit(lambda: self._snapshot.allocate(parts))
+        shards = self._local_shards()
+        self._submit(lambda: self._snapshot.allocate(shards))
 
     def save(self, state: TrainState) -> None:
-        """Returns as soon as training can go on."""
+        """Start a save. Without a snapshot it reads the live tensors, so then it blocks."""
         self.wait()
-        parts = self._parts()
-        self._require_finite(parts, state.history.step)
+        shards = self._local_shards()
+        self._require_finite(shards, state.history.step)
         history = state.history
         history = replace(history, records=list(history.records), samples=list(history.samples))
         state = replace(state, loss_scale=replace(state.loss_scale), history=history)
         if self._snapshot:
-            self._snapshot.take(parts)
-        self._submit(lambda: self._write(state, parts))
+            self._snapshot.take(shards)
+        self._submit(lambda: self._write(state, shards))
         if not self._snapshot:
             self.wait()
 
@@ -159,10 +151,10 @@ class CheckpointWriter:
         rules = self._keep, losses, pinned
         self._submit(lambda: self._group.on_main(lambda: self.store.prune(*rules)))
 
-    def reserve(self) -> None:
+    def reserve_disk(self) -> None:
         def hold() -> None:
             with durable.writing(f"another checkpoint in {self.store.folder}"):
-                self._reserve.hold()
+                self._reservation.hold()
 
         self._submit(lambda: self._group.on_main(hold))
 
@@ -171,15 +163,16 @@ class CheckpointWriter:
             self._last_job.result()
 
     def close(self) -> None:
+        """Finish the queued jobs, and free the snapshot and the reserved disk space."""
         self._thread.shutdown()
         self._snapshot.release()
-        self._reserve.release()
+        self._reservation.release()
 
-    def _parts(self) -> dict[str, dict[str, torch.Tensor]]:
-        return {kind: tensors.own_part(self._model_state, kind) for kind in KINDS}
+    def _local_shards(self) -> dict[str, Tensors]:
+        return {kind: tensors.local_shard(self._model_state, kind) for kind in KINDS}
 
-    def _require_finite(self, parts: Mapping[str, Tensors], step: int) -> None:
-        finite = all_finite(tensor for part in parts.values() for tensor in part.values())
+    def _require_finite(self, shards: Mapping[str, Tensors], step: int) -> None:
+        finite = all_finite(tensor for shard in shards.values() for tensor in shard.values())
         if self._model_state.strategy.group.all_reduce_max(not finite):
             raise RunError(
                 f"step {step}: the run has diverged, and its weights are not finite. "
@@ -187,11 +180,11 @@ class CheckpointWriter:
             ).shared()
 
     def _submit(self, job: Callable[[], Any]) -> None:
-        earlier = self._last_job
+        previous = self._last_job
 
         def run() -> None:
-            if earlier:
-                earlier.result()  # passes on a fault that is no RunError
+            if previous:
+                previous.result()  # This re-raises an unexpected error of the job before.
             try:
                 job()
             except (RunError, OSError) as error:
@@ -199,34 +192,29 @@ class CheckpointWriter:
 
         self._last_job = self._thread.submit(run)
 
-    def _write(self, state: TrainState, parts: Mapping[str, Tensors]) -> None:
-        group, start = self._group, time.perf_counter()
+    def _write(self, state: TrainState, shards: Mapping[str, Tensors]) -> None:
+        group, snapshot, start = self._group, self._snapshot, time.perf_counter()
         path = self.store.path(state.history.step)
         folder = durable.partial_path(path)
 
         def write(kind: str) -> tuple[str, str]:
-            body = (
-                self._snapshot.body(kind) if self._snapshot else tensors.through_host(parts[kind])
-            )
+            body = snapshot.chunks_of(kind) if snapshot else tensors.host_chunks(shards[kind])
             file = folder / tensors.file_name(kind, group.rank)
-            digest = tensors.write_part(file, parts[kind], body)
+            digest = tensors.write_part(file, shards[kind], body)
             durable.sync(file)
             return file.name, digest
 
         try:
             with group.sharing_errors(), durable.writing(path):
-                self._reserve.release()
+                self._reservation.release()
                 folder.mkdir(parents=True, exist_ok=True)
-            with (
-                group.sharing_errors(),
-                durable.writing(path),
-                ThreadPoolExecutor(len(KINDS)) as pool,
-            ):
-                own = list(pool.map(write, KINDS))
-            digests = dict(pair for pairs in group.all_gather(own) for pair in pairs)
+            pool = ThreadPoolExecutor(len(KINDS))
+            with group.sharing_errors(), durable.writing(path), pool:
+                written = list(pool.map(write, KINDS))
+            digests = dict(pair for pairs in group.all_gather(written) for pair in pairs)
             with group.sharing_errors(), durable.writing(path):
                 if group.is_main:
-                    self.store.seal(state, group.world_size, digests)
+                    self.store.commit(state, group.world_size, digests)
         finally:
             if group.is_main:
                 shutil.rmtree(folder, ignore_errors=True)

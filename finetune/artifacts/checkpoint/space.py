@@ -1,4 +1,4 @@
-"""Disk space: checked before step 1, and held for the next checkpoint."""
+"""Check the disk space before step 1, and reserve it for the next checkpoint."""
 
 import ctypes
 import os
@@ -15,12 +15,11 @@ from finetune.utils.device import GIB
 from finetune.utils.durable import DISK_FULL, PARTIAL_SUFFIX
 from finetune.utils.errors import RunError
 
-# For what is not a tensor: a checkpoint's metrics, a model's card, the report.
-EXTRA_BYTES = 16 * MIB
+EXTRA_BYTES = 16 * MIB  # for a checkpoint's metrics, a model's card and the report
 
 
 def extra_bytes(store: CheckpointStore) -> int:
-    """Return the room that a checkpoint or a model needs beside its tensors."""
+    """Return the space that a checkpoint or a model needs beside its tensors."""
     return EXTRA_BYTES + sum(map(len, store.companions.values()))
 
 
@@ -31,18 +30,18 @@ def require_space(
     model_bytes: int,
     steps: range,
 ) -> None:
-    """For the rest of the run, which has `steps` to go. The sizes are those of the tensors."""
-    each, model = state_bytes + extra_bytes(store), model_bytes + extra_bytes(store)
+    """Raise unless the disk suffices for the remaining `steps`. The sizes count only tensors."""
+    checkpoint, model = state_bytes + extra_bytes(store), model_bytes + extra_bytes(store)
     needed = model
     if config.keep and steps:
         kept = config.keep + config.keep_best
-        held, saves = len(store.steps()), kept + 1
+        on_disk, saves = len(store.steps()), kept + 1
         if config.every != "auto" and not config.keep_best:
             saves = 1 + sum(step % (config.every or steps.stop) == 0 for step in steps[:-1])
-        # A new checkpoint is whole before an old one goes, and the model can wait until then.
-        more_at_once = min(saves, kept + 1 - held)
-        more_at_end = min(saves, kept - held)
-        needed = max(more_at_once * each, more_at_end * each + model)
+        # A checkpoint is complete before an old one is removed. The model can wait until then.
+        added_at_peak = min(saves, kept + 1 - on_disk)
+        added_at_end = min(saves, kept - on_disk)
+        needed = max(added_at_peak * checkpoint, added_at_end * checkpoint + model)
     run = store.folder.parent
     leftovers = [*store.leftovers(), *run.glob(f"model{PARTIAL_SUFFIX}")]
     abandoned = [file for folder in leftovers for file in folder.rglob("*") if file.is_file()]
@@ -50,8 +49,8 @@ def require_space(
     if needed > free:
         raise RunError(
             f"output: the disk of {run} has {_size(free)} free, and the run needs "
-            f"{_size(needed)}: a checkpoint takes {_size(each)}, and the model {_size(model)}. "
-            "Free some space, choose another output, or lower checkpoint.keep."
+            f"{_size(needed)}: a checkpoint takes {_size(checkpoint)}, and the model "
+            f"{_size(model)}. Free some space, choose another output, or lower checkpoint.keep."
         )
 
 
@@ -60,9 +59,9 @@ def _size(count: int) -> str:
 
 
 class DiskReservation:
-    """Keeps other programs from filling the room that the next checkpoint needs.
+    """Keeps other programs from filling the space that the next checkpoint needs.
 
-    Its file has no name, so the room is free again however the process ends.
+    Its file has no name, so the space is free again however the process ends.
     """
 
     def __init__(self, folder: Path, size: int) -> None:
@@ -70,11 +69,11 @@ class DiskReservation:
         self._file: IO[bytes] | None = None
 
     def hold(self) -> None:
-        """Raises only for a full disk. On a file system that cannot reserve, it holds nothing."""
+        """Reserve the space, if the file system can. Raise only if the disk is full."""
         if self._file or sys.platform != "linux":
             return
         self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        # There, os.posix_fallocate would write the whole file instead.
+        # Where the file system cannot reserve, os.posix_fallocate would write the whole file.
         allocate = ctypes.CDLL(None, use_errno=True).fallocate
         if allocate(self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(self._size)):
             code = ctypes.get_errno()
@@ -84,6 +83,6 @@ class DiskReservation:
 
     def release(self) -> None:
         if self._file:
-            self._file.truncate(0)  # some file systems free a closed file's room only later
+            self._file.truncate(0)  # Some file systems free a closed file's space only later.
             self._file.close()
             self._file = None

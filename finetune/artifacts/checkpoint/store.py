@@ -1,4 +1,4 @@
-"""The folders under `checkpoints/`: write their records, verify them, and remove old ones."""
+"""The folders under `checkpoints/`: commit them, verify them, and remove old ones."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 MANIFEST, STATE, METRICS = "checkpoint.json", "state.json", "metrics.jsonl"
 COMPANIONS = "tokenizer"  # the folder of the files that an export needs beside the weights
-READERS = 8
+CHECKSUM_THREADS = 8
 _NAME = re.compile(r"step-([1-9][0-9]*)")
 _TENSORS = re.compile(rf"({'|'.join(KINDS)})-[0-9]+\.safetensors")
 
 
 @dataclass(frozen=True)
 class TrainState:
-    """All but the tensors. The rate, the rows and the random state follow from the step."""
+    """The content of state.json. The learning rate, batches and RNG state follow from the step."""
 
     config: dict[str, Any]
     identity: dict[str, Any]
@@ -42,16 +42,16 @@ class TrainState:
     wandb_id: str | None
     loss_scale: LossScale
     history: History
-    # Format 1 lacks the rest.
-    origin: dict[str, Any] | None = None  # an export's finetune.json, less the history's figures
-    new_tokens: list[int] = field(default_factory=list)  # that the embedding gained
-    pinned_step: int | None = None  # the best, from when `checkpoint.keep_best` was last on
+    # Format 1 lacks the fields below.
+    origin: dict[str, Any] | None = None  # the `Provenance` before step 1
+    new_tokens: list[int] = field(default_factory=list)  # the ids that were added
+    pinned_step: int | None = None  # the best step when `checkpoint.keep_best` was last on
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    parts: int
+    num_shards: int  # the world size that wrote it
     state: TrainState
     version: int = FORMAT_VERSION
 
@@ -61,12 +61,12 @@ class DamagedCheckpoint(Exception):
 
 
 def step_of(path: Path) -> int | None:
-    """If it has a checkpoint's name."""
+    """Return the step in a name like `step-12`, or None for any other name."""
     return int(name[1]) if (name := _NAME.fullmatch(path.name)) else None
 
 
 class CheckpointStore:
-    """It removes and renames only what finetune wrote, though users may add files of their own."""
+    """A run's `checkpoints/` folder. Files that a user has added are never removed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -76,7 +76,7 @@ class CheckpointStore:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        """Return the steps that have a checkpoint, whole or damaged, oldest first."""
+        """Return the steps that have a checkpoint, intact or damaged, oldest first."""
         return sorted(step for step in self._named_steps() if _is_checkpoint(self.path(step)))
 
     def foreign_steps(self) -> list[int]:
@@ -93,10 +93,11 @@ class CheckpointStore:
             for path in self.folder.glob(f"step-*{durable.OLD_PARTIAL_SUFFIX}")
             if step_of(path.with_suffix("")) and path.is_dir() and not path.is_symlink()
         )
-        found = [path for path in old if set(path.rglob("*")) <= _own_paths(path)]
-        return [*found, *self.folder.glob(f"step-*{durable.PARTIAL_SUFFIX}")]
+        ours = [path for path in old if set(path.rglob("*")) <= _own_paths(path)]
+        return [*ours, *self.folder.glob(f"step-*{durable.PARTIAL_SUFFIX}")]
 
     def newest_whole(self) -> Checkpoint | None:
+        """Open the newest checkpoint that is intact, and warn of each damaged one after it."""
         for step in reversed(self.steps()):
             try:
                 return open_checkpoint(self.path(step), step)
@@ -105,14 +106,14 @@ class CheckpointStore:
         return None
 
     def clear_after(self, step: int) -> None:
-        """Before going on from `step`. Later checkpoints are damaged, and are kept for the user."""
-        for later in (self.path(found) for found in self.steps() if found > step):
+        """Delete leftovers, and rename the checkpoints after `step`, which are damaged ones."""
+        for later in (self.path(saved) for saved in self.steps() if saved > step):
             later.rename(durable.unused_path(later.with_suffix(".damaged")))
         for unfinished in self.leftovers():
             shutil.rmtree(unfinished)
 
-    def seal(self, state: TrainState, parts: int, digests: dict[str, str]) -> None:
-        """Complete the folder that holds the tensors' files, and give it its name."""
+    def commit(self, state: TrainState, num_shards: int, digests: dict[str, str]) -> None:
+        """Add the state and the manifest to the written shards, and rename their folder."""
         path = self.path(state.history.step)
         folder = durable.partial_path(path)
         history = {key: value for key, value in vars(state.history).items() if key != "records"}
@@ -123,7 +124,7 @@ class CheckpointStore:
         files = {f"{COMPANIONS}/{name}": content for name, content in self.companions.items()}
         durable.write_files(files, folder)
         digests = digests | {name: checksum(folder / name) for name in (STATE, METRICS, *files)}
-        manifest = {"version": FORMAT_VERSION, "parts": parts, "xxh3_128": digests}
+        manifest = {"version": FORMAT_VERSION, "parts": num_shards, "xxh3_128": digests}
         (folder / MANIFEST).write_text(to_json(manifest, indent=2) + "\n")
         durable.commit(path)
         durable.sync(self.folder.parent)
@@ -131,9 +132,9 @@ class CheckpointStore:
     def prune(self, keep: int, losses: Mapping[int, float], pinned: int | None = None) -> None:
         """Remove all but the `keep` newest, the best by the held-out `losses`, and `pinned`."""
         steps = self.steps()
-        spared = best_step(losses, steps), pinned
+        protected = best_step(losses, steps), pinned
         for step in steps[:-keep]:
-            if step not in spared:
+            if step not in protected:
                 _remove(self.path(step))
 
 
@@ -142,10 +143,10 @@ def _is_checkpoint(path: Path) -> bool:
     if not path.is_dir():
         return False
     names = [file.name for file in path.iterdir()]
-    return not names or any(map(_TENSORS.fullmatch, names)) or bool(_listed(path))
+    return not names or any(map(_TENSORS.fullmatch, names)) or bool(_manifest_files(path))
 
 
-def _listed(folder: Path) -> list[str]:
+def _manifest_files(folder: Path) -> list[str]:
     """Return the files that a checkpoint's manifest names, or none if it cannot be read."""
     try:
         return list(json.loads((folder / MANIFEST).read_bytes())["xxh3_128"].keys())
@@ -154,14 +155,14 @@ def _listed(folder: Path) -> list[str]:
 
 
 def _own_paths(folder: Path) -> set[Path]:
-    """Return what finetune wrote of all that is in a checkpoint's folder, subfolders included."""
-    files = {folder / name for name in (MANIFEST, STATE, METRICS, *_listed(folder))}
+    """Return the files and subfolders in a checkpoint that finetune wrote."""
+    files = {folder / name for name in (MANIFEST, STATE, METRICS, *_manifest_files(folder))}
     files |= {path for path in folder.iterdir() if _TENSORS.fullmatch(path.name)}
     return set(folder.rglob("*")) & {path for file in files for path in (file, *file.parents)}
 
 
 def _remove(folder: Path) -> None:
-    """Remove a checkpoint, but for what a user has put there: a link to it, or files in it."""
+    """Remove a checkpoint, except for files that a user has added. A symlink is left alone."""
     if folder.is_symlink():
         return
     own = _own_paths(folder)
@@ -177,7 +178,7 @@ def _remove(folder: Path) -> None:
 
 
 def open_checkpoint(path: Path, step: int) -> Checkpoint:
-    """Every byte is verified first. The files are JSON and safetensors, which hold no code."""
+    """Verify every file's checksum and read the state. Nothing is unpickled."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["version"] > FORMAT_VERSION:
@@ -185,15 +186,15 @@ def open_checkpoint(path: Path, step: int) -> Checkpoint:
                 f"output: {path} has format {manifest['version']}, which is newer than this "
                 f"version of finetune reads ({FORMAT_VERSION}). Upgrade finetune."
             )
-        parts, digests = manifest["parts"], manifest["xxh3_128"]
+        num_shards, digests = manifest["parts"], manifest["xxh3_128"]
         companions = [name for name in digests if name.startswith(f"{COMPANIONS}/")]
-        if parts * len(KINDS) + 2 + len(companions) != len(digests):
+        if num_shards * len(KINDS) + 2 + len(companions) != len(digests):
             raise ValueError
-        names = [STATE, METRICS, *(file_name(k, part) for k in KINDS for part in range(parts))]
-        names += companions
-        with ThreadPoolExecutor(READERS) as pool:
-            found = pool.map(checksum, (path / name for name in names))
-            for name, digest in zip(names, found, strict=True):
+        shards = [file_name(kind, rank) for kind in KINDS for rank in range(num_shards)]
+        names = [STATE, METRICS, *shards, *companions]
+        with ThreadPoolExecutor(CHECKSUM_THREADS) as pool:
+            actual = pool.map(checksum, (path / name for name in names))
+            for name, digest in zip(names, actual, strict=True):
                 if digest != digests[name]:
                     raise DamagedCheckpoint(f"{name} fails its checksum")
         state = _read_state(path)
@@ -204,7 +205,7 @@ def open_checkpoint(path: Path, step: int) -> Checkpoint:
         raise DamagedCheckpoint(f"{MANIFEST} cannot be read") from None
     if state.history.step != step:
         raise DamagedCheckpoint(f"it holds step {state.history.step}")
-    return Checkpoint(path, parts, state, manifest["version"])
+    return Checkpoint(path, num_shards, state, manifest["version"])
 
 
 def require_checkpoint(path: Path, step: int) -> Checkpoint:
@@ -221,12 +222,10 @@ def _read_state(path: Path) -> TrainState:
         {key: math.nan if value is None else value for key, value in json.loads(line).items()}
         for line in (path / METRICS).read_bytes().splitlines()
     ]
-    return replace(
-        TrainState(**{f.name: values[f.name] for f in fields(TrainState) if f.name in values}),
-        choices=ExecutionPlan.from_json(values["choices"]),
-        loss_scale=LossScale(**values["loss_scale"]),
-        history=History(records, **values["history"]),
-    )
+    values["choices"] = ExecutionPlan.from_json(values["choices"])
+    values["loss_scale"] = LossScale(**values["loss_scale"])
+    values["history"] = History(records, **values["history"])
+    return TrainState(**{f.name: values[f.name] for f in fields(TrainState) if f.name in values})
 
 
 def checksum(path: Path) -> str:

@@ -1,7 +1,7 @@
-"""The weights and moments of a checkpoint, as safetensors files.
+"""Read and write a checkpoint's weights and AdamW moments as safetensors files.
 
-Each process writes some rows of every tensor. The parts, in the order of their numbers, make the
-whole, so any number of processes can read what any other number wrote.
+Each rank writes a shard, which has some rows of every tensor. The shards concatenate along
+dimension 0, so a checkpoint can be read at any world size.
 """
 
 import json
@@ -17,12 +17,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from finetune.distributed import ParallelStrategy, local
+from finetune.distributed import Group, ParallelStrategy, local
 from finetune.utils.errors import InputError
 
-# Each kind of file, and its key in AdamW's state.
+# This maps each kind of file to its key in AdamW's state.
 KINDS = {"weights": None, "first-moments": "exp_avg", "second-moments": "exp_avg_sq"}
-PIECE_BYTES = 2**25
+CHUNK_BYTES = 2**25
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int8: "I8", torch.uint8: "U8"}
 
 Tensors = Mapping[str, Tensor]
@@ -36,59 +36,59 @@ class ModelState(NamedTuple):
     strategy: ParallelStrategy
 
 
-def file_name(kind: str, part: int) -> str:
-    return f"{kind}-{part}.safetensors"
+def file_name(kind: str, rank: int) -> str:
+    return f"{kind}-{rank}.safetensors"
 
 
-def own_part(model_state: ModelState, kind: str) -> dict[str, Tensor]:
-    """The rows that this process saves. They share the memory of the live tensors.
+def local_shard(model_state: ModelState, kind: str) -> dict[str, Tensor]:
+    """Return the rows that this rank saves, as views of the live tensors.
 
     The widest dtypes come first, which keeps every tensor aligned in its file.
     """
+    strategy = model_state.strategy
+    live = sorted(_live_tensors(model_state, kind), key=lambda entry: -entry[1].itemsize)
     return {
-        name: held
-        if model_state.strategy.sharded
-        else held[slice(*_own_rows(len(held), model_state))]
-        for name, held, _ in sorted(_held(model_state, kind), key=lambda found: -found[1].itemsize)
+        name: tensor if strategy.sharded else tensor[_rank_rows(len(tensor), strategy.group)]
+        for name, tensor, _ in live
     }
 
 
 def state_bytes(model_state: ModelState) -> int:
-    """Of all processes' parts."""
+    """Return the size of a checkpoint's tensors, summed over all ranks."""
     return sum(
-        rows * math.prod(held.shape[1:]) * held.itemsize
+        rows * math.prod(tensor.shape[1:]) * tensor.itemsize
         for kind in KINDS
-        for _, held, rows in _held(model_state, kind)
+        for _, tensor, rows in _live_tensors(model_state, kind)
     )
 
 
-def read_weights(folder: Path, parts: int) -> dict[str, Tensor]:
-    """The trained weights, whole and on the host."""
-    files = [load_file(folder / file_name("weights", part)) for part in range(parts)]
+def read_weights(folder: Path, num_shards: int) -> dict[str, Tensor]:
+    """Load the trained weights on the CPU, unsharded."""
+    files = [load_file(folder / file_name("weights", rank)) for rank in range(num_shards)]
     return {name: torch.cat([file[name] for file in files]) for name in files[0]}
 
 
-def pieces(tensors: Tensors) -> Iterator[Tensor]:
-    """The bytes of a file's body, on the tensors' device."""
+def chunks(tensors: Tensors) -> Iterator[Tensor]:
+    """Yield the tensors' bytes as `[<= CHUNK_BYTES]` uint8 views, on their own device."""
     for tensor in tensors.values():
         if tensor.numel():
-            yield from tensor.view(-1).view(torch.uint8).split(PIECE_BYTES)
+            yield from tensor.view(-1).view(torch.uint8).split(CHUNK_BYTES)
 
 
-def through_host(tensors: Tensors) -> Iterator[Tensor]:
-    """As `pieces`, but on the host. Each is overwritten by the next."""
+def host_chunks(tensors: Tensors) -> Iterator[Tensor]:
+    """Yield `chunks` on the host. Chunks from a GPU share a buffer, so each overwrites the last."""
     buffer = None
-    for piece in pieces(tensors):
-        if piece.is_cuda and buffer is None:
-            with torch.cuda.device(piece.device):
-                buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
-        yield buffer[: len(piece)].copy_(piece) if buffer is not None and piece.is_cuda else piece
+    for chunk in chunks(tensors):
+        if chunk.is_cuda and buffer is None:
+            with torch.cuda.device(chunk.device):
+                buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
+        yield buffer[: len(chunk)].copy_(chunk) if buffer is not None and chunk.is_cuda else chunk
 
 
 def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
-    """Stream the file, and return its digest. `tensors` gives the names and shapes of `body`.
+    """Stream `body` to a file and return its checksum. `tensors` gives the names and shapes.
 
-    The library's writer needs all tensors on the host at once, and hides why a write failed.
+    The safetensors writer needs all tensors on the host at once, and hides why a write failed.
     """
     entries, end = {}, 0
     for name, tensor in tensors.items():
@@ -104,55 +104,53 @@ def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     digest = xxhash.xxh3_128(header)
     with path.open("wb") as file:
         file.write(header)
-        for piece in body:
-            content = piece.numpy().data
+        for chunk in body:
+            content = chunk.numpy().data
             digest.update(content)
             file.write(content)
     return digest.hexdigest()
 
 
-def read_parts(
-    folder: Path, parts: int, model_state: ModelState, fresh: Container[str] = ()
+def load_shards(
+    folder: Path, num_shards: int, model_state: ModelState, skip: Container[str]
 ) -> None:
-    """Fill in what this process holds of the weights and moments, but for the `fresh` weights."""
+    """Copy this rank's rows into the live weights and moments, except for the weights in `skip`."""
+    strategy = model_state.strategy
+    weights = {name: weight for name, weight in model_state.weights.items() if name not in skip}
     for kind in KINDS:
         with ExitStack() as stack:
-            paths = [folder / file_name(kind, part) for part in range(parts)]
+            paths = [folder / file_name(kind, rank) for rank in range(num_shards)]
             files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-            live = [
-                found
-                for found in _held(model_state, kind)
-                if found[0].partition(":")[0] not in fresh
-            ]
-            if odd := sorted({name for name, _, _ in live} ^ set(files[0].keys())):
-                raise _misfit(folder, odd[0])
-            for name, held, rows in live:
-                stored = [file.get_tensor(name) for file in files]  # mapped, not read
-                if (sum(map(len, stored)), *stored[0].shape[1:]) != (rows, *held.shape[1:]):
-                    raise _misfit(folder, name)
-                skipped = _own_rows(rows, model_state)[0] if model_state.strategy.sharded else 0
-                for part in stored:
-                    wanted = part[skipped : skipped + len(held)]
-                    held[: len(wanted)].copy_(wanted)
-                    held, skipped = held[len(wanted) :], max(skipped - len(part), 0)
+            live = list(_live_tensors(model_state._replace(weights=weights), kind))
+            if unmatched := {name for name, _, _ in live} ^ set(files[0].keys()):
+                raise _mismatch_error(folder, min(unmatched))
+            for name, target, rows in live:
+                shards = [file.get_tensor(name) for file in files]  # memory-mapped, not read
+                if (sum(map(len, shards)), *shards[0].shape[1:]) != (rows, *target.shape[1:]):
+                    raise _mismatch_error(folder, name)
+                offset = _rank_rows(rows, strategy.group).start if strategy.sharded else 0
+                for shard in shards:
+                    source = shard[offset : offset + len(target)]
+                    target[: len(source)].copy_(source)
+                    target, offset = target[len(source) :], max(offset - len(shard), 0)
 
 
-def _held(model_state: ModelState, kind: str) -> Iterator[tuple[str, Tensor, int]]:
-    """Each tensor's name, what this process holds of it, and the rows of the whole."""
+def _live_tensors(model_state: ModelState, kind: str) -> Iterator[tuple[str, Tensor, int]]:
+    """Yield each tensor's name, its local data, and the number of rows that it has unsharded."""
     for name, weight in model_state.weights.items():
         state, rows = model_state.optimizer.state[weight], len(weight) if weight.ndim else 1
         yield name, torch.atleast_1d(local(state[key] if (key := KINDS[kind]) else weight)), rows
-        if (scales := state.get(f"{key}_scales")) is not None:
+        if (scales := state.get(f"{key}_scales")) is not None:  # 8-bit moments have scales.
             yield f"{name}:scales", scales, rows
 
 
-def _own_rows(rows: int, model_state: ModelState) -> tuple[int, int]:
-    """As FSDP splits them."""
-    each = math.ceil(rows / model_state.strategy.group.world_size)
-    return model_state.strategy.group.rank * each, (model_state.strategy.group.rank + 1) * each
+def _rank_rows(rows: int, group: Group) -> slice:
+    """Return this rank's range of `rows`, as FSDP splits them."""
+    per_rank = math.ceil(rows / group.world_size)
+    return slice(group.rank * per_rank, (group.rank + 1) * per_rank)
 
 
-def _misfit(folder: Path, name: str) -> InputError:
+def _mismatch_error(folder: Path, name: str) -> InputError:
     return InputError(
         f"output: {folder} and this model differ in {name}. Use the version of transformers that "
         "wrote it, or pass output=ANOTHER_FOLDER."

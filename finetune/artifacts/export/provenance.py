@@ -21,28 +21,29 @@ from finetune.utils.files import read_text
 
 FILE = "finetune.json"
 FORMAT_VERSION = 2
-_SHAPING = (
+# The settings with these prefixes are recorded, except for those that change only the speed.
+_RECORDED = (
     *("train.", "lora.", "model.quantization"),
     *("data.max_length", "data.packing", "data.train_on", "data.reasoning"),
 )
-_INCIDENTAL = ("train.max_minutes", "train.micro_batch_size", "train.compile")
+_NOT_RECORDED = ("train.max_minutes", "train.micro_batch_size", "train.compile")
 
 
 class Base(BaseModel):
-    name: str  # on the Hub, or a folder's whole path
-    dtype: Literal["fp32", "bf16", "fp16"]  # that it was loaded in
+    name: str  # a Hub name, or a folder's absolute path
+    dtype: Literal["fp32", "bf16", "fp16"]  # the dtype that it was loaded in
     digest: str
 
 
-class Data(BaseModel):
-    name: str  # on the Hub, or a file's without its folder
+class DataSource(BaseModel):
+    name: str  # a Hub name, or a file name without its folder
     on_hub: bool
     held_out: bool
     examples: int
     tokens: int
 
 
-class Checks(BaseModel):
+class ParityChecks(BaseModel):
     checks: int
     failed: int
     worst_loss_delta: float | None
@@ -52,41 +53,40 @@ class Checks(BaseModel):
 class Provenance(BaseModel):
     version: int = FORMAT_VERSION
     kind: Literal["model", "adapter", "merged model"]
-    dtype: str | None = None  # if it was converted after training
+    dtype: str | None = None  # set if the model was converted after training
     base: Base
     prompt_format: PromptFormat
     step: int
-    data: list[Data]
+    data: list[DataSource]
     settings: dict[str, Any]
     eval_loss: dict[int, float | None]  # by step, up to this one
-    parity: Checks | None
-    # Format 1 lacks the rest.
-    template_date: datetime.date | None = None  # that the chat template saw, if it asks for one
-    warning: str | None = None  # if training made the model worse
-    files: dict[str, str | None] = {}  # of its folder, with the XXH3 checksums of the weights
+    parity: ParityChecks | None
+    # Format 1 lacks the fields below.
+    template_date: datetime.date | None = None  # set if the chat template prints the date
+    warning: str | None = None  # set if training made the model worse
+    files: dict[str, str | None] = {}  # the folder's files, with XXH3 checksums for the weights
 
     def at(self, history: History) -> Self:
-        """Return a copy with the step and the figures of `history`."""
+        """Return a copy with the step and the metrics of `history`."""
         regression = find_regression(history)
-        figures = {
+        metrics = {
             "step": history.step,
             "eval_loss": history.eval_losses(),
             "parity": summarize(history).get("parity"),
             "warning": regression.finding if regression else None,
         }
-        return self.model_validate(self.model_dump() | figures)
+        return self.model_validate(self.model_dump() | metrics)
 
     def agrees_with(self, losses: Mapping[int, float]) -> bool:
-        """Return True if every held-out loss on this model's way is among `losses`, by step.
+        """Return True if `losses` has each of this model's held-out losses, at the same step.
 
-        It is False for a model from a history that was rolled back and trained again.
+        This is False for a model from a history that was rolled back and trained again.
         """
-        own = {step: loss for step, loss in self.eval_loss.items() if loss is not None}
-        return own.items() <= losses.items()
+        evaluated = {step: loss for step, loss in self.eval_loss.items() if loss is not None}
+        return evaluated.items() <= losses.items()
 
     @property
     def was_quantized(self) -> bool:
-        """Whether it was trained on 4-bit weights."""
         return self.settings.get("model.quantization") == "nf4"
 
 
@@ -96,12 +96,12 @@ def describe_provenance(
     settings = {
         key: value
         for key, value in dotted_values(config).items()
-        if key.startswith(_SHAPING) and key not in _INCIDENTAL
+        if key.startswith(_RECORDED) and key not in _NOT_RECORDED
         if config.lora.rank or not key.startswith("lora.")
     }
     settings |= {"train.precision": plan.precision, "train.block_precision": plan.block_precision}
     sources = [
-        Data(
+        DataSource(
             name=source["path"] if (hub := is_hub_name(source["path"])) else _name(source["path"]),
             on_hub=hub,
             held_out=source["key"] == "data.eval",
@@ -128,7 +128,7 @@ def _name(path: str) -> str:
 
 
 def read_provenance(folder: Path) -> Provenance | None:
-    """None for a folder that finetune did not write."""
+    """Read a folder's finetune.json. Return None if it has none."""
     if not (path := folder / FILE).exists():
         return None
     try:

@@ -26,7 +26,7 @@ def full(*_, **__):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def with_free(monkeypatch, free):
+def set_free_bytes(monkeypatch, free):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
 
 
@@ -41,7 +41,7 @@ def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
         return write(*arguments)
 
     monkeypatch.setattr(tensors, "write_part", late)
-    monkeypatch.setattr(tensors, "PIECE_BYTES", 2**12)
+    monkeypatch.setattr(tensors, "CHUNK_BYTES", 2**12)
     monkeypatch.setattr("finetune.utils.host_memory.BLOCK_BYTES", 2**14)
     during(4, lambda t: expected.update({n: w.cpu().clone() for n, w in t.runner.weights.items()}))
     during(5, lambda _: moved_on.set())
@@ -50,7 +50,7 @@ def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
     torch.testing.assert_close(stored, expected, rtol=0, atol=0)
 
 
-def test_a_host_without_room_for_a_copy_saves_all_the_same(cli, stopped, monkeypatch):
+def test_a_host_without_memory_for_a_snapshot_saves_all_the_same(cli, stopped, monkeypatch):
     monkeypatch.setattr(saver, "free_host_bytes", lambda: 1000)
     assert "training will wait for each save" in stopped(3, *KEYS)
     shutil.rmtree("run/checkpoints/step-3")
@@ -58,7 +58,7 @@ def test_a_host_without_room_for_a_copy_saves_all_the_same(cli, stopped, monkeyp
 
 
 def test_too_little_space_is_found_before_step_1(cli, monkeypatch):
-    with_free(monkeypatch, 40 * 2**20)
+    set_free_bytes(monkeypatch, 40 * 2**20)
     status, _, err = cli("train", *KEYS)
     assert (status, support.snapshot()) == (1, {})
     assert "has 40 MiB free, and the run needs 53 MiB" in err
@@ -66,7 +66,7 @@ def test_too_little_space_is_found_before_step_1(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("settings", "held", "steps", "gigabytes"),
+    ("settings", "on_disk", "steps", "gigabytes"),
     [
         ({}, 0, range(1, 10), 36),
         ({"keep": 1}, 0, range(1, 10), 24),
@@ -78,20 +78,20 @@ def test_too_little_space_is_found_before_step_1(cli, monkeypatch):
         ({}, 2, range(11, 11), 4),
     ],
 )
-def test_the_space_needed_is_that_of_the_peak(monkeypatch, settings, held, steps, gigabytes):
+def test_the_space_needed_is_that_of_the_peak(monkeypatch, settings, on_disk, steps, gigabytes):
     store, config = CheckpointStore(Path("checkpoints")), CheckpointConfig(**settings)
-    for step in range(held):
+    for step in range(on_disk):
         store.path(step + 1).mkdir(parents=True)
-    with_free(monkeypatch, (gigabytes + 0.1) * 1e9)
+    set_free_bytes(monkeypatch, (gigabytes + 0.1) * 1e9)
     space.require_space(store, config, 12 * 10**9, 4 * 10**9, steps)
-    with_free(monkeypatch, gigabytes * 1e9)
+    set_free_bytes(monkeypatch, gigabytes * 1e9)
     with pytest.raises(RunError, match="Free some space"):
         space.require_space(store, config, 12 * 10**9, 4 * 10**9, steps)
 
 
 def test_a_disk_that_fills_in_a_save_keeps_the_checkpoint_before(cli, during, monkeypatch):
     with monkeypatch.context() as patch:
-        during(3, lambda trainer: trainer.checkpoint_manager._saver.wait())
+        during(3, lambda trainer: trainer.checkpoint_manager._writer.wait())
         during(4, lambda _: patch.setattr(tensors, "write_part", full))
         status, _, err = cli("train", *KEYS, "checkpoint.keep=1")
     assert (status, checkpoints()) == (1, ["step-2"])
@@ -108,10 +108,12 @@ def test_a_disk_that_fills_between_saves_loses_no_step(cli, during, monkeypatch)
     assert_as_unbroken(cli, *KEYS)
 
 
-def test_a_run_stops_while_it_can_still_save_once_no_room_can_be_held(cli, during, monkeypatch):
+def test_a_run_stops_while_it_can_still_save_once_no_space_can_be_reserved(
+    cli, during, monkeypatch
+):
     with monkeypatch.context() as patch:
         during(3, lambda _: patch.setattr(space.DiskReservation, "hold", full))
-        during(4, lambda trainer: trainer.checkpoint_manager._saver.wait())
+        during(4, lambda trainer: trainer.checkpoint_manager._writer.wait())
         status, _, err = cli("train", *KEYS)
     assert (status, "the disk is full" in err) == (1, True)
     assert checkpoints()[-1] == f"step-{curves()[-1]['step']}"
@@ -131,7 +133,7 @@ def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with monkeypatch.context() as patch:
-        during(6, lambda trainer: trainer.checkpoint_manager._saver.wait())
+        during(6, lambda trainer: trainer.checkpoint_manager._writer.wait())
         patch.setattr(modeling_utils, "safe_save_file", limited)
         status, _, err = cli("train", *KEYS)
     assert checkpoints() == ["step-4", "step-6"]
@@ -141,26 +143,26 @@ def test_an_export_that_fails_leaves_no_model_and_is_done_by_the_next_start(
 
 
 def test_what_a_kill_left_behind_counts_as_free(monkeypatch):
-    """It came in a write, or between a write and the removal of the oldest."""
+    """The kill came during a write, or between a write and the removal of the oldest."""
     store, config, steps = CheckpointStore(Path("checkpoints")), CheckpointConfig(), range(4, 99)
     for name in ("step-1", "step-2", "step-3.partial"):
         (store.folder / name).mkdir(parents=True)
     Path("checkpoints/step-3.partial/weights-0.safetensors").write_bytes(bytes(2**20))
-    with_free(monkeypatch, 12 * 10**6 + space.EXTRA_BYTES - 2**20)
+    set_free_bytes(monkeypatch, 12 * 10**6 + space.EXTRA_BYTES - 2**20)
     space.require_space(store, config, 12 * 10**6, 4 * 10**6, steps)
-    with_free(monkeypatch, 12 * 10**6 + space.EXTRA_BYTES - 2**20 - 1)
+    set_free_bytes(monkeypatch, 12 * 10**6 + space.EXTRA_BYTES - 2**20 - 1)
     with pytest.raises(RunError, match="Free some space"):
         space.require_space(store, config, 12 * 10**6, 4 * 10**6, steps)
     Path("checkpoints/step-3.partial").rename("checkpoints/step-3")
-    with_free(monkeypatch, 0)
+    set_free_bytes(monkeypatch, 0)
     space.require_space(store, config, 12 * 10**6, 4 * 10**6, steps)
 
 
 def test_the_disk_never_holds_more_checkpoints_than_were_planned(cli, stopped, monkeypatch):
-    held, seal = [], CheckpointStore.seal
+    on_disk, commit = [], CheckpointStore.commit
     monkeypatch.setattr(
-        CheckpointStore, "seal", lambda *a: (seal(*a), held.append(len(checkpoints())))
+        CheckpointStore, "commit", lambda *a: (commit(*a), on_disk.append(len(checkpoints())))
     )
     keys = (*KEYS, "checkpoint.every=1", "checkpoint.keep=1")
     stopped(3, *keys)
-    assert (cli("train", *keys)[0], held) == (0, [1, 2, 2, 2, 2, 2])
+    assert (cli("train", *keys)[0], on_disk) == (0, [1, 2, 2, 2, 2, 2])

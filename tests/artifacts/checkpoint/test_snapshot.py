@@ -8,7 +8,7 @@ from finetune.artifacts.checkpoint.tensors import ModelState
 
 
 def test_the_copy_is_awaited_on_the_ranks_own_gpu(monkeypatch):
-    """This uses stand-ins for CUDA, as the fault needs a second GPU."""
+    """CUDA is mocked, as the fault would need a second GPU to show."""
     current, awaited_on = [torch.device("cuda", 0)], []
 
     @contextmanager
@@ -21,9 +21,9 @@ def test_the_copy_is_awaited_on_the_ranks_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: object())
     monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
-    own, optimizer = torch.device("cuda", 3), SimpleNamespace(register_step_pre_hook=bool)
-    snapshot = HostSnapshot(ModelState({}, optimizer, SimpleNamespace(device=own)))
+    rank_device, optimizer = torch.device("cuda", 3), SimpleNamespace(register_step_pre_hook=bool)
+    snapshot = HostSnapshot(ModelState({}, optimizer, SimpleNamespace(device=rank_device)))
     snapshot.allocate({"weights": {}})
-    list(snapshot.body("weights"))
+    list(snapshot.chunks_of("weights"))
     snapshot.release()
-    assert awaited_on == [own, own]
+    assert awaited_on == [rank_device, rank_device]

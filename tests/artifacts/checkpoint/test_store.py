@@ -14,9 +14,9 @@ KEYS = ("train.steps=6", "checkpoint.every=2", "parity.every=0")
 NEWEST = Path("run/checkpoints/step-4")
 
 
-def flip(name, share):
+def flip(name, position):
     content = bytearray((NEWEST / name).read_bytes())
-    content[int(share * (len(content) - 1))] ^= 1
+    content[int(position * (len(content) - 1))] ^= 1
     (NEWEST / name).write_bytes(content)
 
 
@@ -41,7 +41,7 @@ def swap_with_older():
         (swap_with_older, "it holds step 2"),
     ],
 )
-def test_a_damaged_checkpoint_is_passed_over_and_kept(cli, stopped, damage, finding):
+def test_a_damaged_checkpoint_is_skipped_and_kept(cli, stopped, damage, finding):
     stopped(4, *KEYS)
     damage()
     status, _, err = cli("train", *KEYS)
@@ -51,7 +51,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(cli, stopped, damage, find
     assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
 
 
-def test_with_none_whole_the_run_starts_anew_and_loses_no_record(cli, stopped):
+def test_with_no_intact_checkpoint_the_run_starts_anew_and_loses_no_record(cli, stopped):
     stopped(4, *KEYS, "checkpoint.keep=1")
     flip("weights-0.safetensors", 0)
     status, _, err = cli("train", *KEYS)
@@ -82,7 +82,7 @@ def test_a_checkpoint_is_plain_data_and_holds_the_exported_weights(cli):
     torch.testing.assert_close(stored, dict(model.named_parameters()), rtol=0, atol=0)
 
 
-def test_all_is_synced_before_it_is_named_and_named_before_the_old_goes(cli, monkeypatch):
+def test_all_is_synced_before_it_is_renamed_and_renamed_before_the_old_is_removed(cli, monkeypatch):
     synced, named, replace, remove = set(), [], Path.replace, durable.remove_folder
     monkeypatch.setattr(durable, "sync", synced.add)
 
@@ -107,7 +107,7 @@ def test_all_is_synced_before_it_is_named_and_named_before_the_old_goes(cli, mon
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_checkpoint_of_each_format_resumes(cli, command, version):
-    """The folder holds a run that was stopped after step 3, and how its unbroken twin went."""
+    """The folder holds a run that was stopped after step 3, and the unbroken run's losses."""
     shutil.copytree(Path(__file__).with_name("format-1"), ".", dirs_exist_ok=True)
     if version == 2:  # the same run, so it shares the model and the data
         shutil.rmtree("run")
