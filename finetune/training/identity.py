@@ -32,7 +32,7 @@ _DATA_KEYS = [key for key in dotted_keys() if key.startswith("data.")]
 
 def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
     """Fingerprint the data and the unmodified `base` by content, as paths vary by machine."""
-    stores = (inputs.data.eval or inputs.data.train).stores
+    stores: Sequence[Any] = (inputs.data.eval or inputs.data.train).stores
     identity = {
         "architecture": architecture_of(base),
         "weights": digest_weights(base),

@@ -15,11 +15,7 @@ from finetune.artifacts.checkpoint.store import (
 )
 from finetune.artifacts.checkpoint.tensors import read_weights
 from finetune.artifacts.export.companions import Files, collect_companions, read_files
-from finetune.artifacts.export.load import (
-    holds_model,
-    load_base,
-    load_trained_model,
-)
+from finetune.artifacts.export.load import holds_model, load_base, load_trained_model
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
 from finetune.artifacts.export.save import TrainedModel
 from finetune.artifacts.history import best_step, read_metrics
@@ -100,10 +96,8 @@ def companions_of(stored: Stored, result: TrainedModel, base_model: str | None) 
     assert provenance
     if isinstance(stored, Checkpoint) and stored.version > 1:
         return read_files(stored.path / COMPANIONS)
-    is_complete = (
-        isinstance(stored, Path) and provenance.version > 1 and provenance.kind != "adapter"
-    )
-    source = str(stored) if is_complete else base_model or provenance.base.name
+    has_files = isinstance(stored, Path) and provenance.version > 1 and provenance.kind != "adapter"
+    source = str(stored) if has_files else base_model or provenance.base.name
     return collect_companions(model, tokenizer, source, provenance.prompt_format == "chat")
 
 
