@@ -1,5 +1,5 @@
 # make train [CONFIG=neox.yaml] [ARGS="train.lr=2e-5"]
-# make install, make test, make lint, make resolve
+# make install, make test, make test-newest, make lint, make resolve
 PYTHON ?= python3
 CONFIG ?= neox.yaml
 # DEVICE is the build of torch: gpu (CUDA 13), cuda12 for a driver before 580, or cpu.
@@ -22,6 +22,8 @@ LAZY := $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
 PIP := $(BIN)/python -m pip install --disable-pip-version-check $(LAZY)
 READY := .venv/ready-$(DEVICE)
 OLD_READER := .venv/transformers-4
+NEWEST := .venv/transformers-newest
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 EXTRAS_cpu := dev
 EXTRAS_gpu := dev,gpu
 EXTRAS_cuda12 := dev,gpu
@@ -31,14 +33,18 @@ RESOLVE := $(BIN)/uv pip compile --quiet --system-certs --python $(BIN)/python \
 	--python-version 3.12 --python-platform x86_64-manylinux_2_39 --only-binary :all: \
 	--extra gpu --extra fp8 pyproject.toml
 
-.PHONY: train test lint resolve install
+.PHONY: train test test-newest lint resolve install
 
 train: $(READY)
 	$(BIN)/accelerate launch train.py --config $(CONFIG) $(ARGS)
 
+# With ARGS, only the tests that they select run, and only on the pinned transformers.
 test: $(READY) $(OLD_READER)
-	OLD_READER=$(abspath $(OLD_READER)) OMP_NUM_THREADS=1 \
-	$(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal $(ARGS)
+	OLD_READER=$(abspath $(OLD_READER)) $(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-newest)
+
+test-newest: $(READY) $(NEWEST)
+	PYTHONPATH=$(abspath $(NEWEST)) $(PYTEST) tests/models tests/parity $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -75,6 +81,8 @@ endif
 	$(PIP) -c constraints/$(DEVICE).txt -e '.[$(EXTRAS_$(DEVICE))]'
 	touch $@
 
-$(OLD_READER): constraints/old-reader.txt | $(READY)
+$(OLD_READER): constraints/old-reader.txt
+$(NEWEST): constraints/newest-transformers.txt
+$(OLD_READER) $(NEWEST): | $(READY)
 	rm -rf $@
 	$(PIP) --quiet --no-deps --target $@ -r $<

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -16,6 +17,10 @@ from tests import support  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"torch {torch.__version__}, transformers {transformers.__version__}"
 
 
 def pytest_collection_finish():

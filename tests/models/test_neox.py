@@ -16,7 +16,7 @@ from tests.support import (
     tiny_model,
 )
 
-CURED = {"train.precision": "bf16", "train.block_precision": "fp16"}
+FP16_BLOCKS = {"train.precision": "bf16", "train.block_precision": "fp16"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "partial_rotary_factor": 0.5}
 
 
@@ -79,7 +79,9 @@ def test_centring_on_the_batch_keeps_every_weight_s_gradient(
     base, tokenizer, tmp_path, changes, blocks
 ):
     folder = save_model(tiny_model(**changes), tokenizer, tmp_path / "model")
-    trainer = make_trainer(base | CURED | {"model.name": folder, "train.block_precision": blocks})
+    trainer = make_trainer(
+        base | FP16_BLOCKS | {"model.name": folder, "train.block_precision": blocks}
+    )
     rows, stock = trainer.sampler.rows(1), load_stock(folder)
     stock_loss(stock, rows).backward()
     trainer.runner.backward(rows)
@@ -91,15 +93,26 @@ def test_centring_on_the_batch_keeps_every_weight_s_gradient(
 @pytest.mark.parametrize(("blocks", "bf16_projections"), [("fp16", 0), ("fp16-attention", 2)])
 def test_compiled_blocks_keep_their_dtypes_in_the_backward_pass(base, blocks, bf16_projections):
     keys = {"train.compile": True, "data.max_length": 128, "train.block_precision": blocks}
-    trainer = make_trainer(base | CURED | keys)
+    trainer = make_trainer(base | FP16_BLOCKS | keys)
     rows = trainer.sampler.rows(1)[:1]
     trainer.runner.backward(rows)  # the compiler's tracing stays out of the profile
     with torch.profiler.profile(record_shapes=True) as profile:
         trainer.runner.backward(rows)
-    names = "aten::mm", "aten::addmm", "finetune::add_product_"
-    matmuls = [event for event in profile.events() if event.name in names]
-    others = {VOCABULARY, 1}  # the head's, and those of a mean
-    in_blocks = [e for e in matmuls if not any(others & set(shape) for shape in e.input_shapes)]
+    others = {VOCABULARY, 1}  # These sizes occur only in the LM head and in products with a mean.
+    in_blocks = [dtypes for sizes, dtypes in profiled_matmuls(profile) if not others & sizes]
     assert len(in_blocks) == 2 * 4 * 3  # layers, projections, and passes
-    in_bf16 = [event for event in in_blocks if "BFloat16" in str(event.input_dtypes)]
-    assert len(in_bf16) == 2 * bf16_projections * 3
+    assert sum("BFloat16" in str(dtypes) for dtypes in in_blocks) == 2 * bf16_projections * 3
+
+
+def profiled_matmuls(profile):
+    """Yield each matmul's sizes and operand dtypes.
+
+    On a CPU, a weight gradient is an fp32 `addmm_` whose operands were upcast just before it.
+    """
+    upcast_from = None
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        if event.name == "aten::to":
+            upcast_from = event.input_dtypes
+        elif event.name in ("aten::mm", "aten::addmm", "aten::addmm_"):
+            sizes = {size for shape in event.input_shapes for size in shape}
+            yield sizes, upcast_from if event.name == "aten::addmm_" else event.input_dtypes

@@ -51,16 +51,18 @@ def test_centring_that_changes_the_function_stops_the_run(base, monkeypatch):
         make_trainer(base | {"model.name": PYTHIA})
 
 
-def test_each_part_of_the_cure_brings_real_pythia_nearer_to_fp32(base, monkeypatch, caplog):
+def test_each_part_of_the_precision_policy_brings_real_pythia_nearer_to_fp32(
+    base, monkeypatch, caplog
+):
     keys = base | BF16 | {"model.name": PYTHIA}
     with caplog.at_level("INFO"):
-        cured = check(make_trainer(keys))
+        with_policy = check(make_trainer(keys))
     assert re.search(r"block precision: fp16\S*, as bf16 misplaces", caplog.text)
-    assert abs(cured.loss_delta) <= 0.005
+    assert abs(with_policy.loss_delta) <= 0.005
     keys |= {"train.block_precision": "bf16"}
     centred = check(make_trainer(keys))
     assert centred.grad_cosine >= 0.99
-    assert 1 - cured.grad_cosine < (1 - centred.grad_cosine) / 3
+    assert 1 - with_policy.grad_cosine < (1 - centred.grad_cosine) / 3
     monkeypatch.setattr("finetune.training.setup.centre", lambda *_: "skipped")
     assert check(make_trainer(keys)).grad_cosine < 0.9
 
@@ -69,14 +71,14 @@ def test_pythia_70m_needs_fp16_blocks_and_gets_them(base, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(SAMPLE.read_text()[:900])
     keys = base | BF16 | {"model.name": "EleutherAI/pythia-70m", "data.train": text}
-    cured, uncured = (
+    with_policy, in_bf16 = (
         check(make_trainer(keys | {"train.block_precision": blocks})) for blocks in ("auto", "bf16")
     )
-    assert cured.grad_cosine >= 0.99 > uncured.grad_cosine
+    assert with_policy.grad_cosine >= 0.99 > in_bf16.grad_cosine
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
-def test_the_cure_holds_when_weight_decay_undoes_the_centring(base, precision):
+def test_fp16_blocks_keep_parity_when_weight_decay_undoes_the_centring(base, precision):
     keys = {"model.name": PYTHIA, "train.precision": precision, "train.batch_size": 2}
     decay = {"train.lr": 1e-4, "train.weight_decay": 300, "train.steps": 6}
     trainer = make_trainer(base | keys | decay | {"parity.every": 6})
@@ -89,7 +91,7 @@ def test_the_cure_holds_when_weight_decay_undoes_the_centring(base, precision):
     assert trainer.history.records[-1]["parity/grad_cosine"] >= 0.999
 
 
-def test_a_model_that_does_not_need_the_cure_stays_in_bf16(base):
+def test_a_model_that_does_not_need_fp16_stays_in_bf16(base):
     assert block_dtypes(make_trainer(base | BF16)) == (torch.bfloat16, torch.bfloat16)
 
 
@@ -102,7 +104,7 @@ def test_a_model_that_does_not_need_the_cure_stays_in_bf16(base):
         (1, "attention.dense", (torch.bfloat16, torch.bfloat16)),
     ],
 )
-def test_a_part_gets_fp16_if_it_needs_it_and_would_not_overflow(
+def test_a_sublayer_gets_fp16_if_it_needs_it_and_would_not_overflow(
     base, tokenizer, tmp_path, caplog, sharp_layer, huge, expected
 ):
     model = tiny_model()

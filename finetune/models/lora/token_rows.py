@@ -24,8 +24,8 @@ from finetune.utils.errors import InputError
 
 PARAMETER = "token_rows"  # the name of the trainable rows on their layer
 # A row is untrained if its distance to the nearest other row is at most this share of the median
-# of that distance. docs/measurements.md has the measurements. The embedding's limit is lower, as the
-# blocks' norms can enlarge a small difference.
+# of that distance. docs/measurements.md has the measurements. The embedding's limit is lower, as
+# the blocks' norms can enlarge a small difference.
 MAX_HEAD_DISTANCE, MAX_INPUT_DISTANCE = 0.1, 0.05
 SAMPLED_ROWS = 32  # the median distance is taken over this many rows
 CHUNK_ROWS = 4096  # this many rows are upcast to fp32 at a time
