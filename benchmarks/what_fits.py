@@ -31,14 +31,11 @@ def row(shape: str) -> list[str]:
     planner = worst_case_planner(
         config, architecture(shape, config), Hardware(None, True, "bf16", 1)
     )
+    methods = {name: with_values(config, keys) for name, keys in METHODS.items()}
     cells = []
     for size in SIZES_GIB:
-        sized = replace(planner, hardware=planner.hardware._replace(room=int(USABLE * size * GIB)))
-        fitting = (
-            n
-            for n, keys in METHODS.items()
-            if replace(sized, config=with_values(config, keys)).fits
-        )
+        gpu = planner.hardware._replace(room=int(USABLE * size * GIB))
+        fitting = (n for n, c in methods.items() if replace(planner, config=c, hardware=gpu).fits)
         cells.append(next(fitting, "none"))
     return [shape, *cells]
 

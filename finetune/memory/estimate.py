@@ -90,7 +90,7 @@ class MemoryModel:
     def cast_weight_bytes(self) -> int:
         """Return the size of the low-precision weight copies that a block saves for backward."""
         recasts = self.strategy == "fsdp" and self.dims.fused and self.compiled
-        casts = self.precision != "fp32" and self.matrices == torch.float32 and not self.lora_params
+        casts = self._element_size < self.matrices.itemsize and not self.lora_params
         return HALF * self.dims.block_params * ((casts and not recasts) or self.precision == "fp8")
 
     def offloaded_bytes(self, plan: MicroBatchPlan) -> int:

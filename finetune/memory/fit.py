@@ -178,12 +178,12 @@ def _alternatives(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Plann
 
 
 def _can_run(planner: Planner) -> bool:
-    config, hardware = planner.config, planner.hardware
-    if planner.unsupported_reason or (planner.strategy[0] == "fsdp" and not planner.dims.blocks):
+    config, dims = planner.config, planner.dims
+    if planner.unsupported_reason or (planner.strategy[0] == "fsdp" and not dims.blocks):
         return False
-    if config.lora.rank and not planner.dims.linear_params:
+    if config.lora.rank and not dims.linear_params:
         return False
-    return hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
+    return planner.hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
 
 
 def list_suggestions(entries: Sequence[Mapping[str, Any]]) -> str:

@@ -15,7 +15,7 @@ from finetune.memory.estimate import MemoryEstimate, MemoryModel, MicroBatchPlan
 from finetune.models.storage import matrix_dtype
 
 # The fraction of memory that a plan may fill by estimate. Several ranks cannot retry after an OOM.
-MAX_FILL, MAX_FILL_NO_RETRY = 0.95, 0.9
+MAX_FILL, SAFE_FILL = 0.95, 0.9
 RESERVED_PER_ALLOCATED = 1.03  # the caching allocator's overhead
 # After an OOM, the next plan has at most this fraction of the failed one's activations.
 STEP_DOWN = 0.85
@@ -182,7 +182,7 @@ class Planner:
     @property
     def _budget(self) -> float:
         can_retry = self.hardware.world_size == 1 and self.config.memory.preallocate
-        return (MAX_FILL if can_retry else MAX_FILL_NO_RETRY) * (self.hardware.room or math.inf)
+        return (MAX_FILL if can_retry else SAFE_FILL) * (self.hardware.room or math.inf)
 
     def _memory_model(self, strategy: str) -> MemoryModel:
         dtype = matrix_dtype(self.config, self.checkpoint_dtype)
