@@ -14,9 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from finetune.artifacts.checkpoint.saver import CheckpointWriter, restore
 from finetune.artifacts.checkpoint.store import CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import state_bytes
+from finetune.artifacts.checkpoint.writer import CheckpointWriter, restore
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import Workload
 from finetune.config import apply_overrides
@@ -68,7 +68,7 @@ def measure(shape: str, folder: Path, saves: int, overrides: list[str]) -> None:
     for _ in range(saves):
         save("beside training")
     start = time.perf_counter()
-    checkpoint = store.newest_whole()
+    checkpoint = store.newest_intact()
     assert checkpoint
     verified = time.perf_counter()
     restore(checkpoint, runner.state)

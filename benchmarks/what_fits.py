@@ -34,7 +34,7 @@ def row(shape: str) -> list[str]:
     methods = {name: with_values(config, keys) for name, keys in METHODS.items()}
     cells = []
     for size in SIZES_GIB:
-        gpu = planner.hardware._replace(room=int(USABLE * size * GIB))
+        gpu = planner.hardware._replace(memory_bytes=int(USABLE * size * GIB))
         fitting = (n for n, c in methods.items() if replace(planner, config=c, hardware=gpu).fits)
         cells.append(next(fitting, "none"))
     return [shape, *cells]

@@ -101,7 +101,7 @@ def command(capsys):
 
 @pytest.fixture
 def cli(base, command):
-    """As `command`, on `base` with overrides."""
+    """Run a command in this process, on the `base` config with overrides."""
 
     def run(name, *arguments):
         Path("base.yaml").write_text("".join(f"{key}: {value}\n" for key, value in base.items()))

@@ -13,7 +13,7 @@ import psutil
 
 from tests.support import ROOT, checkpoints, read_metrics
 
-PATIENCE_S = 240
+TIMEOUT_S = 240
 ENDLESS = "train.steps=1000000"
 PYTHON = [sys.executable]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -31,7 +31,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def several(processes=2, port=None):
+def launch_ranks(processes=2, port=None):
     """Return the `accelerate launch` command line for several processes."""
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={port or free_port()}"]
     return [*ACCELERATE, "--multi_gpu", f"--num_processes={processes}", *address]
@@ -45,19 +45,19 @@ def training(keys, *overrides):
 
 def run(command, environment=ON_CPU):
     done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=PATIENCE_S
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=TIMEOUT_S
     )
     return done.returncode, done.stdout, done.stderr
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not condition():
         assert time.monotonic() < deadline, "the condition never became true"
         time.sleep(0.02)
 
 
-def is_over(process):
+def has_exited(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
@@ -69,7 +69,7 @@ def has_stepped_twice():
 
 
 @contextmanager
-def under_way(command, environment=None, device=ON_CPU, until=has_stepped_twice, **streams):
+def running_command(command, environment=None, device=ON_CPU, until=has_stepped_twice, **streams):
     """Start a command in a new session, wait for `until`, and yield its process and its ranks."""
     with Path("log").open("w") as log:
         process = subprocess.Popen(

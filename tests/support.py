@@ -90,7 +90,7 @@ def make_trainer(keys):
 
 
 def save_trained(trainer, folder):
-    """Its weights as they are now."""
+    """Save the trainer's current weights as a model folder."""
     inputs = load_inputs(config := trainer.config)
     base = Base(name=config.model.name, dtype="fp32", digest="")
     provenance = describe_provenance(config, base, inputs.data, trainer.plan, trainer.history)
@@ -100,7 +100,7 @@ def save_trained(trainer, folder):
 
 
 def spoil_gradients(trainer):
-    """Until the returned hook is removed. It is on a vector, as matmuls add past any hook."""
+    """Make one gradient NaN until the returned hook is removed. Matmuls would bypass a hook."""
     vector = next(weight for weight in trainer.runner.model.parameters() if weight.ndim == 1)
     return vector.register_hook(lambda grad: grad * torch.nan)
 

@@ -17,11 +17,11 @@ from tests.processes import (
     ENTRYPOINT,
     ON_CPU,
     ONE,
-    PATIENCE_S,
+    TIMEOUT_S,
     assert_saved_its_last_step,
     run,
+    running_command,
     training,
-    under_way,
 )
 from tests.support import ROOT, read_metrics, series
 
@@ -50,11 +50,11 @@ def test_the_images_entry_point_trains_stops_and_resumes_on_its_volume(base):
         pytest.skip("needs the right to make namespaces")
     environment = image_environment(Path.cwd()) | {"WANDB_API_KEY": KEY, "WANDB_MODE": "offline"}
     line = [*CONTAINED, *ENTRYPOINT, "train", *training(base, "wandb.mode=auto")[1:]]
-    with under_way([*line, ENDLESS], environment) as (process, _):
+    with running_command([*line, ENDLESS], environment) as (process, _):
         [first] = psutil.Process(process.pid).children()
         assert f"NSpid:\t{first.pid}\t1\n" in Path(f"/proc/{first.pid}/status").read_text()
         first.terminate()
-        assert process.wait(PATIENCE_S) == 143
+        assert process.wait(TIMEOUT_S) == 143
     assert_saved_its_last_step()
     steps = read_metrics()[-1]["step"] + 1
     done = subprocess.run(
@@ -74,10 +74,10 @@ def test_a_volume_that_cannot_be_written_is_named():
 def test_training_gets_a_process_for_each_gpu_and_sigterm_reaches_both(base, driver):
     driver(2)
     line = [*ENTRYPOINT, "train", *training(base, ENDLESS)[1:]]
-    with under_way(["env", "CUDA_VISIBLE_DEVICES=0,1", *line]) as (process, trainers):
+    with running_command(["env", "CUDA_VISIBLE_DEVICES=0,1", *line]) as (process, trainers):
         assert sorted(trainer.environ()["RANK"] for trainer in trainers) == ["0", "1"]
         process.terminate()
-        assert process.wait(PATIENCE_S) == 143
+        assert process.wait(TIMEOUT_S) == 143
     assert_saved_its_last_step()
 
 
@@ -97,18 +97,18 @@ def test_only_visible_gpus_count(driver, monkeypatch, visible, processes):
 
 def test_sigterm_bypasses_the_launcher_and_a_missing_train_py_is_replaced(base):
     line = [*ENTRYPOINT, *ONE, "train.py", *training(base, ENDLESS)[1:]]
-    with under_way(line) as (process, _):
+    with running_command(line) as (process, _):
         process.terminate()
-        assert process.wait(PATIENCE_S) == 143
+        assert process.wait(TIMEOUT_S) == 143
     assert_saved_its_last_step()
     Path("train.py").touch()
     assert expand(["python", "train.py"]) == ["python", "train.py"]
 
 
 def test_the_entry_point_waits_for_the_save_after_a_terminals_ctrl_c(base):
-    with under_way([*ENTRYPOINT, *ONE, *training(base, ENDLESS)]) as (process, _):
+    with running_command([*ENTRYPOINT, *ONE, *training(base, ENDLESS)]) as (process, _):
         os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(PATIENCE_S) == 130
+        assert process.wait(TIMEOUT_S) == 130
         assert_saved_its_last_step()
 
 

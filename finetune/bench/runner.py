@@ -24,7 +24,7 @@ OUTPUT_FILES = ("bench.json", "bench.svg")
 WorkloadArgs = tuple[str | None, str | None]  # `Workload` itself would import torch.
 
 
-def race(args: argparse.Namespace) -> dict[str, Any]:
+def run_benchmark(args: argparse.Namespace) -> dict[str, Any]:
     config = apply_overrides(DEFAULTS, args.overrides)
     work, folder = _choose_workload(config, args), expand_path(config.output, "output")
     require_separate_output(config, OUTPUT_FILES)

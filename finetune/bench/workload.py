@@ -14,7 +14,7 @@ from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.data.examples import Examples
 from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.distributed import join_group
-from finetune.models.load import filled_model, load_architecture, load_model, require_finite_weights
+from finetune.models.load import filled_model, load_hf_config, load_model, require_finite_weights
 from finetune.models.storage import loading_dtype
 from finetune.training.inputs import load_inputs, require_positions
 from finetune.training.loop import Trainer
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
     def architecture(self, config: Config) -> PreTrainedConfig:
         if self.shape:
             return architecture(self.shape, config)
-        return load_architecture(config.model.name)
+        return load_hf_config(config.model.name)
 
     def model(self, config: Config, device: torch.device) -> PreTrainedModel:
         if self.shape:

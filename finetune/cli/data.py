@@ -22,7 +22,7 @@ from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.fit import RecordCounts
 from finetune.data.stats import describe_changes, describe_check
-from finetune.models.load import load_architecture, load_tokenizer
+from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.training.inputs import can_pack
 from finetune.training.resume import stored_pins
 from finetune.utils.errors import InputError
@@ -40,7 +40,7 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
     """Report on the examples and packed rows that a run, new or resumed, in `output` would use."""
     if dump:
         _require_replaceable(dump)
-    architecture = load_architecture(config.model.name)
+    architecture = load_hf_config(config.model.name)
     tokenizer = load_tokenizer(config.model.name)
     data = load_data(config.data, tokenizer, stored_pins(config))
     packed = with_values(config, {"data.packing": can_pack(config, architecture)})

@@ -51,11 +51,8 @@ def _run(args: Namespace) -> tuple[int, str]:
     """Return the command's exit status and its text for stdout. Errors are printed here."""
     name = args.command
     try:
-        if name not in DISTRIBUTED_COMMANDS and os.environ.get("WORLD_SIZE", "1") not in (
-            "",
-            "0",
-            "1",
-        ):
+        is_launched = os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1")
+        if is_launched and name not in DISTRIBUTED_COMMANDS:
             raise InputError(f"{name} runs as one process. Start it as: finetune {name} ...")
         if name not in OVERRIDE_COMMANDS and args.overrides:
             raise InputError(
@@ -146,9 +143,9 @@ def _parity(args: Namespace) -> Outcome:
     config = load_config(args.config, args.overrides)
     expandable_segments = config.memory.preallocate and request_expandable_segments()
     with importing():
-        from finetune.cli.parity import audit, render
+        from finetune.cli.parity import render, run_parity
 
-    return _pass_or_fail(audit(config, args.tokens, expandable_segments), render)
+    return _pass_or_fail(run_parity(config, args.tokens, expandable_segments), render)
 
 
 def _compare(args: Namespace) -> Outcome:
@@ -160,10 +157,10 @@ def _compare(args: Namespace) -> Outcome:
 
 
 def _bench(args: Namespace) -> Outcome:
-    from finetune.bench.runner import race
+    from finetune.bench.runner import run_benchmark
     from finetune.bench.tables import render
 
-    return _pass_or_fail(race(args), render)
+    return _pass_or_fail(run_benchmark(args), render)
 
 
 _COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {

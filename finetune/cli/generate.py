@@ -80,7 +80,7 @@ def generate(
         return {"answer": output.text, "tokens": output.tokens, "finished": output.finished}
 
     try:
-        if provenance and provenance.kind == "adapter" and provenance.was_quantized:
+        if provenance and provenance.kind == "adapter" and provenance.trained_in_nf4:
             quantize(model, device, keep_originals=False)
         report = {"source": str(path_of(stored)), "prompt": request.prompt, "format": prompt_format}
         report |= ask("fine-tuned", model, tokenizer)

@@ -15,7 +15,7 @@ from finetune.config import Config, with_values
 from finetune.config.schema import dotted_values
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.sampler import Sampler
-from finetune.models.load import load_architecture, max_positions
+from finetune.models.load import load_hf_config, max_positions
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError
@@ -59,7 +59,7 @@ def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, An
     def choose(values: dict[str, Any]) -> Config:
         return with_values(config, {key: v for key, v in values.items() if key not in user_keys})
 
-    positions = max_positions(load_architecture(config.model.name)) or math.inf
+    positions = max_positions(load_hf_config(config.model.name)) or math.inf
     config = choose({"data.max_length": min(config.data.max_length, positions)})
     inputs = load_inputs(config)
     kinds = {finding["kind"] for source in inputs.data.sources for finding in source["findings"]}

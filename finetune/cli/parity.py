@@ -39,7 +39,7 @@ WORKAROUNDS = {
 }
 
 
-def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, Any]:
+def run_parity(config: Config, tokens: int, expandable_requested: bool) -> dict[str, Any]:
     """Return the report for the first training rows that hold at least `tokens` trained tokens."""
     config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
     try:
@@ -57,7 +57,7 @@ def audit(config: Config, tokens: int, expandable_requested: bool) -> dict[str, 
 def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
-    max_seqlen = inputs.plan().checked_length
+    max_seqlen = inputs.plan().parity_seq_len
     rows = truncate_left(first_rows(corpus.train, tokens, group.world_size), max_seqlen)
     examples, tokens = [example for row in rows for example in row], count_trained_tokens(rows)
     half = half_precision(config.train.precision, group.device)

@@ -10,15 +10,15 @@ from finetune.data.batch import BatchShape
 from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
 from finetune.memory.fit import (
-    describe_room,
-    list_suggestions,
+    cap_at_limit,
+    describe_memory_limit,
+    format_suggestions,
     needed_gib,
     require_supported,
     suggestions,
-    within_limit,
 )
 from finetune.memory.planner import Hardware, Planner
-from finetune.models.load import empty_model, load_architecture, max_positions
+from finetune.models.load import empty_model, load_hf_config, max_positions
 from finetune.utils.device import GIB, peak_flops, resolve_precision
 from finetune.utils.text import printable, table
 
@@ -38,7 +38,7 @@ def worst_case_planner(config: Config, architecture: Any, hardware: Hardware) ->
 
 def plan_report(config: Config, processes: int) -> dict[str, Any]:
     """Plan for a GPU of `memory.limit_gib` if that is set, whatever GPU this machine has."""
-    budget = within_limit(None, config)
+    budget = cap_at_limit(None, config)
     precision: str = "bf16" if config.train.precision == "auto" else config.train.precision
     flops = None
     if torch.cuda.is_available():
@@ -46,30 +46,30 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         precision, flops = resolve_precision(config.train.precision, device), peak_flops(device)
         budget = budget or available_bytes(device)
     hardware = Hardware(budget or ASSUMED_GPU_GIB * GIB, True, precision, processes, flops=flops)
-    planner = worst_case_planner(config, load_architecture(config.model.name), hardware)
-    plan, footprint = planner.plans()[0], planner.footprint
+    planner = worst_case_planner(config, load_hf_config(config.model.name), hardware)
+    plan, estimator = planner.plans()[0], planner.estimator
     estimate = planner.estimate(plan)
     sizes = estimate._asdict() | {"peak": estimate.peak}
     assumption = f"{ASSUMED_GPU_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib"
     return {
         "model": config.model.name,
-        "weights": planner.dims.weights,
-        "trained_weights": footprint.trained_weights,
-        "memory_gib": (hardware.room or 0) / GIB,
-        "memory_reason": describe_room(planner) if budget else assumption,
+        "weights": planner.dims.num_params,
+        "trained_weights": estimator.trained_params,
+        "memory_gib": (hardware.memory_bytes or 0) / GIB,
+        "memory_reason": describe_memory_limit(planner) if budget else assumption,
         "processes": processes,
         "strategy": planner.strategy[0],
         "precision": precision,
         "fits": planner.fits,
         "batch_size": config.train.batch_size,
         "row_length": planner.shape.seq_len,
-        "blocks": planner.dims.blocks,
+        "blocks": planner.dims.num_blocks,
         **plan._asdict(),
-        "checked_length": planner.checked_length if config.parity.every else 0,
+        "checked_length": planner.parity_seq_len if config.parity.every else 0,
         "estimate_gib": {name: size / GIB for name, size in sizes.items()},
         "needed_gib": needed_gib(planner),
-        "offloaded_gib": footprint.offloaded_bytes(plan) / GIB,
-        "checkpoint_gib": footprint.checkpoint_bytes / GIB,
+        "offloaded_gib": estimator.offloaded_bytes(plan) / GIB,
+        "checkpoint_gib": estimator.checkpoint_bytes / GIB,
         "suggestions": [] if planner.fits else [s._asdict() for s in suggestions(planner)],
     }
 
@@ -94,5 +94,5 @@ def render(report: dict[str, Any]) -> str:
     if report["fits"]:
         lines.append("It fits, and needs at least {needed_gib:.2f} GiB.".format(**report))
     else:
-        lines.append(f"It does NOT fit. {list_suggestions(report['suggestions'])}")
+        lines.append(f"It does NOT fit. {format_suggestions(report['suggestions'])}")
     return "\n".join(lines)

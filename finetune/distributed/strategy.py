@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from finetune.distributed.group import Group, ensure_process_group
 from finetune.models import CausalLM
 from finetune.models.blocks import blocks_of
-from finetune.models.storage import owned_weights, substitute_weights
+from finetune.models.storage import substitute_weights, weight_slots
 from finetune.utils.errors import InputError, RunError
 
 
@@ -25,7 +25,7 @@ def local(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def aliases(model: nn.Module) -> dict[int, nn.Parameter]:
+def weight_aliases(model: nn.Module) -> dict[int, nn.Parameter]:
     """Map each weight's id to a new parameter that shares its memory but not its gradient."""
     return {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in model.parameters()}
 
@@ -49,7 +49,7 @@ class ParallelStrategy:
 
     def share_weights(self, model: nn.Module, copy: nn.Module) -> None:
         """Point the weights of `copy`, which was made before `place`, at the model's memory."""
-        alias_of = aliases(model)
+        alias_of = weight_aliases(model)
         for path, module in copy.named_modules():
             for name, _ in list(module.named_parameters(recurse=False)):
                 weight = getattr(model.get_submodule(path), name)
@@ -149,7 +149,7 @@ class FSDPStrategy(ParallelStrategy):
         super().share_weights(model, copy)
         covered: set[nn.Module] = set()
         for unit in (*blocks_of(copy), copy):
-            slots = [slot for slot in owned_weights(unit) if slot[0] not in covered]
+            slots = [slot for slot in weight_slots(unit) if slot[0] not in covered]
             substitute_weights(unit, slots, _all_gather)
             covered.update(unit.modules())
 

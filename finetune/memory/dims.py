@@ -45,7 +45,7 @@ class ExtraTrainables(NamedTuple):
 class ModelDims(NamedTuple):
     fused: bool  # The model runs our fused blocks, not its own forward.
     num_layers: int
-    blocks: int  # how many layers can be checkpointed or sharded
+    num_blocks: int  # how many layers can be checkpointed or sharded
     hidden_size: int
     num_heads: int
     q_size: int  # num_heads * head_dim
@@ -54,7 +54,7 @@ class ModelDims(NamedTuple):
     gated_mlp: bool
     parallel_residual: bool  # Attention and the MLP read the same input.
     vocab_size: int
-    weights: int  # all parameters
+    num_params: int
     vector_params: int  # biases and norms
     storable_params: int  # in matrices that may be stored in a dtype other than fp32
     linear_params: int  # in the blocks' linear layers
@@ -79,7 +79,7 @@ class ModelDims(NamedTuple):
         return cls(
             fused=model.fused,
             num_layers=model.num_layers,
-            blocks=len(blocks),
+            num_blocks=len(blocks),
             hidden_size=model.hidden_size,
             num_heads=model.num_heads,
             q_size=model.num_heads * model.head_dim,
@@ -88,7 +88,7 @@ class ModelDims(NamedTuple):
             gated_mlp=any("gate" in path for path in linears),
             parallel_residual=getattr(hf_config, "use_parallel_residual", is_gptj),
             vocab_size=hf_config.vocab_size,
-            weights=num_params,
+            num_params=num_params,
             vector_params=sum(w.numel() for w in hf_model.parameters() if w.ndim <= 1),
             storable_params=sum(w.numel() for w in storable(hf_model) - trained_in_full),
             linear_params=sum(linears.values()),

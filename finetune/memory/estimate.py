@@ -43,10 +43,10 @@ class MemoryEstimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MemoryModel:
+class MemoryEstimator:
     config: Config
     dims: ModelDims
-    matrices: torch.dtype  # the dtype in which weight matrices are stored
+    matrix_dtype: torch.dtype  # the dtype in which weight matrices are stored
     seq_len: int
     precision: str  # the matmuls' dtype
     compiled: bool
@@ -71,16 +71,16 @@ class MemoryModel:
         return self.config.lora.rank * self.dims.lora_params_per_rank
 
     @property
-    def trained_weights(self) -> int:
+    def trained_params(self) -> int:
         if not self.lora_params:
-            return self.dims.weights
+            return self.dims.num_params
         extra = self.dims.extra
         return self.lora_params + extra.matrix_params + extra.vector_params + extra.token_row_params
 
     @property
     def trained_bytes(self) -> int:
         """Return the size of the trainable parameters, before any sharding."""
-        return FP32 * self.trained_weights if self.lora_params else int(self._weight_bytes)
+        return FP32 * self.trained_params if self.lora_params else int(self._weight_bytes)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -90,7 +90,7 @@ class MemoryModel:
     def cast_weight_bytes(self) -> int:
         """Return the size of the low-precision weight copies that a block saves for backward."""
         recasts = self.strategy == "fsdp" and self.dims.fused and self.compiled
-        casts = self._element_size < self.matrices.itemsize and not self.lora_params
+        casts = self._element_size < self.matrix_dtype.itemsize and not self.lora_params
         return HALF * self.dims.block_params * ((casts and not recasts) or self.precision == "fp8")
 
     def offloaded_bytes(self, plan: MicroBatchPlan) -> int:
@@ -101,11 +101,11 @@ class MemoryModel:
         return math.ceil(optimizer / self._shards + inputs)
 
     def describe_storage(self) -> str:
-        config, parts = self.config, [f"{DTYPE_NAMES[self.matrices]} weights"]
+        config, parts = self.config, [f"{DTYPE_NAMES[self.matrix_dtype]} weights"]
         if self.lora_params:
             base = f"{config.model.quantization} blocks" if self._quantized else parts[0]
             parts = [f"{self.lora_params:,} LoRA weights of rank {config.lora.rank} on {base}"]
-            if others := self.trained_weights - self.lora_params:
+            if others := self.trained_params - self.lora_params:
                 parts.append(f"{others:,} other trained weights in fp32")
         parts.append(f"{config.moments} moments")
         if config.memory.offload != "none":
@@ -131,9 +131,9 @@ class MemoryModel:
 
     @property
     def _weight_bytes(self) -> float:
-        dims, itemsize = self.dims, self.matrices.itemsize
+        dims, itemsize = self.dims, self.matrix_dtype.itemsize
         added = self.lora_params + dims.extra.token_row_params
-        fp32 = dims.weights - dims.storable_params + added
+        fp32 = dims.num_params - dims.storable_params + added
         nf4 = (dims.linear_params - dims.extra.linear_params) * self._quantized
         return FP32 * fp32 + itemsize * (dims.storable_params - nf4) + NF4 * nf4
 
@@ -141,7 +141,7 @@ class MemoryModel:
         """Return the optimizer state's size. Biases and norms keep theirs on the GPU, in fp32."""
         vectors = self.dims.extra.vector_params if self.lora_params else self.dims.vector_params
         offloaded = on_device and self.config.memory.offloads("optimizer")
-        others = 0 if offloaded else self.trained_weights - vectors
+        others = 0 if offloaded else self.trained_params - vectors
         return ADAMW_STATE["fp32"] * vectors + ADAMW_STATE[self.config.moments] * others
 
     def _hidden_bytes(self, tokens: int) -> int:
@@ -158,7 +158,7 @@ class MemoryModel:
         if not self.config.memory.offloads("activations"):
             saved += plan.checkpointing * hidden  # A checkpointed block saves only its input.
         backward = saved + (0 if uncheckpointed else block) + self._block_backward_bytes(tokens)
-        grad_size = FP32 if self.lora_params else self.matrices.itemsize
+        grad_size = FP32 if self.lora_params else self.matrix_dtype.itemsize
         embedding = grad_size * dims.lm_head_params * self._trains("embedding")
         if self.strategy == "fsdp":
             backward += FP32 * (FSDP_BLOCKS_IN_FLIGHT * dims.block_params + dims.lm_head_params)
@@ -199,7 +199,7 @@ class MemoryModel:
         grads = 2 * self._hidden_bytes(tokens) + tokens * per_inner * dims.intermediate_size
         if self.lora_params:
             return grads + (element + FP32 * self._trains("linears")) * dims.max_linear_params
-        return grads + self.matrices.itemsize * dims.block_params
+        return grads + self.matrix_dtype.itemsize * dims.block_params
 
     def _loss_bytes(self, tokens: int) -> float:
         """Return the peak of the LM head and loss. Only a fused model avoids the full logits."""
@@ -210,7 +210,7 @@ class MemoryModel:
         chunk = dims.vocab_size * chunk_tokens(tokens, dims.vocab_size, max_logits)
         if not dims.fused:
             is_extra = dims.extra.includes["lm_head"]
-            is_fp32 = is_extra if self.lora_params else self.matrices == torch.float32
+            is_fp32 = is_extra if self.lora_params else self.matrix_dtype == torch.float32
             head = head_copy * is_fp32 + head_grad * is_extra
             logits = element * tokens * dims.vocab_size
             return 2.5 * hidden + head + max(2 * logits + 10 * chunk, 3 * logits)
@@ -222,7 +222,7 @@ class MemoryModel:
     def _parity_bytes(self, seq_len: int) -> float:
         """Return the reference's peak: one example in fp32, eager attention, all checkpointed."""
         dims, hidden = self.dims, self._hidden_bytes(seq_len)
-        copies_weights = self.matrices != torch.float32 or self.strategy == "fsdp"
+        copies_weights = self.matrix_dtype != torch.float32 or self.strategy == "fsdp"
         mask = FP32 * seq_len**2
         scores = dims.num_heads * mask
         block = 9 * hidden + FP32 * seq_len * (4 if dims.gated_mlp else 2) * dims.intermediate_size
@@ -232,5 +232,5 @@ class MemoryModel:
         logits, lm_head = FP32 * seq_len * dims.vocab_size, FP32 * dims.lm_head_params
         head_grad = lm_head * (self._trains("lm_head") or self._trains("embedding"))
         loss = max(3 * logits, logits + head_grad) + lm_head * copies_weights
-        live_blocks = 1 if dims.blocks else dims.num_layers
+        live_blocks = 1 if dims.num_blocks else dims.num_layers
         return (dims.num_layers + 2) * hidden + mask + max(live_blocks * block, loss)

@@ -64,7 +64,7 @@ def plan_run(
         key = "weight_dtype" if config.train.weight_dtype == "bf16" else "optimizer_state"
         raise InputError(f"train.{key}: this GPU has no bf16. Use auto.").shared()
     hardware = Hardware(
-        within_limit(_min_available_bytes(group), config),
+        cap_at_limit(_min_available_bytes(group), config),
         device.type == "cuda",
         resolve_precision(config.train.precision, device),
         group.world_size,
@@ -76,15 +76,15 @@ def plan_run(
     planner = Planner(config, dims, checkpoint_dtype, hardware, corpus.shape(1), rows)
     require_supported(planner)
     if not planner.fits:
-        advice = list_suggestions([suggestion._asdict() for suggestion in suggestions(planner)])
+        advice = format_suggestions([suggestion._asdict() for suggestion in suggestions(planner)])
         raise RunError(
             f"out of memory: this run needs at least {needed_gib(planner):.2f} GiB, and "
-            f"{describe_room(planner)}. {advice}"
+            f"{describe_memory_limit(planner)}. {advice}"
         ).shared()
     return planner
 
 
-def within_limit(available: int | None, config: Config) -> int | None:
+def cap_at_limit(available: int | None, config: Config) -> int | None:
     """Cap `available` bytes at `memory.limit_gib`. None means unlimited."""
     if not config.memory.limit_gib:
         return available
@@ -92,9 +92,9 @@ def within_limit(available: int | None, config: Config) -> int | None:
     return min(limit, available or limit)
 
 
-def describe_room(planner: Planner) -> str:
-    available, limit = planner.hardware.room or 0, planner.config.memory.limit_gib
-    if available == within_limit(None, planner.config):
+def describe_memory_limit(planner: Planner) -> str:
+    available, limit = planner.hardware.memory_bytes or 0, planner.config.memory.limit_gib
+    if available == cap_at_limit(None, planner.config):
         return f"memory.limit_gib is {limit:g}"
     return f"the GPU has {available / GIB:.2f} GiB free"
 
@@ -104,8 +104,8 @@ def require_supported(planner: Planner) -> None:
         raise InputError(reason).shared()
 
 
-def require_host_room(planner: Planner) -> None:
-    needed = planner.footprint.offloaded_bytes(planner.plans()[0]) * local_world_size()
+def require_host_memory(planner: Planner) -> None:
+    needed = planner.estimator.offloaded_bytes(planner.plans()[0]) * local_world_size()
     if needed > (free := free_host_bytes()):
         raise RunError(
             f"memory.offload: it needs {needed / GIB:.1f} GiB of host memory, and "
@@ -137,8 +137,8 @@ def _min_available_bytes(group: Group) -> int | None:
 
 def needed_gib(planner: Planner) -> float:
     """Return the lowest `memory.limit_gib` at which the run fits, rounded up to 0.01."""
-    tightest = replace(planner, hardware=planner.hardware._replace(room=1))
-    peak = planner.footprint.estimate(planner.smallest, tightest.checked_length).peak
+    tightest = replace(planner, hardware=planner.hardware._replace(memory_bytes=1))
+    peak = planner.estimator.estimate(planner.smallest, tightest.parity_seq_len).peak
     return math.ceil(100 * RESERVED_PER_ALLOCATED * peak / GIB) / 100
 
 
@@ -179,14 +179,14 @@ def _alternatives(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Plann
 
 def _can_run(planner: Planner) -> bool:
     config, dims = planner.config, planner.dims
-    if planner.unsupported_reason or (planner.strategy[0] == "fsdp" and not dims.blocks):
+    if planner.unsupported_reason or (planner.strategy[0] == "fsdp" and not dims.num_blocks):
         return False
     if config.lora.rank and not dims.linear_params:
         return False
     return planner.hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
 
 
-def list_suggestions(entries: Sequence[Mapping[str, Any]]) -> str:
+def format_suggestions(entries: Sequence[Mapping[str, Any]]) -> str:
     """Format suggestions, each given as a dict, as a table."""
     lines = [
         (

@@ -11,7 +11,7 @@ import torch
 from finetune.config import Config
 from finetune.data.batch import BatchShape
 from finetune.memory.dims import ModelDims
-from finetune.memory.estimate import MemoryEstimate, MemoryModel, MicroBatchPlan
+from finetune.memory.estimate import MemoryEstimate, MemoryEstimator, MicroBatchPlan
 from finetune.models.storage import matrix_dtype
 
 # The fraction of memory that a plan may fill by estimate. Several ranks cannot retry after an OOM.
@@ -35,7 +35,7 @@ TYPICAL_MFU = 0.5
 
 
 class Hardware(NamedTuple):
-    room: int | None  # bytes on each device; None on a CPU that has no limit
+    memory_bytes: int | None  # bytes on each device; None on a CPU that has no limit
     on_gpu: bool
     precision: str
     world_size: int
@@ -77,7 +77,7 @@ class Planner:
             return "single", "there is one process"
         if self._fsdp_blocker:
             return "ddp", f"{self._fsdp_blocker} rules fsdp out"
-        peak = self._memory_model("ddp").estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak
+        peak = self._make_estimator("ddp").estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak
         if peak <= self._budget:
             return "ddp", "the model fits on one device"
         return "fsdp", "the model does not fit on one device"
@@ -98,12 +98,12 @@ class Planner:
                 f"{self._fsdp_blocker}: fsdp needs all of a block's weights in one dtype, and "
                 "biases and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
             )
-        if checkpointing != "auto" and checkpointing > dims.blocks:
+        if checkpointing != "auto" and checkpointing > dims.num_blocks:
             return (
-                f"memory.checkpointing: the model has {dims.blocks} blocks to recompute. "
+                f"memory.checkpointing: the model has {dims.num_blocks} blocks to recompute. "
                 "Use auto, or at most that number."
             )
-        if config.memory.offload == "activations" and not (checkpointing and dims.blocks):
+        if config.memory.offload == "activations" and not (checkpointing and dims.num_blocks):
             return (
                 "memory.offload: the activations that it moves are the inputs of recomputed "
                 "blocks, and there are none. Set memory.checkpointing=auto, or memory.offload=none."
@@ -123,22 +123,22 @@ class Planner:
         return None
 
     @cached_property
-    def footprint(self) -> MemoryModel:
-        return self._memory_model(self.strategy[0])
+    def estimator(self) -> MemoryEstimator:
+        return self._make_estimator(self.strategy[0])
 
     @cached_property
-    def checked_length(self) -> int:
+    def parity_seq_len(self) -> int:
         """Return how many tokens of an example the parity check has the memory to compare."""
         length = self.shape.max_seqlen
         while length // 2 >= MIN_PARITY_SEQ_LEN:
-            estimate = self.footprint.estimate(MicroBatchPlan(1, 0), length)
+            estimate = self.estimator.estimate(MicroBatchPlan(1, 0), length)
             if estimate._replace(activations=0).peak <= self._budget:
                 break
             length //= 2
         return length
 
     def estimate(self, plan: MicroBatchPlan) -> MemoryEstimate:
-        return self.footprint.estimate(plan, self.checked_length)
+        return self.estimator.estimate(plan, self.parity_seq_len)
 
     @cached_property
     def smallest(self) -> MicroBatchPlan:
@@ -147,7 +147,7 @@ class Planner:
     @property
     def fits(self) -> bool:
         reserved = RESERVED_PER_ALLOCATED * self.estimate(self.smallest).peak
-        return reserved <= (self.hardware.room or math.inf)
+        return reserved <= (self.hardware.memory_bytes or math.inf)
 
     def plans(self) -> list[MicroBatchPlan]:
         """Return the plans for the warm-up to try: the fastest that fits, then smaller ones."""
@@ -168,7 +168,7 @@ class Planner:
         passes = dims.num_layers + plan.checkpointing
         host = passes * (LORA_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK)
         tokens = plan.micro_batch_size * self.shape.seq_len
-        tokens += TOKENS_PER_WEIGHT_BYTE * self.footprint.matrices.itemsize
+        tokens += TOKENS_PER_WEIGHT_BYTE * self.estimator.matrix_dtype.itemsize
         params = dims.num_layers * dims.block_params + dims.lm_head_params
         flops = (4 if frozen else 6) * params + 2 * plan.checkpointing * dims.block_params
         device = tokens * flops / (TYPICAL_MFU * (self.hardware.flops or DEFAULT_FLOPS))
@@ -182,11 +182,11 @@ class Planner:
     @property
     def _budget(self) -> float:
         can_retry = self.hardware.world_size == 1 and self.config.memory.preallocate
-        return (MAX_FILL if can_retry else SAFE_FILL) * (self.hardware.room or math.inf)
+        return (MAX_FILL if can_retry else SAFE_FILL) * (self.hardware.memory_bytes or math.inf)
 
-    def _memory_model(self, strategy: str) -> MemoryModel:
+    def _make_estimator(self, strategy: str) -> MemoryEstimator:
         dtype = matrix_dtype(self.config, self.checkpoint_dtype)
-        return MemoryModel(
+        return MemoryEstimator(
             self.config,
             self.dims,
             torch.float32 if strategy == "fsdp" else dtype,
@@ -210,10 +210,10 @@ class Planner:
         return sorted({math.ceil(rows / math.ceil(rows / size)) for size in sizes})
 
     def _checkpoint_counts(self) -> range:
-        requested, blocks = self.config.memory.checkpointing, self.dims.blocks
+        requested, blocks = self.config.memory.checkpointing, self.dims.num_blocks
         if requested == "auto":
             # Under FSDP, weight copies saved by every block would add up to an unsharded model.
-            if not (self.strategy[0] == "fsdp" and self.footprint.cast_weight_bytes):
+            if not (self.strategy[0] == "fsdp" and self.estimator.cast_weight_bytes):
                 return range(blocks + 1)
             requested = True
         count = blocks if requested is True else min(requested, blocks)

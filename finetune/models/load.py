@@ -23,7 +23,7 @@ from transformers import (
 from xxhash import xxh3_128_hexdigest
 
 from finetune.models.lora import ADAPTER_CONFIG
-from finetune.models.storage import store
+from finetune.models.storage import cast_weights
 from finetune.utils.errors import InputError, first_line
 from finetune.utils.text import join_names
 
@@ -46,7 +46,7 @@ def _loading(part: str, name: str) -> Iterator[str]:
         ) from None
 
 
-def load_architecture(name: str) -> PreTrainedConfig:
+def load_hf_config(name: str) -> PreTrainedConfig:
     with _loading("config", name) as source:
         is_adapter = Path(source, ADAPTER_CONFIG).exists()
     if is_adapter:
@@ -121,7 +121,7 @@ def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel
             f"model.name: {name!r} lacks {len(missing)} of its weights, {missing[0]} among them. "
             "Give a whole checkpoint of a causal language model."
         )
-    store(model, dtype)
+    cast_weights(model, dtype)
     return model
 
 

@@ -70,20 +70,20 @@ def storable(model: nn.Module) -> set[Tensor]:
     """Return the matrices that may be stored in a format other than fp32."""
     matrices: set[Tensor] = set()
     others: set[Tensor] = set()  # A tied weight can be in both sets, and then stays in fp32.
-    for module, name, weight in owned_weights(model):
+    for module, name, weight in weight_slots(model):
         is_matrix = type(module) in _STORABLE and name == "weight"
         (matrices if is_matrix and not is_trained_in_full(module) else others).add(weight)
     return set() if is_stateful(model) else matrices - others
 
 
-def owned_weights(model: nn.Module) -> Iterator[WeightSlot]:
+def weight_slots(model: nn.Module) -> Iterator[WeightSlot]:
     """Yield each weight with its module and name. A tied weight comes once for each module."""
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             yield module, name, weight
 
 
-def store(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Cast the matrices to `dtype`, and all other weights to fp32."""
     matrices = storable(model)
     for weight in model.parameters():
@@ -104,7 +104,7 @@ def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool)
         layer.quantized = Quantized(list(matrix.shape), original if keep_originals else None)
 
 
-def in_fp32(module: Any, weight: Tensor, device: torch.device) -> Tensor:
+def matrix_in_fp32(module: Any, weight: Tensor, device: torch.device) -> Tensor:
     """Upcast or dequantize a matrix of `module`, in the layout that its HF forward expects."""
     if not (quantized := getattr(module, "quantized", None)):
         return weight.to(device).float()
@@ -140,7 +140,7 @@ def substitute_by_block(
     """Substitute each wanted weight while its block runs, or its module if it is in no block."""
     block_of = {module: block for block in blocks_of(model) for module in block.modules()}
     parts: dict[nn.Module, list[WeightSlot]] = {}
-    for module, name, weight in owned_weights(model):
+    for module, name, weight in weight_slots(model):
         if wanted(weight):
             parts.setdefault(block_of.get(module, module), []).append((module, name, weight))
     hooks = ExitStack()
@@ -157,4 +157,4 @@ def streamed(model: nn.Module, device: torch.device) -> ExitStack:
     vectors = [weight for weight in model.parameters() if weight.ndim <= 1]
     for tensor in (*vectors, *model.buffers()):
         tensor.data = tensor.data.to(device)
-    return substitute_by_block(model, lambda w: w.ndim > 1, partial(in_fp32, device=device))
+    return substitute_by_block(model, lambda w: w.ndim > 1, partial(matrix_in_fp32, device=device))

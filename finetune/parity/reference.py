@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 
 from finetune.data.batch import Example
 from finetune.distributed import Group, ParallelStrategy
-from finetune.distributed.strategy import aliases
+from finetune.distributed.strategy import weight_aliases
 from finetune.models.blocks import blocks_of, set_checkpointing
-from finetune.models.storage import in_fp32, substitute_by_block
+from finetune.models.storage import matrix_in_fp32, substitute_by_block
 from finetune.objectives import Objective, SupervisedObjective
 
 
@@ -25,7 +25,7 @@ class Reference:
     """A copy of a model that is not fused yet. It shares the weights, but not the gradients."""
 
     def __init__(self, model: PreTrainedModel, objective: Objective | None = None) -> None:
-        self.model = copy.deepcopy(model, aliases(model))
+        self.model = copy.deepcopy(model, weight_aliases(model))
         self.objective = objective or SupervisedObjective()
         self.strategy = ParallelStrategy(Group(model.device))
         self.is_quantized = any(hasattr(module, "quantized") for module in model.modules())
@@ -86,7 +86,7 @@ class Reference:
     def _upcast(self, module: Any, weight: Tensor) -> Tensor:
         if self._uses_originals and hasattr(module, "quantized"):
             return module.quantized.original.to(self.strategy.device).float()
-        return in_fp32(module, weight, self.strategy.device)
+        return matrix_in_fp32(module, weight, self.strategy.device)
 
     def _sum(self, terms: list[float]) -> float:
         return sum(self.strategy.group.all_gather(sum(terms)))

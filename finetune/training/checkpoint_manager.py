@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from finetune.artifacts.checkpoint.saver import CheckpointWriter
 from finetune.artifacts.checkpoint.store import CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import ModelState
+from finetune.artifacts.checkpoint.writer import CheckpointWriter
 from finetune.artifacts.history import History, best_step
 from finetune.config.schema import CheckpointConfig
 from finetune.utils.errors import RunError, Stop

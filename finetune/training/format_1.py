@@ -14,7 +14,7 @@ from finetune.config import Config, with_values
 from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.sampler import Sampler
-from finetune.models.load import load_architecture, load_tokenizer
+from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.training.identity import Identity, pins_of
 from finetune.training.inputs import Inputs, can_pack, load_inputs
 from finetune.utils.errors import InputError
@@ -69,7 +69,7 @@ def reload_inputs(checkpoint: Checkpoint, config: Config, base_model: str | None
     """Recover a checkpoint's tokenizer from the run's data and template, if they are unchanged."""
     name, identity = base_model or config.model.name, checkpoint.state.identity
     with rewording_base_errors(config.model.name, base_model):
-        load_architecture(name)
+        load_hf_config(name)
     try:
         settings = with_values(config, {"train.precision": "fp32", "model.name": name})
         inputs = load_inputs(

@@ -12,12 +12,12 @@ from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.data.pins import Pins
 from finetune.distributed import Group, join_group
-from finetune.memory.fit import plan_run, require_host_room
+from finetune.memory.fit import plan_run, require_host_memory
 from finetune.memory.planner import Planner
 from finetune.models.hf_model import is_known_to_leak
 from finetune.models.load import (
     empty_model,
-    load_architecture,
+    load_hf_config,
     load_model,
     load_tokenizer,
     max_positions,
@@ -56,7 +56,7 @@ class Inputs(NamedTuple):
         model = empty_model(self.architecture)
         planner = plan_run(self.config, self.corpus, model, self.architecture.dtype, self.group)
         with self.group.sharing_errors():
-            require_host_room(planner)
+            require_host_memory(planner)
         return planner
 
     def load_base(self) -> PreTrainedModel | None:
@@ -120,7 +120,7 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
     group = join_group(needs_device=False)
     with group.sharing_errors():
         resolve_precision(config.train.precision, group.device)
-        architecture = load_architecture(config.model.name)
+        architecture = load_hf_config(config.model.name)
         tokenizer = load_tokenizer(config.model.name, repair=not legacy)
         data = load_data(config.data, tokenizer, pins, legacy)
     packing = group.on_main(lambda: can_pack(config, architecture))

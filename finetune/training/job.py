@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 from transformers import PreTrainedModel
 
-from finetune.artifacts.checkpoint.saver import restore
 from finetune.artifacts.checkpoint.space import require_space
 from finetune.artifacts.checkpoint.store import Checkpoint, TrainState
+from finetune.artifacts.checkpoint.writer import restore
 from finetune.artifacts.export.companions import collect_companions
 from finetune.artifacts.export.save import TrainedModel
 from finetune.artifacts.history import Metrics
@@ -78,7 +78,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         start = group.on_main(lambda: check_token_rows(folder, start, trained_tokens(model)))
 
         # Plan: first the disk space, and then the device's memory and the kernels.
-        footprint = (planner or inputs.plan()).footprint
+        estimator = (planner or inputs.plan()).estimator
         with group.sharing_errors():
             if group.is_main:
                 is_chat = inputs.data.prompt_format == "chat"
@@ -86,7 +86,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
                 folder.checkpoints.companions = files
                 keep_best = config.checkpoint.keep_best or start.pinned_step is not None
                 policy = config.checkpoint.model_copy(update={"keep_best": keep_best})
-                sizes = footprint.checkpoint_bytes, footprint.trained_bytes
+                sizes = estimator.checkpoint_bytes, estimator.trained_bytes
                 steps_left = range(start.history.step + 1, steps + 1)
                 require_space(folder.checkpoints, policy, *sizes, steps_left)
         if group.device.type == "cuda":

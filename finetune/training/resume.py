@@ -69,7 +69,7 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
             )
             return Start(identity, summary=folder.locate(record.summary))
 
-    checkpoint = folder.checkpoints.newest_whole()
+    checkpoint = folder.checkpoints.newest_intact()
     if not checkpoint:
         if finished:
             raise folder.refusal("holds a finished run, and no whole checkpoint to extend it from")

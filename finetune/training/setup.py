@@ -22,7 +22,7 @@ from finetune.models.causal_lm import KernelConfig
 from finetune.models.lora import adapter_choices, add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.precision import block_dtypes, centre, choose_block_precision
-from finetune.models.storage import quantize, store, streamed
+from finetune.models.storage import cast_weights, quantize, streamed
 from finetune.objectives import Objective, SupervisedObjective
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Selection, select_backend, select_fastest
@@ -92,7 +92,7 @@ def prepare(
             attention, kernels = _apply_kernels(runner, planner, corpus, shape, block_precision)
             set_checkpointing(model, candidate.checkpointing, config.memory.offloads("activations"))
             if reference and config.parity.every:
-                checker = ParityChecker(runner, reference, planner.checked_length)
+                checker = ParityChecker(runner, reference, planner.parity_seq_len)
             if device.type == "cuda" and config.memory.preallocate:
                 _preallocate(runner, checker, sample_generator, corpus)
             elif strategy.name != "single":
@@ -110,7 +110,7 @@ def prepare(
                 strategy=strategy.name,
                 precision=precision,
                 compiled=planner.compiled,
-                storage=planner.footprint.describe_storage(),
+                storage=planner.estimator.describe_storage(),
                 centring=centring,
                 block_precision=block_precision,
                 block_precision_reason=block_precision_reason,
@@ -163,7 +163,7 @@ def place_model(
     fused, which shares its weights.
     """
     config, hf_model = planner.config, model.model
-    store(hf_model, planner.footprint.matrices)
+    cast_weights(hf_model, planner.estimator.matrix_dtype)
     if config.lora.rank:
         add_adapters(hf_model, config.lora, config.train.seed)
     reference = Reference(hf_model, objective) if objective else None
@@ -199,10 +199,12 @@ def _apply_precision_policy(
     device, precision = strategy.device, planner.hardware.precision
     compiled = "compiled" if planner.compiled else "not compiled"
     log.info("device: %s, %s, %s", device_name(device), precision, compiled)
-    log.info("storage: %s", planner.footprint.describe_storage())
+    log.info("storage: %s", planner.estimator.describe_storage())
     input_ids = _longest_example(corpus)[0].input_ids[None, :CALIBRATION_TOKENS]
     sample = torch.tensor(input_ids, device=device).long()
-    has_final_dtype = model.model.get_input_embeddings().weight.dtype == planner.footprint.matrices
+    has_final_dtype = (
+        model.model.get_input_embeddings().weight.dtype == planner.estimator.matrix_dtype
+    )
     if has_final_dtype and not strategy.sharded:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
     with streamed(model, device):

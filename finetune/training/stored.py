@@ -50,7 +50,7 @@ def find_stored(source: Path, best: bool = False) -> Stored:
             return folder
     if step := step_of(source):
         return require_checkpoint(source, step)
-    if checkpoint := CheckpointStore(source / "checkpoints").newest_whole():
+    if checkpoint := CheckpointStore(source / "checkpoints").newest_intact():
         log.info("this run has no result yet, so this is its checkpoint %s", checkpoint.path.name)
         return checkpoint
     raise InputError(

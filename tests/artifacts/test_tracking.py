@@ -12,7 +12,7 @@ from finetune.artifacts import tracking
 from finetune.artifacts.tracking import resolve_mode
 from finetune.config import apply_overrides
 from tests.mock_wandb import MockWandb
-from tests.processes import PATIENCE_S, training
+from tests.processes import TIMEOUT_S, training
 from tests.support import read_metrics, series, snapshot, wandb_history
 
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -184,7 +184,7 @@ def test_the_runs_of_wandb_agent_each_get_a_folder_and_report_to_the_sweep(base,
         for name, rate in rates.items()
     ]
     agent = [sys.executable, "-m", "wandb", "agent", "--count=2", "team/tuning/sweep"]
-    done = subprocess.run(agent, capture_output=True, text=True, timeout=PATIENCE_S)
+    done = subprocess.run(agent, capture_output=True, text=True, timeout=TIMEOUT_S)
     assert server.exit_codes == dict.fromkeys(rates, 0), done.stderr
     for name, rate in rates.items():
         created, metrics = server.created[name], read_metrics(f"run/{name}")

@@ -16,11 +16,11 @@ from tests.processes import (
     TORCHRUN,
     assert_saved_its_last_step,
     free_port,
-    is_over,
-    several,
+    has_exited,
+    launch_ranks,
+    running_command,
     training,
     two_ranks,
-    under_way,
     wait_for,
 )
 from tests.support import (
@@ -179,10 +179,10 @@ def test_ranks_that_are_stuck_in_a_collective_end_with_their_launcher(
     def are_stuck():
         return [path.read_text() for path in Path().glob("stuck-*")] == [backend] * 2
 
-    with under_way(command, device=BACKENDS[backend], until=are_stuck) as (process, _):
+    with running_command(command, device=BACKENDS[backend], until=are_stuck) as (process, _):
         ranks = psutil.Process(process.pid).children()
         process.send_signal(signum)
-        wait_for(lambda: all(map(is_over, ranks)))
+        wait_for(lambda: all(map(has_exited, ranks)))
     assert (len(ranks), "has been stuck for 2 s" in Path("log").read_text()) == (2, True)
 
 
@@ -191,11 +191,11 @@ SLOW_DISK = """
 import os, sys, time
 from finetune.artifacts.checkpoint import tensors
 from finetune.cli import main
-write = tensors.write_part
+write = tensors.write_shard
 def slowly(*arguments):
     time.sleep(6 if os.environ["RANK"] == "0" else 0)
     return write(*arguments)
-tensors.write_part = slowly
+tensors.write_shard = slowly
 sys.exit(main(["train", *sys.argv[2:]]))
 """
 
@@ -203,9 +203,9 @@ sys.exit(main(["train", *sys.argv[2:]]))
 def test_a_slow_save_is_finished_after_the_entry_point_is_killed(base, monkeypatch):
     monkeypatch.setenv(TIMEOUT_VARIABLE, "4")
     Path("slow.py").write_text(SLOW_DISK)
-    command = [*ENTRYPOINT, *several(), "slow.py", *training(base, ENDLESS)]
-    with under_way(command) as (process, trainers):
+    command = [*ENTRYPOINT, *launch_ranks(), "slow.py", *training(base, ENDLESS)]
+    with running_command(command) as (process, trainers):
         process.kill()
-        wait_for(lambda: all(map(is_over, trainers)))
+        wait_for(lambda: all(map(has_exited, trainers)))
     assert "the launcher has gone" in Path("log").read_text()
     assert_saved_its_last_step()

@@ -10,7 +10,16 @@ import pytest
 import torch
 
 from finetune.cli import main
-from tests.processes import ON_CPU, PATIENCE_S, PYTHON, free_port, run, several, training, under_way
+from tests.processes import (
+    ON_CPU,
+    PYTHON,
+    TIMEOUT_S,
+    free_port,
+    launch_ranks,
+    run,
+    running_command,
+    training,
+)
 from tests.support import (
     MEMORY_OPTIONS,
     PYTHIA,
@@ -51,7 +60,9 @@ def test_two_processes_match_one_on_real_pythia(cli, base, strategy):
     """With three rows a step one rank gets fewer, and in an epoch's last step it gets none."""
     keys = [f"model.name={PYTHIA}", "train.steps=4", "train.lr=1e-4", "train.warmup_steps=2"]
     summary = json.loads(
-        succeed([*several(), *training(base, *keys, f"distributed.strategy={strategy}", "--json")])
+        succeed(
+            [*launch_ranks(), *training(base, *keys, f"distributed.strategy={strategy}", "--json")]
+        )
     )
     assert (summary["choices"]["processes"], summary["choices"]["strategy"]) == (2, strategy)
     assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (2, 0)
@@ -67,11 +78,11 @@ def test_a_run_moves_between_process_counts_and_strategies(cli, stopped, base, t
     base |= {"eval.prompts": "Note", "eval.max_new_tokens": 5, "eval.every": 1}
     one_step = "train.max_minutes=0.001"
     stopped(1)
-    succeed([*several(3), *training(base, one_step, "distributed.strategy=fsdp")])
+    succeed([*launch_ranks(3), *training(base, one_step, "distributed.strategy=fsdp")])
     assert len(list(Path("run/checkpoints/step-2").glob("weights-*"))) == 3
-    succeed([*several(), *training(base, one_step)])
+    succeed([*launch_ranks(), *training(base, one_step)])
     stopped(4)
-    succeed([*several(), *training(base, "distributed.strategy=fsdp")])
+    succeed([*launch_ranks(), *training(base, "distributed.strategy=fsdp")])
     assert cli("train", "output=one")[0] == 0
     assert_same_run("run", "one")
     assert [r["step"] for r in read_metrics() if r.get("parity/grad_cosine", 0) > 0.9999] == [
@@ -87,9 +98,9 @@ def test_several_processes_resume_bit_for_bit(base, tokenizer, strategy):
     model = save_model(tiny_model(hidden_dropout=0.1), tokenizer, Path("model"))
     keys = [f"model.name={model}", f"distributed.strategy={strategy}", "train.steps=5"]
     keys += ["checkpoint.every=2", "train.precision=bf16", "train.block_precision=fp16"]
-    succeed([*several(), *training(base, *keys, "output=unbroken", "checkpoint.keep=3")])
+    succeed([*launch_ranks(), *training(base, *keys, "output=unbroken", "checkpoint.keep=3")])
     shutil.copytree("unbroken/checkpoints/step-2", "run/checkpoints/step-2")
-    assert "after step 2" in succeed([*several(), *training(base, *keys)])
+    assert "after step 2" in succeed([*launch_ranks(), *training(base, *keys)])
     assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
 
 
@@ -106,7 +117,7 @@ def test_memory_options_resume_on_two_processes(cli, stopped, base, tokenizer, k
     keys = (*keys, "memory.checkpointing=1", "train.steps=4")
     stopped(1, *keys)
     strategy_key = f"distributed.strategy={strategy}"
-    summary = json.loads(succeed([*several(), *training(base, *keys, strategy_key, "--json")]))
+    summary = json.loads(succeed([*launch_ranks(), *training(base, *keys, strategy_key, "--json")]))
     assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (3, 0)
     assert cli("train", *keys, "output=one")[0] == 0
     assert_same_losses("run", "one")
@@ -120,7 +131,7 @@ def two_machines(base, *folders):
     port, machines = free_port(), []
     for rank, folder in enumerate(folders):
         launcher = [
-            *several(2, port),
+            *launch_ranks(2, port),
             "--num_machines=2",
             f"--machine_rank={rank}",
             "--same_network",
@@ -133,7 +144,7 @@ def two_machines(base, *folders):
         subprocess.Popen(c, cwd=f, env=os.environ | ON_CPU, stderr=subprocess.PIPE, text=True)
         for c, f in machines
     ]
-    return [(process.communicate(timeout=PATIENCE_S)[1], process.returncode) for process in started]
+    return [(process.communicate(timeout=TIMEOUT_S)[1], process.returncode) for process in started]
 
 
 def test_two_machines_train_into_a_folder_that_they_share_and_refuse_any_other(cli, base):
@@ -146,18 +157,18 @@ def test_two_machines_train_into_a_folder_that_they_share_and_refuse_any_other(c
 
 
 def test_bad_input_is_reported_once(base):
-    status, _, err = run([*several(), *training(base, "data.train=none.jsonl")])
+    status, _, err = run([*launch_ranks(), *training(base, "data.train=none.jsonl")])
     assert (bool(status), err.count("error: data.train: no file at")) == (True, 1)
     assert "finetune/" not in err  # A traceback would name our source files.
 
 
 def test_the_death_of_one_process_ends_the_others_and_loses_no_checkpoint(cli, base):
     keys = ("train.steps=1000000", "checkpoint.every=1")
-    with under_way([*several(), *training(base, *keys)]) as (launcher, trainers):
+    with running_command([*launch_ranks(), *training(base, *keys)]) as (launcher, trainers):
         while not list(Path("run/checkpoints").glob("step-*[0-9]")):
             assert launcher.poll() is None
         trainers[-1].kill()
-        assert launcher.wait(PATIENCE_S)
+        assert launcher.wait(TIMEOUT_S)
     assert "cannot reach the others" in Path("log").read_text()
     status, _, err = cli("train", *keys, "train.max_minutes=0.001")
     assert (status, "resume: from" in err, "damaged" in err) == (0, True, False)
@@ -184,14 +195,14 @@ sys.exit(main(["train", *sys.argv[2:]]))
 def test_parity_notices_a_fault_in_another_process(base, strategy):
     Path("faulty.py").write_text(LOST_GRADIENTS)
     keys = (f"distributed.strategy={strategy}", "parity.tokens=1", "parity.on_fail=stop")
-    _, _, err = run([*several(), "faulty.py", *training(base, *keys)])
+    _, _, err = run([*launch_ranks(), "faulty.py", *training(base, *keys)])
     assert "error: step 1: parity failed: the gradient's cosine" in err
     assert json.loads(Path("run/run.json").read_text())["status"] == "parity_failed"
 
 
 def test_the_parity_command_gives_the_same_metrics_on_a_sharded_model(cli, base):
     keys = ("train.precision=bf16", "parity.min_grad_cosine=1", "--json")
-    command = [*several(), "-m", "finetune", "parity", *training(base, *keys)[1:]]
+    command = [*launch_ranks(), "-m", "finetune", "parity", *training(base, *keys)[1:]]
     sharded = json.loads(run([*command, "distributed.strategy=fsdp"])[1])
     single = json.loads(cli("parity", *keys)[1])
     for key in ("loss", "reference_loss", "grad_cosine", "grad_norm_ratio"):

@@ -79,7 +79,7 @@ def test_estimated_weights_gradients_and_optimizer_state_match_a_real_run(base, 
     assert estimate.weights == sum(weight.nbytes for weight in runner.model.parameters())
     assert estimate.gradients == sum(grad.nbytes for grad in runner.gradients().values())
     # Rows this short have more 8-bit scales per weight than a real model's.
-    assert planner.footprint.checkpoint_bytes == pytest.approx(state_bytes(runner), rel=0.03)
+    assert planner.estimator.checkpoint_bytes == pytest.approx(state_bytes(runner), rel=0.03)
 
 
 @pytest.mark.parametrize("name", ["train", "parity"])

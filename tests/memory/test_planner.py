@@ -27,7 +27,7 @@ def unlimited(shape):
 
 def planner(gib, keys=(), shape="pythia-1.4b", batch_size=32, **hardware):
     plain = unlimited(shape)
-    hardware = plain.hardware._replace(room=gib and int(gib * GIB), **hardware)
+    hardware = plain.hardware._replace(memory_bytes=gib and int(gib * GIB), **hardware)
     return replace(
         plain,
         config=with_values(plain.config, dict(keys)),
@@ -114,8 +114,8 @@ def test_the_memory_needed_is_the_least_that_is_accepted():
 
 
 def test_the_parity_check_is_shortened_before_a_run_is_refused():
-    assert planner(24, QLORA, "pythia-6.9b").checked_length == 2048
-    assert 128 <= planner(8, QLORA, "pythia-6.9b").checked_length < 2048
+    assert planner(24, QLORA, "pythia-6.9b").parity_seq_len == 2048
+    assert 128 <= planner(8, QLORA, "pythia-6.9b").parity_seq_len < 2048
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch
 from finetune.config.schema import LoraConfig
 from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.lora import ADAPTER, add_adapters
-from finetune.models.storage import store
+from finetune.models.storage import cast_weights
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from tests.support import DEVICE, tiny_model
 
@@ -15,7 +15,7 @@ from tests.support import DEVICE, tiny_model
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_lora_update_far_below_one_ulp_of_the_output_still_counts(has_bias, compiled):
     model = tiny_model(attention_bias=has_bias)
-    store(model, torch.bfloat16)
+    cast_weights(model, torch.bfloat16)
     add_adapters(model, LoraConfig(rank=4), seed=0)
     layer = model.to(DEVICE).gpt_neox.layers[0].attention.query_key_value
     inputs = torch.randn(2, 4096, 64, device=DEVICE)

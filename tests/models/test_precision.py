@@ -133,7 +133,7 @@ def test_the_export_is_no_worse_than_the_original_in_half_precision(base, cli, d
     ids = torch.tensor(rows[0][0].input_ids[None], device=DEVICE).long()
 
     def divergence(name):
-        """From fp32's predictions. Unlike in a mean loss, errors cannot cancel in it."""
+        """Return the KL divergence from fp32, in which errors cannot cancel as in a mean loss."""
         exact, half = (
             model(ids).logits[0].double().log_softmax(-1)
             for model in (load_stock(PYTHIA), load_stock(name, dtype, "sdpa"))

@@ -109,7 +109,7 @@ def test_the_base_may_go_while_the_run_trains(cli, during, tiny):
 
 
 def test_a_last_checkpoint_that_fails_does_not_cost_the_model(cli, in_last_step):
-    in_last_step(tensors, "write_part", full)
+    in_last_step(tensors, "write_shard", full)
     status, _, err = cli("train", "checkpoint.keep=1")
     assert (status, "the last checkpoint was not saved" in err) == (0, True)
     provenance = json.loads(Path("run/model/finetune.json").read_text())

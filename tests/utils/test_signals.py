@@ -10,13 +10,13 @@ from finetune.utils.signals import DUPLICATE_WINDOW_S
 from tests.processes import (
     ENDLESS,
     ONE,
-    PATIENCE_S,
     PYTHON,
+    TIMEOUT_S,
     assert_saved_its_last_step,
-    is_over,
-    several,
+    has_exited,
+    launch_ranks,
+    running_command,
     training,
-    under_way,
     wait_for,
 )
 from tests.support import checkpoints, read_page, snapshot
@@ -71,43 +71,43 @@ def test_a_signal_before_training_exits_and_leaves_nothing(cli, monkeypatch):
 
 
 def test_a_launcher_that_dies_leaves_no_trainer_behind(base):
-    with under_way([*ONE, *training(base, ENDLESS)]) as (launcher, [trainer]):
+    with running_command([*ONE, *training(base, ENDLESS)]) as (launcher, [trainer]):
         launcher.terminate()
-        wait_for(lambda: is_over(trainer))
+        wait_for(lambda: has_exited(trainer))
     assert "the launcher has gone" in Path("log").read_text()
     assert_saved_its_last_step()
 
 
 def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_log(base):
     command = [*PYTHON, *training(base, ENDLESS)]
-    with under_way(command, stderr=subprocess.PIPE) as (process, _):
+    with running_command(command, stderr=subprocess.PIPE) as (process, _):
         process.stderr.close()
         process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE_S) == 130
+        assert process.wait(TIMEOUT_S) == 130
     assert_saved_its_last_step()
 
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_second_ctrl_c_exits_at_once_and_a_duplicate_of_the_first_does_not(base, processes):
     Path("stuck.py").write_text(STUCK)
-    launcher = PYTHON if processes == 1 else several()
-    with under_way([*launcher, "stuck.py", *training(base, ENDLESS)]) as (process, trainers):
+    launcher = PYTHON if processes == 1 else launch_ranks()
+    with running_command([*launcher, "stuck.py", *training(base, ENDLESS)]) as (process, trainers):
         for trainer in trainers:
             trainer.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGINT)
         wait_for(lambda: "stopping after this step" in Path("log").read_text())
         time.sleep(2 * DUPLICATE_WINDOW_S)
-        assert not any(map(is_over, trainers))
+        assert not any(map(has_exited, trainers))
         process.send_signal(signal.SIGINT)
-        wait_for(lambda: all(map(is_over, trainers)))
+        wait_for(lambda: all(map(has_exited, trainers)))
     assert "exiting at once" in Path("log").read_text()
 
 
 def test_a_signal_to_one_process_stops_all_at_the_same_step(base):
-    command = [*several(), *training(base, ENDLESS, "distributed.strategy=fsdp")]
-    with under_way(command) as (launcher, trainers):
+    command = [*launch_ranks(), *training(base, ENDLESS, "distributed.strategy=fsdp")]
+    with running_command(command) as (launcher, trainers):
         [second] = [trainer for trainer in trainers if trainer.environ()["RANK"] == "1"]
         second.terminate()
-        launcher.wait(PATIENCE_S)
+        launcher.wait(TIMEOUT_S)
     assert Path("log").read_text().count("Stopped by SIGTERM") == 1
     assert_saved_its_last_step()

@@ -96,7 +96,7 @@ class CheckpointStore:
         ours = [path for path in old if set(path.rglob("*")) <= _own_paths(path)]
         return [*ours, *self.folder.glob(f"step-*{durable.PARTIAL_SUFFIX}")]
 
-    def newest_whole(self) -> Checkpoint | None:
+    def newest_intact(self) -> Checkpoint | None:
         """Open the newest checkpoint that is intact, and warn of each damaged one after it."""
         for step in reversed(self.steps()):
             try:

@@ -85,7 +85,7 @@ def host_chunks(tensors: Tensors) -> Iterator[Tensor]:
         yield buffer[: len(chunk)].copy_(chunk) if buffer is not None and chunk.is_cuda else chunk
 
 
-def write_part(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
+def write_shard(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     """Stream `body` to a file and return its checksum. `tensors` gives the names and shapes.
 
     The safetensors writer needs all tensors on the host at once, and hides why a write failed.

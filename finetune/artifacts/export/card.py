@@ -40,7 +40,7 @@ def render_card(provenance: Provenance) -> str:
     about = _KINDS[provenance.kind].format(name)
     if provenance.dtype:
         about += f" It was saved in {provenance.dtype} after the figures below were measured."
-    if provenance.kind == "merged model" and provenance.was_quantized:
+    if provenance.kind == "merged model" and provenance.trained_in_nf4:
         about += " The figures are those of the adapter on 4-bit weights, before the merge."
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in front_matter.items() if value})}---",

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.provenance import Base, read_provenance
 from finetune.artifacts.export.save import TrainedModel
-from finetune.models.load import digest_weights, load_architecture, load_model, load_tokenizer
+from finetune.models.load import digest_weights, load_hf_config, load_model, load_tokenizer
 from finetune.models.lora import ADAPTER_CONFIG, load_adapter
 from finetune.utils.device import DTYPES
 from finetune.utils.errors import InputError, first_line
@@ -75,7 +75,7 @@ def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedMo
         require_intact(folder, provenance)
     base = named_base(folder)
     if base is None:
-        load_architecture(str(folder))
+        load_hf_config(str(folder))
         return TrainedModel(load_model(str(folder)), load_tokenizer(str(folder)), provenance)
     if provenance:
         model = load_base(provenance.base, base_model)

@@ -86,7 +86,7 @@ class Provenance(BaseModel):
         return evaluated.items() <= losses.items()
 
     @property
-    def was_quantized(self) -> bool:
+    def trained_in_nf4(self) -> bool:
         return self.settings.get("model.quantization") == "nf4"
 
 

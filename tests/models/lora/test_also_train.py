@@ -133,4 +133,4 @@ def test_the_plan_counts_what_is_trained(base, tokenizer, keys):
     estimate = planner.estimate(planner.smallest)
     assert estimate.weights == sum(weight.nbytes for weight in runner.model.parameters())
     assert estimate.gradients == sum(weight.nbytes for weight in runner.weights.values())
-    assert planner.footprint.checkpoint_bytes == state_bytes(runner)
+    assert planner.estimator.checkpoint_bytes == state_bytes(runner)

@@ -4,15 +4,19 @@ import resource
 import shutil
 import threading
 from collections import namedtuple
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import modeling_utils
 
-from finetune.artifacts.checkpoint import saver, space, tensors
+from finetune.artifacts.checkpoint import space, tensors, writer
 from finetune.artifacts.checkpoint.store import CheckpointStore
+from finetune.artifacts.checkpoint.tensors import ModelState
+from finetune.artifacts.checkpoint.writer import HostSnapshot
 from finetune.artifacts.history import MetricsFile
 from finetune.config.schema import CheckpointConfig
 from finetune.utils.errors import RunError
@@ -34,13 +38,13 @@ def set_free_bytes(monkeypatch, free):
 def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
     cli, during, monkeypatch, device
 ):
-    moved_on, expected, write = threading.Event(), {}, tensors.write_part
+    moved_on, expected, write = threading.Event(), {}, tensors.write_shard
 
     def late(*arguments):
         assert moved_on.wait(60)
         return write(*arguments)
 
-    monkeypatch.setattr(tensors, "write_part", late)
+    monkeypatch.setattr(tensors, "write_shard", late)
     monkeypatch.setattr(tensors, "CHUNK_BYTES", 2**12)
     monkeypatch.setattr("finetune.utils.host_memory.BLOCK_BYTES", 2**14)
     during(4, lambda t: expected.update({n: w.cpu().clone() for n, w in t.runner.weights.items()}))
@@ -51,7 +55,7 @@ def test_training_goes_on_while_the_weights_of_the_saved_step_are_written(
 
 
 def test_a_host_without_memory_for_a_snapshot_saves_all_the_same(cli, stopped, monkeypatch):
-    monkeypatch.setattr(saver, "free_host_bytes", lambda: 1000)
+    monkeypatch.setattr(writer, "free_host_bytes", lambda: 1000)
     assert "training will wait for each save" in stopped(3, *KEYS)
     shutil.rmtree("run/checkpoints/step-3")
     assert_as_unbroken(cli, *KEYS)
@@ -92,7 +96,7 @@ def test_the_space_needed_is_that_of_the_peak(monkeypatch, settings, on_disk, st
 def test_a_disk_that_fills_in_a_save_keeps_the_checkpoint_before(cli, during, monkeypatch):
     with monkeypatch.context() as patch:
         during(3, lambda trainer: trainer.checkpoint_manager._writer.wait())
-        during(4, lambda _: patch.setattr(tensors, "write_part", full))
+        during(4, lambda _: patch.setattr(tensors, "write_shard", full))
         status, _, err = cli("train", *KEYS, "checkpoint.keep=1")
     assert (status, checkpoints()) == (1, ["step-2"])
     assert "the disk is full. Free some space. Run it again to resume after step 2" in err
@@ -166,3 +170,25 @@ def test_the_disk_never_holds_more_checkpoints_than_were_planned(cli, stopped, m
     keys = (*KEYS, "checkpoint.every=1", "checkpoint.keep=1")
     stopped(3, *keys)
     assert (cli("train", *keys)[0], on_disk) == (0, [1, 2, 2, 2, 2, 2])
+
+
+def test_the_copy_is_awaited_on_the_ranks_own_gpu(monkeypatch):
+    """CUDA is mocked, as the fault would need a second GPU to show."""
+    current, awaited_on = [torch.device("cuda", 0)], []
+
+    @contextmanager
+    def device(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    event = SimpleNamespace(synchronize=lambda: awaited_on.append(current[-1]))
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: object())
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
+    rank_device, optimizer = torch.device("cuda", 3), SimpleNamespace(register_step_pre_hook=bool)
+    snapshot = HostSnapshot(ModelState({}, optimizer, SimpleNamespace(device=rank_device)))
+    snapshot.allocate({"weights": {}})
+    list(snapshot.chunks_of("weights"))
+    snapshot.release()
+    assert awaited_on == [rank_device, rank_device]

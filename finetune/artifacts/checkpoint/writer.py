@@ -200,7 +200,7 @@ class CheckpointWriter:
         def write(kind: str) -> tuple[str, str]:
             body = snapshot.chunks_of(kind) if snapshot else tensors.host_chunks(shards[kind])
             file = folder / tensors.file_name(kind, group.rank)
-            digest = tensors.write_part(file, shards[kind], body)
+            digest = tensors.write_shard(file, shards[kind], body)
             durable.sync(file)
             return file.name, digest
 
