@@ -20,14 +20,9 @@ from pathlib import Path
 import psutil
 
 from finetune.cli.arguments import COMMANDS, DISTRIBUTED_COMMANDS
+from finetune.utils import signals
 from finetune.utils.errors import InputError
 from finetune.utils.gpus import count_visible_gpus
-from finetune.utils.signals import (
-    ENTRYPOINT_PID_VARIABLE,
-    ENTRYPOINT_VARIABLE,
-    POLL_S,
-    stop_signals,
-)
 
 VOLUME_VARIABLE = "FINETUNE_VOLUME"
 SCRIPT = "train.py"  # a checkout has it, but an installed package does not
@@ -54,10 +49,10 @@ def expand(command: Sequence[str]) -> list[str]:
 def supervise(command: Sequence[str], folder: Path) -> int:
     """Forward signals until the command and its trainers have ended, and return the exit status."""
     received: list[int] = []
-    for kind in stop_signals():
+    for kind in signals.stop_signals():
         signal.signal(kind, lambda number, _: received.append(number))
-    environment = os.environ | {ENTRYPOINT_VARIABLE: str(folder)}
-    environment[ENTRYPOINT_PID_VARIABLE] = str(os.getpid())
+    environment = os.environ | {signals.ENTRYPOINT_VARIABLE: str(folder)}
+    environment[signals.ENTRYPOINT_PID_VARIABLE] = str(os.getpid())
     restored = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores them, and a child would too
     child = os.posix_spawnp(command[0], list(command), environment, setsigdef=restored)
     status, forwarded = None, dict[int, int]()
@@ -68,7 +63,7 @@ def supervise(command: Sequence[str], folder: Path) -> int:
                 forwarded[pid] = forwarded.get(pid, 0) + 1
                 with suppress(ProcessLookupError):
                     os.kill(pid, number)
-        time.sleep(POLL_S)
+        time.sleep(signals.POLL_S)
         status = _reap_children().get(child, status)
     # Once one trainer fails, a signal stops the others, so the lowest status is the cause.
     reported = [int(text) for file in folder.iterdir() if (text := file.read_text())]

@@ -7,16 +7,9 @@ import torch
 
 from finetune.config import Config
 from finetune.data.batch import BatchShape
+from finetune.memory import fit
 from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
-from finetune.memory.fit import (
-    cap_at_limit,
-    describe_memory_limit,
-    format_suggestions,
-    needed_gib,
-    require_supported,
-    suggestions,
-)
 from finetune.memory.planner import Hardware, Planner
 from finetune.models.load import empty_model, load_hf_config, max_positions
 from finetune.utils.device import GIB, peak_flops, resolve_precision
@@ -32,13 +25,13 @@ def worst_case_planner(config: Config, architecture: Any, hardware: Hardware) ->
     shape = BatchShape(1, seq_len, max_seqlen, math.ceil(seq_len / max_seqlen))
     dims = ModelDims.of(empty_model(architecture), config)
     planner = Planner(config, dims, architecture.dtype, hardware, shape, config.train.batch_size)
-    require_supported(planner)
+    fit.require_supported(planner)
     return planner
 
 
 def plan_report(config: Config, processes: int) -> dict[str, Any]:
     """Plan for a GPU of `memory.limit_gib` if that is set, whatever GPU this machine has."""
-    budget = cap_at_limit(None, config)
+    budget = fit.cap_at_limit(None, config)
     precision: str = "bf16" if config.train.precision == "auto" else config.train.precision
     flops = None
     if torch.cuda.is_available():
@@ -56,7 +49,7 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         "weights": planner.dims.num_params,
         "trained_weights": estimator.trained_params,
         "memory_gib": (hardware.memory_bytes or 0) / GIB,
-        "memory_reason": describe_memory_limit(planner) if budget else assumption,
+        "memory_reason": fit.describe_memory_limit(planner) if budget else assumption,
         "processes": processes,
         "strategy": planner.strategy[0],
         "precision": precision,
@@ -67,10 +60,10 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         **plan._asdict(),
         "checked_length": planner.parity_seq_len if config.parity.every else 0,
         "estimate_gib": {name: size / GIB for name, size in sizes.items()},
-        "needed_gib": needed_gib(planner),
+        "needed_gib": fit.needed_gib(planner),
         "offloaded_gib": estimator.offloaded_bytes(plan) / GIB,
         "checkpoint_gib": estimator.checkpoint_bytes / GIB,
-        "suggestions": [] if planner.fits else [s._asdict() for s in suggestions(planner)],
+        "suggestions": [] if planner.fits else [s._asdict() for s in fit.suggestions(planner)],
     }
 
 
@@ -94,5 +87,5 @@ def render(report: dict[str, Any]) -> str:
     if report["fits"]:
         lines.append("It fits, and needs at least {needed_gib:.2f} GiB.".format(**report))
     else:
-        lines.append(f"It does NOT fit. {format_suggestions(report['suggestions'])}")
+        lines.append(f"It does NOT fit. {fit.format_suggestions(report['suggestions'])}")
     return "\n".join(lines)

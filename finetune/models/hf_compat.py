@@ -36,6 +36,11 @@ def is_stateful(model: nn.Module) -> bool:
     return getattr(model, "_is_stateful", False)
 
 
+def hub_commit(model: PreTrainedModel) -> str | None:
+    """Return the Hub commit that the model came from. Later versions do not record it."""
+    return getattr(model.config, "_commit_hash", None)
+
+
 def default_attention(model: PreTrainedModel) -> str:
     """Return "sdpa" if transformers' SDPA path computes this model correctly, or else "eager"."""
     # That path silently ignores a soft cap on the attention scores.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
-from transformers.pytorch_utils import Conv1D
 
+from finetune.models.hf_compat import Conv1D
 from finetune.models.lora import ADAPTER, features
 from finetune.ops.kernels.dither import compiled_dithered, dithered
 from finetune.ops.kernels.frozen import Frozen, LoraArgs, frozen_linear

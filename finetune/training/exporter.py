@@ -5,13 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from finetune.artifacts.checkpoint.space import DiskReservation, extra_bytes
+from finetune.artifacts.export import save
 from finetune.artifacts.export.provenance import read_provenance
-from finetune.artifacts.export.save import (
-    TrainedModel,
-    dry_run_save,
-    save_trained_model,
-    write_provenance_and_card,
-)
 from finetune.artifacts.history import History
 from finetune.artifacts.run_folder import RunFolder
 from finetune.models.lora import saved_weights
@@ -29,7 +24,7 @@ class Exporter:
     """
 
     def __init__(
-        self, runner: StepRunner, trained: TrainedModel, folder: RunFolder, history: History
+        self, runner: StepRunner, trained: save.TrainedModel, folder: RunFolder, history: History
     ) -> None:
         assert trained.provenance
         self.is_saved = False
@@ -44,7 +39,7 @@ class Exporter:
         """Try the save before step 1: an adapter in full, and a whole model without its tensors."""
         weights = saved_weights(self._trained.model) if self._provenance.kind == "adapter" else {}
         state_dict = self._strategy.gather_state_dict(weights)
-        self._group.on_main(lambda: dry_run_save(self._trained, state_dict, self._companions))
+        self._group.on_main(lambda: save.dry_run_save(self._trained, state_dict, self._companions))
 
     def reserve_disk(self) -> None:
         """Hold the model's disk space, for a run that has no checkpoint to fall back on."""
@@ -86,7 +81,7 @@ class Exporter:
         def write() -> None:
             try:
                 self._folder.set_model_aside()  # A user may have exported one there meanwhile.
-                save_trained_model(trained, path, state_dict, self._companions, rescue)
+                save.save_trained_model(trained, path, state_dict, self._companions, rescue)
             except RunError:
                 raise
             except Exception as error:  # Only a RunError reaches the other ranks.
@@ -98,6 +93,6 @@ class Exporter:
     def _update_card(self) -> None:
         try:
             if saved := read_provenance(self._folder.model):
-                write_provenance_and_card(saved.at(self._history), self._folder.model)
+                save.write_provenance_and_card(saved.at(self._history), self._folder.model)
         except RunError as error:
             log.warning("the model's card lacks the last evaluation: %s", error)

@@ -14,15 +14,9 @@ from finetune.data.pins import Pins
 from finetune.distributed import Group, join_group
 from finetune.memory.fit import plan_run, require_host_memory
 from finetune.memory.planner import Planner
+from finetune.models import load
 from finetune.models.hf_model import is_known_to_leak
-from finetune.models.load import (
-    empty_model,
-    load_hf_config,
-    load_model,
-    load_tokenizer,
-    max_positions,
-    require_finite_weights,
-)
+from finetune.models.load import empty_model, load_hf_config, load_tokenizer, max_positions
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
 from finetune.models.lora.token_rows import TrainedToken, require_trainable_rows, tokens_to_train
 from finetune.models.specs import SPECS
@@ -107,8 +101,8 @@ class Inputs(NamedTuple):
 
     def _load(self) -> PreTrainedModel:
         name = self.config.model.name
-        model = load_model(name, loading_dtype(self.config, self.architecture.dtype))
-        require_finite_weights(model, name)
+        model = load.load_model(name, loading_dtype(self.config, self.architecture.dtype))
+        load.require_finite_weights(model, name)
         return model
 
 

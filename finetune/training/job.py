@@ -24,18 +24,13 @@ from finetune.distributed import join_group
 from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator
 from finetune.models.lora import trained_tokens
+from finetune.training import resume
 from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.exporter import Exporter
 from finetune.training.identity import identify, initial_provenance
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
-from finetune.training.resume import (
-    Start,
-    check_token_rows,
-    find_start,
-    prefer_previous_backend,
-    stored_pins,
-)
+from finetune.training.resume import Start, find_start
 from finetune.training.setup import TrainingSetup, prepare
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line
@@ -54,7 +49,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         wandb_mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
 
         # Data
-        inputs = load_inputs(config, group.on_main(lambda: stored_pins(config)))
+        inputs = load_inputs(config, group.on_main(lambda: resume.stored_pins(config)))
         steps = Sampler(inputs.corpus.train, config.train).steps
         if config.checkpoint.keep_best and not inputs.corpus.eval:
             raise InputError(
@@ -75,7 +70,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         if start.summary:
             return start.summary
         model = inputs.load_model(base)
-        start = group.on_main(lambda: check_token_rows(folder, start, trained_tokens(model)))
+        start = group.on_main(lambda: resume.check_token_rows(folder, start, trained_tokens(model)))
 
         # Plan: first the disk space, and then the device's memory and the kernels.
         estimator = (planner or inputs.plan()).estimator
@@ -115,7 +110,7 @@ def _prepare_and_restore(
 ) -> TrainingSetup:
     group = inputs.group
     device = group.on_main(lambda: device_name(group.device))
-    config = prefer_previous_backend(inputs.config, checkpoint, device)
+    config = resume.prefer_previous_backend(inputs.config, checkpoint, device)
     setup = prepare(config, inputs.corpus, model, group, inputs.prompts)
     if checkpoint:
         restore(checkpoint, setup.runner.state)

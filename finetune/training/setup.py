@@ -19,7 +19,7 @@ from finetune.memory.planner import Planner
 from finetune.models import CausalLM, wrap_model
 from finetune.models.blocks import set_checkpointing
 from finetune.models.causal_lm import KernelConfig
-from finetune.models.lora import adapter_choices, add_adapters, trained_tokens
+from finetune.models.lora import add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.precision import block_dtypes, centre, choose_block_precision
 from finetune.models.storage import cast_weights, quantize, streamed
@@ -70,8 +70,8 @@ def prepare(
     centring, block_precision, block_precision_reason = group.on_main(
         lambda: _apply_precision_policy(model, planner, strategy, corpus)
     )
-    lora_choices = adapter_choices(hf_model) if config.lora.rank else {}
-    if config.lora.rank:
+    is_lora, vocab_size = bool(config.lora.rank), len(hf_model.get_input_embeddings().weight)
+    if is_lora:
         _log_extra_trainables(hf_model, config.lora)
     needs_reference = config.parity.every or prompts
     reference = place_model(model, planner, strategy, objective if needs_reference else None)
@@ -114,7 +114,8 @@ def prepare(
                 centring=centring,
                 block_precision=block_precision,
                 block_precision_reason=block_precision_reason,
-                **lora_choices,
+                token_rows=trained_tokens(hf_model) if is_lora else None,
+                embedding_rows=vocab_size if is_lora else None,
                 attention=attention.name,
                 attention_reason=attention.reason,
                 attention_trials=attention.trials,

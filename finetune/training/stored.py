@@ -78,7 +78,7 @@ def open_stored(stored: Stored, base_model: str | None = None) -> TrainedModel:
         tokenizer = load_tokenizer(str(stored.path / COMPANIONS))
     trained = read_weights(stored.path, stored.num_shards)
     if config.lora.rank:
-        rebuild_adapters(model, config.lora, state.choices.to_json())
+        rebuild_adapters(model, config.lora, state.choices)
     weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
     if unmatched := sorted(weights.keys() ^ trained.keys()):
         raise InputError(

@@ -14,9 +14,7 @@ from finetune.utils.errors import InputError, RunError
 # A path has this suffix while it is being written or removed. No user's file has it, so such a
 # path that a killed process has left behind is safe to delete.
 PARTIAL_SUFFIX = ".finetune.partial"
-OLD_PARTIAL_SUFFIX = (
-    ".partial"  # the suffix in checkpoint format 1, which a user's file may have too
-)
+OLD_PARTIAL_SUFFIX = ".partial"  # Checkpoint format 1 used this, as a user's file may.
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -43,7 +41,7 @@ def sync(path: Path) -> None:
 
 
 def commit(path: Path) -> None:
-    """Sync the file or folder at `aside(path)`, and rename it to `path` atomically."""
+    """Sync the file or folder at `partial_path(path)`, and rename it to `path` atomically."""
     for written in (*partial_path(path).rglob("*"), partial_path(path)):
         sync(written)
     partial_path(path).replace(path)

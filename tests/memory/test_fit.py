@@ -31,7 +31,9 @@ GIB = 2**30
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(inputs, "load_model", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(
+        "finetune.models.load.load_model", lambda *_: pytest.fail("the weights were loaded")
+    )
 
 
 def test_plan_needs_only_the_models_config(cli, tiny):

@@ -58,7 +58,7 @@ def test_a_generation_config_that_transformers_will_not_save_is_kept(
 @pytest.mark.parametrize(
     "part",
     [
-        "finetune.artifacts.export.save.make_portable",
+        "finetune.artifacts.export.companions.make_portable",
         "transformers.PreTrainedTokenizerFast.save_pretrained",
     ],
 )
@@ -85,7 +85,7 @@ def test_a_run_finishes_without_its_card_or_its_report(cli, in_last_step, part, 
 
 def test_the_weights_outlive_a_failure_of_the_files_beside_them(cli, in_last_step):
     assert cli("train", "output=whole")[0] == 0
-    in_last_step("finetune.artifacts.export.save.make_portable", broken)
+    in_last_step("finetune.artifacts.export.companions.make_portable", broken)
     status, _, err = cli("train")
     assert (status, "Its weights are in" in err, Path("run/model").exists()) == (1, True, False)
     assert Path("run/model-incomplete/model.safetensors").read_bytes() == weights("whole")

@@ -19,6 +19,7 @@ from transformers import CONFIG_MAPPING, PreTrainedModel, PreTrainedTokenizerBas
 from transformers.utils import logging as hf_logging
 
 from finetune.data.tokenizer import leading_special_ids
+from finetune.models.hf_compat import hub_commit
 from finetune.utils.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,7 @@ def collect_companions(
 
     `source` is a folder or a Hub name. `is_chat` says that the tokenizer's template was trained.
     """
-    revision = getattr(model.config, "_commit_hash", None)
-    files = base_model_files(source, is_chat, revision) if source else {}
+    files = base_model_files(source, is_chat, hub_commit(model)) if source else {}
     try:
         with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
             tokenizer.save_pretrained(scratch)

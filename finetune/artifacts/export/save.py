@@ -15,15 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from finetune.artifacts.export import card
-from finetune.artifacts.export.companions import (
-    BASE_CONFIG,
-    Files,
-    base_model_files,
-    collect_companions,
-    make_portable,
-    no_progress_bars,
-)
+from finetune.artifacts.export import card, companions
+from finetune.artifacts.export.companions import BASE_CONFIG, Files, collect_companions
 from finetune.artifacts.export.integrity import list_files
 from finetune.artifacts.export.provenance import FILE, FORMAT_VERSION, Provenance
 from finetune.models.lora import save_adapter, saved_weights
@@ -106,7 +99,9 @@ def copy_trained_model(source: Path, provenance: Provenance, folder: Path) -> No
         unfinished = shutil.ignore_patterns(f"*{durable.PARTIAL_SUFFIX}")
         shutil.copytree(source, staging, ignore=unfinished, dirs_exist_ok=True)
         if provenance.version == 1:
-            files = base_model_files(provenance.base.name, provenance.prompt_format == "chat")
+            files = companions.base_model_files(
+                provenance.base.name, provenance.prompt_format == "chat"
+            )
             missing = {name: files[name] for name in files if not (staging / name).exists()}
             _write_companions(provenance, missing, staging)
         durable.commit(folder)
@@ -124,7 +119,7 @@ def _write_weights(
     original = model.generation_config, config.dtype, config.architectures
     model.generation_config = GenerationConfig()  # the real one is among the companion files
     try:
-        with _restoring_os_errors(), no_progress_bars():
+        with _restoring_os_errors(), companions.no_progress_bars():
             model.save_pretrained(folder, state_dict=dict(state))
     except OSError:
         raise
@@ -162,7 +157,9 @@ def _write_companions(provenance: Provenance, files: Files, folder: Path) -> Non
     if provenance.kind != "adapter":
         # Matrices that were trained in bf16 load as fp32, or the biases would be rounded too.
         dtype = str(DTYPES[provenance.dtype or "fp32"]).removeprefix("torch.")
-        make_portable(folder / "config.json", dtype, json.loads(files.get(BASE_CONFIG, b"{}")))
+        companions.make_portable(
+            folder / "config.json", dtype, json.loads(files.get(BASE_CONFIG, b"{}"))
+        )
 
 
 @contextmanager

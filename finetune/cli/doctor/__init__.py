@@ -5,18 +5,38 @@ A broken torch is one of the things to report, so only `probes` imports it, and 
 
 import importlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.requirements import Requirement
 
-from finetune.cli.doctor.finding import Finding, attempt
+from finetune.utils.errors import first_line
 from finetune.utils.gpus import list_gpus
 from finetune.utils.text import printable, table
 
 REQUIRED_PACKAGES = ("torch", "transformers", "accelerate", "wandb")
 OPTIONAL_PACKAGES = ("datasets", "peft", "triton", "xformers", "bitsandbytes", "torchao")
+
+
+class Finding(NamedTuple):
+    name: str
+    works: bool
+    detail: str
+    fix: str = ""
+    needed: bool = False  # a run with the default settings needs this to work
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the finding under its --json keys, where the fix is called "cure"."""
+        return dict(zip(("name", "works", "detail", "cure", "needed"), self, strict=True))
+
+
+def attempt(name: str, check: Callable[[], str], fix: str, needed: bool = False) -> Finding:
+    """Run `check`, which returns the finding's detail. Any exception makes the finding fail."""
+    try:
+        return Finding(name, True, check(), needed=needed)
+    except Exception as error:
+        return Finding(name, False, first_line(error), fix, needed)
 
 
 def doctor() -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import constants, get_token
 
 from finetune.artifacts.tracking import resolve_mode
-from finetune.cli.doctor.finding import Finding, attempt
+from finetune.cli.doctor import Finding, attempt
 from finetune.data.batch import BatchShape, Example
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Autotuner

@@ -7,15 +7,8 @@ A `Message` has `role` and `content`, a string, and may have `reasoning`, `tool_
 from typing import Any
 
 from finetune.data.findings import Finding
-from finetune.data.io.cells import (
-    as_flag,
-    as_list,
-    as_object,
-    as_text,
-    optional,
-    required,
-    restore_numbers,
-)
+from finetune.data.io import cells
+from finetune.data.io.cells import as_list, as_object, as_text, optional, required
 from finetune.data.io.layouts import normalize_name
 from finetune.utils.errors import BadRecord
 
@@ -165,7 +158,7 @@ def _loss_flags(item: dict[str, Any], strict: bool) -> list[bool]:
     flags = []
     for key, value in item.items():
         if (means_yes := _LOSS_FLAGS.get(normalize_name(key))) is not None and _has_value(value):
-            if (flag := as_flag(value)) is not None:
+            if (flag := cells.as_flag(value)) is not None:
                 flags.append(flag == means_yes)
             elif strict:
                 yes, no = ("1", "0") if means_yes else ("0", "1")
@@ -227,10 +220,12 @@ def _read_tool_call(value: Any) -> dict[str, Any]:
     given = optional(function, ("arguments", "parameters", "args"))
     arguments = as_object(given or {}, "arguments")
     identity = {"id": as_text(call["id"], "id")} if call.get("id") else {}
-    function = {"name": name, "arguments": restore_numbers(arguments)}
+    function = {"name": name, "arguments": cells.restore_numbers(arguments)}
     return identity | {"type": "function", "function": function}
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = [restore_numbers(as_object(tool, "tools")) for tool in as_list(value or [], "tools")]
+    tools = [
+        cells.restore_numbers(as_object(tool, "tools")) for tool in as_list(value or [], "tools")
+    ]
     return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None

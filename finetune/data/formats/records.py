@@ -12,18 +12,8 @@ from typing import Any, NamedTuple
 from finetune.config.schema import Columns, template_variables
 from finetune.data.findings import Finding
 from finetune.data.formats.messages import REASONING, Message, MessageReader, read_tools
-from finetune.data.io import layouts
-from finetune.data.io.cells import (
-    as_flag,
-    as_list,
-    as_object,
-    as_text,
-    optional,
-    optional_text,
-    parse_json,
-    required,
-    restore_numbers,
-)
+from finetune.data.io import cells, layouts
+from finetune.data.io.cells import as_text, optional, optional_text, required
 from finetune.data.io.layouts import Layout, Names, find_name, normalize_name
 from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE
 from finetune.utils.errors import BadRecord
@@ -63,7 +53,7 @@ Sample = Completion | Chat
 
 
 def columns_of(content: Cells | str) -> Cells:
-    value = parse_json(content) if isinstance(content, str) else content
+    value = cells.parse_json(content) if isinstance(content, str) else content
     if _is_message_list(value):
         return {"messages": value}
     if not isinstance(value, dict):
@@ -107,15 +97,15 @@ def _exchange(question: str, answer: str) -> list[Message]:
 
 def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     history = []
-    for pair in as_list(optional(record, layouts.HISTORY) or [], "history"):
+    for pair in cells.as_list(optional(record, layouts.HISTORY) or [], "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRecord("'history' must hold pairs of a question and its answer. Mend it.")
         history += _exchange(*(as_text(text, "history") for text in pair))
     instances = [record]
     answer_columns: Names = (layout.answer,)
     if layout.answer == layouts.INSTANCES:
-        items = as_list(required(record, answer_columns), layout.answer)
-        instances = [as_object(item, layout.answer) for item in items]
+        items = cells.as_list(required(record, answer_columns), layout.answer)
+        instances = [cells.as_object(item, layout.answer) for item in items]
         answer_columns = ("output", *layouts.ANSWERS)
     instruction = _prompt(record, layout)
     shared_size = len(instruction) + sum(len(turn["content"]) for turn in history)
@@ -180,8 +170,8 @@ def _variables(record: Cells) -> dict[str, Any]:
     if not (given := optional(record, layouts.VARIABLES)) or given != given:
         return {}
     # Parquet gives every record all keys, with null for those that it lacked.
-    values = as_object(given, layouts.VARIABLES[0]).items()
-    variables = {name: restore_numbers(value) for name, value in values if value is not None}
+    values = cells.as_object(given, layouts.VARIABLES[0]).items()
+    variables = {name: cells.restore_numbers(value) for name, value in values if value is not None}
     try:
         return template_variables(json.loads(json.dumps(variables, default=str)))
     except ValueError as error:
@@ -238,13 +228,13 @@ def read_label(record: Cells, layout: Layout, columns: Columns, unused: Names) -
     A column that `data.columns.label` names always means good or bad.
     """
     if columns.label:
-        if (flag := as_flag(optional(record, (columns.label,)))) is None:
+        if (flag := cells.as_flag(optional(record, (columns.label,)))) is None:
             raise BadRecord(f"{columns.label!r}, the label, must be true or false. Mend it.")
         return "good" if flag else "bad"
     if layout.format == "text" or not (name := find_name(unused, _LABELS)):
         return ""
     if (value := record[name]) is None or value == "":
         return ""
-    if (flag := as_flag(value)) is None:
+    if (flag := cells.as_flag(value)) is None:
         return "other"
     return "good" if flag else "bad" if str(value).strip().lower() == "false" else "zero"

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
+from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import LoraConfig
+from finetune.models.hf_compat import Conv1D
 from finetune.models.lora import peft_format, token_rows
 from finetune.models.lora.also_train import also_trained, keep_in_fp32, matches, weights_of
 from finetune.models.lora.peft_format import ADAPTER, ADAPTER_WEIGHTS, is_tied
@@ -138,24 +139,16 @@ def _add_token_rows(model: PreTrainedModel, layers: dict[str, Any], ids: list[in
     model.peft_config[ADAPTER].trainable_token_indices = indices
 
 
-def adapter_choices(model: PreTrainedModel) -> dict[str, Any]:
-    """Return the entries of a LoRA run's choices that `rebuild_adapters` reads."""
-    rows = len(model.get_input_embeddings().weight)
-    return {"token_rows": trained_tokens(model), "embedding_rows": rows}
-
-
-def rebuild_adapters(
-    model: PreTrainedModel, config: LoraConfig, choices: Mapping[str, Any]
-) -> None:
-    """Recreate the trainable weights of a run with these `choices`, ready to load a checkpoint.
+def rebuild_adapters(model: PreTrainedModel, config: LoraConfig, plan: ExecutionPlan) -> None:
+    """Recreate the trainable weights of a run with this `plan`, ready to load a checkpoint.
 
     The model may or may not have the run's new tokens already.
     """
-    tokens: list[TrainedToken] = choices.get("token_rows", [])
+    tokens: list[TrainedToken] = plan.token_rows or []
     # This sets their entries in the lm_head's bias, which is frozen and so is in no checkpoint.
     add_tokens(model, [t["id"] for t in tokens if t["reason"] == "new"], seed=0, multiple=1)
-    if rows := choices.get("embedding_rows"):
-        resize_vocabulary(model, rows)
+    if plan.embedding_rows:
+        resize_vocabulary(model, plan.embedding_rows)
     set_trained_tokens(model, tokens)
     add_adapters(model, config, seed=0)
 

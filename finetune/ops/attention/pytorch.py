@@ -9,15 +9,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from finetune.ops.attention.base import (
-    HALF,
-    AttentionBackend,
-    AttentionSpec,
-    BackendSupport,
-    attention_mask,
-    cu_seqlens,
-    first_visible,
-)
+from finetune.ops.attention import base
+from finetune.ops.attention.base import HALF, AttentionBackend, AttentionSpec, BackendSupport
 
 
 class EagerAttention(AttentionBackend):
@@ -26,7 +19,7 @@ class EagerAttention(AttentionBackend):
     support = BackendSupport()
 
     def layout(self, positions: Tensor) -> Tensor:
-        return ~attention_mask(positions, self.spec.window)
+        return ~base.attention_mask(positions, self.spec.window)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Tensor, dropout: float) -> Tensor:
         k, v = self.spec.repeat_kv(k), self.spec.repeat_kv(v)
@@ -41,7 +34,7 @@ class SdpaAttention(AttentionBackend):
     support = BackendSupport()
 
     def layout(self, positions: Tensor) -> Tensor | None:
-        return attention_mask(positions, self.spec.window) if self.spec.needs_mask else None
+        return base.attention_mask(positions, self.spec.window) if self.spec.needs_mask else None
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Tensor | None, dropout: float
@@ -70,7 +63,7 @@ class CudnnAttention(AttentionBackend):
         # The fill value is finite, so that a fully masked tile gives no NaN, and far enough from
         # the fp32 limit for the kernel to scale it.
         masked_score = max(-1e30, torch.finfo(self.spec.dtype).min)
-        mask = attention_mask(positions, self.spec.window)
+        mask = base.attention_mask(positions, self.spec.window)
         return torch.full_like(mask, masked_score, dtype=self.spec.dtype).masked_fill_(mask, 0)
 
     def attend(
@@ -95,7 +88,7 @@ class FlashAttention(AttentionBackend):
     support = BackendSupport((8, 0), HALF, head_dims=range(8, 257, 8), dropout=False)
 
     def layout(self, positions: Tensor) -> Tensor:
-        return cu_seqlens(positions, self.spec.shape.max_segments)
+        return base.cu_seqlens(positions, self.spec.shape.max_segments)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Tensor, dropout: float) -> Tensor:
         max_seqlen, window = self.spec.shape.max_seqlen, self.spec.window
@@ -126,7 +119,7 @@ class FlexAttention(AttentionBackend):
         self._kernel = torch.compile(flex_attention, fullgraph=True, dynamic=False)
 
     def layout(self, positions: Tensor) -> BlockMask:
-        starts = first_visible(positions, self.spec.window)
+        starts = base.first_visible(positions, self.spec.window)
 
         def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
             return (kv_idx <= q_idx) & (kv_idx >= starts[b, q_idx])

@@ -14,13 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.ops.attention.base import (
-    HALF,
-    AttentionBackend,
-    AttentionSpec,
-    BackendSupport,
-    cu_seqlens,
-)
+from finetune.ops.attention import base
+from finetune.ops.attention.base import AttentionBackend, AttentionSpec, BackendSupport, cu_seqlens
 
 INSTALL = "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12"
 
@@ -33,7 +28,7 @@ class XformersAttention(AttentionBackend):
         super().__init__(spec)
         _fmha()
         is_ampere = torch.cuda.get_device_capability(spec.device) >= (8, 0)
-        self._flash = is_ampere and spec.dtype in HALF  # otherwise use the CUTLASS kernel
+        self._flash = is_ampere and spec.dtype in base.HALF  # otherwise use the CUTLASS kernel
 
     def layout(self, positions: Tensor) -> Tensor:
         return cu_seqlens(positions, self.spec.shape.max_segments)

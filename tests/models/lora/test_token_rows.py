@@ -209,12 +209,12 @@ def test_a_run_resumes_exports_and_merges(
 
 
 @pytest.mark.parametrize("has_tokens", [False, True])
-def test_rebuilding_needs_only_the_choices(base, tokenizer, has_tokens):
+def test_rebuilding_needs_only_the_plan(base, tokenizer, has_tokens):
     trainer = make_trainer(parse_lists(base | chatml_run(tokenizer, "gptj", "new")))
-    choices = {"token_rows": trained_tokens(trainer.runner.model.model), "embedding_rows": END + 1}
+    assert trainer.plan.embedding_rows == END + 1
     model = load_stock("base").cpu()
     add_tokens(model, [START, END] * has_tokens, seed=0)
-    rebuild_adapters(model, trainer.config.lora, choices)
+    rebuild_adapters(model, trainer.config.lora, trainer.plan)
     rebuilt, expected = saved_weights(model), saved_weights(trainer.runner.model.model)
     assert {n: w.shape for n, w in rebuilt.items()} == {n: w.shape for n, w in expected.items()}
     assert torch.equal(rebuilt["lm_head.bias"], expected["lm_head.bias"].cpu())
