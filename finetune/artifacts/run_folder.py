@@ -49,7 +49,7 @@ class RunFolder(ExitStack):
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.settings = resolved_settings(config)
-        self.config = self.stored_config(self.settings)
+        self.config = stored_config(self.settings, self.path)
         self._stopping = self.path / ".stopping"
 
     def __enter__(self) -> Self:
@@ -86,12 +86,6 @@ class RunFolder(ExitStack):
                 f"output: process {seen.index(False)} does not see the main process's {self.path}. "
                 "Choose a folder on a file system that all machines share."
             ).shared()
-
-    def read_record(self) -> RunRecord | None:
-        return read_record(self.path)
-
-    def stored_config(self, settings: dict[str, Any]) -> Config:
-        return stored_config(settings, self.path)
 
     def require_no_user_files(
         self, record: RunRecord | None, checkpoint: Checkpoint | None, steps: int
@@ -182,7 +176,7 @@ class RunFolder(ExitStack):
         A user's files can have such names too. So they count only if the run never ended, and a
         model folder only if it holds nothing but model files.
         """
-        record = self.read_record()
+        record = read_record(self.path)
         if not record or record.status != "started":
             return []
         files = [

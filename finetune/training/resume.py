@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from finetune.artifacts.checkpoint.store import STATE, Checkpoint, CheckpointStore
 from finetune.artifacts.history import History, best_step
 from finetune.artifacts.run_folder import RunFolder
+from finetune.artifacts.run_record import read_record, stored_config
 from finetune.config import Config, with_values
 from finetune.config.schema import dotted_keys
 from finetune.data.pins import Pins
@@ -49,7 +50,7 @@ class Start(NamedTuple):
 
 def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int) -> Start:
     """Return where a run of `steps` steps starts, or raise if the folder holds another run."""
-    config, record = folder.config, folder.read_record()
+    config, record = folder.config, read_record(folder.path)
     finished = record and record.status == "finished" and folder.model.exists()
     if record and finished:
         changes, correction = _compare(folder, inputs, record.config, record.identity, identity)
@@ -76,7 +77,7 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
         folder.require_no_user_files(record, None, steps)
         return Start(identity)
     state, history = checkpoint.state, checkpoint.state.history
-    old_config = folder.stored_config(state.config)
+    old_config = stored_config(state.config, folder.path)
     changes, correction = _compare(folder, inputs, old_config, state.identity, identity)
     changes += [correction.explanation] if correction else []
     if history.step > steps:

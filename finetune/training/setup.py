@@ -203,10 +203,8 @@ def _apply_precision_policy(
     log.info("storage: %s", planner.estimator.describe_storage())
     input_ids = _longest_example(corpus)[0].input_ids[None, :CALIBRATION_TOKENS]
     sample = torch.tensor(input_ids, device=device).long()
-    has_final_dtype = (
-        model.model.get_input_embeddings().weight.dtype == planner.estimator.matrix_dtype
-    )
-    if has_final_dtype and not strategy.sharded:
+    loaded_dtype = model.model.get_input_embeddings().weight.dtype
+    if loaded_dtype == planner.estimator.matrix_dtype and not strategy.sharded:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
     with streamed(model, device):
         centring = centre(model, sample)
