@@ -23,6 +23,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check $(LAZY)
 READY := .venv/ready-$(DEVICE)
 OLD_READER := .venv/transformers-4
 NEWEST := .venv/transformers-newest
+NEWEST_TESTS := tests/models tests/parity tests/data/chat tests/data/tokenize/test_legacy.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 EXTRAS_cpu := dev
 EXTRAS_gpu := dev,gpu
@@ -44,7 +45,7 @@ test: $(READY) $(OLD_READER)
 	$(if $(ARGS),,$(MAKE) test-newest)
 
 test-newest: $(READY) $(NEWEST)
-	PYTHONPATH=$(abspath $(NEWEST)) $(PYTEST) tests/models tests/parity $(ARGS)
+	PYTHONPATH=$(abspath $(NEWEST)) $(PYTEST) $(NEWEST_TESTS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
