@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -48,13 +49,10 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """Return what `finetune train --json` prints: `status`, `eval_loss`, `parity` and more."""
-        try:
-            record = read_values(self._folder)
-        except OSError:
-            record = None
-        if not record:
-            raise InputError(f"{self.folder} has no whole run.json. Give a run's folder.")
-        return record["summary"] or {"status": record["status"]}
+        with suppress(OSError):
+            if record := read_values(self._folder):
+                return record["summary"] or {"status": record["status"]}
+        raise InputError(f"{self.folder} has no whole run.json. Give a run's folder.")
 
     @property
     def model(self) -> Path:
@@ -87,10 +85,8 @@ class Run:
             "max-new-tokens": _require(max_new_tokens, Integral, "max_new_tokens", "an integer"),
             "temperature": _require(temperature, Real, "temperature", "a number"),
             "seed": _require(seed, Integral, "seed", "an integer"),
-            "base-model": _base_model(base_model),
         }
-        flags = _to_flags(values)
-        return _run_command("generate", self._folder.absolute(), *flags, stdin=prompt)["answer"]
+        return self._command("generate", values, base_model, stdin=prompt)["answer"]
 
     def export(
         self,
@@ -107,9 +103,20 @@ class Run:
             "merge": _require(merge, bool, "merge", "True or False"),
             "best": _require(best, bool, "best", "True or False"),
             "dtype": _require(dtype, str | None, "dtype", '"fp32", "bf16", "fp16" or None'),
-            "base-model": _base_model(base_model),
         }
-        return Path(_run_command("export", self._folder.absolute(), *_to_flags(values))["path"])
+        return Path(self._command("export", values, base_model)["path"])
+
+    def _command(
+        self, command: str, values: dict[str, Any], base_model: StrPath | None, stdin: str = ""
+    ) -> dict[str, Any]:
+        if base_model is not None:
+            values["base-model"] = _path(base_model, "base_model")
+        flags = [
+            f"--{name}" if value is True else f"--{name}={value}"
+            for name, value in values.items()
+            if value is not None and value is not False
+        ]
+        return _run_command(command, self._folder.absolute(), *flags, stdin=stdin)
 
 
 def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = None) -> Run:
@@ -146,22 +153,10 @@ def _path(value: Any, name: str) -> Path:
     return expand_path(_require(text, str, name, "a string or a Path"), name)
 
 
-def _base_model(value: StrPath | None) -> Path | None:
-    return None if value is None else _path(value, "base_model")
-
-
 def _paths_to_text(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_paths_to_text(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _to_flags(values: Mapping[str, Any]) -> list[str]:
-    return [
-        f"--{name}" if value is True else f"--{name}={value}"
-        for name, value in values.items()
-        if value is not None and value is not False
-    ]
 
 
 def _run_command(*arguments: StrPath, stdin: str = "") -> dict[str, Any]:

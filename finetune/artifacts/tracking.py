@@ -67,12 +67,11 @@ class Tracker:
         if mode == "disabled":
             return
         settings = config.model_dump(mode="json") | {"choices": choices}
+        logs = folder / "wandb"
         attempts: list[Mode] = ["online", "offline"] if mode == "online" else ["offline"]
         for attempt in attempts:
             try:
-                if attempt == "offline" and not _supersede_offline_runs(
-                    folder / "wandb", self.run_id
-                ):
+                if attempt == "offline" and not _supersede_offline_runs(logs, self.run_id):
                     past = []
                 self._run = run = _init_run(config.wandb, attempt, folder, settings, self.run_id)
                 self._next_step = run.summary.get("step", -1) + 1 if run.resumed else 0
@@ -91,7 +90,7 @@ class Tracker:
         self.run_id = run.id
         if sweep_run_id() and run.project != config.wandb.project:
             log.warning("wandb.project: a sweep's runs go to its own project, %s", run.project)
-        upload = f"offline; upload it with: wandb sync {shlex.quote(str(folder / 'wandb'))}"
+        upload = f"offline; upload it with: wandb sync {shlex.quote(str(logs))}"
         log.info("W&B: %s", upload if run.offline else run.url)
         for metrics in past:
             self.log(metrics)
@@ -131,7 +130,8 @@ def _is_rejection(error: Exception) -> bool:
 def _supersede_offline_runs(folder: Path, run_id: str | None) -> bool:
     """Move a run's earlier offline files aside and return True, unless part of it was uploaded.
 
-    After a crash such a file may lack steps or be ahead of the checkpoint, so a new one gets all.
+    After a crash, such a file may lack steps or be ahead of the checkpoint. So a new file gets
+    every step again.
     """
     earlier = list(folder.glob(f"*run-*-{glob.escape(run_id)}")) if run_id else []
     if any(path.name.startswith("run-") or any(path.glob("*.synced")) for path in earlier):

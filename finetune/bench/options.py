@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 
@@ -87,25 +88,22 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--peers",
-        type=_list_of(_peer),
+        type=partial(_comma_list, _peer),
         metavar="LIST",
         help=f"some of {','.join(PEERS)}, or none (all that can run the model)",
     )
     parser.add_argument(
         "--attention",
-        type=_list_of(_length),
+        type=partial(_comma_list, _length),
         metavar="LIST",
         help="the row lengths at which to time each attention backend alone, or none "
         f"({ATTENTION_LENGTHS[0]} to {ATTENTION_LENGTHS[-1]}; on a CPU, the first)",
     )
 
 
-def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def split(text: str) -> list[Any]:
-        items = () if text == "none" else text.split(",")
-        return list(dict.fromkeys(parse(item.strip()) for item in items))
-
-    return split
+def _comma_list(parse: Callable[[str], Any], text: str) -> list[Any]:
+    items = () if text == "none" else text.split(",")
+    return list(dict.fromkeys(parse(item.strip()) for item in items))
 
 
 def _peer(name: str) -> str:

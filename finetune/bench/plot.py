@@ -1,6 +1,7 @@
 """Draw a benchmark's report as one SVG picture."""
 
 import io
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -12,7 +13,6 @@ from finetune.artifacts.report.charts import COLOURS, STYLE
 from finetune.bench.tables import COLUMNS, describe_attention, describe_work, title_of
 
 BARS = ("tokens_per_s", "allocated_gib", "first_step_s")
-MARKERS = "osD^vx"
 
 
 def plot(report: dict[str, Any]) -> str:
@@ -49,12 +49,11 @@ def _bars(axes: Axes, key: str, results: dict[str, Any]) -> None:
 
 
 def _lines(axes: Axes, kind: str, times: list[dict[str, Any]]) -> None:
-    backends = dict.fromkeys(entry["backend"] for entry in times if not entry["failure"])
+    measured = [entry for entry in times if not entry["failure"]]
+    backends = dict.fromkeys(entry["backend"] for entry in measured)
     lengths = sorted({entry["length"] for entry in times})
-    for backend, marker in zip(backends, MARKERS * len(backends), strict=False):
-        timed = [
-            e for e in times if (e["rows"], e["backend"], e["failure"]) == (kind, backend, None)
-        ]
+    for backend, marker in zip(backends, cycle("osD^vx")):
+        timed = [e for e in measured if e["rows"] == kind and e["backend"] == backend]
         points = ([entry[key] for entry in timed] for key in ("length", "milliseconds"))
         axes.plot(*points, marker=marker, markersize=4, label=backend)
     axes.set(title=f"{kind} rows", xlabel="tokens a row", xscale="log", yscale="log")

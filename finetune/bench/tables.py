@@ -35,18 +35,15 @@ def describe_attention(attention: dict[str, Any]) -> str:
 
 
 def render(report: dict[str, Any]) -> str:
-    results = report["results"]
+    results, failures = report["results"], []
     rows = [("", *(title for title, _ in COLUMNS.values()))]
-    rows += [
-        (title_of(name), *(_cell(result, key) for key in COLUMNS))
-        for name, result in results.items()
-        if "failure" not in result
-    ]
+    for name, result in results.items():
+        if "failure" in result:
+            failures.append(f"{title_of(name)}: not run: {result['failure']}")
+        else:
+            rows.append((title_of(name), *(_cell(result, key) for key in COLUMNS)))
     versions = ", ".join(" ".join(pair) for pair in report["versions"].items())
-    lines = [f"{describe_work(report)} ({versions})", table(rows)]
-    lines += [
-        f"{title_of(n)}: not run: {r['failure']}" for n, r in results.items() if "failure" in r
-    ]
+    lines = [f"{describe_work(report)} ({versions})", table(rows), *failures]
     lines += _our_notes(next(iter(results.values())))
     if attention := report.get("attention"):
         lines += ["", describe_attention(attention), *_attention_table(attention["times"])]

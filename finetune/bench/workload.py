@@ -29,9 +29,7 @@ class Workload(NamedTuple):
     lengths: str | None  # "full" or "mixed" for random examples, or None to load `data.train`
 
     def architecture(self, config: Config) -> PreTrainedConfig:
-        if self.shape:
-            return architecture(self.shape, config)
-        return load_hf_config(config.model.name)
+        return architecture(self.shape, config) if self.shape else load_hf_config(config.model.name)
 
     def model(self, config: Config, device: torch.device) -> PreTrainedModel:
         if self.shape:
@@ -68,8 +66,8 @@ def architecture(shape: str, config: Config) -> PreTrainedConfig:
 def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
     """Build a model with random weights in host memory, as if it had been loaded.
 
-    A GPU copies the weights, so for it the blocks' matrices are overlapping views of one random
-    buffer, which saves seconds.
+    For a GPU, the blocks' matrices are overlapping views of one random buffer, which saves
+    seconds. Moving them to the GPU makes them separate tensors.
     """
     hf_config = architecture(shape, config)
     dtype = loading_dtype(config, hf_config.dtype)

@@ -106,12 +106,12 @@ class Findings:
         return [[*finding, count, *self.first[finding]] for finding, count in self.counts.items()]
 
 
-def describe_finding(finding: Finding, count: int, first: str) -> str:
+def describe_finding(kind: str, subject: str, count: int, first: str) -> str:
     """Return the warning for a finding. `first` is the file and line of its first occurrence."""
-    unit, what, fix = _MESSAGES[finding.kind]
-    subject = "(various others)" if finding.subject == _OTHERS else quote_short(finding.subject, 60)
+    unit, what, fix = _MESSAGES[kind]
+    quoted = "(various others)" if subject == _OTHERS else quote_short(subject, 60)
     switch = "Set the template's variable for thinking in data.template_kwargs"
-    if finding.subject:
-        switch = f"Set data.template_kwargs.{finding.subject}=true, and no record's to false"
-    counted = f"{count:,} {unit}{'s' * (count != 1)} {what.format(subject=subject)}"
+    if subject:
+        switch = f"Set data.template_kwargs.{subject}=true, and no record's to false"
+    counted = f"{count:,} {unit}{'s' * (count != 1)} {what.format(subject=quoted)}"
     return f"{counted} (first at {first})" + (f". {fix.format(switch=switch)}" if fix else "")

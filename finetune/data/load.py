@@ -109,7 +109,7 @@ def load_data(
 
 
 def _detector(source: Source, config: DataConfig) -> LayoutDetector:
-    """Return a source's layout detector. Its own format or columns replace both of `config`'s."""
+    """Return a source's layout detector. If it sets format or columns, it inherits neither."""
     if source.format or source.columns:
         return LayoutDetector(source.format or "auto", source.columns or Columns())
     return LayoutDetector(config.format, config.columns)

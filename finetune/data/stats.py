@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from finetune.data.check import DataCheck
-from finetune.data.findings import Finding, describe_finding
+from finetune.data.findings import describe_finding
 from finetune.data.io.files import File
 from finetune.data.packing.fit import Fitted
 from finetune.data.tokenize.cache import TokenizedSource
@@ -48,10 +48,7 @@ def source_stats(
         if kind != irrelevant
     ]
     notes = [f"{files[file].name}: {note}" for file, note in metadata["notes"]]
-    notes += [
-        describe_finding(Finding(entry["kind"], entry["subject"]), entry["count"], entry["first"])
-        for entry in findings
-    ]
+    notes += [describe_finding(**finding) for finding in findings]
     faults = [
         f"{files[specimen['file']].name}:{specimen['line']}: {fault}"
         for specimen in metadata["specimens"]
@@ -68,7 +65,7 @@ def source_stats(
         "layouts": metadata["layouts"],
         "examples": len(fitted.places),
         "tokens": int(fitted.places["length"].sum(dtype=np.int64)),
-        **asdict(fitted.tally),
+        **asdict(fitted.counts),
         "first": {name: origins for name, origins in fitted.first.items() if origins},
         "broken": [f"{files[file].name}:{line}: {why}" for file, line, why in metadata["broken"]],
         "notes": notes,

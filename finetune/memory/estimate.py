@@ -148,9 +148,7 @@ class MemoryEstimator:
         return FP32 * tokens * self.dims.hidden_size
 
     def _activation_bytes(self, plan: MicroBatchPlan) -> float:
-        """Return the highest of three peaks: the loss, the last block's backward pass, and the
-        embedding's backward pass.
-        """
+        """Return the highest peak: in the loss, the last block's backward or the embedding's."""
         dims, tokens = self.dims, plan.micro_batch_size * self.seq_len
         block, hidden = self._block_saved_bytes(tokens), self._hidden_bytes(tokens)
         uncheckpointed = max(dims.num_layers - plan.checkpointing, 0)

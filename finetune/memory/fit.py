@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -143,16 +143,7 @@ def needed_gib(planner: Planner) -> float:
 
 
 def suggestions(planner: Planner) -> list[Suggestion]:
-    """Return the settings that would make the run fit, except supersets of earlier ones."""
-    fitting: list[Suggestion] = []
-    for settings, effect, changed in _alternatives(planner):
-        is_new = not any(earlier.settings.items() <= settings.items() for earlier in fitting)
-        if is_new and changed.fits:
-            fitting.append(Suggestion(settings, needed_gib(changed), effect))
-    return fitting
-
-
-def _alternatives(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Planner]]:
+    """Return the settings with which a run that is too large would fit, without their supersets."""
     config = planner.config
     current = {
         f"{section}.{key}": value
@@ -160,21 +151,22 @@ def _alternatives(planner: Planner) -> Iterator[tuple[dict[str, Any], str, Plann
         for key, value in vars(getattr(config, section)).items()
     }
     auto = dict.fromkeys(("train.micro_batch_size", "memory.checkpointing"), "auto")
+    fitting: list[Suggestion] = []
     for option, effect in MEMORY_OPTIONS:
         wanted = auto | option | ({"lora.rank": config.lora.rank} if config.lora.rank else {})
         settings = {key: value for key, value in wanted.items() if current[key] != value}
         changed = replace(planner, config=with_values(config, settings))
-        if _can_run(changed):
-            yield settings, effect, changed
-    seq_len = planner.shape.seq_len // 2
-    while seq_len >= MIN_PARITY_SEQ_LEN:
-        settings = {"data.max_length": seq_len}
+        is_new = not any(earlier.settings.items() <= settings.items() for earlier in fitting)
+        if is_new and _can_run(changed) and changed.fits:
+            fitting.append(Suggestion(settings, needed_gib(changed), effect))
+    seq_len = planner.shape.seq_len
+    while (seq_len := seq_len // 2) >= MIN_PARITY_SEQ_LEN:
         max_seqlen = min(seq_len, planner.shape.max_seqlen)
         shape = replace(planner.shape, seq_len=seq_len, max_seqlen=max_seqlen)
         if (shorter := replace(planner, shape=shape)).fits:
-            yield settings, "cuts longer examples", shorter
-            return
-        seq_len //= 2
+            settings = {"data.max_length": seq_len}
+            return [*fitting, Suggestion(settings, needed_gib(shorter), "cuts longer examples")]
+    return fitting
 
 
 def _can_run(planner: Planner) -> bool:
@@ -188,12 +180,8 @@ def _can_run(planner: Planner) -> bool:
 
 def format_suggestions(entries: Sequence[Mapping[str, Any]]) -> str:
     """Format suggestions, each given as a dict, as a table."""
-    lines = [
-        (
-            " ".join(f"{key}={value}" for key, value in entry["settings"].items()),
-            f"{entry['needed_gib']:.2f} GiB",
-            entry["effect"],
-        )
-        for entry in entries
-    ]
+    lines = []
+    for entry in entries:
+        settings = " ".join(f"{key}={value}" for key, value in entry["settings"].items())
+        lines.append((settings, f"{entry['needed_gib']:.2f} GiB", entry["effect"]))
     return f"These settings would fit:\n{table(lines)}" if lines else "No setting would fit."

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product, starmap
 from typing import NamedTuple
 
 import torch
@@ -151,9 +150,8 @@ class Planner:
 
     def plans(self) -> list[MicroBatchPlan]:
         """Return the plans for the warm-up to try: the fastest that fits, then smaller ones."""
-        candidates = starmap(
-            MicroBatchPlan, product(self._batch_sizes(), self._checkpoint_counts())
-        )
+        sizes, counts = self._batch_sizes(), self._checkpoint_counts()
+        candidates = [MicroBatchPlan(size, count) for size in sizes for count in counts]
         chosen, limit = [], math.inf
         for plan in sorted(candidates, key=self.step_seconds):
             estimate = self.estimate(plan)

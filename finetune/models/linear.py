@@ -48,7 +48,7 @@ class Projection:
 
     @torch.no_grad()
     def cache_weights(self, compiled: bool) -> None:
-        """Cast the weights once and cache them. They must not change until `release`."""
+        """Cast the weights once and cache them. They must not change until `clear_cache`."""
         if self.is_trained:
             self._cached = self.matrix(compiled_dithered() if compiled else dithered)
 

@@ -13,7 +13,7 @@ STEPS_TO_GROW = 500
 
 @dataclass
 class LossScale:
-    """The factor on the summed loss, so a token's gradients do not depend on the batch size.
+    """The factor on the summed loss. A mean's gradients would shrink as the batch grows.
 
     An overflow repeats the step at a smaller scale. Skipping the step, as GradScaler does, would
     make the run diverge from the same run in fp32.

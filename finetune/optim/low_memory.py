@@ -140,7 +140,7 @@ class LowMemoryAdamW(torch.optim.Optimizer):
     def _step_fused(
         self, chunks: list[list[Tensor]], steps: list[int], group: dict[str, Any]
     ) -> None:
-        """Run torch's fused AdamW on [weight, grad, *moments], so offloading changes no bit."""
+        """Run torch's fused AdamW on [weight, grad, *moments], so offloading is bit-exact."""
         weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*chunks, strict=True))
         previous_steps = [torch.full((), step - 1.0, device=self._device) for step in steps]
         adamw(

@@ -63,7 +63,7 @@ class Exporter:
             self._save(rescue=self._folder.path / "model-incomplete")
 
     def discard(self) -> None:
-        """Remove the model that `save_early` wrote, as its evaluation showed that it diverged."""
+        """Remove the model that `save_early` wrote, after its evaluation showed divergence."""
         if self.is_saved:
             self._group.on_main(lambda: durable.remove_folder(self._folder.model))
             self.is_saved = False

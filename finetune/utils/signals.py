@@ -29,7 +29,7 @@ DUPLICATE_WINDOW_S = 0.5
 
 @functools.cache
 def _first_parent(_pid: int) -> int:
-    """Return the parent as it was when first asked for. A forked child has another `_pid`."""
+    """Return the parent's pid as first seen. `_pid` gives a forked child its own cache entry."""
     return os.getppid()
 
 

@@ -158,7 +158,9 @@ def test_the_python_api_passes_on_the_project_and_a_sweeps_folder(base, command,
     for name, value in {"PROJECT": "ours", "SWEEP_ID": "sweep", "RUN_ID": "abc"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     logs = []
-    monkeypatch.setattr("finetune.api._run_command", lambda *line, **_: logs.append(command(*line)[2]))
+    monkeypatch.setattr(
+        "finetune.api._run_command", lambda *line, **_: logs.append(command(*line)[2])
+    )
     run = finetune.train(overrides=base)
     assert (Path(run.folder), run.summary["status"]) == (Path("run/abc").absolute(), "finished")
     assert json.loads(Path("run/abc/run.json").read_text())["config"]["wandb"]["project"] == "ours"

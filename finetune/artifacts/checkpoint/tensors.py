@@ -6,7 +6,7 @@ dimension 0, so a checkpoint can be read at any world size.
 
 import json
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -111,17 +111,14 @@ def write_shard(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def load_shards(
-    folder: Path, num_shards: int, model_state: ModelState, skip: Container[str]
-) -> None:
-    """Copy this rank's rows into the live weights and moments, except for the weights in `skip`."""
+def load_shards(folder: Path, num_shards: int, model_state: ModelState) -> None:
+    """Copy this rank's rows into the live weights and moments."""
     strategy = model_state.strategy
-    weights = {name: weight for name, weight in model_state.weights.items() if name not in skip}
     for kind in KINDS:
         with ExitStack() as stack:
             paths = [folder / file_name(kind, rank) for rank in range(num_shards)]
             files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-            live = list(_live_tensors(model_state._replace(weights=weights), kind))
+            live = list(_live_tensors(model_state, kind))
             if unmatched := {name for name, _, _ in live} ^ set(files[0].keys()):
                 raise _mismatch_error(folder, min(unmatched))
             for name, target, rows in live:

@@ -91,14 +91,15 @@ class HostSnapshot:
 
 
 def restore(checkpoint: Checkpoint, model_state: ModelState) -> None:
-    """Load the weights and the optimizer's state in place. The stored weights are centred."""
+    """Load the weights, which were centred before they were saved, and the optimizer's state."""
     history = checkpoint.state.history
     ensure_state(model_state.optimizer)
-    # Format 1 has no trained token rows. They start as the base model's, with moments of zero.
-    token_rows = {name for name in model_state.weights if name.endswith(".token_rows")}
-    skip = token_rows if checkpoint.version == 1 else ()
+    if checkpoint.version == 1:
+        # Format 1 has no trained token rows. They start as the base model's, with moments of zero.
+        saved = {n: w for n, w in model_state.weights.items() if not n.endswith(".token_rows")}
+        model_state = model_state._replace(weights=saved)
     with model_state.strategy.group.sharing_errors():
-        tensors.load_shards(checkpoint.path, checkpoint.num_shards, model_state, skip)
+        tensors.load_shards(checkpoint.path, checkpoint.num_shards, model_state)
     set_step_count(model_state.optimizer, history.step - history.skipped_steps)
 
 

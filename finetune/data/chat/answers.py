@@ -31,7 +31,8 @@ def contains_text(rendering: str, text: str) -> bool:
 class AnswerRenderer:
     """Takes each answer from a rendering in which it is the last message.
 
-    Many templates strip the reasoning of earlier answers. What one strips even there is put back.
+    Many templates strip the reasoning of earlier answers. What a template strips from the last
+    answer too is put back.
     """
 
     def __init__(self, renderer: Renderer, markers: Markers) -> None:

@@ -23,13 +23,13 @@ _TWO_TURNS = [USER, ASSISTANT, USER | {"content": _NEXT}, ASSISTANT | {"content"
 class Markers:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._eos: str = tokenizer.eos_token
+        self.eos: str = tokenizer.eos_token
         self._named_tokens = [tokenizer.eos_token, tokenizer.bos_token, tokenizer.pad_token]
-        self._specials = special_pattern(tokenizer)
+        self.specials = special_pattern(tokenizer)
         # Not every tokenizer flags its template's tokens as special.
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
         tags = any_of(token for token in added if re.fullmatch(TAG, token))
-        self.pattern = re.compile(f"{self._specials.pattern}|{tags.pattern}")  # matches any marker
+        self.pattern = re.compile(f"{self.specials.pattern}|{tags.pattern}")  # matches any marker
 
     @cached_property
     def stop_tokens(self) -> list[str]:
@@ -47,7 +47,7 @@ class Markers:
         """Return the stop token to append to an answer after which the template writes none."""
         if "tool_calls" in answer and self._call_ending:
             return self._call_ending
-        return self._answer_stop or ("" if is_last else self._earlier_ending) or self._eos
+        return self._answer_stop or ("" if is_last else self._earlier_ending) or self.eos
 
     @cached_property
     def turn_pattern(self) -> re.Pattern[str]:
@@ -115,15 +115,15 @@ class Markers:
         return set(self.pattern.findall("".join(parts)))
 
     def _stop_candidates(self, text: str) -> list[str]:
-        tokens = self._specials.findall(text) or self.pattern.findall(text)
+        tokens = self.specials.findall(text) or self.pattern.findall(text)
         return [token for token in tokens if token not in self._inner_tokens]
 
     @cached_property
     def _answer_stop(self) -> str:
         after = self._after_last
-        tokens = self._stop_candidates(after) or self._specials.findall(after)[-1:]
-        ends_every_answer = self._eos in tokens and self._eos in self._after_earlier
-        return self._eos if ends_every_answer else next(iter(tokens), "")
+        tokens = self._stop_candidates(after) or self.specials.findall(after)[-1:]
+        ends_every_answer = self.eos in tokens and self.eos in self._after_earlier
+        return self.eos if ends_every_answer else next(iter(tokens), "")
 
     @cached_property
     def _earlier_ending(self) -> str:
@@ -141,7 +141,7 @@ class Markers:
         if not after or (self._answer_stop and self._answer_stop in after):
             return ""
         if self._answer_stop:
-            last = self._specials.findall(after)[-1:]
+            last = self.specials.findall(after)[-1:]
             return "".join(token for token in last if token not in self._inner_tokens)
         call = probes.CALLER["tool_calls"][0]
         result = {"role": "tool", "content": _NEXT, "tool_call_id": call["id"], "name": "tool"}

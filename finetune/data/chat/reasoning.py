@@ -11,7 +11,6 @@ from finetune.data.chat.render import Options, Renderer
 from finetune.data.formats.messages import REASONING, Message
 
 _TAG_NAME = r"[\w:|-]*(?:think|thought|reason)[\w:|-]*"
-_BEGIN = re.compile("begin|start", re.IGNORECASE)
 _MAX_PREFIX_CHARACTERS = 200
 
 
@@ -122,18 +121,18 @@ def _closing_tag(opening: str, renderer: Renderer, markers: Markers) -> str | No
     """Return the tag that closes `opening`, or None if `opening` starts no thinking block."""
     if "/" in opening:
         return None
-    ending = _BEGIN.sub(lambda word: "END" if word[0].isupper() else "end", opening)
-    guesses = [ending] if ending != opening else [f"{opening[0]}/{opening[1:]}"]
+    ending = re.sub("(?i)begin|start", lambda word: "END" if word[0].isupper() else "end", opening)
+    guess = ending if ending != opening else f"{opening[0]}/{opening[1:]}"
     before, _, after = renderer.probe([USER, ASSISTANT]).partition(ANSWER)
     if not re.search(_TAG_NAME, opening, re.IGNORECASE):
         # A tag of any other name counts if the template has its closing tag, but not after answers.
-        is_known = guesses[0] in renderer.text and guesses[0] not in after
-        return guesses[0] if is_known and opening not in before.partition(QUESTION)[0] else None
+        is_known = guess in renderer.text and guess not in after
+        return guess if is_known and opening not in before.partition(QUESTION)[0] else None
     if written := re.search(rf"{re.escape(opening)}\s*({TAG})\s*\Z", before):
         return written[1]
-    guesses += (t for t in re.findall(TAG, renderer.text) if re.search(_TAG_NAME, t, re.IGNORECASE))
-    known = (tag for tag in guesses if tag in renderer.text or markers.pattern.match(tag))
-    return next((tag for tag in known if tag != opening), guesses[0])
+    named = (t for t in re.findall(TAG, renderer.text) if re.search(_TAG_NAME, t, re.IGNORECASE))
+    known = (tag for tag in (guess, *named) if tag in renderer.text or markers.pattern.match(tag))
+    return next((tag for tag in known if tag != opening), guess)
 
 
 def find_thinking_switch(renderer: Renderer, block: ThinkingBlock) -> str:

@@ -126,9 +126,8 @@ class MessageReader:
         known = (*_ROLE_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *_LOSS_FLAGS)
         for key, value in item.items():
             is_known = normalize_name(key) in known or key in _PASSTHROUGH_KEYS
-            if _has_value(value) and not (
-                is_known or (role == "assistant" and _is_reasoning(key, value))
-            ):
+            is_reasoning = role == "assistant" and _is_reasoning(key, value)
+            if _has_value(value) and not (is_known or is_reasoning):
                 self.findings.append(Finding("unknown_key", key))
         parts = _content(item)
         for part in parts if isinstance(parts, list) else ():  # a part cannot be masked alone
@@ -183,10 +182,9 @@ def _group_parts(content: Any) -> dict[str, list[Any]]:
             parts["calls"].append(part | {"arguments": part.get("input")})
         elif kind == "tool_result":
             result = {"role": "tool", "content": _tool_result_text(part.get("content") or "")}
-            call = part.get("tool_use_id")
-            parts["results"].append(
-                result | ({"tool_call_id": as_text(call, "id")} if call else {})
-            )
+            if call_id := part.get("tool_use_id"):
+                result["tool_call_id"] = as_text(call_id, "id")
+            parts["results"].append(result)
         else:
             raise BadRecord(f"a part of type {kind!r:.40} is not text. Remove it.")
     return parts
@@ -219,9 +217,9 @@ def _read_tool_call(value: Any) -> dict[str, Any]:
     name = as_text(required(function, ("name",), "key"), "name")
     given = optional(function, ("arguments", "parameters", "args"))
     arguments = as_object(given or {}, "arguments")
-    identity = {"id": as_text(call["id"], "id")} if call.get("id") else {}
+    call_id = {"id": as_text(call["id"], "id")} if call.get("id") else {}
     function = {"name": name, "arguments": cells.restore_numbers(arguments)}
-    return identity | {"type": "function", "function": function}
+    return call_id | {"type": "function", "function": function}
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:

@@ -14,13 +14,12 @@ from finetune.data.io.records import MAX_CHARACTERS, TOO_LARGE, ReadContext, Rec
 from finetune.utils.errors import BadRecord
 
 BATCH_ROWS = 256
-BUFFER_BYTES = 2**20
 _LISTS = (pa.ListType, pa.LargeListType)
 
 
 def read_parquet(reading: ReadContext) -> Iterator[Record]:
     with reading.file.open() as file:
-        table = pq.ParquetFile(_seekable(file), buffer_size=BUFFER_BYTES, pre_buffer=False)
+        table = pq.ParquetFile(_seekable(file), buffer_size=2**20, pre_buffer=False)
         yield from _records(table.iter_batches(BATCH_ROWS, use_threads=False))
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from finetune.data.io.records import NOT_TEXT, ReadContext, Record, TextChunk
+from finetune.data.io.records import NOT_TEXT, ReadContext, Record, TextPart
 from finetune.data.io.table import header_delimiter, read_table
 from finetune.utils.files import find_undecoded
 
@@ -13,7 +13,7 @@ _JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
 def read_document(reading: ReadContext) -> Iterator[Record]:
     if reading.detector.format == "text":
-        return _passages(reading)
+        return _parts(reading)
     with reading.text() as file:
         head = file.read(CHUNK_CHARACTERS)
     delimiter = header_delimiter(head.partition("\n")[0], reading)
@@ -28,17 +28,17 @@ def read_document(reading: ReadContext) -> Iterator[Record]:
             f"it starts like {kind}, but is trained as one text. If it holds records, end its "
             f"name in {suffix}"
         )
-    return _passages(reading)
+    return _parts(reading)
 
 
-def _passages(reading: ReadContext) -> Iterator[Record]:
+def _parts(reading: ReadContext) -> Iterator[Record]:
     with reading.text() as file:
         line, text = 1, file.read(CHUNK_CHARACTERS)
         while True:
             if (index := find_undecoded(text)) >= 0:
                 raise reading.error(line + text.count("\n", 0, index), NOT_TEXT)
             following = file.read(CHUNK_CHARACTERS)
-            yield Record(1, TextChunk(text, last=not following), len(text))
+            yield Record(1, TextPart(text, last=not following), len(text))
             if not following:
                 return
             line, text = line + text.count("\n"), following

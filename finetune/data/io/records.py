@@ -23,16 +23,17 @@ NOT_TEXT = (
 )
 
 
-class TextChunk(NamedTuple):
-    """A chunk of a text file. The next chunk starts exactly where this one ends."""
+class TextPart(NamedTuple):
+    """A part of a text file. The next part starts exactly where this one ends."""
 
     text: str
     last: bool
+    context: str = ""  # the end of the previous part, which `ChunkReader` adds for the tokenizer
 
 
 class Record(NamedTuple):
     line: int  # the record's first line, or its row number in Parquet and Arrow
-    content: dict[str, Any] | str | TextChunk | BadRecord  # a string is JSON, for a worker to parse
+    content: dict[str, Any] | str | TextPart | BadRecord  # a string is JSON, for a worker to parse
     size: int = 0  # approximate, in characters
 
 

@@ -151,7 +151,11 @@ def _records(reading: ReadContext, header: Header) -> Iterator[Record]:
         elif find_undecoded(text) >= 0:
             yield Record(line, BadRecord(NOT_TEXT))
         elif len(cells) < len(keys) or _count_nonblank(cells[len(keys) :]):
-            yield Record(line, _bad_width(len(cells), len(keys), header))
+            fault = BadRecord(
+                f"the row has {len(cells)} cells, but the header has {len(keys)}. Put quotes "
+                f"around a cell that holds {header.dialect['delimiter']!r} or a line break."
+            )
+            yield Record(line, fault)
         elif may_be_header and list(map(normalize_name, cells)) == normal_names:
             reading.notes.append(f"line {line} repeats the header, and was passed over")
         else:
@@ -164,11 +168,4 @@ def _bad_quotes(error: csv.Error, first: int, last: int) -> BadRecord:
     span = f", which takes in the lines up to {last}" if last > first else ""
     return BadRecord(
         f"a quoted cell is not closed properly{span}. Double each quotation mark inside a cell."
-    )
-
-
-def _bad_width(cells: int, columns: int, header: Header) -> BadRecord:
-    return BadRecord(
-        f"the row has {cells} cells, but the header has {columns}. Put quotes around a cell that "
-        f"holds {header.dialect['delimiter']!r} or a line break."
     )

@@ -28,13 +28,13 @@ class RecordCounts:
     dropped_empty: int = 0
     dropped_bad: int = 0  # records whose label calls the answer bad
     skipped_broken: int = 0
-    turns_apart: int = 0  # extra examples, for answers that could not share their conversation's
+    turns_apart: int = 0  # answers that needed an example apart from their conversation
 
 
 @dataclass
 class Fitted:
     places: NDArray[np.void]  # [examples] of dtype PLACES
-    tally: RecordCounts
+    counts: RecordCounts
     first: dict[str, list[str]] = field(default_factory=dict)  # FILE:LINE, by field of RecordCounts
 
 
@@ -60,7 +60,7 @@ def fit(
     cut = adjusted & ~split
     # How many examples each sequence gives. A single token has no target, and so gives none.
     pieces = np.where(split, -(-lengths // max_length), (lengths > 1) & (cut | ~overlong))
-    tally = RecordCounts(**source.metadata["counts"])
+    counts = RecordCounts(**source.metadata["counts"])
     cuts = []
     for index in np.flatnonzero(cut).tolist():
         signed = source.tokens[starts[index] : starts[index] + lengths[index]]
@@ -83,14 +83,14 @@ def fit(
     for index, start, length, keeps_bos, untrained, lost_answers in cuts:
         bos_place = starts[index] if keeps_bos else -1
         places[firsts[index]] = (0, starts[index] + start, length, bos_place, untrained)
-        tally.cut_answers += lost_answers
+        counts.cut_answers += lost_answers
 
-    fitted = Fitted(places, tally)
+    fitted = Fitted(places, counts)
     changes = {"split": split, "cut": cut, "dropped_overlong": overlong & (pieces == 0)}
     for name, changed in changes.items():
-        setattr(tally, name, int(changed.sum()))
+        setattr(counts, name, int(changed.sum()))
         fitted.first[name] = list(map(origin, np.flatnonzero(changed)[:MAX_ORIGINS]))
-    tally.dropped_empty += int((lengths < 2).sum())
+    counts.dropped_empty += int((lengths < 2).sum())
     return fitted
 
 

@@ -236,9 +236,8 @@ def _digest(value: Any) -> str:
 
 
 def _describe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
-    bos_ids = leading_special_ids(
-        tokenizer
-    )  # first, as it resets the backend's padding and truncation
+    # This comes first, as the call resets the backend's padding and truncation.
+    bos_ids = leading_special_ids(tokenizer)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [tokenizer.get_vocab(), tokenizer.init_kwargs]
     specials = [tokenizer.special_tokens_map, tokenizer.split_special_tokens]

@@ -1,4 +1,4 @@
-"""Read a source's files into blocks of records that workers can tokenize independently."""
+"""Read a source's files into chunks of records that workers can tokenize independently."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from finetune.data.formats.records import columns_of
 from finetune.data.io.files import File
 from finetune.data.io.layouts import Layout, LayoutDetector
 from finetune.data.io.readers import READERS
-from finetune.data.io.records import ReadContext, Record, TextChunk
+from finetune.data.io.records import ReadContext, Record, TextPart
 from finetune.data.tokenizer import PieceEncoder
 from finetune.utils.errors import BadRecord, InputError
 
@@ -21,19 +21,11 @@ MAX_NOTES = 20
 DOCUMENT = Layout("text", (), "a whole file")
 
 
-class DocumentPart(NamedTuple):
-    """A part of a text file, cut at a token boundary."""
-
-    context: str  # the end of the previous part, or "" in the first part
-    text: str
-    last: bool
-
-
 class Item(NamedTuple):
     file: int  # an index into the source's files
     line: int
     layout: Layout
-    content: dict[str, Any] | str | DocumentPart | BadRecord  # a string is unparsed JSON
+    content: dict[str, Any] | str | TextPart | BadRecord  # a string is unparsed JSON
 
 
 @dataclass
@@ -79,6 +71,7 @@ class ChunkReader:
         yield chunk
 
     def _items(self, index: int, file: File) -> Iterator[tuple[Item, int]]:
+        """Yield a file's records with their sizes. A text's parts are cut at token boundaries."""
         reading = ReadContext(file, self.detector, self.config.encoding)
         records = READERS[file.kind](reading)
         layout, seen = self._find_layout(records, reading)
@@ -88,12 +81,12 @@ class ChunkReader:
             reading.notes.append("it holds no records")
         context, rest = "", ""
         for line, content, size in chain(seen, records):
-            if not isinstance(content, TextChunk):
+            if not isinstance(content, TextPart):
                 yield Item(index, line, layout or DOCUMENT, content), size
                 continue
             text = rest + content.text
             cut = len(text) if content.last else self.encoder.last_token_boundary(text)
-            yield Item(index, line, DOCUMENT, DocumentPart(context, text[:cut], content.last)), size
+            yield Item(index, line, DOCUMENT, TextPart(text[:cut], content.last, context)), size
             context, rest = self.encoder.context(text[:cut]), text[cut:]
         self.notes += [(index, note) for note in reading.notes[: MAX_NOTES - len(self.notes)]]
 
@@ -105,7 +98,7 @@ class ChunkReader:
         attempts = 1 if self.config.on_error == "stop" else MAX_LAYOUT_ATTEMPTS
         for record in islice(records, attempts):
             seen.append(record)
-            if isinstance(record.content, TextChunk):
+            if isinstance(record.content, TextPart):
                 return DOCUMENT, seen
             try:
                 if isinstance(record.content, BadRecord):
@@ -113,11 +106,9 @@ class ChunkReader:
                 names = tuple(columns_of(record.content))
                 if len(self.detector.matching_layouts(names)) > 1:
                     raise reading.error(record.line, self.detector.explain_mismatch(names))
-                layout = self.detector.detect(names)
+                return self.detector.detect(names), seen
             except BadRecord as fault:
                 first_error = first_error or reading.error(record.line, str(fault))
-                continue
-            return layout, seen
         if first_error:
             raise first_error
         return None, seen

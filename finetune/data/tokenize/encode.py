@@ -22,7 +22,8 @@ from finetune.data.formats.messages import REASONING, MessageReader
 from finetune.data.formats.records import FORMATS, Cells, Chat, Completion, Sample, columns_of
 from finetune.data.io import layouts
 from finetune.data.io.layouts import LayoutDetector
-from finetune.data.tokenize.chunks import Chunk, DocumentPart, Item
+from finetune.data.io.records import TextPart
+from finetune.data.tokenize.chunks import Chunk, Item
 from finetune.data.tokenizer import BREAK, Piece, PieceEncoder, TextCodec, require_unicode
 from finetune.utils.errors import BadRecord, InputError
 
@@ -93,7 +94,7 @@ class ChunkEncoder:
         result = EncodedChunk(chunk.position, chunk.failure)
         drafts = []
         for item in chunk.items:
-            is_continued = isinstance(item.content, DocumentPart) and item.content.context
+            is_continued = isinstance(item.content, TextPart) and item.content.context
             result.counts["records"] += not is_continued
             try:
                 drafts += self._render_record(item, result)
@@ -129,7 +130,7 @@ class ChunkEncoder:
         content = item.content
         if isinstance(content, BadRecord):
             raise content
-        if isinstance(content, DocumentPart):
+        if isinstance(content, TextPart):
             if content.last and not content.context and not content.text.strip():
                 result.counts["dropped_empty"] += 1
                 return []
@@ -209,7 +210,7 @@ class ChunkEncoder:
         return Draft(item, Kind.CHAT, chat, list(map(self._with_context, examples)))
 
     def _has_answer(self, chat: Chat, turn: int) -> bool:
-        """Return whether a message is trained. A reasoning-only one is not if that is dropped."""
+        """Return whether a message is trained. One with only reasoning is not, if that is lost."""
         message = chat.messages[turn]
         has_text = message["content"].strip() or "tool_calls" in message
         if has_text or not (chat.trained[turn] and turn):

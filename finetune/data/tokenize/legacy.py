@@ -24,7 +24,7 @@ from finetune.data.io.cells import as_flag, as_text
 from finetune.data.tokenize.cache import TokenCache
 from finetune.data.tokenize.chunks import Chunk
 from finetune.data.tokenize.encode import ChunkEncoder, EncodedChunk
-from finetune.data.tokenizer import any_of, special_pattern
+from finetune.data.tokenizer import any_of
 from finetune.utils.errors import BadRecord
 
 
@@ -49,8 +49,6 @@ class LegacyTemplate(ChatTemplate):
     ) -> None:
         super().__init__(tokenizer, source, date)
         self.renderer.dialect = Dialect()
-        self._eos: str = tokenizer.eos_token
-        self._specials = special_pattern(tokenizer)
 
     def _after_answer(self, *later: Message) -> str:
         return _after(self.renderer.probe([USER, ASSISTANT, *later]), ANSWER)
@@ -58,14 +56,14 @@ class LegacyTemplate(ChatTemplate):
     @cached_property
     def _earlier_end(self) -> list[str]:
         rest = self._after_answer(USER, ASSISTANT | {"content": "answer"})
-        return self._specials.findall(rest.partition(QUESTION)[0])[:1]
+        return self.markers.specials.findall(rest.partition(QUESTION)[0])[:1]
 
     @cached_property
     def end_tokens(self) -> list[str]:
-        if not (ends := self._specials.findall(self._after_answer())[:1]):
+        if not (ends := self.markers.specials.findall(self._after_answer())[:1]):
             return []
         ends += self._earlier_end
-        after_call = self._specials.findall(_after(self.renderer.probe_call({}), CALL))
+        after_call = self.markers.specials.findall(_after(self.renderer.probe_call({}), CALL))
         if not set(ends) & set(after_call):
             ends += after_call[-1:]
         return list(dict.fromkeys(ends))
@@ -95,7 +93,7 @@ class LegacyTemplate(ChatTemplate):
         if spans:
             examples.append([*spans, final[done:]] if self.end_tokens and final[done:] else spans)
         for example in () if self.end_tokens else examples:
-            example[-1] += self._eos
+            example[-1] += self.markers.eos
         return examples
 
     def _refuse_dropped_parts(self, chat: Chat) -> None:

@@ -24,7 +24,6 @@ Output = TypeVar("Output")
 
 MIN_INPUTS_FOR_WORKERS = 8  # with fewer, starting processes costs more than it saves
 MAX_WORKERS = 64  # the one reading process cannot feed more
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 _work: Callable[[Any], Any]  # set in a worker
 
@@ -33,7 +32,7 @@ def usable_cores() -> int:
     """Count the cores that this process may use, within a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     try:
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
     except (OSError, ValueError):
         return cores
     return min(cores, math.ceil(quota / period))

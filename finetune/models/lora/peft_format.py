@@ -59,9 +59,8 @@ def rows_needed(model: PreTrainedModel, peft_config: Any, adapter: Path) -> int:
     if (adapter / ADAPTER_WEIGHTS).exists():
         full_matrices = {f"base_model.model.{path}.weight" for path in token_layers(model)}
         with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
-            sizes += [
-                file.get_slice(name).get_shape()[0] for name in full_matrices & set(file.keys())
-            ]
+            for name in full_matrices & set(file.keys()):
+                sizes.append(file.get_slice(name).get_shape()[0])
     return max(sizes)
 
 

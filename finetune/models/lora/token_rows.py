@@ -32,7 +32,7 @@ CHUNK_ROWS = 4096  # this many rows are upcast to fp32 at a time
 
 
 class TrainedToken(TypedDict):
-    """An entry of `token_rows` in a run's choices."""
+    """An entry of `ExecutionPlan.token_rows`."""
 
     id: int
     token: str
@@ -145,9 +145,8 @@ def _correct_lookup(layer: Any, inputs: tuple[Tensor], looked_up: Tensor) -> Ten
     slots = torch.searchsorted(ids, input_ids.contiguous()).clamp(max=len(ids) - 1)
     trained = _scaled(layer, embedding(slots, layer.token_rows))
     if layer.padding_idx is not None:  # a look-up gives the padding row no gradient
-        trained = torch.where(
-            (input_ids == layer.padding_idx)[..., None], trained.detach(), trained
-        )
+        is_padding = (input_ids == layer.padding_idx)[..., None]
+        trained = torch.where(is_padding, trained.detach(), trained)
     return torch.where((ids[slots] == input_ids)[..., None], trained, looked_up)
 
 
