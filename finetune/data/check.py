@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from finetune.data.chat.answers import contains_text, no_whitespace
-from finetune.data.chat.render import TemplateSource
 from finetune.data.chat.template import ChatTemplate
 from finetune.data.examples import from_signed, trained_spans
 from finetune.data.formats.messages import REASONING, Message
@@ -54,10 +53,8 @@ def choose_specimens(specimens: list[Specimen]) -> list[Specimen]:
 
 
 class DataCheck:
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, source: TemplateSource
-    ) -> None:
-        self._tokenizer, self._template, self._source = tokenizer, template, source
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
         self._codec = TextCodec(tokenizer)
 
     def fault(self, specimen: Specimen, tokens: NDArray[np.int32]) -> str | None:
@@ -115,16 +112,13 @@ class DataCheck:
     def _answers_after_prompt(self, chat: Chat, turn: int, answers: list[Answer]) -> list[Answer]:
         """Return the trained answers that follow this turn's inference-time prompt."""
         renderer, history = self._template.renderer, chat.messages[:turn]
-        source = self._source
-        if isinstance(source, dict):
-            source = source["tool_use" if chat.tools and "tool_use" in source else "default"]
         prompt = self._tokenizer.apply_chat_template(
             list(map(renderer.dialect.convert, history)),
             chat.tools,
-            chat_template=source,
+            chat_template=renderer.source(chat.tools),
             add_generation_prompt=True,
             tokenize=False,
-            **{**renderer.clock, **chat.variables},
+            **chat.variables,
         )
         expected, escaped = self._codec.encode(prompt), list[str]()
         self._template.markers.escape([history, chat.tools], escaped)

@@ -59,7 +59,7 @@ def load_data(
     new_tokens = add_special_tokens(tokenizer, config.special_tokens, template.tokens)
     date = pins.template_date or datetime.date.today()
     cache = (LegacyTokenCache if legacy else TokenCache)(tokenizer, template.source, config, date)
-    check = DataCheck(tokenizer, cache.template, template.source)
+    check = DataCheck(tokenizer, cache.template)
 
     tokenized: list[TokenizedSource] = []
     examples, all_stats = {}, []

@@ -39,10 +39,6 @@ def is_checkpointed(block: nn.Module) -> bool:
     return isinstance(block._compiled_call_impl, _CheckpointedCall)
 
 
-def checkpointed_blocks(model: nn.Module) -> int:
-    return sum(map(is_checkpointed, blocks_of(model)))
-
-
 class _CheckpointedCall:
     """Replaces a block's call, through the attribute that `nn.Module.compile` uses for the same.
 

@@ -12,7 +12,7 @@ from finetune.data.batch import Row
 from finetune.data.examples import Rows
 from finetune.data.packing.corpus import Corpus
 from finetune.models import CausalLM
-from finetune.models.blocks import checkpointed_blocks, set_checkpointing
+from finetune.models.blocks import blocks_of, is_checkpointed, set_checkpointing
 from finetune.models.causal_lm import KernelConfig
 from finetune.ops.attention import BACKENDS
 from finetune.parity.metrics import ParityResult
@@ -44,7 +44,7 @@ def find_culprits(
     No part is named if swapping them all does not help. `measure` compares `model` with the
     reference. The model is left with the kernels of the last trial.
     """
-    kernels, checkpointed = model.kernels, checkpointed_blocks(model)
+    kernels, checkpointed = model.kernels, sum(map(is_checkpointed, blocks_of(model)))
     trials = []
 
     def passes(parts: list[str]) -> bool:

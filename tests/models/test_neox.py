@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from finetune.models.blocks import checkpointed_blocks
+from finetune.models.blocks import is_checkpointed
 from tests.support import (
     PYTHIA,
     VOCABULARY,
@@ -46,7 +46,8 @@ def test_packed_rows_give_the_loss_and_gradient_of_examples_run_alone(
 )
 def test_settings_do_not_change_the_gradient(base, keys):
     trainer = assert_matches_stock(base | keys)
-    assert bool(checkpointed_blocks(trainer.runner.model)) == ("memory.checkpointing" in keys)
+    checkpointed = any(map(is_checkpointed, trainer.runner.model.blocks))
+    assert checkpointed == ("memory.checkpointing" in keys)
 
 
 def test_packed_rows_of_real_pythia_match_the_stock_model(base):

@@ -67,6 +67,13 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
+def _date_macro(today: date, template: str) -> str:
+    """Define `strftime_now` in Jinja, since later transformers take no function as a variable."""
+    codes = dict.fromkeys(re.findall(r"%[-_0^]?[A-Za-z]", f"%Y %m %d %b %B {template}"))
+    filters = "".join(f" | replace('{code}', {json.dumps(today.strftime(code))})" for code in codes)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"
+
+
 class Renderer:
     """Renders as `apply_chat_template` does, without its overhead on each call.
 
@@ -78,8 +85,13 @@ class Renderer:
     ) -> None:
         self._sources = source if isinstance(source, dict) else {"default": source}
         self.text = "\n".join(self._sources.values())
-        self.clock = {"strftime_now": today.strftime} if today else {}
-        self._variables = tokenizer.special_tokens_map | self.clock
+        self._special_tokens = tokenizer.special_tokens_map
+        self._macro = _date_macro(today, self.text) if today and self.reads("strftime_now") else ""
+        self.verbatim = False  # stops later transformers from copying reasoning to other keys
+
+    def source(self, tools: object) -> str:
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        return self._macro + self._sources[name]
 
     def render(
         self,
@@ -88,15 +100,18 @@ class Renderer:
         generation_prompt: bool = False,
         dialect: Dialect | None = None,
     ) -> str:
-        name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
         converted = list(map((dialect or self.dialect).convert, messages))
+        source = self.source(options.tools)
+        variables = {**self._special_tokens, **options.variables}
+        if self.verbatim:
+            source, variables["verbatim"] = f"{{% set messages = verbatim %}}\n{source}", converted
         try:
             return render_jinja_template(
                 [converted],
                 tools=options.tools,
-                chat_template=self._sources[name],
+                chat_template=source,
                 add_generation_prompt=generation_prompt,
-                **{**self._variables, **options.variables},
+                **variables,
             )[0][0]
         except Exception as error:  # a template can raise anything
             raise BadRecord(

@@ -48,7 +48,7 @@ class LegacyTemplate(ChatTemplate):
         self, tokenizer: PreTrainedTokenizerBase, source: TemplateSource, date: datetime.date
     ) -> None:
         super().__init__(tokenizer, source, date)
-        self.renderer.dialect = Dialect()
+        self.renderer.dialect, self.renderer.verbatim = Dialect(), True
 
     def _after_answer(self, *later: Message) -> str:
         return _after(self.renderer.probe([USER, ASSISTANT, *later]), ANSWER)

@@ -6,6 +6,8 @@ import datetime
 import pytest
 
 from finetune.config.schema import DataConfig
+from finetune.data.chat.probes import USER
+from finetune.data.chat.render import Dialect, Renderer
 from finetune.data.load import load_data
 from finetune.data.pins import Pins
 from finetune.utils.errors import InputError
@@ -99,6 +101,14 @@ def test_variables_that_can_have_no_effect_are_reported(tokenizer, caplog):
         encode(tokenizer, chat("q", "a", chat_template_kwargs={"messages": []}))
     with pytest.raises(InputError, match="the tokenizer sets eos_token"):
         encode(tokenizer, chat("q", "a"), template_kwargs={"eos_token": "x"})
+
+
+@pytest.mark.parametrize("start", ["", "\n", "  {% if true %}x{% endif %}"])
+@pytest.mark.parametrize("layout", ["%d %b %Y", "%A, %B %-d, %Y at %H:%M", "%y%j"])
+def test_a_pinned_date_renders_as_the_clock_would(tokenizer, start, layout):
+    template, day = start + "{{ strftime_now('" + layout + "') }}", datetime.date(2001, 2, 3)
+    expected = Renderer(tokenizer, start + day.strftime(layout)).render([USER], dialect=Dialect())
+    assert Renderer(tokenizer, template, day).render([USER], dialect=Dialect()) == expected
 
 
 def test_the_date_is_pinned_only_if_the_template_asks_for_it(tokenizer):
