@@ -20,6 +20,7 @@ _ACTIVATIONS: dict[type, Activation] = {
     GELUTanh: "gelu_tanh",
     NewGELUActivation: "gelu_tanh",
 }
+_STATEFUL_LAYER_TYPES = {"linear_attention", "hybrid", "compressed_sparse_attention"}
 
 
 def activation_name(module: nn.Module) -> Activation | None:
@@ -31,9 +32,13 @@ def is_hf_block(module: nn.Module) -> bool:
     return isinstance(module, GradientCheckpointingLayer)
 
 
-def is_stateful(model: nn.Module) -> bool:
-    """Return True for a model with recurrent state, such as Mamba."""
-    return getattr(model, "_is_stateful", False)
+def is_stateful(model: Any) -> bool:
+    """Return True for a model with recurrent state, such as Mamba. Later versions have no flag."""
+    if hasattr(model, "_is_stateful"):
+        return model._is_stateful
+    config = model.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    return bool(layer_types & _STATEFUL_LAYER_TYPES) or config.model_type in ("rwkv", "xlstm")
 
 
 def hub_commit(model: PreTrainedModel) -> str | None:

@@ -8,18 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from xxhash import xxh3_128_hexdigest
 
 from finetune.models.lora import ADAPTER_CONFIG
@@ -55,13 +47,13 @@ def load_hf_config(name: str) -> PreTrainedConfig:
             "`finetune export RUN --to DIR --merge` writes."
         )
     with _loading("config", name) as source:
-        architecture = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        architecture = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     # Encoders such as BERT have a causal LM class too, but it is causal only with `is_decoder`.
     is_encoder = any("ForMaskedLM" in kind for kind in architecture.architectures or ())
     if (
         is_encoder
         or architecture.is_encoder_decoder
-        or type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        or type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     ):
         raise InputError(f"model.name: {name!r} is not a causal language model. Give one that is.")
     if getattr(architecture, "quantization_config", None):
@@ -77,7 +69,7 @@ def max_positions(architecture: PreTrainedConfig) -> int | None:
 def load_tokenizer(name: str, repair: bool = True) -> PreTrainedTokenizerBase:
     """Load the tokenizer. With `repair`, one that loses text is reloaded from tokenizer.json."""
     with _loading("tokenizer", name) as source:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if repair and not _round_trips(tokenizer):
         tokenizer = _reload_from_json(source, tokenizer)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
@@ -96,7 +88,7 @@ def _round_trips(tokenizer: PreTrainedTokenizerBase) -> bool:
 def _reload_from_json(source: str, loaded: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """Bypass the model's tokenizer class, which rebuilds the pipeline despite tokenizer.json."""
     with suppress(Exception):  # The file may be missing. The data check then reports the lost text.
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(source)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
         if tokenizer.eos_token and _round_trips(tokenizer):
             log.warning(
                 "model.name: as a %s, its tokenizer loses text, so tokenizer.json is used as it is",
@@ -109,7 +101,7 @@ def _reload_from_json(source: str, loaded: PreTrainedTokenizerBase) -> PreTraine
 def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32."""
     with _loading("weights", name) as source:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source,
             dtype=dtype,
             attn_implementation="eager",
@@ -128,7 +120,7 @@ def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel
 def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
     """Build the model with eager attention, and with fp32 weights on the meta device."""
     with _loading("config", architecture.name_or_path), init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(
+        model = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(architecture), dtype=torch.float32, attn_implementation="eager"
         )
     model.tie_weights()

@@ -27,14 +27,16 @@ FIXED = (
     *("model.quantization", "train.weight_dtype", "train.optimizer_state"),
 )
 # These keys change the result, so changing them needs `checkpoint.allow_changes`.
-RECIPE = (
+HYPERPARAMETERS = (
     *(f"train.{name}" for name in ("lr", "warmup_steps", "schedule", "weight_decay", "betas")),
     *(f"train.{name}" for name in ("eps", "max_grad_norm", "precision", "block_precision")),
     *("train.fast_path", "lora.dropout"),
 )
 _LENGTH = ("train.steps", "train.epochs")
 # These keys change only speed, rounding and what is recorded. The data is compared by content.
-FREE = tuple(key for key in dotted_keys() if key not in (*FIXED, *RECIPE, *_LENGTH, "output"))
+FREE = tuple(
+    key for key in dotted_keys() if key not in (*FIXED, *HYPERPARAMETERS, *_LENGTH, "output")
+)
 
 
 class Start(NamedTuple):
@@ -109,7 +111,7 @@ def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, old_config: Config) 
 def _compare(
     folder: RunFolder, inputs: Inputs, old_config: Config, old: Identity, new: Identity
 ) -> tuple[list[str], Correction | None]:
-    """Refuse another model or other batches. Return the `RECIPE` changes and any correction."""
+    """Refuse another model or other batches. Return changed hyperparameters and any correction."""
     config, correction = folder.config, None
     if not (changes := config_changes(old_config, config, FIXED)):
         if correction := find_correction(inputs, old):
@@ -117,7 +119,7 @@ def _compare(
         changes = identity_changes(old, new, old_config, config)
     if changes:
         raise folder.refusal(f"holds another run: {'; '.join(changes)}")
-    return config_changes(old_config, config, RECIPE), correction
+    return config_changes(old_config, config, HYPERPARAMETERS), correction
 
 
 def _require_allowed(folder: RunFolder, changes: list[str], step: int) -> None:

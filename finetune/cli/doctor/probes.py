@@ -18,14 +18,7 @@ from finetune.data.batch import BatchShape, Example
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Autotuner
 from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
-from finetune.utils.device import (
-    INSTALL_TORCHAO,
-    dtype_of,
-    gpu_fault,
-    has_bf16,
-    missing_for_fp8,
-    resolve_precision,
-)
+from finetune.utils import device as devices
 from finetune.utils.files import CACHE_VARIABLE, cache_folder
 from finetune.utils.gpus import SHARED_MEMORY, Gpu, lacks_shared_memory
 
@@ -36,7 +29,7 @@ MAX_NF4_ERROR, MAX_FP8_ERROR = 0.15, 0.1  # relative; rounding alone gives about
 def probe_gpu(gpus: list[Gpu]) -> Finding:
     names = ", ".join(dict.fromkeys(f"{gpu.name}, {gpu.memory}" for gpu in gpus))
     listed = f"{len(gpus)} x {names}; driver {gpus[0].driver}" if gpus else "no driver answers"
-    if fault := gpu_fault():
+    if fault := devices.gpu_fault():
         return Finding("GPU", False, f"{listed}; but {fault.reason}", fault.fix, needed=True)
     if not torch.cuda.is_available():
         fix = "Install NVIDIA's driver. In Docker, pass --gpus all."
@@ -53,7 +46,7 @@ def probe_kernels() -> Iterator[Finding]:
     """Run each kernel and optional library on the device that a run would use."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
-        bf16 = has_bf16(device)
+        bf16 = devices.has_bf16(device)
         detail = "the default" if bf16 else "this GPU lacks it, so runs use fp16"
         yield Finding("bf16", bf16, detail)
         fix = "Install gcc and Python's headers, as with: apt-get install gcc python3-dev"
@@ -64,10 +57,10 @@ def probe_kernels() -> Iterator[Finding]:
         yield Finding("attention", False, "no kernel runs", "Fix the GPU.", needed=True)
     fix = "Run: pip install --force-reinstall --no-deps bitsandbytes"
     yield attempt("4-bit weights", partial(_check_nf4, device), fix)
-    if missing := missing_for_fp8(device):
+    if missing := devices.missing_for_fp8(device):
         yield Finding("fp8", False, *missing)
     else:
-        yield attempt("fp8", partial(_check_fp8, device), INSTALL_TORCHAO)
+        yield attempt("fp8", partial(_check_fp8, device), devices.INSTALL_TORCHAO)
 
 
 def probe_environment(gpus: list[Gpu]) -> Iterator[Finding]:
@@ -105,9 +98,9 @@ def _check_compiler(device: torch.device) -> str:
 
 
 def _check_attention(device: torch.device) -> Iterator[Finding]:
-    precision = resolve_precision("auto", device)
+    precision = devices.resolve_precision("auto", device)
     shape = BatchShape(1, 512, max(EXAMPLE_LENGTHS), len(EXAMPLE_LENGTHS))
-    spec = AttentionSpec(shape, 4, 64, dtype_of(precision), device)
+    spec = AttentionSpec(shape, 4, 64, devices.dtype_of(precision), device)
     row = [Example(*np.zeros((2, length), np.int32)) for length in EXAMPLE_LENGTHS]
     autotuner = Autotuner(spec, [row])
     for name, backend in BACKENDS.items():
