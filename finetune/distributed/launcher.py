@@ -13,6 +13,7 @@ from accelerate.utils import str_to_bool
 from finetune.config import Config
 from finetune.distributed.group import Group
 from finetune.utils.device import resolve_precision
+from finetune.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def check_launcher_options(config: Config, group: Group) -> None:
             prefix = "" if option.startswith(("fsdp", "parallelism")) else "ACCELERATE_"
             text = os.environ.get(_VARIABLES.get(option, prefix + option.upper()))
             if (text := text or flags.get(option)) and _parse(text) not in (*expected, "none"):
-                ignored.append(f"--{option}={text[:60]}")
+                ignored.append(f"--{option}={printable(text[:60])}")
         if ignored:
             lines.append(f"  {', '.join(ignored)}: {advice}.")
     if lines:
