@@ -124,7 +124,9 @@ def _has_dropout(module: nn.Module) -> bool:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """Turn off TF32, which some Docker images enable and which has only fp16's ten bits."""
-    before = torch.get_float32_matmul_precision()
+    if (before := torch.get_float32_matmul_precision()) == "highest":
+        yield  # Setting even the same value would make torch 2.16 recompile the blocks.
+        return
     torch.set_float32_matmul_precision("highest")
     try:
         yield
