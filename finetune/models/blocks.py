@@ -40,10 +40,10 @@ def is_checkpointed(block: nn.Module) -> bool:
 
 
 class _CheckpointedCall:
-    """Replaces a block's call, through the attribute that `nn.Module.compile` uses for the same.
+    """Runs a block under `checkpoint`. Like a compiled call, it lives in `_compiled_call_impl`.
 
     The block's hooks must run again when it is recomputed, and the checkpoint must stay outside a
-    compiled graph. transformers' own checkpointing does neither in its later versions, where it
+    compiled graph. transformers' own checkpointing does neither in version 5.27, where it
     wraps `forward` alone.
     """
 

@@ -1,6 +1,6 @@
-"""Everything that depends on transformers' private names or on its version.
+"""The private names of transformers' models, and how they differ from 5.17 to 5.27.
 
-The rest of the package uses only the documented API, so an upgrade should change this module alone.
+After an upgrade, look here first, and for chat templates in `data.chat.render`.
 """
 
 from typing import Any, Literal
@@ -33,8 +33,8 @@ def is_hf_block(module: nn.Module) -> bool:
 
 
 def is_stateful(model: Any) -> bool:
-    """Return True for a model with recurrent state, such as Mamba. Later versions have no flag."""
-    if hasattr(model, "_is_stateful"):
+    """Return True for a model with recurrent state, such as Mamba."""
+    if hasattr(model, "_is_stateful"):  # transformers 5.17 has this flag, and 5.27 does not.
         return model._is_stateful
     config = model.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
@@ -42,7 +42,7 @@ def is_stateful(model: Any) -> bool:
 
 
 def hub_commit(model: PreTrainedModel) -> str | None:
-    """Return the Hub commit that the model came from. Later versions do not record it."""
+    """Return the Hub commit that the model came from, or None. transformers 5.27 omits it."""
     return getattr(model.config, "_commit_hash", None)
 
 
@@ -56,7 +56,7 @@ def default_attention(model: PreTrainedModel) -> str:
 def gptj_rope_table(backbone: Any, recompute: bool = False) -> Tensor:
     """Return GPT-J's RoPE table, [max_positions, rotary_dim], with the sines before the cosines.
 
-    In 5.17 every attention layer has a copy. Later versions keep one, in `rotary_emb`.
+    In 5.17 every attention layer has a copy. In 5.27 there is one, in `rotary_emb`.
     """
     table = getattr(backbone, "rotary_emb", backbone.h[0].attn).embed_positions
     if not recompute:

@@ -68,7 +68,11 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _date_macro(today: date, template: str) -> str:
-    """Define `strftime_now` in Jinja, since later transformers take no function as a variable."""
+    """Return a Jinja macro that makes `strftime_now` print `today` instead of the current date.
+
+    transformers 5.27 passes no Python function to a template. The macro knows the usual strftime
+    codes, and any others that `template` contains.
+    """
     codes = dict.fromkeys(re.findall(r"%[-_0^]?[A-Za-z]", f"%Y %m %d %b %B {template}"))
     filters = "".join(f" | replace('{code}', {json.dumps(today.strftime(code))})" for code in codes)
     return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"
@@ -87,9 +91,11 @@ class Renderer:
         self.text = "\n".join(self._sources.values())
         self._special_tokens = tokenizer.special_tokens_map
         self._macro = _date_macro(today, self.text) if today and self.reads("strftime_now") else ""
-        self.verbatim = False  # stops later transformers from copying reasoning to other keys
+        # transformers 5.27 copies a message's reasoning to other keys, unless this is set.
+        self.verbatim = False
 
     def source(self, tools: object) -> str:
+        """Return the Jinja source for a conversation with or without tools."""
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         return self._macro + self._sources[name]
 
