@@ -23,13 +23,14 @@ from tests.support import checkpoints, read_page, snapshot
 
 # A step that never ends, and in which Python runs no signal handler.
 STUCK = """
-import signal, sys, time
+import os, signal, sys, time
 from finetune.cli import main
 from finetune.training.loop import Trainer
 step = Trainer.train_step
 def stuck(trainer, number):
     if number == 3:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        open(f"stuck-{os.getpid()}", "w").close()
         time.sleep(1000)
     return step(trainer, number)
 Trainer.train_step = stuck
@@ -91,7 +92,12 @@ def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_log(base):
 def test_a_second_ctrl_c_exits_at_once_and_a_duplicate_of_the_first_does_not(base, processes):
     Path("stuck.py").write_text(STUCK)
     launcher = PYTHON if processes == 1 else launch_ranks()
-    with running_command([*launcher, "stuck.py", *training(base, ENDLESS)]) as (process, trainers):
+    command = [*launcher, "stuck.py", *training(base, ENDLESS)]
+
+    def are_stuck():  # A signal that came before the stuck step would stop the run in good order.
+        return len(list(Path().glob("stuck-*"))) == processes
+
+    with running_command(command, until=are_stuck) as (process, trainers):
         for trainer in trainers:
             trainer.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGINT)
