@@ -8,6 +8,7 @@ from finetune.config import Config
 from finetune.config.schema import LoraConfig
 from finetune.models import lora, wrap_model
 from finetune.models.blocks import blocks_of
+from finetune.models.decoder import FusedCausalLM
 from finetune.models.lora.also_train import also_trained, weights_of
 from finetune.models.storage import block_linears, storable
 
@@ -52,7 +53,7 @@ class ModelDims(NamedTuple):
     kv_size: int  # num_kv_heads * head_dim
     intermediate_size: int
     gated_mlp: bool
-    parallel_residual: bool  # Attention and the MLP read the same input.
+    parallel_residual: bool  # In a fused block, attention and the MLP read the same input.
     vocab_size: int
     num_params: int
     vector_params: int  # biases and norms
@@ -75,7 +76,6 @@ class ModelDims(NamedTuple):
         inner = getattr(hf_config, "intermediate_size", None) or getattr(hf_config, "n_inner", None)
         features = [lora.features(layer) for layer in lora.targets(hf_model, config.lora).values()]
         trained_in_full = weights_of(also_trained(hf_model, config.lora).values())
-        is_gptj = hf_config.model_type == "gptj"
         return cls(
             fused=model.fused,
             num_layers=model.num_layers,
@@ -86,7 +86,7 @@ class ModelDims(NamedTuple):
             kv_size=model.num_kv_heads * model.head_dim,
             intermediate_size=inner if isinstance(inner, int) else 4 * model.hidden_size,
             gated_mlp=any("gate" in path for path in linears),
-            parallel_residual=getattr(hf_config, "use_parallel_residual", is_gptj),
+            parallel_residual=isinstance(model, FusedCausalLM) and model.spec.parallel_residual,
             vocab_size=hf_config.vocab_size,
             num_params=num_params,
             vector_params=sum(w.numel() for w in hf_model.parameters() if w.ndim <= 1),
