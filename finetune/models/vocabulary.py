@@ -6,9 +6,10 @@ import math
 import torch
 from transformers import PreTrainedModel
 
+from finetune.ops.kernels.cross_entropy import VOCAB_MULTIPLE
+
 log = logging.getLogger(__name__)
 
-VOCAB_MULTIPLE = 64  # other sizes make the lm_head's matmul slower
 INIT_STD = 0.01  # the noise on a new embedding row, in standard deviations of the old rows
 
 

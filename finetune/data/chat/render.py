@@ -91,7 +91,7 @@ class Renderer:
         self.text = "\n".join(self._sources.values())
         self._special_tokens = tokenizer.special_tokens_map
         self._macro = _date_macro(today, self.text) if today and self.reads("strftime_now") else ""
-        # transformers 5.27 copies a message's reasoning to other keys, unless this is set.
+        # Format-1 tokens set this, so that transformers 5.27 copies no reasoning to other keys.
         self.verbatim = False
 
     def source(self, tools: object) -> str:

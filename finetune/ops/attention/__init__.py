@@ -1,4 +1,4 @@
-"""Causal attention over packed sequences. A backend is one class and one line in BACKENDS."""
+"""Causal attention over packed sequences. Each backend is listed here and in the config schema."""
 
 from finetune.ops.attention import pytorch, xformers
 from finetune.ops.attention.base import AttentionBackend, AttentionSpec
