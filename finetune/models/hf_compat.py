@@ -32,6 +32,29 @@ def is_hf_block(module: nn.Module) -> bool:
     return isinstance(module, GradientCheckpointingLayer)
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Return True for the module that holds all of an MoE layer's experts, as stacked matrices.
+
+    It is called with hidden states [tokens, hidden_size], and with the chosen experts and their
+    routing weights, both [tokens, top_k].
+    """
+    return all(hasattr(module, name) for name in ("is_transposed", "has_gate", "_apply_gate"))
+
+
+def expert_matrices(experts: Any) -> tuple[str, str]:
+    """Return the names of the up and the down projection in a module for which `is_experts` holds.
+
+    Each is [num_experts, out_features, in_features], or with the last two swapped if the module
+    `is_transposed`. If it `has_bias`, each has a NAME_bias, [num_experts, out_features].
+    """
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def expert_activation(experts: Any, up: Tensor) -> Tensor:
+    """Map the up projection's output, [rows, out_features], to the down projection's input."""
+    return experts._apply_gate(up) if experts.has_gate else experts.act_fn(up)
+
+
 def is_stateful(model: Any) -> bool:
     """Return True for a model with recurrent state, such as Mamba."""
     if hasattr(model, "_is_stateful"):  # transformers 5.17 has this flag, and 5.27 does not.
