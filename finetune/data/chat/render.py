@@ -91,7 +91,8 @@ class Renderer:
         self.text = "\n".join(self._sources.values())
         self._special_tokens = tokenizer.special_tokens_map
         self._macro = _date_macro(today, self.text) if today and self.reads("strftime_now") else ""
-        # Format-1 tokens set this, so that transformers 5.27 copies no reasoning to other keys.
+        # This is set to rebuild the tokens of a run with checkpoint format 1. It keeps
+        # transformers 5.27 from copying a message's reasoning to other keys.
         self.verbatim = False
 
     def source(self, tools: object) -> str:
