@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,16 @@ def cli(base, command):
         return command(name, "--config", "base.yaml", *arguments)
 
     return run
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Have `in_new_process` fork its workers, which then need not import anything."""
+    from tests.forks import ForkContext
+
+    if not torch.cuda.is_available():
+        pool = "finetune.utils.process.ProcessPoolExecutor"
+        monkeypatch.setattr(pool, lambda count, _: ProcessPoolExecutor(count, ForkContext()))
 
 
 @pytest.fixture

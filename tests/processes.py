@@ -5,12 +5,14 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from tests.forks import fork_python
 from tests.support import ROOT, checkpoints, read_metrics
 
 TIMEOUT_S = 240
@@ -94,29 +96,49 @@ def running_command(command, environment=None, device=ON_CPU, until=has_stepped_
 
 
 @contextmanager
-def two_ranks(backend, *arguments):
-    """Run Python as two ranks, without a launcher, while the body runs. Both must exit with 0."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **BACKENDS[backend]}
-    with Path("log").open("w") as log:
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, *arguments],
-                env=os.environ | shared | {"RANK": str(rank), "NCCL_HOSTID": f"host{rank}"},
-                stdout=log,
-                stderr=log,
-            )
-            for rank in range(2)
-        ]
+def _ranks(backend, count, arguments, stdout, stderr):
+    """Run Python as several ranks, without a launcher. Yield a list that gets their statuses."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
+    shared |= BACKENDS[backend]
+
+    def start(rank):
+        if backend == "gloo":
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(count)}
+            return fork_python(arguments, shared | own, stdout, stderr)
+        own = {"RANK": str(rank), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        environment = os.environ | shared | own | {"NCCL_HOSTID": f"host{rank}"}
+        command = [sys.executable, *arguments]
+        return subprocess.Popen(command, env=environment, stdout=stdout, stderr=stderr)
+
+    ranks, statuses = list(map(start, range(count))), []
     try:
-        yield
-        with suppress(AssertionError):  # The log below says more than a timeout would.
-            wait_for(lambda: any(r.poll() for r in ranks) or all(r.poll() == 0 for r in ranks))
-        assert [rank.poll() for rank in ranks] == [0, 0], Path("log").read_text()
+        yield statuses
+        with suppress(AssertionError):  # The ranks' output says more than a timeout would.
+            wait_for(lambda: None not in [rank.poll() for rank in ranks])
+        statuses += [rank.poll() for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
             rank.wait()
+
+
+@contextmanager
+def two_ranks(backend, *arguments):
+    """Run Python as two ranks while the body runs. Both must exit with 0."""
+    with Path("log").open("w") as log, _ranks(backend, 2, arguments, log, log) as statuses:
+        yield
+    assert statuses == [0, 0], Path("log").read_text()
+
+
+def run_ranks(arguments, count=2):
+    """Run Python as several ranks on the CPU, and return their worst status, stdout and stderr."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        with _ranks("gloo", count, arguments, out, err) as statuses:
+            pass
+        out.seek(0)
+        err.seek(0)
+        assert None not in statuses, err.read()
+        return max(statuses, key=abs), out.read(), err.read()
 
 
 def assert_saved_its_last_step():

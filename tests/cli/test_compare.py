@@ -21,6 +21,7 @@ from tests.support import (
 NAMES = ["fast", "fp32", "stock-bf16"]
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_the_runs_share_batches_keys_and_a_group_and_are_scored_in_fp32(cli, tokenizer):
     arguments = "--stock-half", "train.precision=bf16", "wandb.mode=offline"
     status, out, _ = cli("compare", "--json", *arguments)
@@ -80,6 +81,7 @@ def test_the_verdict_needs_a_close_loss_and_no_failed_parity_check(loss, failed_
     assert outcome["verdict"].endswith("2.50x the speed of stock fp32, in 6.00 GiB less memory.")
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_qlora_is_compared_with_plain_lora_and_scored_on_the_published_weights(cli, base):
     keys = ("lora.rank=4", "model.quantization=nf4", "output=both")
     runs = json.loads(cli("compare", *keys, "--json")[1])["runs"]

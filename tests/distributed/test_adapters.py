@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load
 
 from tests.models.lora.adapters import chatml_run
-from tests.processes import launch_ranks, run, training
+from tests.processes import run_ranks, training
 from tests.support import weights
 
 
@@ -22,7 +22,7 @@ def test_two_processes_resume_what_one_began(cli, command, base, tokenizer, stra
     assert cli("train", "output=one")[0] == 0
     shutil.copytree("one/checkpoints/step-1", "run/checkpoints/step-1")
     keys = training(base, f"distributed.strategy={strategy}", "--json")
-    status, out, err = run([*launch_ranks(), *keys])
+    status, out, err = run_ranks(keys)
     assert status == 0, err
     summary = json.loads(out)
     assert "after step 1" in err

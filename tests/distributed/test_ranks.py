@@ -127,7 +127,8 @@ for strategy in (DDPStrategy(group), FSDPStrategy(group)):
 
 @pytest.mark.parametrize("backend", ["gloo", on_nccl()])
 def test_ranks_that_disagree_stop_with_a_message(backend):
-    with two_ranks(backend, "-c", DIFFERENT_MODELS):
+    Path("ranks.py").write_text(DIFFERENT_MODELS)
+    with two_ranks(backend, "ranks.py"):
         pass
     assert Path("log").read_text().count("refused") == 2 * len(STRATEGIES) * 7
 

@@ -1,4 +1,4 @@
-"""Training on several real CPU processes, under `accelerate launch`."""
+"""Training on several real CPU processes, under `accelerate launch` or started directly."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from tests.processes import (
     free_port,
     launch_ranks,
     run,
+    run_ranks,
     running_command,
     training,
 )
@@ -35,8 +36,8 @@ from tests.support import (
 )
 
 
-def succeed(command):
-    status, out, err = run(command)
+def succeed(arguments, ranks=2):
+    status, out, err = run_ranks(arguments, ranks)
     assert status == 0, err
     return out
 
@@ -59,11 +60,10 @@ def assert_same_run(folder, other, tolerance=1e-4):
 def test_two_processes_match_one_on_real_pythia(cli, base, strategy):
     """With three rows a step one rank gets fewer, and in an epoch's last step it gets none."""
     keys = [f"model.name={PYTHIA}", "train.steps=4", "train.lr=1e-4", "train.warmup_steps=2"]
-    summary = json.loads(
-        succeed(
-            [*launch_ranks(), *training(base, *keys, f"distributed.strategy={strategy}", "--json")]
-        )
-    )
+    arguments = training(base, *keys, f"distributed.strategy={strategy}", "--json")
+    status, out, err = run([*launch_ranks(), *arguments])
+    assert status == 0, err
+    summary = json.loads(out)
     assert (summary["choices"]["processes"], summary["choices"]["strategy"]) == (2, strategy)
     assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (2, 0)
     assert summary["parity"]["worst_grad_cosine"] > 0.9999
@@ -78,11 +78,11 @@ def test_a_run_moves_between_process_counts_and_strategies(cli, stopped, base, t
     base |= {"eval.prompts": "Note", "eval.max_new_tokens": 5, "eval.every": 1}
     one_step = "train.max_minutes=0.001"
     stopped(1)
-    succeed([*launch_ranks(3), *training(base, one_step, "distributed.strategy=fsdp")])
+    succeed(training(base, one_step, "distributed.strategy=fsdp"), ranks=3)
     assert len(list(Path("run/checkpoints/step-2").glob("weights-*"))) == 3
-    succeed([*launch_ranks(), *training(base, one_step)])
+    succeed(training(base, one_step))
     stopped(4)
-    succeed([*launch_ranks(), *training(base, "distributed.strategy=fsdp")])
+    succeed(training(base, "distributed.strategy=fsdp"))
     assert cli("train", "output=one")[0] == 0
     assert_same_run("run", "one")
     assert [r["step"] for r in read_metrics() if r.get("parity/grad_cosine", 0) > 0.9999] == [
@@ -98,9 +98,9 @@ def test_several_processes_resume_bit_for_bit(base, tokenizer, strategy):
     model = save_model(tiny_model(hidden_dropout=0.1), tokenizer, Path("model"))
     keys = [f"model.name={model}", f"distributed.strategy={strategy}", "train.steps=5"]
     keys += ["checkpoint.every=2", "train.precision=bf16", "train.block_precision=fp16"]
-    succeed([*launch_ranks(), *training(base, *keys, "output=unbroken", "checkpoint.keep=3")])
+    succeed(training(base, *keys, "output=unbroken", "checkpoint.keep=3"))
     shutil.copytree("unbroken/checkpoints/step-2", "run/checkpoints/step-2")
-    assert "after step 2" in succeed([*launch_ranks(), *training(base, *keys)])
+    assert "after step 2" in succeed(training(base, *keys))
     assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
 
 
@@ -117,7 +117,7 @@ def test_memory_options_resume_on_two_processes(cli, stopped, base, tokenizer, k
     keys = (*keys, "memory.checkpointing=1", "train.steps=4")
     stopped(1, *keys)
     strategy_key = f"distributed.strategy={strategy}"
-    summary = json.loads(succeed([*launch_ranks(), *training(base, *keys, strategy_key, "--json")]))
+    summary = json.loads(succeed(training(base, *keys, strategy_key, "--json")))
     assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (3, 0)
     assert cli("train", *keys, "output=one")[0] == 0
     assert_same_losses("run", "one")
@@ -195,15 +195,15 @@ sys.exit(main(["train", *sys.argv[2:]]))
 def test_parity_notices_a_fault_in_another_process(base, strategy):
     Path("faulty.py").write_text(LOST_GRADIENTS)
     keys = (f"distributed.strategy={strategy}", "parity.tokens=1", "parity.on_fail=stop")
-    _, _, err = run([*launch_ranks(), "faulty.py", *training(base, *keys)])
+    _, _, err = run_ranks(["faulty.py", *training(base, *keys)])
     assert "error: step 1: parity failed: the gradient's cosine" in err
     assert json.loads(Path("run/run.json").read_text())["status"] == "parity_failed"
 
 
 def test_the_parity_command_gives_the_same_metrics_on_a_sharded_model(cli, base):
     keys = ("train.precision=bf16", "parity.min_grad_cosine=1", "--json")
-    command = [*launch_ranks(), "-m", "finetune", "parity", *training(base, *keys)[1:]]
-    sharded = json.loads(run([*command, "distributed.strategy=fsdp"])[1])
+    command = ["-m", "finetune", "parity", *training(base, *keys)[1:]]
+    sharded = json.loads(run_ranks([*command, "distributed.strategy=fsdp"])[1])
     single = json.loads(cli("parity", *keys)[1])
     for key in ("loss", "reference_loss", "grad_cosine", "grad_norm_ratio"):
         assert sharded[key] == pytest.approx(single[key], abs=1e-4)
