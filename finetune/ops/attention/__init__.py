@@ -1,12 +1,12 @@
 """Causal attention over packed sequences. Each backend is listed here and in the config schema."""
 
-from finetune.ops.attention import pytorch, xformers
+from finetune.ops.attention import flex, pytorch, xformers
 from finetune.ops.attention.base import AttentionBackend, AttentionSpec
 
 BACKENDS: dict[str, type[AttentionBackend]] = {
     "cudnn": pytorch.CudnnAttention,
     "flash": pytorch.FlashAttention,
-    "flex": pytorch.FlexAttention,
+    "flex": flex.FlexAttention,
     "xformers": xformers.XformersAttention,
     "sdpa": pytorch.SdpaAttention,
     "eager": pytorch.EagerAttention,

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from finetune.data.batch import BatchShape
 
@@ -24,15 +25,34 @@ class AttentionSpec:
     dropout: float = 0.0
     gqa_groups: int = 1  # GQA: how many query heads share one KV head
     window: int | None = None  # sliding window: the most tokens that a query sees, with itself
+    softmax_scale: float | None = None  # multiplies q . k; None for 1 / sqrt(head_dim)
+    softcap: float | None = None  # a scaled score becomes softcap * tanh(score / softcap)
+    sinks: bool = False  # each head has a logit that joins its softmax and has no value
+    value_dim: int | None = None  # the head size of v and the output, if it is not head_dim
 
     @property
     def scale(self) -> float:
-        return self.head_dim**-0.5
+        return self.head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale
+
+    @property
+    def v_head_dim(self) -> int:
+        return self.value_dim or self.head_dim
 
     @property
     def needs_mask(self) -> bool:
         """Return True if packing or a sliding window hides more than the causal mask does."""
         return self.shape.packed or self.window is not None
+
+    def describe(self) -> str:
+        """Return the heads and each option in use, for the log."""
+        options = {
+            f"values of {self.value_dim}": self.v_head_dim != self.head_dim,
+            f"a window of {self.window}": self.window,
+            f"a soft cap of {self.softcap}": self.softcap,
+            "sinks": self.sinks,
+        }
+        used = [text for text, is_used in options.items() if is_used]
+        return ", ".join([f"{self.num_heads} heads of {self.head_dim}", *used])
 
     def repeat_kv(self, kv: Tensor) -> Tensor:
         """Repeat [batch, seq_len, num_kv_heads, head_dim] to num_heads for kernels without GQA."""
@@ -47,6 +67,8 @@ class BackendSupport:
     dtypes: tuple[torch.dtype, ...] = (*HALF, torch.float32)
     head_dims: range = range(1, 65536)
     dropout: bool = True
+    softcap: bool = True
+    sinks: bool = True
 
     def refusal(self, spec: AttentionSpec) -> str | None:
         """Return the reason why the backend cannot run `spec`, or None if it can."""
@@ -57,10 +79,15 @@ class BackendSupport:
                 return "needs compute capability {}.{} or later".format(*self.min_capability)
         if spec.dtype not in self.dtypes:
             return f"does not run in {str(spec.dtype).removeprefix('torch.')}"
-        if spec.head_dim not in self.head_dims:
-            return f"does not take heads of size {spec.head_dim}"
+        for size in (spec.head_dim, spec.v_head_dim):
+            if size not in self.head_dims:
+                return f"does not take heads of size {size}"
         if spec.dropout and not self.dropout:
             return "has no attention dropout"
+        if spec.softcap and not self.softcap:
+            return "has no soft cap on attention scores"
+        if spec.sinks and not self.sinks:
+            return "has no attention sinks"
         return None
 
 
@@ -84,12 +111,29 @@ class AttentionBackend(ABC):
         """
 
     @abstractmethod
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Any, dropout: float) -> Tensor:
-        """Return the attention output, shaped like `q`. This must compile without a graph break.
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: Any,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Return the attention output, [batch, seq_len, num_heads, v_head_dim].
 
-        `q` is [batch, seq_len, num_heads, head_dim], and `k` and `v` are
-        [batch, seq_len, num_kv_heads, head_dim]. Only head_dim is sure to be contiguous.
+        q: [batch, seq_len, num_heads, head_dim]. k: [batch, seq_len, num_kv_heads, head_dim].
+        v: [batch, seq_len, num_kv_heads, v_head_dim]. sinks: fp32 [num_heads], if the spec has any.
+
+        q, k and v are in the spec's dtype, and only their last dimension is sure to be contiguous.
+        This must compile without a graph break, and ignore the caller's autocast.
         """
+
+
+def pad_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Pad heads with zeros to one size, for kernels that have no separate size for values."""
+    size = max(q.shape[-1], v.shape[-1])
+    return [x if x.shape[-1] == size else pad(x, (0, size - x.shape[-1])) for x in (q, k, v)]
 
 
 def first_visible(positions: Tensor, window: int | None) -> Tensor:

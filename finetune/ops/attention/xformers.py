@@ -21,7 +21,9 @@ INSTALL = "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12"
 
 
 class XformersAttention(AttentionBackend):
-    support = BackendSupport((6, 0), head_dims=range(8, 257, 8), dropout=False)
+    support = BackendSupport(
+        (6, 0), head_dims=range(8, 257, 8), dropout=False, softcap=False, sinks=False
+    )
     fix = f"Run: {INSTALL}"
 
     def __init__(self, spec: AttentionSpec) -> None:
@@ -33,13 +35,22 @@ class XformersAttention(AttentionBackend):
     def layout(self, positions: Tensor) -> Tensor:
         return cu_seqlens(positions, self.spec.shape.max_segments)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Tensor, dropout: float) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: Tensor,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         spec = self.spec
+        q, k, v = base.pad_heads(q, k, v)
         k, v = spec.repeat_kv(k), spec.repeat_kv(v)  # xFormers' backward pass has no GQA
         qkv = (x.flatten(0, 1).unsqueeze(0).contiguous() for x in (q, k, v))
         max_seqlen, window = spec.shape.max_seqlen, spec.window or 0
         output, _ = _forward(*qkv, layout, max_seqlen, window, spec.scale, self._flash)
-        return output.view(q.shape)
+        return output.view(q.shape)[..., : spec.v_head_dim]
 
 
 @cache

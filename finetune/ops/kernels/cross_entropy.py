@@ -24,6 +24,7 @@ KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
 VOCAB_MULTIPLE = 64  # the lm_head's matmul is slower on a GPU at other vocabulary sizes
+LARGE_HEAD = 2**29  # the weights from which a frozen lm_head's centred copy takes too much memory
 
 
 class TokenRows(NamedTuple):
@@ -38,18 +39,44 @@ class LossOutput(NamedTuple):
     correct: Tensor | None = None  # how many targets were the top-1 prediction; only under no_grad
 
 
-def score_chunk(logits: Tensor, targets: Tensor, with_grad: bool) -> Tensor:
+class LogitTransform(NamedTuple):
+    """What a model does to its lm_head's output, bias included, before the softmax."""
+
+    scale: float = 1.0  # positive
+    softcap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """Return softcap * tanh(scale * logits / softcap), or scale * logits without a cap."""
+        if self.softcap is not None:
+            return self.softcap * torch.tanh(logits * (self.scale / self.softcap))
+        return logits if self.scale == 1 else logits * self.scale
+
+
+NO_TRANSFORM = LogitTransform()
+
+
+def score_chunk(
+    logits: Tensor, targets: Tensor, with_grad: bool, transform: LogitTransform = NO_TRANSFORM
+) -> Tensor:
     """Return the summed loss of `logits`, [tokens, vocab_size], against `targets`, [tokens].
 
-    If `with_grad` is set, the logits are overwritten with their gradient.
+    If `with_grad` is set, the logits are overwritten with their gradient. A logit of -inf has no
+    probability, even under a soft cap.
     """
     targets = targets.unsqueeze(1)
     trained = targets != IGNORE_INDEX
-    log_probs = logits.float().log_softmax(-1)
+    scores = transform(logits.float())
+    slope: Tensor | float = transform.scale
+    if transform.softcap is not None:
+        slope = (scores / transform.softcap).square_().neg_().add_(1).mul_(transform.scale)
+        scores.masked_fill_(logits.isneginf(), -math.inf)
+    log_probs = scores.log_softmax(-1)
+    del scores
     loss = -(log_probs.gather(1, targets.clamp(min=0)) * trained).sum()
     if with_grad:
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-        logits.copy_(log_probs.exp_().add_(is_target, alpha=-1).mul_(trained))
+        grad = log_probs.exp_().add_(is_target, alpha=-1).mul_(trained)
+        logits.copy_(grad if transform == NO_TRANSFORM else grad.mul_(slope))
     return loss
 
 
@@ -59,7 +86,7 @@ def chunk_tokens(tokens: int, vocab_size: int, max_logits: int) -> int:
     return limit // TILE * TILE or limit
 
 
-def _scorer(device: torch.device) -> tuple[Callable[[Tensor, Tensor, bool], Tensor], int]:
+def _scorer(device: torch.device) -> tuple[Callable[..., Tensor], int]:
     """Return the device's `score_chunk` function, and how many logits to give it at once."""
     if has_triton(device):
         from finetune.ops.kernels import cross_entropy_triton
@@ -68,32 +95,54 @@ def _scorer(device: torch.device) -> tuple[Callable[[Tensor, Tensor, bool], Tens
     return score_chunk, GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
 
 
-def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast the lm_head to `dtype`, less its mean row: softmax ignores that, and it costs bits."""
-    if dtype == torch.float32:
-        return weight.float()
-    return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
+def _gains_from_centring(dtype: torch.dtype, transform: LogitTransform) -> bool:
+    """Return True if the lm_head's mean row costs bits and does not affect the loss.
+
+    That row shifts all of a token's logits alike, which softmax ignores and a soft cap does not.
+    """
+    return dtype != torch.float32 and transform.softcap is None
+
+
+def copies_head(
+    weight_params: int,
+    weight_dtype: torch.dtype,
+    trained: bool,
+    dtype: torch.dtype,
+    transform: LogitTransform,
+) -> bool:
+    """Return True if the loss makes a copy of the lm_head in `dtype`, to cast or to centre it.
+
+    An lm_head with `TokenRows` is copied whatever this returns.
+    """
+    if weight_dtype != dtype:
+        return True
+    return _gains_from_centring(dtype, transform) and (trained or weight_params < LARGE_HEAD)
 
 
 def _prepare_lm_head(
-    weight: Tensor, bias: Tensor | None, rows: TokenRows | None, dtype: torch.dtype
+    weight: Tensor, bias: Tensor | None, rows: TokenRows | None, settings: "LMHeadLoss"
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the lm_head's weight in `dtype`, with the trainable `rows` put in, and its bias.
+    """Return the lm_head's weight for the matmuls, with the trainable `rows` put in, and its bias.
 
     New tokens leave a LoRA model's vocabulary at an odd size, so the copy is padded to
     VOCAB_MULTIPLE with rows whose bias of -inf gives them no probability.
     """
+    dtype, transform = settings.dtype, settings.transform
+    centres = _gains_from_centring(dtype, transform)
     if rows is None:
-        return _centred(weight, dtype), bias
+        copies = copies_head(weight.numel(), weight.dtype, weight.requires_grad, dtype, transform)
+        if not (centres and copies):
+            return weight.to(dtype), bias
+        return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype)), bias
     vocab_size, padding = len(weight), -len(weight) % VOCAB_MULTIPLE
     lm_head = weight.new_empty((vocab_size + padding, weight.shape[1]), dtype=dtype)
     lm_head[vocab_size:] = 0
-    if dtype == torch.float32:
-        lm_head[:vocab_size], lm_head[rows.ids] = weight, rows.values
-    else:
-        mean = weight.mean(0)  # see `_centred`
+    if centres:
+        mean = weight.mean(0)
         torch.sub(weight, mean, out=lm_head[:vocab_size])
         lm_head[rows.ids] = (rows.values - mean).to(dtype)
+    else:
+        lm_head[:vocab_size], lm_head[rows.ids] = weight, rows.values.to(dtype)
     if padding:
         bias = lm_head.new_zeros(vocab_size) if bias is None else bias
         bias = torch.nn.functional.pad(bias, (0, padding), value=-math.inf)
@@ -132,7 +181,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
         settings: "LMHeadLoss",
     ) -> Tensor:
         """Compute the loss and gradients. `row_values` is `rows.values`, exposed to autograd."""
-        lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings.dtype)
+        lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings)
         score, max_logits = _scorer(hidden.device)
         loss = hidden.new_zeros((), dtype=torch.float32)
         inputs = hidden, weight, bias, row_values
@@ -141,7 +190,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
             for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         )
         for index, states, logits in _chunks(hidden, lm_head, lm_bias, scored, max_logits):
-            loss += score(logits, targets[index], True)
+            loss += score(logits, targets[index], True, settings.transform)
             if hidden_grad is not None:
                 states_grad = torch.zeros_like(states, dtype=torch.float32)
                 add_product(states_grad, logits, lm_head)
@@ -173,6 +222,7 @@ class LMHeadLoss:
 
     dtype: torch.dtype  # the matmuls run in this dtype
     in_place: bool = False  # add to the lm_head's existing `.grad`, bypassing gradient hooks
+    transform: LogitTransform = NO_TRANSFORM
 
     def __call__(
         self,
@@ -192,11 +242,11 @@ class LMHeadLoss:
         if torch.is_grad_enabled():
             inputs = hidden, weight, bias, rows.values if rows else None
             return LossOutput(_FusedLinearCrossEntropy.apply(*inputs, rows, targets, scored, self))
-        lm_head, bias = _prepare_lm_head(weight, bias, rows, self.dtype)
+        lm_head, bias = _prepare_lm_head(weight, bias, rows, self)
         score, max_logits = _scorer(hidden.device)
         loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
         for index, _, logits in _chunks(hidden, lm_head, bias, scored, max_logits):
-            loss += score(logits, targets[index], False)
+            loss += score(logits, targets[index], False, self.transform)
             correct += (logits.argmax(-1) == targets[index]).sum()
         return LossOutput(loss, correct)
 

@@ -87,7 +87,7 @@ def test_the_fastest_is_cached_for_its_shape_while_it_stays_correct(monkeypatch,
         monkeypatch.setattr(
             Autotuner, "_milliseconds", lambda _, backend, __: 2 - (type(backend) is backend_class)
         )
-        return select_fastest(spec, ROWS, {}, [None]).name
+        return select_fastest(spec, ROWS, {}).name
 
     assert choose("sdpa") == choose("eager") == "sdpa"
     for file in (tmp_path / "cache" / "attention").iterdir():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +9,7 @@ from finetune.data.batch import BatchShape, collate
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Autotuner
 from finetune.ops.attention.base import attention_mask, cu_seqlens
-from tests.support import DEVICE, rows_of
+from tests.support import DEVICE, relative_error, rows_of
 
 PACKED = BatchShape(3, 320, 200, 4), rows_of([200, 3, 117], [64, 2, 130, 50])
 UNPACKED = BatchShape(3, 320, 320, 1), rows_of([320], [77])
@@ -43,6 +45,93 @@ def test_a_backend_matches_the_examples_run_alone(name, dtype, shape, rows):
 def test_a_backend_honours_gqa_and_a_sliding_window(name, shape, rows, gqa_groups, window):
     spec = AttentionSpec(shape, 4, 64, torch.bfloat16, DEVICE, gqa_groups=gqa_groups, window=window)
     assert Autotuner(spec, rows).run(BACKENDS[name], timed=False).failure is None
+
+
+OPTIONS = {
+    "gemma2": {"head_dim": 256, "softcap": 50.0, "softmax_scale": 1 / 12, "window": 70},
+    "gemma4": {"head_dim": 512, "softmax_scale": 1.0},
+    "gpt-oss": {"sinks": True},
+    "gpt-oss-sliding": {"sinks": True, "window": 70},
+    "mla": {"head_dim": 192, "value_dim": 128, "gqa_groups": 1},
+}
+TAKEN_BY = {
+    "gemma2": ["flex", "eager"],
+    "gemma4": ["flex", "sdpa", "eager"],
+    "gpt-oss": ["cudnn", "flash", "flex", "eager"],
+    "gpt-oss-sliding": ["cudnn", "flash", "flex", "eager"],
+    "mla": list(BACKENDS),
+}
+
+
+def spec_with(options, shape=PACKED[0]):
+    return replace(AttentionSpec(shape, 4, 64, torch.bfloat16, DEVICE, gqa_groups=2), **options)
+
+
+def family_cases():
+    for family, names in TAKEN_BY.items():
+        for name in names:
+            marks = [pytest.mark.gpu] if BACKENDS[name].support.min_capability else []
+            yield pytest.param(name, OPTIONS[family], marks=marks, id=f"{name}-{family}")
+
+
+@pytest.mark.parametrize(("name", "options"), list(family_cases()))
+def test_a_backend_honours_a_familys_options(name, options):
+    assert Autotuner(spec_with(options), PACKED[1]).run(BACKENDS[name], False).failure is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "rows"), [PACKED, UNPACKED], ids=["packed", "unpacked"])
+@pytest.mark.parametrize("name", TAKEN_BY["gpt-oss"])
+def test_sinks_compile_as_one_graph_under_autocast(name, shape, rows):
+    class Compiled(BACKENDS[name]):
+        def attend(self, *arguments):
+            with torch.autocast("cuda", torch.bfloat16):
+                return torch.compile(super().attend, fullgraph=True, dynamic=False)(*arguments)
+
+    assert Autotuner(spec_with({"sinks": True}, shape), rows).run(Compiled, False).failure is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"softcap": 50.0}, {"softcap": 2.0}, {"softmax_scale": 1 / 9}, {"softmax_scale": 1.0}],
+    ids=str,
+)
+def test_a_backend_that_drops_an_option_fails_the_trial(options):
+    class Forgetful(BACKENDS["eager"]):
+        def __init__(self, spec):
+            super().__init__(spec_with({}))
+
+    assert "wrong" in Autotuner(spec_with(options), PACKED[1]).run(Forgetful, False).failure
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [(lambda _: None, "output"), (torch.detach, "sink gradient")]
+)
+def test_a_backend_that_drops_the_sinks_or_their_gradient_fails_the_trial(change, reason):
+    class Forgetful(BACKENDS["eager"]):
+        def attend(self, *arguments):
+            return super().attend(*arguments[:-1], change(arguments[-1]))
+
+    autotuner = Autotuner(spec_with({"sinks": True}), PACKED[1])
+    assert f"wrong {reason}" in autotuner.run(Forgetful, False).failure
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"softcap": 50.0}, "no soft cap"), ({"sinks": True}, "no attention sinks")],
+)
+def test_a_backend_refuses_an_option_that_it_lacks(options, reason):
+    assert reason in BACKENDS["sdpa"].support.refusal(spec_with(options))
+
+
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_autocast_does_not_lower_a_backends_precision(name):
+    backend = BACKENDS[name](spec_with({"dtype": torch.float32, "gqa_groups": 1}))
+    qkv = torch.randn(3, 1, 16, 4, 64, device=DEVICE)
+    layout = backend.layout(torch.arange(16, device=DEVICE)[None])
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        output = backend.attend(*qkv, layout, 0.0)
+    assert relative_error(output, backend.attend(*qkv, layout, 0.0)) < 1e-6
 
 
 def test_a_window_that_is_one_token_off_fails_the_trial():

@@ -4,7 +4,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.ops.kernels import cross_entropy
-from finetune.ops.kernels.cross_entropy import LMHeadLoss, TokenRows, logits_loss
+from finetune.ops.kernels.cross_entropy import (
+    LMHeadLoss,
+    LogitTransform,
+    TokenRows,
+    copies_head,
+    logits_loss,
+)
 from tests.support import DEVICE, relative_error
 
 TOKENS, HIDDEN_SIZE, VOCAB_SIZE = 1001, 16, 304
@@ -142,3 +148,75 @@ def test_no_tensor_comes_near_the_size_of_the_full_logits():
     with Sizes():
         chunked(torch.bfloat16)(*arguments).loss.backward()
     assert max(sizes) <= TOKENS * HIDDEN_SIZE
+
+
+TRANSFORMS = [LogitTransform(0.25), LogitTransform(softcap=2.0), LogitTransform(3.0, 5.0)]
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("trains_rows", [False, True], ids=["whole head", "padded head"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-6)])
+def test_a_scale_and_a_soft_cap_apply_after_the_bias(dtype, tolerance, trains_rows, transform):
+    hidden, weight, bias, targets = inputs()
+    hidden, targets = hidden[:200], targets[:200]
+    weight = weight + 0.25  # centring would remove this, which a soft cap does not ignore
+    leaves, rows, merged = (hidden, weight, bias), None, weight
+    if trains_rows:
+        weight, bias = weight.detach(), bias.detach()
+        rows = TokenRows(torch.tensor([2, 7], device=DEVICE), weight[:2].clone().requires_grad_())
+        leaves, merged = (hidden, rows.values), weight.index_copy(0, *rows)
+    logits = (hidden @ merged.T + bias) * transform.scale
+    if transform.softcap:
+        logits = (logits / transform.softcap).tanh() * transform.softcap
+    loss = LMHeadLoss(dtype, transform=transform)
+    arguments = hidden, weight, bias, targets, torch.arange(200, device=DEVICE), rows
+    actual, expected = (
+        (value, *torch.autograd.grad(value, leaves))
+        for value in (
+            loss(*arguments).loss,
+            torch.nn.functional.cross_entropy(logits, targets, reduction="sum"),
+        )
+    )
+    assert max(map(relative_error, actual, expected)) < tolerance
+    with torch.no_grad():
+        assert relative_error(loss(*arguments).loss, expected[0]) < tolerance
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("vocab_size", [304, pytest.param(262144, marks=pytest.mark.gpu)])
+def test_the_triton_kernel_transforms_the_logits_and_skips_padding(vocab_size, transform):
+    pytest.importorskip("triton")
+    from finetune.ops.kernels import cross_entropy_triton as kernel
+
+    torch.manual_seed(0)
+    actual = 3 * torch.randn(4, vocab_size, device=DEVICE)
+    actual[0, 1:3], actual[:, -50:] = torch.tensor([-500.0, 500.0]), -torch.inf
+    targets = torch.tensor([0, -100, 200, 3], device=DEVICE)
+    expected = actual.clone()
+    loss = cross_entropy.score_chunk(expected, targets, True, transform).item()
+    assert kernel.score_chunk(actual, targets, True, transform).item() == pytest.approx(loss, 1e-5)
+    assert relative_error(actual, expected) < 1e-5
+    assert not actual[:, -50:].any()
+
+
+@pytest.mark.parametrize(
+    ("large", "weight_dtype", "trained", "softcap", "copies"),
+    [
+        (True, torch.bfloat16, False, None, False),
+        (False, torch.bfloat16, False, None, True),
+        (True, torch.bfloat16, True, None, True),
+        (True, torch.float32, False, None, True),
+        (False, torch.bfloat16, True, 30.0, False),
+        (False, torch.float32, True, 30.0, True),
+    ],
+)
+def test_copies_head_says_when_the_lm_head_is_copied(
+    large, weight_dtype, trained, softcap, copies, monkeypatch
+):
+    weight = torch.ones(8, 4, dtype=weight_dtype, requires_grad=trained)
+    monkeypatch.setattr(cross_entropy, "LARGE_HEAD", 32 if large else 33)
+    loss = LMHeadLoss(torch.bfloat16, transform=LogitTransform(softcap=softcap))
+    assert copies_head(32, weight_dtype, trained, loss.dtype, loss.transform) == copies
+    with torch.no_grad():
+        assert (cross_entropy._prepare_lm_head(weight, None, None, loss)[0] is not weight) == copies

@@ -1,0 +1,91 @@
+"""FlexAttention, which compiles a Triton kernel for a block-sparse mask and a soft cap."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    create_block_mask,
+    flex_attention,
+)
+
+from finetune.ops.attention import base
+from finetune.ops.attention.base import AttentionBackend, AttentionSpec, BackendSupport
+
+# Outside compiled blocks, each kind of layer needs a graph for each batch shape, with and without
+# gradients. That can be more than the 8 graphs that the compiler allows a function by default.
+RECOMPILE_LIMIT = 64
+
+
+class FlexAttention(AttentionBackend):
+    # FlexAttention has no backward pass on a CPU.
+    support = BackendSupport((8, 0), head_dims=range(16, 513), dropout=False)
+    fix = "It needs the compiler, and a GPU with enough shared memory."
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec)
+        # Uncompiled, flex_attention materialises all scores, so compile it even if blocks are not.
+        self._compiled = torch.compile(_attend, fullgraph=True, dynamic=False)
+        self._tiles = _tiles(spec)
+
+    def layout(self, positions: Tensor) -> BlockMask:
+        starts = base.first_visible(positions, self.spec.window)
+
+        def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+            return (kv_idx <= q_idx) & (kv_idx >= starts[b, q_idx])
+
+        batch, seq_len = positions.shape
+        return create_block_mask(mask_mod, batch, None, seq_len, seq_len, positions.device)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: BlockMask,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        arguments = q, k, v, sinks, layout, self.spec.scale, self.spec.softcap, self._tiles
+        with torch.autocast(q.device.type, enabled=False):
+            if torch.compiler.is_compiling():
+                return _attend(*arguments)
+            with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+                return self._compiled(*arguments)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    mask: BlockMask,
+    scale: float,
+    softcap: float | None,
+    tiles: Any,
+) -> Tensor:
+    def capped(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        assert softcap is not None
+        return softcap * torch.tanh(score * (1 / softcap))
+
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    result: Any = flex_attention(
+        *(q, k, v, capped if softcap else None, mask, scale),
+        enable_gqa=q.shape[1] != k.shape[1],
+        kernel_options=tiles,
+        return_aux=None if sinks is None else AuxRequest(lse=True),
+    )
+    if sinks is None:
+        return result.transpose(1, 2)
+    output, aux = result
+    kept = (aux.lse - sinks[:, None]).sigmoid()  # the share of the softmax that is not the sink's
+    return (output * kept.unsqueeze(-1)).to(v.dtype).transpose(1, 2)
+
+
+def _tiles(spec: AttentionSpec) -> dict[str, int] | None:
+    """Return `kernel_options` for heads whose default tiles exceed the GPU's shared memory."""
+    if max(spec.head_dim, spec.v_head_dim) <= 256:
+        return None
+    return {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 16, "fwd_num_stages": 1}
