@@ -1,8 +1,10 @@
 """Tell the text model of a multimodal checkpoint from its towers and projectors."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -48,6 +50,36 @@ def non_text_weights(model: PreTrainedModel) -> set[nn.Parameter]:
         weights.update(part.parameters() if isinstance(part, nn.Module) else [part])
     # A tower may share the text model's embedding.
     return weights and weights - set(model.get_input_embeddings().parameters())
+
+
+def non_text_paths(model: PreTrainedModel) -> list[str]:
+    """Return the paths of the `non_text_modules`, and of the weights that lie loose beside them."""
+    parts = set(_non_text_parts(model))
+    return [path for path, x in (*model.named_modules(), *model.named_parameters()) if x in parts]
+
+
+def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Return the modules by path, except for the towers, the projectors and all that is in them."""
+    others = {module for part in non_text_modules(model) for module in part.modules()}
+    return {path: module for path, module in model.named_modules() if module not in others}
+
+
+def text_only(model: PreTrainedModel) -> PreTrainedModel | None:
+    """Return what AutoModelForCausalLM would load, if that is only the text part of `model`.
+
+    The result shares its decoder and its lm_head with `model`, under other names.
+    """
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    if not is_multimodal(model.config) or not causal or isinstance(model, causal):
+        return None
+    with torch.random.fork_rng([]), torch.device("meta"):
+        text = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config))
+    paths = {module: path for path, module in text.named_modules()}
+    text.set_submodule(paths[text_backbone(text)], text_backbone(model))
+    text.set_output_embeddings(model.get_output_embeddings())
+    text.config, text.generation_config = model.config.get_text_config(), model.generation_config
+    text.name_or_path = ""  # No checkpoint holds just this model.
+    return text.train(model.training)
 
 
 def freeze_non_text(model: PreTrainedModel) -> None:

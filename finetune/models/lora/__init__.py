@@ -1,6 +1,8 @@
 """Add LoRA adapters (PEFT's layers) to a frozen HF model, and save, load and merge them."""
 
+import copy
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,48 +16,17 @@ from transformers import PreTrainedModel
 from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import LoraConfig
 from finetune.models.hf_compat import Conv1D
-from finetune.models.lora import peft_format, token_rows
+from finetune.models.lora import peft_config, peft_format, token_rows
 from finetune.models.lora.also_train import also_trained, keep_in_fp32, matches, weights_of
-from finetune.models.lora.peft_format import ADAPTER, ADAPTER_WEIGHTS, is_tied
+from finetune.models.lora.experts import add_expert_adapter, merge_expert_adapters
+from finetune.models.lora.peft_format import ADAPTER, ADAPTER_WEIGHTS, PREFIX, is_tied
+from finetune.models.lora.selection import expert_targets, targets
 from finetune.models.lora.token_rows import TrainedToken
-from finetune.models.storage import TRAINED_IN_FULL, block_linears
+from finetune.models.multimodal import is_multimodal, text_backbone, text_only
+from finetune.models.storage import TRAINED_IN_FULL, matrix_shape
 from finetune.models.vocabulary import add_tokens, resize_vocabulary
-from finetune.utils.errors import InputError
-from finetune.utils.text import join_names
 
 ADAPTER_CONFIG = "adapter_config.json"
-
-
-def targets(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
-    """Return the linear layers that get an adapter, by module path."""
-    layers = block_linears(model)
-    if config.rank and not layers:
-        raise InputError(
-            f"lora.rank: a {model.config.model_type} model has no plain linear layers to "
-            "adapt. Set lora.rank=0."
-        ).shared()
-    names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
-    for name in config.targets or ():
-        if not any(matches(path, name) for path in layers):
-            raise InputError(
-                f"lora.targets: the blocks have no linear layer named {join_names([name])}. "
-                f"Choose from {join_names(names)}."
-            ).shared()
-    in_full = weights_of(also_trained(model, config).values())
-    frozen = {path: layer for path, layer in layers.items() if layer.weight not in in_full}
-    for name in config.targets or ():
-        if not any(matches(path, name) for path in frozen):
-            raise InputError(
-                f"lora.also_train: it trains {join_names([name])} in full, which lora.targets "
-                "gives an adapter. Name it in only one of them."
-            ).shared()
-    if layers and not frozen:
-        raise InputError(
-            "lora.also_train: it leaves no layer for an adapter. Name fewer modules, or leave it "
-            "out and set lora.rank=0 to train the whole model."
-        ).shared()
-    requested = config.targets or names
-    return {path: m for path, m in frozen.items() if any(matches(path, n) for n in requested)}
 
 
 def features(layer: Any) -> tuple[int, int]:
@@ -90,26 +61,39 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
     import peft
 
     layers, generator = targets(model, config), torch.Generator().manual_seed(seed)
+    matrices = expert_targets(model, config)
     in_full, frozen = also_trained(model, config), frozen_token_layers(model, config)
-    names = {path.rpartition(".")[2] for path in layers}
-    named = {path for path, _ in model.named_modules() if path.rpartition(".")[2] in names}
-    peft_config = peft.LoraConfig(
+    modules = peft_config.target_modules(model, layers)
+    settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         lora_dropout=config.dropout,
-        target_modules=sorted(names if named == layers.keys() else layers),
+        target_modules=modules,
+        exclude_modules=peft_config.excluded_towers(model, modules),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
-    with torch.random.fork_rng([]):
-        peft.inject_adapter_in_model(peft_config, model, low_cpu_mem_usage=True)
+    if layers:  # PEFT rewrites the config that it is given, so it gets a copy.
+        with torch.random.fork_rng([]):
+            peft.inject_adapter_in_model(copy.deepcopy(settings), model, low_cpu_mem_usage=True)
+    settings.target_parameters = peft_config.target_parameters(model, matrices)
+    model.peft_config = {ADAPTER: settings}
     model.requires_grad_(False)
+
+    def initial(*shape: int) -> tuple[Tensor, Tensor]:
+        """Return lora_A and lora_B for a matrix [..., out_features, in_features]."""
+        bound = 1 / math.sqrt(shape[-1])
+        lora_A = torch.empty(*shape[:-2], config.rank, shape[-1])
+        lora_A.uniform_(-bound, bound, generator=generator)
+        return lora_A, torch.zeros(*shape[:-1], config.rank)
+
     for path, base in layers.items():
-        (in_features, out_features), layer = features(base), model.get_submodule(path)
-        bound = 1 / math.sqrt(in_features)
-        lora_A = torch.empty(config.rank, in_features).uniform_(-bound, bound, generator=generator)
+        (lora_A, lora_B), layer = initial(*reversed(features(base))), model.get_submodule(path)
         layer.lora_A[ADAPTER].weight = nn.Parameter(lora_A)
-        layer.lora_B[ADAPTER].weight = nn.Parameter(torch.zeros(out_features, config.rank))
+        layer.lora_B[ADAPTER].weight = nn.Parameter(lora_B)
+    for module, name in matrices:
+        factors = initial(*matrix_shape(module, name))
+        add_expert_adapter(module, name, *factors, settings.lora_alpha / config.rank)
     if in_full:
         _unfreeze(model, in_full)
     if frozen and (ids := [token["id"] for token in trained_tokens(model)]):
@@ -122,11 +106,11 @@ def _unfreeze(model: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
     keep_in_fp32(modules.values())
     for module in modules.values():
         module.requires_grad_()
-    peft_config, lm_head = model.peft_config[ADAPTER], model.get_output_embeddings()
-    peft_config.modules_to_save = list(modules)
+    settings, lm_head = model.peft_config[ADAPTER], model.get_output_embeddings()
+    settings.modules_to_save = list(modules)
     # PEFT can tie only an lm_head with a standard name and no bias. Else it loads equal copies.
     can_tie = lm_head.bias is None and any(name in modules for name in EMBEDDING_LAYER_NAMES)
-    peft_config.ensure_weight_tying = is_tied(model) and lm_head.weight.requires_grad and can_tie
+    settings.ensure_weight_tying = is_tied(model) and lm_head.weight.requires_grad and can_tie
 
 
 def _add_token_rows(model: PreTrainedModel, layers: dict[str, Any], ids: list[int]) -> None:
@@ -169,11 +153,24 @@ def save_adapter(
     model: PreTrainedModel, state: Mapping[str, Tensor], base_name: str, folder: Path
 ) -> None:
     """Write PEFT's config and weights. `state` holds the `saved_weights`, unsharded."""
-    config, names = model.peft_config[ADAPTER], peft_format.saved_names(model)
-    replace(config, base_model_name_or_path=base_name, inference_mode=True).save_pretrained(folder)
+    config = replace(
+        model.peft_config[ADAPTER], base_model_name_or_path=base_name, inference_mode=True
+    )
+    tensors = peft_format.saved_tensors(model, state)
+    config, tensors = peft_config.fit_model_classes(model, config, tensors)
+    config.save_pretrained(folder)
     # Copy, as PEFT wants a tied weight under both names, and safetensors refuses shared memory.
-    tensors = {names[name]: weight.to("cpu", copy=True) for name, weight in state.items()}
-    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    copies = {name: weight.to("cpu", copy=True).contiguous() for name, weight in tensors.items()}
+    save_file(copies, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def adapted_part(model: PreTrainedModel, adapter: Path) -> PreTrainedModel:
+    """Return `model`, or its text part if the saved adapter was made for only that."""
+    if not (text := text_only(model)):
+        return model
+    path = {module: path for path, module in model.named_modules()}[text_backbone(model)]
+    names = peft_format.saved_shapes(adapter)
+    return text if names and not any(n.startswith(f"{PREFIX}{path}.") for n in names) else model
 
 
 def load_adapter(model: PreTrainedModel, adapter: Path) -> None:
@@ -188,14 +185,15 @@ def load_adapter(model: PreTrainedModel, adapter: Path) -> None:
     resize_vocabulary(model, peft_format.rows_needed(model, config, adapter))
     names = getattr(config, "modules_to_save", None) or ()
     keep_in_fp32(m for path, m in model.named_modules() if any(matches(path, n) for n in names))
-    peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    with peft_format.stock_expert_shapes(model), warnings.catch_warnings():
+        if is_multimodal(model.config):  # These are the second names, for the text part alone.
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
+        peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     peft_format.unwrap(model)
     embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     if names and was_tied and torch.equal(embedding.weight, lm_head.weight):
         lm_head.weight = embedding.weight
-    if getattr(config, "ensure_weight_tying", False):  # PEFT has rewritten these while loading
-        loaded = model.peft_config[ADAPTER]
-        loaded.modules_to_save, loaded.modules_to_tie = config.modules_to_save, None
+    model.peft_config[ADAPTER] = config  # PEFT has rewritten its own copy while loading.
 
 
 @torch.no_grad()
@@ -203,6 +201,7 @@ def merge_adapters(model: PreTrainedModel) -> None:
     """Merge the adapters and token rows into the weights in fp32, which leaves a plain HF model."""
     for path, layer in list(model.float().named_modules()):
         token_rows.merge_rows(layer)
+        merge_expert_adapters(layer)
         vars(layer).pop(TRAINED_IN_FULL, None)
         if hasattr(layer, "base_layer"):
             layer.merge()

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config.schema import LoraConfig
+from finetune.models.multimodal import non_text_weights
 from finetune.models.storage import TRAINED_IN_FULL
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
@@ -26,7 +27,7 @@ def also_trained(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Mod
     """Return the modules that `lora.also_train` names, by path, in a model without adapters.
 
     A module that shares a weight with a named one is included, so tied weights stay tied. No
-    module in the result is inside another.
+    module in the result is inside another, and none is or holds a multimodal model's tower.
     """
     if not config.also_train:
         return {}
@@ -35,10 +36,12 @@ def also_trained(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Mod
             "lora.also_train: it names modules to train beside LoRA adapters, and lora.rank=0 "
             "trains the whole model. Set lora.rank=16, or leave lora.also_train out."
         ).shared()
+    non_text = non_text_weights(model)
     callable_modules = {
         path: module
         for path, module in model.named_modules()
         if path and not isinstance(module, _CONTAINERS) and list(module.parameters())
+        if non_text.isdisjoint(module.parameters())
     }
     named: dict[str, nn.Module] = {}
     for name in config.also_train:
@@ -47,8 +50,8 @@ def also_trained(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Mod
             owners = (p for p, m in callable_modules.items() if list(m.parameters(recurse=False)))
             names = list(dict.fromkeys(path.rpartition(".")[2] for path in owners))
             raise InputError(
-                f"lora.also_train: the model has no layer with weights named {join_names([name])}. "
-                f"Choose from {join_names(names, len(names))}."
+                f"lora.also_train: the {'text ' if non_text else ''}model has no layer with "
+                f"weights named {join_names([name])}. Choose from {join_names(names, len(names))}."
             ).shared()
         named |= matched
     weights = weights_of(named.values())
