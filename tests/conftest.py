@@ -19,6 +19,12 @@ from tests import support  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# These test the report's charts, or make runs whose curves are empty or hold NaN.
+DRAW_CHARTS = (
+    *("tests/artifacts/report/", "tests/cli/test_compare.py", "tests/optim/test_loss_scale.py"),
+    *("tests/training/test_job.py", "tests/training/test_loop.py"),
+)
+
 
 def pytest_report_header():
     return f"torch {torch.__version__}, transformers {transformers.__version__}"
@@ -48,6 +54,13 @@ def isolated(monkeypatch, tmp_path):
     torch.compiler.reset()
     if torch.cuda.is_initialized():
         torch.cuda.set_per_process_memory_fraction(1.0)  # an earlier test's memory.limit_gib
+
+
+@pytest.fixture(autouse=True)
+def blank_charts(request, monkeypatch):
+    """Leave a report's charts blank, as drawing them takes a third of a small run's time."""
+    if not request.node.nodeid.startswith(DRAW_CHARTS):
+        monkeypatch.setattr("finetune.artifacts.report.charts._draw", lambda *_: "<svg></svg>")
 
 
 @pytest.fixture(scope="session")

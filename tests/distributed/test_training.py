@@ -61,7 +61,10 @@ def test_two_processes_match_one_on_real_pythia(cli, base, strategy):
     """With three rows a step one rank gets fewer, and in an epoch's last step it gets none."""
     keys = [f"model.name={PYTHIA}", "train.steps=4", "train.lr=1e-4", "train.warmup_steps=2"]
     arguments = training(base, *keys, f"distributed.strategy={strategy}", "--json")
-    status, out, err = run([*launch_ranks(), *arguments])
+    # The test of two machines runs FSDP under the launcher.
+    status, out, err = (
+        run([*launch_ranks(), *arguments]) if strategy == "ddp" else run_ranks(arguments)
+    )
     assert status == 0, err
     summary = json.loads(out)
     assert (summary["choices"]["processes"], summary["choices"]["strategy"]) == (2, strategy)

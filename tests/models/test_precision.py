@@ -51,6 +51,7 @@ def test_centring_that_changes_the_function_stops_the_run(base, monkeypatch):
         make_trainer(base | {"model.name": PYTHIA})
 
 
+@pytest.mark.pinned_only
 def test_each_part_of_the_precision_policy_brings_real_pythia_nearer_to_fp32(
     base, monkeypatch, caplog
 ):
@@ -67,6 +68,7 @@ def test_each_part_of_the_precision_policy_brings_real_pythia_nearer_to_fp32(
     assert check(make_trainer(keys)).grad_cosine < 0.9
 
 
+@pytest.mark.pinned_only
 def test_pythia_70m_needs_fp16_blocks_and_gets_them(base, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(SAMPLE.read_text()[:900])
@@ -78,6 +80,7 @@ def test_pythia_70m_needs_fp16_blocks_and_gets_them(base, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
+@pytest.mark.pinned_only
 def test_fp16_blocks_keep_parity_when_weight_decay_undoes_the_centring(base, precision):
     keys = {"model.name": PYTHIA, "train.precision": precision, "train.batch_size": 2}
     decay = {"train.lr": 1e-4, "train.weight_decay": 300, "train.steps": 6}
@@ -126,6 +129,7 @@ def test_a_block_precision_that_cannot_be_had_is_refused(base, keys):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.pinned_only
 def test_the_export_is_no_worse_than_the_original_in_half_precision(base, cli, dtype):
     keys = BF16 | {"model.name": PYTHIA, "train.lr": 0, "train.steps": 1, "parity.every": 0}
     assert cli("train", *(f"{key}={value}" for key, value in keys.items()))[0] == 0
