@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from finetune.data.batch import BatchShape
+from finetune.ops.linear_attention.fla import skip_autotuning
 from finetune.ops.linear_attention.pytorch import causal_conv
 from finetune.ops.linear_attention.select import (
     KERNELS,
@@ -132,6 +133,7 @@ def use_fla_kernel(hf_model: nn.Module, device: torch.device) -> bool:
     layers = LinearAttention(hf_model).layers
     if not (layers and has_triton(device) and find_spec("fla")):
         return False
+    skip_autotuning(device, layers[0].head_k_dim, layers[0].head_v_dim)
     for layer in layers:
         vars(layer).pop("forward", None)
     return True

@@ -30,6 +30,7 @@ def test_a_cpu_is_ready_and_all_that_it_lacks_has_a_fix(doctor, command, driver,
     status, findings = doctor()
     working = {name for name in BACKENDS if findings[f"{name} attention"]["works"]}
     assert (status, working, findings["GPU"]["works"]) == (0, {"sdpa", "eager"}, False)
+    assert "fla needs a CUDA GPU" in findings["linear attention"]["detail"]
     assert all(bool(finding["cure"]) != finding["works"] for finding in findings.values())
     assert f"torch {torch.__version__.partition('+')[0]}" in command("doctor")[1]
 
@@ -38,6 +39,7 @@ def test_a_cpu_is_ready_and_all_that_it_lacks_has_a_fix(doctor, command, driver,
 def test_on_a_gpu_the_kernels_are_tried(doctor):
     status, findings = doctor()
     tried = ["GPU", "compiler", "4-bit weights", *(f"{name} attention" for name in BACKENDS)]
+    tried.append("linear attention")
     assert (status, [findings[name] for name in tried if not findings[name]["works"]]) == (0, [])
 
 

@@ -16,7 +16,15 @@ from finetune.utils.gpus import list_gpus
 from finetune.utils.text import printable, table
 
 REQUIRED_PACKAGES = ("torch", "transformers", "accelerate", "wandb")
-OPTIONAL_PACKAGES = ("datasets", "peft", "triton", "xformers", "bitsandbytes", "torchao")
+OPTIONAL_PACKAGES = (
+    "datasets",
+    "peft",
+    "triton",
+    "xformers",
+    "bitsandbytes",
+    "torchao",
+    "fla-core",
+)
 
 
 class Finding(NamedTuple):

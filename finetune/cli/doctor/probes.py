@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
-from importlib.util import cache_from_source
+from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from finetune.data.batch import BatchShape, Example
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Autotuner
 from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
+from finetune.ops.linear_attention import fla
 from finetune.utils import device as devices
 from finetune.utils.files import CACHE_VARIABLE, cache_folder
 from finetune.utils.gpus import SHARED_MEMORY, Gpu, lacks_shared_memory
@@ -55,6 +56,8 @@ def probe_kernels() -> Iterator[Finding]:
         yield from _check_attention(device)
     except RuntimeError:  # the GPU cannot compute at all, and probe_gpu reports why
         yield Finding("attention", False, "no kernel runs", "Fix the GPU.", needed=True)
+    fix = f"Run: {fla.INSTALL}" if device.type == "cuda" else "Rent a GPU."
+    yield attempt("linear attention", partial(_check_fla, device), fix)
     fix = "Run: pip install --force-reinstall --no-deps bitsandbytes"
     yield attempt("4-bit weights", partial(_check_nf4, device), fix)
     if missing := devices.missing_for_fp8(device):
@@ -108,6 +111,14 @@ def _check_attention(device: torch.device) -> Iterator[Finding]:
         fix = "Rent such a GPU." if backend.support.refusal(spec) else backend.fix
         detail = failure or f"values and gradients are right in {precision}"
         yield Finding(f"{name} attention", not failure, detail, fix if failure else "")
+
+
+def _check_fla(device: torch.device) -> str:
+    """Look for fla without running it, as its kernels are slow to compile."""
+    if not (devices.has_triton(device) and find_spec("fla")):
+        lack = "is not installed" if device.type == "cuda" else "needs a CUDA GPU"
+        raise RuntimeError(f"fla {lack}, so Qwen 3.5 runs on slower PyTorch code")
+    return "fla is installed; a Qwen 3.5 run checks its kernels before step 1"
 
 
 def _check_nf4(device: torch.device) -> str:

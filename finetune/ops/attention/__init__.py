@@ -1,6 +1,6 @@
 """Causal attention over packed sequences. Each backend is listed here and in the config schema."""
 
-from finetune.ops.attention import flex, pytorch, xformers
+from finetune.ops.attention import blockwise, flex, pytorch, xformers
 from finetune.ops.attention.base import AttentionBackend, AttentionSpec
 
 BACKENDS: dict[str, type[AttentionBackend]] = {
@@ -8,6 +8,7 @@ BACKENDS: dict[str, type[AttentionBackend]] = {
     "flash": pytorch.FlashAttention,
     "flex": flex.FlexAttention,
     "xformers": xformers.XformersAttention,
+    "blockwise": blockwise.BlockwiseAttention,
     "sdpa": pytorch.SdpaAttention,
     "eager": pytorch.EagerAttention,
 }

@@ -85,7 +85,11 @@ def _attend(
 
 
 def _tiles(spec: AttentionSpec) -> dict[str, int] | None:
-    """Return `kernel_options` for heads whose default tiles exceed the GPU's shared memory."""
+    """Return `kernel_options` for heads whose default tiles exceed an H100's shared memory."""
     if max(spec.head_dim, spec.v_head_dim) <= 256:
         return None
-    return {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 16, "fwd_num_stages": 1}
+    return {
+        **{"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32, "fwd_num_stages": 2, "fwd_num_warps": 8},
+        **{f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")},
+        **{"bwd_num_stages": 1, "bwd_num_warps": 4},
+    }

@@ -4,16 +4,30 @@ The library's own entry points break a compiled graph. The custom ops here call 
 backward functions as those do.
 """
 
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from finetune.utils.device import is_hopper
 
 INSTALL = "pip install fla-core==0.6.2"
 CHUNK = 64  # the kernels' default, which is the last dimension of the matrices that they save
 # The kernels subtract running sums of g, so this stands for -inf. It leaves 1e-13 of the state, and
 # is small enough for those fp32 sums to keep their precision.
 MIN_GATE = -30.0
+HOPPER_CONFIGS = Path(__file__).with_name("fla_hopper")  # a file for each kernel, in fla's format
+
+# This lets fla read config files. It looks at the variable once, when transformers imports it.
+os.environ.setdefault("FLA_CACHE_MODE", "default")
+
+
+def skip_autotuning(device: torch.device, key_dim: int, value_dim: int) -> None:
+    """On Hopper, have fla compile one config of each kernel, instead of about 100 in all."""
+    if is_hopper(device) and key_dim == value_dim == 128:
+        os.environ.setdefault("FLA_CONFIG_DIR", str(HOPPER_CONFIGS))
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:

@@ -69,6 +69,8 @@ def check_kernel(name: str, spec: DeltaRuleSpec) -> str | None:
             return "does not run in float32"
         if not find_spec("fla"):
             return f"is not installed; run: {fla.INSTALL}"
+        fla.skip_autotuning(spec.device, spec.key_dim, spec.value_dim)
+        log.info("linear attention: checking %s, whose first compilation can take minutes", name)
     try:
         with torch.enable_grad():
             errors = _errors(KERNELS[name], spec)

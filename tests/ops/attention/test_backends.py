@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.data.batch import BatchShape, collate
-from finetune.ops.attention import BACKENDS, AttentionSpec
+from finetune.ops.attention import BACKENDS, AttentionSpec, blockwise
 from finetune.ops.attention.autotune import Autotuner
-from finetune.ops.attention.base import attention_mask, cu_seqlens
+from finetune.ops.attention.base import BackendSupport, attention_mask, cu_seqlens
 from tests.support import DEVICE, relative_error, rows_of
 
 PACKED = BatchShape(3, 320, 200, 4), rows_of([200, 3, 117], [64, 2, 130, 50])
@@ -56,7 +56,7 @@ OPTIONS = {
 }
 TAKEN_BY = {
     "gemma2": ["flex", "eager"],
-    "gemma4": ["flex", "sdpa", "eager"],
+    "gemma4": ["flex", "blockwise", "sdpa", "eager"],
     "gpt-oss": ["cudnn", "flash", "flex", "eager"],
     "gpt-oss-sliding": ["cudnn", "flash", "flex", "eager"],
     "mla": list(BACKENDS),
@@ -132,6 +132,19 @@ def test_autocast_does_not_lower_a_backends_precision(name):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         output = backend.attend(*qkv, layout, 0.0)
     assert relative_error(output, backend.attend(*qkv, layout, 0.0)) < 1e-6
+
+
+@pytest.mark.parametrize(("lengths", "window"), [([[5, 2, 3], [6]], None), ([[20]], 3)])
+def test_blockwise_attention_spans_blocks_and_tiles(lengths, window, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(blockwise, "BLOCK", 7)
+    monkeypatch.setattr(blockwise, "KEY_MULTIPLE", 2)
+    monkeypatch.setattr("finetune.ops.attention.blockwise_triton.TILE", 8)
+    monkeypatch.setattr(blockwise.BlockwiseAttention, "support", BackendSupport())
+    shape = BatchShape(len(lengths), sum(lengths[0]), max(map(max, lengths)), 3)
+    heads = {"num_heads": 1, "gqa_groups": 1} if window else {}
+    spec = spec_with({"dtype": torch.float16, "value_dim": 16, "window": window} | heads, shape)
+    assert Autotuner(spec, rows_of(*lengths)).run(BACKENDS["blockwise"], False).failure is None
 
 
 def test_a_window_that_is_one_token_off_fails_the_trial():
