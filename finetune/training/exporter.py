@@ -10,6 +10,7 @@ from finetune.artifacts.export.provenance import read_provenance
 from finetune.artifacts.history import History
 from finetune.artifacts.run_folder import RunFolder
 from finetune.models.lora import saved_weights
+from finetune.models.multimodal import non_text_weights
 from finetune.training.step import StepRunner
 from finetune.utils import durable
 from finetune.utils.errors import RunError, first_line
@@ -32,7 +33,8 @@ class Exporter:
         self._trained, self._provenance = trained, trained.provenance
         self._folder, self._history = folder, history
         self._companions = dict(folder.checkpoints.companions)
-        size = sum(weight.numel() * weight.itemsize for weight in runner.weights.values())
+        towers = () if self._provenance.kind == "adapter" else non_text_weights(trained.model)
+        size = sum(w.numel() * w.itemsize for w in (*runner.weights.values(), *towers))
         self._reservation = DiskReservation(folder.path, size + extra_bytes(folder.checkpoints))
 
     def dry_run(self) -> None:

@@ -12,7 +12,7 @@ from finetune.artifacts.export.load import rewording_base_errors
 from finetune.artifacts.export.provenance import read_provenance
 from finetune.config import Config, with_values
 from finetune.data.load import LoadedData, load_data
-from finetune.data.packing.corpus import build_corpus
+from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.training.identity import Identity, pins_of
@@ -35,8 +35,27 @@ class Correction(NamedTuple):
     earlier_steps: int  # the run's length with the old tokens
 
 
+class LegacyRows(NamedTuple):
+    data: LoadedData
+    corpus: Corpus
+    steps: int
+
+
 def is_format_1(identity: Identity) -> bool:
     return "pins" not in identity
+
+
+def legacy_rows(inputs: Inputs) -> LegacyRows | None:
+    """Build the rows as format 1's version did, or return None if it would have refused them."""
+    config = with_values(inputs.config, _LATER_KEYS)
+    try:
+        tokenizer = load_tokenizer(config.model.name, repair=False)
+        data = load_data(config.data, tokenizer, inputs.data.pins, legacy=True)
+        config = with_values(config, {"data.packing": can_pack(config, inputs.architecture)})
+        corpus = build_corpus(data.train, data.eval, config)
+        return LegacyRows(data, corpus, Sampler(corpus.train, config.train).steps)
+    except InputError:
+        return None
 
 
 def find_correction(inputs: Inputs, old: Identity) -> Correction | None:
@@ -44,15 +63,9 @@ def find_correction(inputs: Inputs, old: Identity) -> Correction | None:
     if not is_format_1(old) or old["rows"] == inputs.corpus.digest:
         return None
     log.info("resume: the tokens differ, so they are built again as the run's version built them")
-    config = with_values(inputs.config, _LATER_KEYS)
-    try:
-        tokenizer = load_tokenizer(config.model.name, repair=False)
-        data = load_data(config.data, tokenizer, inputs.data.pins, legacy=True)
-        config = with_values(config, {"data.packing": can_pack(config, inputs.architecture)})
-        corpus = build_corpus(data.train, data.eval, config)
-        steps = Sampler(corpus.train, config.train).steps
-    except InputError:
-        return None  # The old version would have refused this data.
+    if not (earlier := legacy_rows(inputs)):
+        return None
+    data, corpus, steps = earlier
     if corpus.digest != old["rows"]:
         explanation = "its chat template saw a date that the run did not store"
         return Correction(explanation, steps) if _may_differ_by_date(data, old) else None
@@ -80,6 +93,10 @@ def reload_inputs(checkpoint: Checkpoint, config: Config, base_model: str | None
             f"{checkpoint.path} is of format 1, which needs the run's data and chat template where "
             f"they were.\n{error}"
         ) from None
+    if inputs.corpus.digest != identity["rows"]:  # That version left more models unpacked.
+        unpacked = with_values(settings, {"data.packing": False})
+        corpus = build_corpus(inputs.data.train, inputs.data.eval, unpacked)
+        inputs = inputs._replace(corpus=corpus) if corpus.digest == identity["rows"] else inputs
     if inputs.corpus.digest != identity["rows"]:
         if not _may_differ_by_date(inputs.data, identity):
             raise _changed_error(checkpoint, "the data, the chat template or the tokenizer")

@@ -2,8 +2,9 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from finetune.artifacts.checkpoint.store import STATE, Checkpoint, CheckpointStore
 from finetune.artifacts.history import History, best_step
@@ -13,9 +14,11 @@ from finetune.config import Config, with_values
 from finetune.config.schema import dotted_keys
 from finetune.data.pins import Pins
 from finetune.models.lora.token_rows import TrainedToken
+from finetune.training.as_begun import StoredRun, unavoidable_changes
 from finetune.training.format_1 import Correction, find_correction, is_format_1
 from finetune.training.identity import Identity, config_changes, identity_changes, pins_of
 from finetune.training.inputs import Inputs
+from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,9 @@ _LENGTH = ("train.steps", "train.epochs")
 FREE = tuple(
     key for key in dotted_keys() if key not in (*FIXED, *HYPERPARAMETERS, *_LENGTH, "output")
 )
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, InputError)
+
+T = TypeVar("T")
 
 
 class Start(NamedTuple):
@@ -82,6 +88,7 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
     old_config = stored_config(state.config, folder.path)
     changes, correction = _compare(folder, inputs, old_config, state.identity, identity)
     changes += [correction.explanation] if correction else []
+    changes += unavoidable_changes(inputs, state.identity)
     if history.step > steps:
         raise folder.refusal(f"has reached step {history.step}, and this run ends at {steps}")
     if config.train.fast_path and not old_config.train.fast_path:
@@ -162,7 +169,23 @@ def prefer_previous_backend(
 
 
 def stored_pins(config: Config) -> Pins | None:
-    """Return the pins of the run in `config.output`, or None if a run there would start anew.
+    """Return the pins of the run in `config.output`, or None if a run there would start anew."""
+    return _read_stored(config, lambda values, run: pins_of(values["identity"], run))
+
+
+def stored_run(config: Config) -> StoredRun | None:
+    """Return the run in `config.output`, or None if a run there would start anew."""
+
+    def parse(values: dict[str, Any], run: Path) -> StoredRun | None:
+        identity = values["identity"]
+        is_whole = "model_type" in identity["architecture"] and "rows" in identity
+        return StoredRun(stored_config(values["config"], run), identity) if is_whole else None
+
+    return _read_stored(config, parse)
+
+
+def _read_stored(config: Config, parse: Callable[[dict[str, Any], Path], T]) -> T | None:
+    """Parse the newest checkpoint's state.json, or else the run.json of a finished run.
 
     A file that cannot be read is skipped here. Resuming verifies it, and says what is wrong.
     """
@@ -176,7 +199,7 @@ def stored_pins(config: Config) -> Pins | None:
         try:
             values = json.loads(path.read_bytes())
             if values.get("status", "finished") == "finished":
-                return pins_of(values["identity"], run)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                return parse(values, run)
+        except _UNREADABLE:
             continue
     return None

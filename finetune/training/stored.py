@@ -22,7 +22,9 @@ from finetune.artifacts.history import best_step, read_metrics
 from finetune.artifacts.run_record import stored_config
 from finetune.models.load import load_tokenizer
 from finetune.models.lora import rebuild_adapters
+from finetune.models.multimodal import freeze_non_text
 from finetune.models.vocabulary import add_tokens
+from finetune.training.as_begun import tower_tensors, without_towers
 from finetune.training.format_1 import reload_inputs
 from finetune.training.identity import architecture_of, describe_changes, initial_provenance
 from finetune.utils.errors import InputError
@@ -78,8 +80,15 @@ def open_stored(stored: Stored, base_model: str | None = None) -> TrainedModel:
         tokenizer = load_tokenizer(str(stored.path / COMPANIONS))
     trained = read_weights(stored.path, stored.num_shards)
     if config.lora.rank:
-        rebuild_adapters(model, config.lora, state.choices)
-    weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        rebuild_adapters(model, without_towers(config, model, config).lora, state.choices)
+    freeze_non_text(model)
+    # Earlier versions saved the towers too, or adapters on them, whose lora_B has stayed zero.
+    parameters = dict(model.named_parameters())
+    for name in tower_tensors(stored, model):
+        saved = trained.pop(name)
+        if not config.lora.rank:
+            parameters[name].data = saved.view(parameters[name].shape)
+    weights = {name: w for name, w in parameters.items() if w.requires_grad}
     if unmatched := sorted(weights.keys() ^ trained.keys()):
         raise InputError(
             f"{stored.path} and its model differ in {unmatched[0]}. Use the version of "

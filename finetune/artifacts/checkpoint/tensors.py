@@ -6,7 +6,7 @@ dimension 0, so a checkpoint can be read at any world size.
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +68,12 @@ def read_weights(folder: Path, num_shards: int) -> dict[str, Tensor]:
     return {name: torch.cat([file[name] for file in files]) for name in files[0]}
 
 
+def saved_dtypes(folder: Path) -> dict[str, str]:
+    """Return each trained weight's dtype as safetensors names it, such as "F32"."""
+    with safe_open(folder / file_name("weights", 0), "pt") as file:
+        return {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+
+
 def chunks(tensors: Tensors) -> Iterator[Tensor]:
     """Yield the tensors' bytes as `[<= CHUNK_BYTES]` uint8 views, on their own device."""
     for tensor in tensors.values():
@@ -111,15 +117,18 @@ def write_shard(path: Path, tensors: Tensors, body: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def load_shards(folder: Path, num_shards: int, model_state: ModelState) -> None:
-    """Copy this rank's rows into the live weights and moments."""
+def load_shards(
+    folder: Path, num_shards: int, model_state: ModelState, skipped: Collection[str] = ()
+) -> None:
+    """Copy this rank's rows into the live weights and moments, which lack the `skipped` weights."""
     strategy = model_state.strategy
     for kind in KINDS:
         with ExitStack() as stack:
             paths = [folder / file_name(kind, rank) for rank in range(num_shards)]
             files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
             live = list(_live_tensors(model_state, kind))
-            if unmatched := {name for name, _, _ in live} ^ set(files[0].keys()):
+            saved = {n for n in set(files[0].keys()) if n.removesuffix(":scales") not in skipped}
+            if unmatched := {name for name, _, _ in live} ^ saved:
                 raise _mismatch_error(folder, min(unmatched))
             for name, target, rows in live:
                 shards = [file.get_tensor(name) for file in files]  # memory-mapped, not read

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -90,8 +90,11 @@ class HostSnapshot:
             torch.cuda.current_stream(self._device).wait_event(self._copied)
 
 
-def restore(checkpoint: Checkpoint, model_state: ModelState) -> None:
-    """Load the weights, which were centred before they were saved, and the optimizer's state."""
+def restore(checkpoint: Checkpoint, model_state: ModelState, skipped: Collection[str] = ()) -> None:
+    """Load the weights, which were centred before they were saved, and the optimizer's state.
+
+    `skipped` names the saved weights that are no longer trained.
+    """
     history = checkpoint.state.history
     ensure_state(model_state.optimizer)
     if checkpoint.version == 1:
@@ -99,7 +102,7 @@ def restore(checkpoint: Checkpoint, model_state: ModelState) -> None:
         saved = {n: w for n, w in model_state.weights.items() if not n.endswith(".token_rows")}
         model_state = model_state._replace(weights=saved)
     with model_state.strategy.group.sharing_errors():
-        tensors.load_shards(checkpoint.path, checkpoint.num_shards, model_state)
+        tensors.load_shards(checkpoint.path, checkpoint.num_shards, model_state, skipped)
     set_step_count(model_state.optimizer, history.step - history.skipped_steps)
 
 

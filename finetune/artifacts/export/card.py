@@ -16,8 +16,8 @@ _PROMPTING = {
     "raw": "Prompt it with bare text, laid out as in its training data, and no chat template.",
 }
 _LOADING_AN_ADAPTER = (
-    "Load it with `peft.AutoPeftModelForCausalLM`, which also makes room for any new tokens. PEFT "
-    "keeps the base model's stop tokens, so pass this folder's `GenerationConfig` to `generate`."
+    "Load it with {}, which also makes room for any new tokens. PEFT keeps the base model's stop "
+    "tokens, so pass this folder's `GenerationConfig` to `generate`."
 )
 _KINDS = {
     "model": "A full fine-tune of {}.",
@@ -26,8 +26,14 @@ _KINDS = {
 }
 
 
-def render_card(provenance: Provenance) -> str:
-    """Return the card's Markdown. Local models and data are named without their folders."""
+def render_card(provenance: Provenance, base_class: str | None = None) -> str:
+    """Return the card's Markdown. Local models and data are named without their folders.
+
+    `base_class` is the class of an adapter's base, if AutoModelForCausalLM's does not fit it.
+    """
+    loader = "`peft.AutoPeftModelForCausalLM`"
+    if base_class:
+        loader = f"`peft.AutoPeftModel` (the base must be a `{base_class}`)"
     base = PurePath(provenance.base.name)
     on_hub, is_adapter = not base.is_absolute(), provenance.kind == "adapter"
     front_matter = {
@@ -48,7 +54,7 @@ def render_card(provenance: Provenance) -> str:
         f"{about} The base model's licence applies, and so do those of the data.",
         *([f"**{provenance.warning}**"] if provenance.warning else []),
         _PROMPTING[provenance.prompt_format],
-        *([_LOADING_AN_ADAPTER] if is_adapter else []),
+        *([_LOADING_AN_ADAPTER.format(loader)] if is_adapter else []),
         "## Training",
         "\n".join(["| | |", "|---|---|", *(f"| {a} | {b} |" for a, b in _figures(provenance))]),
         "A parity check compares the loss and the gradient of training with those of the stock "

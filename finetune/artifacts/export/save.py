@@ -19,7 +19,8 @@ from finetune.artifacts.export import card, companions
 from finetune.artifacts.export.companions import BASE_CONFIG, Files, collect_companions
 from finetune.artifacts.export.integrity import list_files
 from finetune.artifacts.export.provenance import FILE, FORMAT_VERSION, Provenance
-from finetune.models.lora import save_adapter, saved_weights
+from finetune.artifacts.export.unloaded import unloaded_tensors
+from finetune.models.lora import ADAPTER_CONFIG, save_adapter, saved_weights
 from finetune.utils import durable
 from finetune.utils.device import DTYPES, all_finite
 from finetune.utils.errors import InputError, RunError, first_line
@@ -51,6 +52,8 @@ def save_trained_model(
     state = {name: weight.detach() for name, weight in (state or saved_weights(model)).items()}
     if not all_finite(state[name] for name, _ in model.named_parameters() if name in state):
         raise RunError("the weights are not finite, so no model was saved. Lower train.lr.")
+    if provenance.kind != "adapter":
+        state |= unloaded_tensors(model)
     files = files or collect_companions(model, tokenizer, None, provenance.prompt_format == "chat")
     with durable.writing(folder), durable.staging(folder) as staging:
         _write_weights(model, state, provenance, staging)
@@ -88,7 +91,10 @@ def write_provenance_and_card(provenance: Provenance, folder: Path) -> None:
     text = to_json(provenance.model_dump(mode="json"), indent=2) + "\n"
     durable.replace_text(folder / FILE, text)
     try:
-        durable.replace_text(folder / card.FILE, card.render_card(provenance))
+        path = folder / ADAPTER_CONFIG
+        mapping = json.loads(path.read_bytes()).get("auto_mapping") if path.exists() else None
+        text = card.render_card(provenance, mapping and mapping["base_model_class"])
+        durable.replace_text(folder / card.FILE, text)
     except Exception as error:
         log.warning("the model card was not written (%s)", first_line(error))
 

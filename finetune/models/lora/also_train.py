@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from finetune.config.schema import LoraConfig
 from finetune.models.multimodal import non_text_weights
-from finetune.models.storage import TRAINED_IN_FULL
+from finetune.models.storage import TRAINED_IN_FULL, load_deferred
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
 
@@ -70,6 +70,7 @@ def weights_of(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
 def keep_in_fp32(modules: Iterable[nn.Module]) -> None:
     """Upcast the modules' weights, and mark them so that they are never rounded or quantized."""
     for module in modules:
+        load_deferred(module)
         for submodule in module.modules():
             setattr(submodule, TRAINED_IN_FULL, True)
         for weight in module.parameters():

@@ -9,13 +9,12 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from finetune.models.lora.also_train import matches
-from finetune.models.lora.peft_format import ADAPTER, PREFIX
+from finetune.models.lora.peft_format import PREFIX
 from finetune.models.lora.selection import ExpertMatrix, all_expert_matrices, other_names
 from finetune.models.multimodal import is_multimodal, non_text_modules, text_modules, text_only
 
@@ -49,7 +48,7 @@ def fit_model_classes(
 ) -> tuple[Any, dict[str, Tensor]]:
     """Make the adapter of a multimodal model load on what AutoModelForCausalLM gives, too.
 
-    If that is only the text part, the tensors that PEFT would not find there get a second name.
+    If that is only the text part, whose paths differ, each tensor is saved under both names.
     Where the adapter cannot fit, its config names the class for `AutoPeftModel` instead of a task.
     """
     if not is_multimodal(model.config):
@@ -70,9 +69,7 @@ def fit_model_classes(
     if isinstance(indices := config.trainable_token_indices, dict):
         names = {_shortest_names([p], paths.values())[0]: ids for p, ids in indices.items()}
         config = replace(config, trainable_token_indices=names)
-    seconds = {_renamed(name, renamed): tensor for name, tensor in tensors.items()}
-    found = _names_on_loading(text, config, tensors)
-    return config, tensors | {name: t for name, t in seconds.items() if name not in found}
+    return config, tensors | {_renamed(name, renamed): t for name, t in tensors.items()}
 
 
 def _for_own_class(model: PreTrainedModel, config: Any) -> Any:
@@ -86,15 +83,6 @@ def _renamed(name: str, paths: dict[str, str]) -> str:
     while path and path not in paths:
         path = path.rpartition(".")[0]
     return PREFIX + paths.get(path, "") + name.removeprefix(path)
-
-
-def _names_on_loading(model: PreTrainedModel, config: Any, names: Iterable[str]) -> set[str]:
-    """Return the saved tensors' names after PEFT has applied transformers' renamings to them."""
-    from peft.utils.transformers_weight_conversion import (
-        convert_peft_adapter_state_dict_for_transformers as convert,
-    )
-
-    return set(convert(model, config, dict.fromkeys(names, torch.empty(0)), ADAPTER))
 
 
 def _shortest_names(paths: Collection[str], among: Iterable[str], min_parts: int = 1) -> list[str]:

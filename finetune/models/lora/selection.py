@@ -1,5 +1,6 @@
 """Find the linear layers and the expert matrices that `lora.targets` names."""
 
+import logging
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,6 +13,8 @@ from finetune.models.multimodal import text_modules
 from finetune.models.storage import block_linears
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
+
+log = logging.getLogger(__name__)
 
 ExpertMatrix = tuple[nn.Module, str]  # an experts module, and its name for a matrix
 
@@ -54,12 +57,18 @@ def other_names(path: str) -> list[str]:
     return [f"{module}.{part}" for group in PER_EXPERT_NAMES.get(name, ()) for part in group]
 
 
-def passed_over(model: PreTrainedModel, config: LoraConfig) -> list[str]:
-    """Return the names in `lora.targets` that also fit the experts, but mean only linear layers."""
-    if _resolve(model, config).matrices:
-        return []
+def log_passed_over(model: PreTrainedModel, config: LoraConfig) -> None:
+    """Say so if the model has experts that get no adapter, and how to give them one."""
     matrices = all_expert_matrices(model)
-    return [name for name in config.targets or () if any(_fits(p, name) for p in matrices)]
+    if not matrices or _resolve(model, config).matrices:
+        return
+    if names := [n for n in config.targets or () if any(_fits(path, n) for path in matrices)]:
+        log.warning(
+            "lora.targets: %s here means only linear layers. Add `experts` to adapt the experts",
+            join_names(names),
+        )
+    elif not config.targets:
+        log.info("lora: the experts get no adapter, unless lora.targets has `experts`")
 
 
 def _resolve(model: PreTrainedModel, config: LoraConfig) -> _Targets:

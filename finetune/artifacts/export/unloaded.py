@@ -1,0 +1,68 @@
+"""Read the tensors of a checkpoint that transformers skips on purpose, and other programs use.
+
+The layers for multi-token prediction, with which servers decode speculatively, are an example.
+"""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import cached_file
+
+from finetune.artifacts.export.integrity import SHARD_INDEX
+from finetune.models.hf_compat import hub_commit
+from finetune.utils.errors import first_line
+from finetune.utils.text import join_names
+
+log = logging.getLogger(__name__)
+
+# Old checkpoints hold these causal masks and RoPE tables, which every program computes anew.
+_CONSTANTS = re.compile(r"(attention|attn)\.(masked_)?bias|inv_freq")
+
+
+def unloaded_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Return those tensors from where `model` was loaded. If it is gone, warn and return none."""
+    if not (model.name_or_path and (patterns := _skipped_patterns(model))):
+        return {}
+    skipped, tensors = re.compile("|".join(patterns)), {}
+    try:
+        for path in _weight_files(model):
+            with safe_open(path, "pt") as file:
+                tensors |= {n: file.get_tensor(n) for n in filter(skipped.search, file.keys())}
+    except Exception as error:  # The errors of the Hub and of safetensors share no base class.
+        log.warning(
+            "cannot read %s again (%s). If it has tensors that match %s, which transformers does "
+            "not load, the result lacks them",
+            *(model.name_or_path, first_line(error), skipped.pattern),
+        )
+        return {}
+    if tensors:
+        log.info("copying %s from the base, as transformers skips them", join_names(tensors, 2))
+    return tensors
+
+
+def _skipped_patterns(model: PreTrainedModel) -> list[str]:
+    """Return the regexes of skipped names. One that fits a weight is for another model size."""
+    names = list(model.state_dict(keep_vars=True))
+    return [
+        pattern
+        for pattern in sorted(model._keys_to_ignore_on_load_unexpected or ())
+        if not _CONSTANTS.search(pattern) and not any(map(re.compile(pattern).search, names))
+    ]
+
+
+def _weight_files(model: PreTrainedModel) -> list[str]:
+    def find(name: str) -> str:
+        return cached_file(
+            model.name_or_path, name, revision=hub_commit(model), local_files_only=True
+        )
+
+    try:
+        return [find("model.safetensors")]
+    except OSError:
+        index = json.loads(Path(find(SHARD_INDEX)).read_bytes())
+        return [find(name) for name in sorted(set(index["weight_map"].values()))]
