@@ -5,37 +5,50 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from finetune.bench.options import SHAPES
+from finetune.bench.options import shape_config
 from finetune.config import Config
 from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.data.examples import Examples
 from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.distributed import join_group
-from finetune.models.load import filled_model, load_hf_config, load_model, require_finite_weights
-from finetune.models.storage import loading_dtype
+from finetune.models.blocks import blocks_of
+from finetune.models.hf_compat import is_experts
+from finetune.models.load import empty_model, load_hf_config, load_model, require_finite_weights
+from finetune.models.storage import dequantize, frozen_block_matrices, loading_dtype, storable
 from finetune.training.inputs import load_inputs, require_positions
 from finetune.training.loop import Trainer
 from finetune.training.setup import prepare
 from finetune.utils.errors import InputError
 
-ALIGNMENT = 8  # elements
+# These count elements.
+ALIGNMENT = 8
+POOL_SLACK = 2**24  # how far apart two of the largest matrices can start
+GENERATED_AT_ONCE = 2**26
 
 
 class Workload(NamedTuple):
     shape: str | None  # a key of SHAPES for random weights, or None to load `model.name`
     lengths: str | None  # "full" or "mixed" for random examples, or None to load `data.train`
+    layers: int | None = None  # how many of the shape's layers to keep, or None for all
 
     def architecture(self, config: Config) -> PreTrainedConfig:
-        return architecture(self.shape, config) if self.shape else load_hf_config(config.model.name)
+        if self.shape:
+            return architecture(self.shape, config, self.layers)
+        return load_hf_config(config.model.name)
 
     def model(self, config: Config, device: torch.device) -> PreTrainedModel:
+        """Return a plain model, which is unquantized even if its checkpoint is not."""
+        dequantize(model := self._load(config, device))
+        return model
+
+    def _load(self, config: Config, device: torch.device) -> PreTrainedModel:
         if self.shape:
-            return random_model(self.shape, config, device)
+            return random_model(self.shape, config, device, self.layers)
         dtype = loading_dtype(config, self.architecture(config).dtype)
-        model = load_model(config.model.name, dtype)
+        model = load_model(config.model.name, dtype, config.model.quantization)
         require_finite_weights(model, config.model.name)
         return model
 
@@ -55,41 +68,81 @@ class Workload(NamedTuple):
 
     def trainer(self, config: Config) -> Trainer:
         group, corpus = join_group(), self.corpus(config)
-        setup = prepare(config, corpus, self.model(config, group.device), group)
+        setup = prepare(config, corpus, self._load(config, group.device), group)
         return Trainer(config, corpus, setup)
 
 
-def architecture(shape: str, config: Config) -> PreTrainedConfig:
-    return AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=config.data.max_length)
+def architecture(shape: str, config: Config, layers: int | None = None) -> PreTrainedConfig:
+    return AutoConfig.for_model(**shape_config(shape, config.data.max_length, layers))
 
 
-def random_model(shape: str, config: Config, device: torch.device) -> PreTrainedModel:
+def random_model(
+    shape: str, config: Config, device: torch.device, layers: int | None = None
+) -> PreTrainedModel:
     """Build a model with random weights in host memory, as if it had been loaded.
 
-    For a GPU, the blocks' matrices are overlapping views of one random buffer, which saves
-    seconds. Moving them to the GPU makes them separate tensors.
+    For a GPU, the blocks' matrices are overlapping views of one random buffer, which saves time and
+    host memory. Nothing may change them in place before moving them to the GPU separates them.
     """
-    hf_config = architecture(shape, config)
-    dtype = loading_dtype(config, hf_config.dtype)
+    hf_config = architecture(shape, config, layers)
+    dtype, model = loading_dtype(config, hf_config.dtype), empty_model(hf_config)
     generator = torch.Generator(device).manual_seed(config.train.seed)
     offsets = np.random.default_rng(config.train.seed)
 
-    def normal(count: int) -> Tensor:
-        values = torch.empty(count, device=device)
-        return values.normal_(std=hf_config.initializer_range, generator=generator).to(dtype).cpu()
+    def normal(count: int, std: float, dtype: torch.dtype) -> Tensor:
+        values = torch.empty(count, dtype=dtype)
+        for chunk in values.split(GENERATED_AT_ONCE):
+            noise = torch.empty(len(chunk), device=device).normal_(std=std, generator=generator)
+            chunk.copy_(noise.to(dtype))
+        return values
 
-    on_gpu = device.type == "cuda"
-    pool = normal(2 * hf_config.hidden_size * hf_config.intermediate_size) if on_gpu else None
+    std = getattr(hf_config.get_text_config(), "initializer_range", 0.02)
+    block_std, embedding_std = _stds_that_spread_tokens(model, std)
+    matrices, embedding = storable(model), model.get_input_embeddings().weight
+    in_blocks = {getattr(module, name) for module, name in frozen_block_matrices(model).values()}
+    largest = max((weight.numel() for weight in in_blocks), default=0)
+    pool = normal(largest + POOL_SLACK, block_std, dtype) if device.type == "cuda" else None
 
-    def matrix(name: str, size: torch.Size) -> Tensor:
-        if pool is None or "layers" not in name:
-            return normal(size.numel()).view(size)
-        start = ALIGNMENT * int(offsets.integers((len(pool) - size.numel()) // ALIGNMENT))
-        return pool[start : start + size.numel()].view(size)
+    def values_of(weight: Tensor) -> Tensor:
+        if weight not in in_blocks:
+            its_dtype = dtype if weight in matrices else torch.float32
+            return normal(weight.numel(), embedding_std if weight is embedding else std, its_dtype)
+        if pool is None:
+            return normal(weight.numel(), block_std, dtype)
+        start = ALIGNMENT * int(offsets.integers((len(pool) - weight.numel()) // ALIGNMENT))
+        return pool[start : start + weight.numel()]
 
-    model = filled_model(hf_config, matrix)
+    _initialize_vectors(model, config.train.seed)
+    for weight in model.parameters():
+        if weight.is_meta:
+            torch.utils.swap_tensors(weight, nn.Parameter(values_of(weight).view(weight.shape)))
     model.config.dtype = dtype
     return model
+
+
+def _stds_that_spread_tokens(model: PreTrainedModel, std: float) -> tuple[float, float]:
+    """Return the standard deviations of the blocks' matrices and of the embedding.
+
+    Random attention averages the tokens, until all hidden states are alike and choose the same
+    experts. So in a mixture of experts, the blocks add little to a large embedding.
+    """
+    if not any(map(is_experts, model.modules())):
+        return std, std
+    is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    return std / (2 * len(blocks_of(model))) ** 0.25, std if is_tied else 1.0
+
+
+def _initialize_vectors(model: PreTrainedModel, seed: int) -> None:
+    """Give norms, biases, sinks and decay rates the model's own initial values."""
+    for name, weight in model.named_parameters():
+        if weight.ndim <= 1:
+            values = torch.full(weight.shape, float(name.endswith("weight")))
+            torch.utils.swap_tensors(weight, nn.Parameter(values))
+    for part in (*model.modules(), *model.buffers()):
+        vars(part).pop("_is_hf_initialized", None)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        model.initialize_weights()
 
 
 def random_corpus(lengths: str, config: Config, vocab_size: int = 50304) -> Corpus:

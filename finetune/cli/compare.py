@@ -15,6 +15,7 @@ from finetune.cli.train import train
 from finetune.config import Config, with_values
 from finetune.distributed import join_group
 from finetune.models.lora import merge_adapters
+from finetune.models.storage import dequantize
 from finetune.parity.reference import Reference
 from finetune.training.inputs import load_inputs
 from finetune.utils.device import half_precision
@@ -76,6 +77,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
         log.info("compare: scoring %s in fp32", name)
         model = load_trained_model(Path(run["model"]), settings["model"]["name"]).model
         if config.lora.rank:
+            dequantize(model)
             merge_adapters(model)
         run["held_out_loss"] = Reference(model.to(device)).score(examples)
 

@@ -10,8 +10,8 @@ from finetune.artifacts.export.hub import push, require_pushable
 from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
 from finetune.artifacts.export.save import TrainedModel, copy_trained_model, save_trained_model
-from finetune.models.lora import merge_adapters
-from finetune.models.storage import block_linears
+from finetune.models.lora import merge_adapters, saved_weights
+from finetune.models.storage import dequantize, frozen_block_matrices
 from finetune.ops.kernels.dither import dithered
 from finetune.training.stored import Stored, companions_of, find_stored, open_stored, path_of
 from finetune.utils import durable
@@ -83,6 +83,7 @@ def _convert_and_save(
     files = companions_of(stored, trained, base_model)
     provenance = _with_moved_base(provenance, base_model)
     if merge and provenance.kind == "adapter":
+        dequantize(model)
         merge_adapters(model)
         provenance.kind, provenance.dtype = "merged model", None
     elif merge:
@@ -104,11 +105,13 @@ def _with_moved_base(provenance: Provenance, base_model: str | None) -> Provenan
 def _cast_weights(model: PreTrainedModel, name: str, is_adapter: bool) -> None:
     """Cast in place. The blocks' matrices are dithered as in training, to keep small updates."""
     dtype = DTYPES[name]
-    for layer in () if is_adapter else block_linears(model).values():
-        layer.weight.data = dithered(layer.weight.data, dtype)
-    for weight in model.parameters():
+    for module, matrix in () if is_adapter else frozen_block_matrices(model).values():
+        weight = getattr(module, matrix)
+        weight.data = dithered(weight.data.flatten(0, -2), dtype).view(weight.shape)
+    weights = list(saved_weights(model).values() if is_adapter else model.parameters())
+    for weight in weights:
         weight.data = weight.data.to(dtype)
-    if name == "fp16" and not all_finite(model.parameters()):
+    if name == "fp16" and not all_finite(weights):
         raise InputError("--dtype: some weights are too large for fp16. Use bf16 or fp32.")
 
 

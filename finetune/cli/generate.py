@@ -19,7 +19,9 @@ from finetune.distributed import join_group
 from finetune.memory.allocator import available_bytes, release
 from finetune.models.generation import answer
 from finetune.models.load import load_tokenizer, max_positions
-from finetune.models.storage import quantize, streamed
+from finetune.models.published import published_format
+from finetune.models.storage import dequantize, quantize
+from finetune.models.upcast import streamed
 from finetune.models.vocabulary import end_tokens
 from finetune.training.stored import find_stored, open_stored, path_of
 from finetune.utils.device import device_name
@@ -80,8 +82,8 @@ def generate(
         return {"answer": output.text, "tokens": output.tokens, "finished": output.finished}
 
     try:
-        if provenance and provenance.kind == "adapter" and provenance.trained_in_nf4:
-            quantize(model, device, keep_originals=False)
+        is_adapter = provenance and provenance.kind == "adapter"
+        _read_deferred(model, device, bool(provenance and is_adapter and provenance.trained_in_nf4))
         report = {"source": str(path_of(stored)), "prompt": request.prompt, "format": prompt_format}
         report |= ask("fine-tuned", model, tokenizer)
         if not (with_base and base):
@@ -92,11 +94,19 @@ def generate(
             model = load_base(provenance.base, base_model)
         else:
             model = load_named_base(base, base_model)
+        _read_deferred(model, device, in_nf4=False)
         return report | {"base": ask("base", model, load_tokenizer(base_model or base))}
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"{first_line(error)}\nFree the GPU, or set CUDA_VISIBLE_DEVICES= to use the CPU."
         ) from None
+
+
+def _read_deferred(model: PreTrainedModel, device: torch.device, in_nf4: bool) -> None:
+    if in_nf4 or published_format(model.config) != "none":
+        quantize(model, device, keep_originals=False)
+    else:
+        dequantize(model)
 
 
 def _choose_format(trained: TrainedModel, request: Request) -> PromptFormat:

@@ -1,4 +1,4 @@
-"""Run linear layers in a chosen precision, whether trained, frozen, NF4 or with LoRA adapters."""
+"""Run linear layers in a chosen precision, whether trained, frozen, 4-bit or with LoRA adapters."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from finetune.models.hf_compat import Conv1D
 from finetune.models.lora import ADAPTER, features
+from finetune.models.storage import stored_matrix
 from finetune.ops.kernels.dither import compiled_dithered, dithered
 from finetune.ops.kernels.frozen import Frozen, LoraArgs, frozen_linear
 from finetune.ops.kernels.matmul import linear, with_weight_gradients
@@ -134,7 +134,7 @@ class Projection:
         return torch.cat(outputs, -1)
 
     def _weights(self) -> list[Tensor]:
-        return [_weight(base) for base in self.bases]
+        return [stored_matrix(base, "weight").values for base in self.bases]
 
     def _fp32_product(self, layer: Any, mean: Tensor) -> Tensor:
         base = getattr(layer, "base_layer", layer)
@@ -177,15 +177,14 @@ def _stacked(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _weight(base: Any) -> Tensor:
-    """Return the layer's weight as [out_features, in_features], or its NF4 codes."""
-    transposed = isinstance(base, Conv1D) and not hasattr(base, "quantized")
-    return base.weight.T if transposed else base.weight
-
-
 def _frozen(bases: list[Any]) -> Frozen:
-    scales = [base.scales for base in bases if hasattr(base, "quantized")]
-    return Frozen([_weight(b) for b in bases], scales, [features(b)[1] for b in bases])
+    matrices = [stored_matrix(base, "weight") for base in bases]
+    return Frozen(
+        [matrix.values for matrix in matrices],
+        [matrix.scales for matrix in matrices if matrix.scales is not None],
+        [matrix.shape[0] for matrix in matrices],
+        ",".join([matrix.format for matrix in matrices]),
+    )
 
 
 def _lora_A(layer: Any) -> Tensor:

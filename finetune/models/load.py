@@ -6,22 +6,47 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from xxhash import xxh3_128_hexdigest
+from transformers import (
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from finetune.models.checkpoint import Checkpoint, Source, safetensors_files
+from finetune.models.empty import without_weights
+from finetune.models.linear_attention import use_torch_kernels
 from finetune.models.lora import ADAPTER_CONFIG
-from finetune.models.storage import cast_weights
+from finetune.models.multimodal import auto_class
+from finetune.models.published import (
+    copy_quantization_config,
+    is_skipped,
+    published_format,
+    remove_quantization_config,
+)
+from finetune.models.storage import (
+    cast_weights,
+    deferred,
+    frozen_block_matrices,
+    set_planned_formats,
+    transposed_like,
+    weight_slots,
+)
+from finetune.models.trainable import require_causal_lm, require_known_type
 from finetune.utils.errors import InputError, first_line
 from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
-DIGEST_THREADS = 8  # Each thread may hold a matrix in fp32.
+DIGEST_THREADS = 8
+DEFERRED_DIGEST_THREADS = 2  # Each thread holds a matrix that it has read.
+DIGEST_CHUNK = 2**20  # This many weights are upcast at a time.
 _ROUND_TRIP_TEXT = "two red ladders, 12 saws\nand a café"
 
 
@@ -39,6 +64,7 @@ def _loading(part: str, name: str) -> Iterator[str]:
 
 
 def load_hf_config(name: str) -> PreTrainedConfig:
+    """Load the config, and refuse a model that cannot be trained. No weights are downloaded."""
     with _loading("config", name) as source:
         is_adapter = Path(source, ADAPTER_CONFIG).exists()
     if is_adapter:
@@ -46,18 +72,14 @@ def load_hf_config(name: str) -> PreTrainedConfig:
             f"model.name: {name!r} is a LoRA adapter. Give its base model, or what "
             "`finetune export RUN --to DIR --merge` writes."
         )
-    with _loading("config", name) as source:
+    with _loading("config", name):
+        entries = PreTrainedConfig.get_config_dict(source)[0]
+    require_known_type(name, entries)
+    with _loading("config", name):
         architecture = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    # Encoders such as BERT have a causal LM class too, but it is causal only with `is_decoder`.
-    is_encoder = any("ForMaskedLM" in kind for kind in architecture.architectures or ())
-    if (
-        is_encoder
-        or architecture.is_encoder_decoder
-        or type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise InputError(f"model.name: {name!r} is not a causal language model. Give one that is.")
-    if getattr(architecture, "quantization_config", None):
-        raise InputError(f"model.name: {name!r} is quantized. Give the unquantized model.")
+    require_causal_lm(name, architecture)
+    if published_format(architecture) == "mxfp4" and not architecture.dtype:
+        architecture.dtype = torch.bfloat16  # gpt-oss's config does not say what its files hold.
     return architecture
 
 
@@ -98,32 +120,98 @@ def _reload_from_json(source: str, loaded: PreTrainedTokenizerBase) -> PreTraine
     return loaded
 
 
-def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32."""
-    with _loading("weights", name) as source:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=dtype,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
+def load_model(
+    name: str, dtype: torch.dtype = torch.float32, quantization: str = "none"
+) -> PreTrainedModel:
+    """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32.
+
+    With a `quantization`, or from a 4-bit checkpoint, the matrices that are to be in 4 bits are
+    deferred: they stay in the files until `storage.quantize` or `storage.dequantize` reads them.
+    """
+    with _loading("config", name) as source:
+        architecture = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    is_published = published_format(architecture) != "none"
+    with _loading("weights", name):
+        paths = safetensors_files(source) if is_published or quantization != "none" else []
+    if paths:
+        empty = empty_model(architecture)
+        with _loading("weights", name):
+            model, report = _load_deferring(source, paths, empty, dtype, quantization)
+    elif is_published:
+        raise InputError(
+            f"model.name: {name!r} has no safetensors files, which a 4-bit checkpoint needs. Save "
+            "it again with transformers, or give the unquantized model."
         )
+    else:
+        with _loading("weights", name):
+            model, report = auto_class(architecture).from_pretrained(
+                source,
+                dtype=dtype,
+                attn_implementation="eager",
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model.name: {name!r} lacks {len(missing)} of its weights, {missing[0]} among them. "
             "Give a whole checkpoint of a causal language model."
         )
-    cast_weights(model, dtype)
+    if unused := sorted(report["unexpected_keys"]):
+        log.warning(
+            "model.name: %s in %r are not used, and are left out of an exported model",
+            *(join_names(unused, 3), name),
+        )
+    use_torch_kernels(model)
+    cast_weights(model, dtype, text_only=False)
+    _restore_fp32_buffers(model)
     return model
+
+
+def _load_deferring(
+    source: str, paths: list[str], empty: PreTrainedModel, dtype: torch.dtype, quantization: str
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """Load all but the matrices that are to be in 4 bits, and return the loading report too.
+
+    In a 4-bit checkpoint, `quantization` applies to what is neither in 4 bits nor in its skip list.
+    """
+    published, checkpoint = copy.deepcopy(empty.config), Checkpoint(paths, empty, dtype)
+    deferrable = checkpoint.deferrable()
+    formats = {key: matrix.format for key, matrix in deferrable.items() if matrix.format}
+    for key in frozen_block_matrices(empty) if quantization != "none" else ():
+        if not (is_skipped(published, key) or checkpoint.is_quantized(key)):
+            formats[key] = quantization
+    remove_quantization_config(empty.config)  # Or transformers would put in its own layers.
+    model, report = checkpoint.load({k: v for k, v in deferrable.items() if k in formats})
+    set_planned_formats(model, formats)
+    copy_quantization_config(published, model.config)
+    model.name_or_path = model.config.name_or_path = source
+    try:
+        model.generation_config = GenerationConfig.from_pretrained(source)
+    except OSError:
+        model.generation_config = GenerationConfig.from_pretrained(
+            source, "config.json", _from_model_config=True
+        )
+    return model, report
+
+
+def _restore_fp32_buffers(model: PreTrainedModel) -> None:
+    """Undo the rounding of buffers that the model computes, such as Gemma's embedding scale."""
+    halves = (torch.float16, torch.bfloat16)
+    if rounded := {name: b for name, b in model.named_buffers() if b.dtype in halves}:
+        with torch.random.fork_rng([]):
+            exact, loaded = empty_model(model.config), model.state_dict().keys()
+        for name, buffer in rounded.items():
+            buffer.data = buffer.float() if name in loaded else exact.get_buffer(name)
 
 
 def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
     """Build the model with eager attention, and with fp32 weights on the meta device."""
-    with _loading("config", architecture.name_or_path), init_empty_weights(include_buffers=False):
-        model = transformers.AutoModelForCausalLM.from_config(
+    with _loading("config", architecture.name_or_path), without_weights():
+        model = auto_class(architecture).from_config(
             copy.deepcopy(architecture), dtype=torch.float32, attn_implementation="eager"
         )
     model.tie_weights()
+    use_torch_kernels(model)
     return model
 
 
@@ -144,11 +232,14 @@ def filled_model(
 @torch.no_grad()
 def require_finite_weights(model: nn.Module, name: str) -> None:
     """Reject a model with NaN or infinity in its weights, without allocating a full-size mask."""
-    broken = [
-        path
-        for path, weight in model.named_parameters()
-        if weight.numel() and not torch.stack(torch.aminmax(weight)).isfinite().all()
-    ]
+    sources = _sources(model)
+
+    def is_finite(weight: Tensor) -> bool:
+        if weight in sources:
+            return sources[weight].is_finite()
+        return not weight.numel() or bool(torch.stack(torch.aminmax(weight)).isfinite().all())
+
+    broken = [path for path, weight in model.named_parameters() if not is_finite(weight)]
     if broken:
         raise InputError(
             f"model.name: the weights of {name!r} hold NaN or infinity, in "
@@ -158,10 +249,31 @@ def require_finite_weights(model: nn.Module, name: str) -> None:
 
 
 def digest_weights(model: nn.Module) -> str:
-    """Hash the weights' values, whatever their dtype. Runs store the hash, so never change it."""
+    """Hash the weights' values, whatever their dtype. Runs store the hash, so never change it.
 
-    def digest(weight: Tensor) -> str:
-        return xxh3_128_hexdigest(weight.detach().float().contiguous().numpy().data)
+    A matrix that the checkpoint has in 4 bits counts as its codes and its scales.
+    """
 
+    def digest(*tensors: Tensor) -> str:
+        hashed = xxh3_128()
+        for tensor in tensors:
+            for chunk in tensor.detach().contiguous().view(-1).split(DIGEST_CHUNK):
+                hashed.update(chunk.float().numpy().data)
+        return hashed.hexdigest()
+
+    def read_and_digest(source: Source) -> str:
+        values, scales, *_ = source()
+        if scales is None:
+            return digest(transposed_like(source.module, values))
+        return digest(values, scales)
+
+    sources = _sources(model)
     with ThreadPoolExecutor(DIGEST_THREADS) as pool:
-        return xxh3_128_hexdigest("".join(sorted(pool.map(digest, model.parameters()))).encode())
+        digests = list(pool.map(digest, (w for w in model.parameters() if w not in sources)))
+    with ThreadPoolExecutor(DEFERRED_DIGEST_THREADS) as pool:
+        digests += pool.map(read_and_digest, sources.values())
+    return xxh3_128_hexdigest("".join(sorted(digests)).encode())
+
+
+def _sources(model: nn.Module) -> dict[Tensor, Source]:
+    return {w: deferred(m)[name] for m, name, w in weight_slots(model) if name in deferred(m)}

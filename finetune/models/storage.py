@@ -1,35 +1,57 @@
-"""The formats that a model's matrices are stored in. Biases and norms are always fp32."""
+"""The formats that a model's matrices are stored in. Biases, norms and routers are always fp32."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.config import Config
 from finetune.models.blocks import blocks_of
-from finetune.models.hf_compat import Conv1D, is_stateful
-from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
+from finetune.models.hf_compat import Conv1D, expert_matrices, is_experts
+from finetune.models.multimodal import non_text_weights
+from finetune.models.published import is_skipped, published_format, remove_quantization_config
+from finetune.models.weight_uses import direct_uses
+from finetune.ops.kernels.quantization import decode, empty_codes, encode_nf4
 
 # These are matched by exact type, since a subclass may compute something else with its matrix.
 LINEARS = (nn.Linear, Conv1D)
-_STORABLE = (*LINEARS, nn.Embedding)
 TRAINED_IN_FULL = "trained_in_full"  # the attribute that marks a module of `lora.also_train`
 
+Slot = tuple[nn.Module, str]  # a module, and its name for a matrix
 WeightSlot = tuple[nn.Module, str, nn.Parameter]  # a module, its name for a weight, and that weight
 Transform = Callable[[nn.Module, Tensor], Tensor]  # from a module and its weight to a substitute
 
 
+class StoredMatrix(NamedTuple):
+    values: Tensor  # the weights, of `shape`, or their 4-bit codes
+    scales: Tensor | None
+    format: str  # one of `ops.kernels.quantization`, or "" if the matrix is not quantized
+    shape: list[int]  # [out_features, in_features], or [num_experts, out_features, in_features]
+
+    def decoded(self) -> Tensor:
+        """Return the weights, of `shape`. Only quantized ones are converted, to fp32."""
+        if self.scales is None:
+            return self.values
+        return decode(self.values, self.scales, self.format, self.shape, torch.float32)
+
+
+Reader = Callable[[], StoredMatrix]  # It returns a matrix in host memory.
+
+
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The `quantized` attribute of a layer whose `weight` and `scales` hold an NF4 matrix."""
+    """Describes a matrix whose parameter holds codes. Its module has it in the dict `quantized`."""
 
-    shape: list[int]  # [out_features, in_features]
-    original: Tensor | None  # the unquantized matrix, in rank 0's host memory, if parity needs it
+    format: str
+    shape: list[int]
+    original: Reader | None  # reads the unquantized matrix, on rank 0, if parity needs it
 
     def __deepcopy__(self, _: Any) -> "Quantized":
         return self
@@ -54,26 +76,57 @@ def is_trained_in_full(module: nn.Module) -> bool:
     return getattr(module, TRAINED_IN_FULL, False)
 
 
-def block_linears(model: nn.Module) -> dict[str, Any]:
-    """Return the blocks' linear layers by path, except those inside LoRA adapters."""
-    if is_stateful(model):  # Such a model multiplies by a layer's matrix without calling the layer.
-        return {}
+def block_linears(model: PreTrainedModel) -> dict[str, Any]:
+    """Return the linear layers of the text model's blocks by path, except those in LoRA adapters.
+
+    A layer is left out if the model multiplies by its matrix without calling it.
+    """
     inside = {module for block in blocks_of(model) for module in block.modules()}
+    uses, non_text = direct_uses(model), non_text_weights(model)
     return {
         path: module
         for path, module in model.named_modules()
         if module in inside and type(module) in LINEARS and ".lora_" not in path
+        if uses.get(_stock_path(path)) != "values" and module.weight not in non_text
     }
 
 
-def storable(model: nn.Module) -> set[Tensor]:
+def _stock_path(path: str) -> str:
+    """Return the path that a module had before PEFT wrapped it."""
+    return path.removesuffix(".base_layer")
+
+
+def is_look_up(module: nn.Module) -> bool:
+    """Return True for an embedding that returns its rows, times its `embed_scale` if it has one."""
+    if type(module) is nn.Embedding:
+        return True
+    if not (isinstance(module, nn.Embedding) and hasattr(module, "embed_scale")):
+        return False
+    rows, probe = torch.linspace(-1, 2, 8).view(4, 2), copy.copy(module)
+    vars(probe).update(weight=rows, embed_scale=torch.tensor(3.0), padding_idx=None)
+    with suppress(Exception):  # It may take other arguments, or have other weights.
+        return torch.equal(type(module).forward(probe, torch.arange(4)[None]), 3 * rows[None])
+    return False
+
+
+def matrix_names(module: nn.Module) -> tuple[str, ...]:
+    """Return the names of the matrices of a linear layer, an embedding or an experts module."""
+    if is_experts(module):
+        return expert_matrices(module)
+    return ("weight",) if type(module) in LINEARS or is_look_up(module) else ()
+
+
+def storable(model: PreTrainedModel) -> set[Tensor]:
     """Return the matrices that may be stored in a format other than fp32."""
     matrices: set[Tensor] = set()
     others: set[Tensor] = set()  # A tied weight can be in both sets, and then stays in fp32.
-    for module, name, weight in weight_slots(model):
-        is_matrix = type(module) in _STORABLE and name == "weight"
-        (matrices if is_matrix and not is_trained_in_full(module) else others).add(weight)
-    return set() if is_stateful(model) else matrices - others
+    uses = direct_uses(model)
+    for path, module in model.named_modules():
+        is_fp32 = is_trained_in_full(module) or _stock_path(path) in uses or ".lora_" in path
+        names = () if is_fp32 else matrix_names(module)
+        for name, weight in module.named_parameters(recurse=False):
+            (matrices if name in names else others).add(weight)
+    return matrices - others
 
 
 def weight_slots(model: nn.Module) -> Iterator[WeightSlot]:
@@ -83,33 +136,166 @@ def weight_slots(model: nn.Module) -> Iterator[WeightSlot]:
             yield module, name, weight
 
 
-def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Cast the matrices to `dtype`, and all other weights to fp32."""
+def cast_weights(model: PreTrainedModel, dtype: torch.dtype, text_only: bool = True) -> None:
+    """Cast the matrices to `dtype`, and all other weights to fp32.
+
+    With `text_only`, the matrices of towers and projectors stay as they are, so that they are
+    exported unchanged.
+    """
     matrices = storable(model)
-    for weight in model.parameters():
-        if weight.is_floating_point():
+    kept = matrices & non_text_weights(model) if text_only else set()
+    for module, name, weight in weight_slots(model):
+        if weight.is_floating_point() and weight not in kept and name not in deferred(module):
             weight.data = weight.data.to(dtype if weight in matrices else torch.float32)
 
 
+def look_up_in_fp32(model: nn.Module) -> None:
+    """Have the embeddings upcast the rows that they look up, and only then scale them."""
+    module: Any
+    for module in model.modules():
+        if is_look_up(module):
+            module.forward = partial(look_up, module)
+
+
+def look_up(embedding: Any, input_ids: Tensor) -> Tensor:
+    """Embed `input_ids` in fp32, on their device. The table may be in host memory."""
+    rows = nn.Embedding.forward(embedding, input_ids.to(embedding.weight.device))
+    rows = rows.to(input_ids.device, torch.float32)
+    return rows if type(embedding) is nn.Embedding else rows * embedding.embed_scale
+
+
+def transposed_like(module: Any, matrix: Tensor) -> Tensor:
+    """Convert between [..., out_features, in_features] and the module's own layout, either way."""
+    is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+    return matrix.transpose(-2, -1) if is_transposed else matrix
+
+
+def stored_matrix(module: Any, name: str) -> StoredMatrix:
+    """Return a matrix of a linear layer or of an MoE layer's experts, without copying it."""
+    weight = getattr(module, name)
+    if hasattr(module, "quantized") and name in module.quantized:
+        quantized, scales = module.quantized[name], getattr(module, _scales_name(name))
+        return StoredMatrix(weight, scales, quantized.format, quantized.shape)
+    values = transposed_like(module, weight)
+    return StoredMatrix(values, None, "", list(values.shape))
+
+
+def matrix_shape(module: nn.Module, name: str) -> list[int]:
+    return list(stored_matrix(module, name).shape)
+
+
+def _scales_name(name: str) -> str:
+    return "scales" if name == "weight" else f"{name}_scales"
+
+
+def quantization_of(config: Config, architecture: PreTrainedConfig) -> str:
+    """Return the checkpoint's own 4-bit format if it has one, and else `model.quantization`."""
+    published = published_format(architecture)
+    return config.model.quantization if published == "none" else published
+
+
+def frozen_block_matrices(model: PreTrainedModel) -> dict[str, Slot]:
+    """Return the matrices that can be held in 4 bits, by their names in the stock model."""
+    linears, matrices = set(block_linears(model).values()), storable(model)
+    non_text = non_text_weights(model)
+    return {
+        f"{_stock_path(path)}.{name}": (module, name)
+        for path, module in model.named_modules()
+        if module in linears or is_experts(module)
+        for name in matrix_names(module)
+        if (weight := getattr(module, name)) in matrices and weight not in non_text
+    }
+
+
+def planned_formats(model: PreTrainedModel) -> dict[str, str]:
+    """Return the format that `quantize` gives each matrix, by its name in the stock model.
+
+    Only its files say for certain which matrices a 4-bit checkpoint has in 4 bits. Until
+    `set_planned_formats` is called, the answer comes from its config.
+    """
+    slots = frozen_block_matrices(model)
+    if (known := getattr(model, "planned_formats", None)) is not None:
+        return {key: known[key] for key in slots if key in known}
+    if (published := published_format(model.config)) == "none":
+        return dict.fromkeys(slots, "nf4")
+    return {
+        key: published
+        for key, (module, _) in slots.items()
+        if not is_skipped(model.config, key) and (published != "mxfp4" or is_experts(module))
+    }
+
+
+def set_planned_formats(model: PreTrainedModel, formats: Mapping[str, str]) -> None:
+    model.planned_formats = dict(formats)
+
+
+def leave_experts_unquantized(model: PreTrainedModel) -> None:
+    """Have `quantize` pass over the experts, as it did in the runs of earlier versions."""
+    slots, formats = frozen_block_matrices(model), planned_formats(model)
+    set_planned_formats(model, {k: f for k, f in formats.items() if not is_experts(slots[k][0])})
+
+
+def quantizable(model: PreTrainedModel) -> list[Slot]:
+    """Return the matrices that are in 4 bits after `quantize`. The model may be empty."""
+    slots = frozen_block_matrices(model)
+    return [slots[key] for key in planned_formats(model)]
+
+
+def deferred(module: nn.Module) -> dict[str, Any]:
+    """Return the `Source`s of a module's matrices that are still in the checkpoint, by name.
+
+    Such a parameter has its final shape and dtype, but is one NaN, expanded.
+    """
+    return getattr(module, "deferred", {})
+
+
+def load_deferred(root: nn.Module) -> None:
+    """Read the deferred matrices in `root` into host memory. Those in 4 bits become fp32."""
+    for module, name, weight in weight_slots(root):
+        if read := deferred(module).pop(name, None):
+            weight.data = transposed_like(module, read().decoded()).contiguous()
+
+
+def dequantize(model: PreTrainedModel) -> None:
+    """Turn a model that was loaded for `quantize`, but not given to it, into a plain one."""
+    load_deferred(model)
+    remove_quantization_config(model.config)
+
+
 def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool) -> None:
-    """Quantize the blocks' frozen matrices to NF4 on `device`, but not the embedding or lm_head."""
-    for layer in block_linears(model).values():
-        if is_trained_in_full(layer):
+    """Put the `quantizable` matrices on `device` in 4 bits, one at a time, and load the others.
+
+    Those of a 4-bit checkpoint keep their codes. With `keep_originals`, the others can be read
+    again unquantized, which takes no memory if they were deferred.
+    """
+    slots = frozen_block_matrices(model)
+    module: Any
+    for key, format in planned_formats(model).items():
+        module, name = slots[key]
+        if (stored := stored_matrix(module, name)).format:
             continue
-        original = layer.weight.detach()
-        matrix = original.T if isinstance(layer, Conv1D) else original
-        codes, scales = encode_nf4(matrix if matrix.is_meta else matrix.to(device))
-        layer.weight = nn.Parameter(codes, requires_grad=False)
-        layer.scales = nn.Parameter(scales, requires_grad=False)
-        layer.quantized = Quantized(list(matrix.shape), original if keep_originals else None)
+        original = None
+        if stored.values.is_meta:
+            codes, scales = empty_codes(format, stored.shape, stored.values.device)
+        else:
+            resident = partial(StoredMatrix, stored.values.detach(), *stored[1:])
+            read = deferred(module).pop(name, resident)
+            matrix = read()
+            if matrix.scales is None:
+                codes, scales = encode_nf4(matrix.values, device)
+                original = read if keep_originals else None
+            else:
+                codes, scales = (t.to(device, copy=True) for t in (matrix.values, matrix.scales))
+        setattr(module, name, nn.Parameter(codes, requires_grad=False))
+        setattr(module, _scales_name(name), nn.Parameter(scales, requires_grad=False))
+        vars(module).setdefault("quantized", {})[name] = Quantized(format, stored.shape, original)
+    load_deferred(model)
 
 
-def matrix_in_fp32(module: Any, weight: Tensor, device: torch.device) -> Tensor:
-    """Upcast or dequantize a matrix of `module`, in the layout that its HF forward expects."""
-    if not (quantized := getattr(module, "quantized", None)):
-        return weight.to(device).float()
-    matrix = decode_nf4(weight, module.scales, quantized.shape, torch.float32)
-    return matrix.T if isinstance(module, Conv1D) else matrix
+def original_bytes(model: nn.Module) -> int:
+    """Return the size, in half precision, of the quantized matrices whose originals can be read."""
+    matrices = (q for module in model.modules() for q in getattr(module, "quantized", {}).values())
+    return sum(2 * math.prod(matrix.shape) for matrix in matrices if matrix.original)
 
 
 def substitute_weights(part: nn.Module, slots: list[WeightSlot], transform: Transform) -> ExitStack:
@@ -134,27 +320,7 @@ def substitute_weights(part: nn.Module, slots: list[WeightSlot], transform: Tran
     return hooks
 
 
-def substitute_by_block(
-    model: nn.Module, wanted: Callable[[Tensor], bool], transform: Transform
-) -> ExitStack:
-    """Substitute each wanted weight while its block runs, or its module if it is in no block."""
-    block_of = {module: block for block in blocks_of(model) for module in block.modules()}
-    parts: dict[nn.Module, list[WeightSlot]] = {}
-    for module, name, weight in weight_slots(model):
-        if wanted(weight):
-            parts.setdefault(block_of.get(module, module), []).append((module, name, weight))
-    hooks = ExitStack()
-    for part, slots in parts.items():
-        hooks.enter_context(substitute_weights(part, slots, transform))
-    return hooks
-
-
 def streamed(model: nn.Module, device: torch.device) -> ExitStack:
-    """Return a context in which a model of any size runs on `device` in fp32, without gradients.
+    from finetune.models import upcast
 
-    Its vectors and buffers move there for good. Its matrices are copied there a block at a time.
-    """
-    vectors = [weight for weight in model.parameters() if weight.ndim <= 1]
-    for tensor in (*vectors, *model.buffers()):
-        tensor.data = tensor.data.to(device)
-    return substitute_by_block(model, lambda w: w.ndim > 1, partial(matrix_in_fp32, device=device))
+    return upcast.streamed(model, device)

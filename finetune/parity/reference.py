@@ -1,13 +1,12 @@
 """The reference for every number: the transformers model, eager attention, fp32, no packing.
 
 It uses no kernel, loss or module of the fast path. Adapters run through PEFT's own forward pass,
-and weights that are stored in fewer bits are upcast while their block runs.
+and weights that are stored in fewer bits are upcast while they are needed.
 """
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,11 @@ from finetune.data.batch import Example
 from finetune.distributed import Group, ParallelStrategy
 from finetune.distributed.strategy import weight_aliases
 from finetune.models.blocks import blocks_of, set_checkpointing
-from finetune.models.storage import matrix_in_fp32, substitute_by_block
+from finetune.models.storage import original_bytes
+from finetune.models.upcast import Upcaster
 from finetune.objectives import Objective, SupervisedObjective
+
+MAX_ORIGINAL_BYTES_READ = 2**37  # in one parity check
 
 
 class Reference:
@@ -28,8 +30,8 @@ class Reference:
         self.model = copy.deepcopy(model, weight_aliases(model))
         self.objective = objective or SupervisedObjective()
         self.strategy = ParallelStrategy(Group(model.device))
-        self.is_quantized = any(hasattr(module, "quantized") for module in model.modules())
-        self._uses_originals = False
+        self._upcaster = Upcaster(model.device)
+        self._original_bytes = original_bytes(model)
         # Eager attention would otherwise keep every layer's scores.
         set_checkpointing(self.model, len(blocks_of(model)))
 
@@ -37,17 +39,41 @@ class Reference:
         """Follow the weights to where `strategy` placed them. The ranks then split the examples."""
         strategy.share_weights(model, self.model)
         self.strategy = strategy
-        substitute_by_block(self.model, lambda weight: weight.dtype != torch.float32, self._upcast)
+        self._upcaster = Upcaster(strategy.device)
+        self._upcaster.apply(self.model)
+        self._original_bytes = strategy.group.all_gather(self._original_bytes)[0]
+
+    @property
+    def is_quantized(self) -> bool:
+        """True if this run quantized some weights itself, and can compare with their originals."""
+        return self._original_bytes > 0
 
     @contextmanager
     def unquantized(self) -> Iterator[None]:
         """Run the same adapters on the unquantized base weights, which only rank 0 has."""
         strategy, self.strategy = self.strategy, ParallelStrategy(Group(self.strategy.device))
-        self._uses_originals = True
+        self._upcaster.uses_originals = True
         try:
             yield
         finally:
-            self.strategy, self._uses_originals = strategy, False
+            self.strategy, self._upcaster.uses_originals = strategy, False
+            self._upcaster.read_experts.cache_clear()
+
+    def quantization_loss_delta(self, examples: Sequence[Example], loss: float) -> float:
+        """Return what quantization adds to the loss. `loss` is this reference's, on `examples`.
+
+        Each group of examples reads all the originals, so a large model uses only the first groups.
+        """
+        count = max(MAX_ORIGINAL_BYTES_READ // self._original_bytes, 1)
+        if len(groups := self.objective.groups(examples)) > count:
+            examples = [example for group in groups[:count] for example in group]
+            loss = self.score(examples)
+
+        def unquantized_loss() -> float:
+            with self.unquantized():
+                return self.score(examples)
+
+        return loss - self.strategy.group.on_main(unquantized_loss)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> float:
@@ -82,11 +108,6 @@ class Reference:
             return self._sum(terms), grads
         finally:
             self.model.zero_grad(set_to_none=True)
-
-    def _upcast(self, module: Any, weight: Tensor) -> Tensor:
-        if self._uses_originals and hasattr(module, "quantized"):
-            return module.quantized.original.to(self.strategy.device).float()
-        return matrix_in_fp32(module, weight, self.strategy.device)
 
     def _sum(self, terms: list[float]) -> float:
         return sum(self.strategy.group.all_gather(sum(terms)))

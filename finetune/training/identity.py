@@ -17,6 +17,7 @@ from finetune.config import Config
 from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import dotted_keys
 from finetune.data.pins import Pins
+from finetune.models.hf_compat import aux_loss_coefficient
 from finetune.models.load import digest_weights
 from finetune.models.storage import loading_dtype
 from finetune.training.inputs import Inputs
@@ -38,6 +39,9 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
         "weights": digest_weights(base),
         "rows": inputs.corpus.digest,
         "pins": inputs.data.pins.model_dump(mode="json"),
+        # Earlier versions stored neither of these, and did neither.
+        "quantizes_experts": inputs.quantizes_experts,
+        "aux_loss_coefficient": aux_loss_coefficient(base.config),
         # The sources only serve to name, in an error, the one that has changed.
         "sources": [
             {"examples": source["examples"], "tokens": xxh3_128_hexdigest(store)}
@@ -67,6 +71,8 @@ def initial_provenance(
     """Describe a run before its first step. `config` has the absolute path of a local model."""
     dtype = DTYPE_NAMES[loading_dtype(config, inputs.architecture.dtype)]
     base = {"name": config.model.name, "dtype": dtype, "digest": identity["weights"]}
+    base["quantization"] = config.model.quantization
+    base["quantizes_experts"] = identity.get("quantizes_experts", False)
     provenance = describe_provenance(
         config, Base.model_validate(base), inputs.data, plan, History()
     )

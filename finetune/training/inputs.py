@@ -18,9 +18,17 @@ from finetune.models import load
 from finetune.models.hf_model import is_known_to_leak
 from finetune.models.load import empty_model, load_hf_config, load_tokenizer, max_positions
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
+from finetune.models.lora.selection import log_passed_over
 from finetune.models.lora.token_rows import TrainedToken, require_trainable_rows, tokens_to_train
+from finetune.models.multimodal import text_only
+from finetune.models.published import published_format
 from finetune.models.specs import SPECS
-from finetune.models.storage import loading_dtype
+from finetune.models.storage import (
+    cast_weights,
+    leave_experts_unquantized,
+    loading_dtype,
+    set_planned_formats,
+)
 from finetune.models.vocabulary import add_eos_token_ids, add_tokens
 from finetune.utils.device import resolve_precision
 from finetune.utils.errors import InputError
@@ -44,10 +52,11 @@ class Inputs(NamedTuple):
     corpus: Corpus
     architecture: PreTrainedConfig
     prompts: Prompts | None
+    quantizes_experts: bool = True  # False resumes a QLoRA run of a version that could not.
 
     def plan(self) -> Planner:
         """Plan the memory without loading any weights, and refuse a run that cannot fit."""
-        model = empty_model(self.architecture)
+        model = self._as_begun(empty_model(self.architecture))
         planner = plan_run(self.config, self.corpus, model, self.architecture.dtype, self.group)
         with self.group.sharing_errors():
             require_host_memory(planner)
@@ -69,12 +78,20 @@ class Inputs(NamedTuple):
             if self.group.is_main:
                 base = base or self._load()
                 if self.config.lora.rank:
+                    log_passed_over(base, self.config.lora)
                     tokens = self._add_tokens_for_adapter(base)
                 else:
                     add_tokens(base, self.data.new_tokens, self.config.train.seed)
                 add_eos_token_ids(base, [self.tokenizer.eos_token_id, *self.data.end_tokens])
         architecture = self.group.on_main(lambda: base and base.config)
         model = base or empty_model(architecture)
+        if not base:
+            cast_weights(
+                model, loading_dtype(self.config, self.architecture.dtype), text_only=False
+            )
+        formats = self.group.on_main(lambda: getattr(base, "planned_formats", None))
+        if formats is not None:
+            set_planned_formats(model, formats)
         set_trained_tokens(model, self.group.on_main(lambda: tokens))
         return model
 
@@ -100,9 +117,17 @@ class Inputs(NamedTuple):
         return tokens
 
     def _load(self) -> PreTrainedModel:
-        name = self.config.model.name
-        model = load.load_model(name, loading_dtype(self.config, self.architecture.dtype))
+        name, dtype = self.config.model.name, loading_dtype(self.config, self.architecture.dtype)
+        model = load.load_model(name, dtype, self.config.model.quantization)
         load.require_finite_weights(model, name)
+        return self._as_begun(model)
+
+    def _as_begun(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Apply to the model what `inputs_as_begun` has changed for a resumed run."""
+        if type(model.config) is not type(self.architecture):
+            model = text_only(model) or model
+        if not self.quantizes_experts:
+            leave_experts_unquantized(model)
         return model
 
 
@@ -115,6 +140,7 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
     with group.sharing_errors():
         resolve_precision(config.train.precision, group.device)
         architecture = load_hf_config(config.model.name)
+        require_lora_if_quantized(config, architecture)
         tokenizer = load_tokenizer(config.model.name, repair=not legacy)
         data = load_data(config.data, tokenizer, pins, legacy)
     packing = group.on_main(lambda: can_pack(config, architecture))
@@ -128,6 +154,14 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
             "data.train: the processes have read different data. Give every machine the same files."
         ).shared()
     return Inputs(config, group, tokenizer, data, corpus, architecture, prompts)
+
+
+def require_lora_if_quantized(config: Config, architecture: PreTrainedConfig) -> None:
+    if (format := published_format(architecture)) != "none" and not config.lora.rank:
+        raise InputError(
+            f"model.name: {config.model.name!r} is quantized ({format}), and 4-bit weights cannot "
+            "be trained. Set lora.rank=16, or give the unquantized model."
+        )
 
 
 def _tokenize_prompts(

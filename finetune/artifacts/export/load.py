@@ -12,7 +12,10 @@ from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.provenance import Base, read_provenance
 from finetune.artifacts.export.save import TrainedModel
 from finetune.models.load import digest_weights, load_hf_config, load_model, load_tokenizer
-from finetune.models.lora import ADAPTER_CONFIG, load_adapter
+from finetune.models.lora import ADAPTER_CONFIG, adapted_part, load_adapter
+from finetune.models.multimodal import text_only
+from finetune.models.published import published_format
+from finetune.models.storage import leave_experts_unquantized
 from finetune.utils.device import DTYPES
 from finetune.utils.errors import InputError, first_line
 
@@ -22,10 +25,16 @@ def holds_model(folder: Path) -> bool:
 
 
 def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
-    """Load the base model and verify its weights' digest. `moved_to` is from `--base-model`."""
-    model = load_named_base(base.name, moved_to, DTYPES[base.dtype])
-    if digest_weights(model) == base.digest:
-        return model
+    """Load the base model and verify its weights' digest. `moved_to` is from `--base-model`.
+
+    The matrices that the run held in 4 bits are deferred, as `load_model` describes.
+    """
+    model = load_named_base(base.name, moved_to, DTYPES[base.dtype], base.quantization)
+    for part in _whole_and_text_part(model):
+        if digest_weights(part) == base.digest:
+            if not base.quantizes_experts and published_format(part.config) == "none":
+                leave_experts_unquantized(part)
+            return part
     if moved_to:
         raise InputError(
             f"--base-model: the weights of {moved_to} differ from those that the run started from "
@@ -37,11 +46,17 @@ def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
     )
 
 
+def _whole_and_text_part(model: PreTrainedModel) -> Iterator[PreTrainedModel]:
+    yield model
+    if text := text_only(model):  # Earlier versions trained some multimodal models as this.
+        yield text
+
+
 def load_named_base(
-    name: str, moved_to: str | None, dtype: torch.dtype = torch.float32
+    name: str, moved_to: str | None, dtype: torch.dtype = torch.float32, quantization: str = "none"
 ) -> PreTrainedModel:
     with rewording_base_errors(name, moved_to):
-        return load_model(moved_to or name, dtype)
+        return load_model(moved_to or name, dtype, quantization)
 
 
 @contextmanager
@@ -70,7 +85,10 @@ def named_base(folder: Path) -> str | None:
 
 
 def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedModel:
-    """Load a model or adapter on the CPU. An adapter is attached to its base model, not merged."""
+    """Load a model or adapter on the CPU. An adapter is attached to its base model, not merged.
+
+    Before a model with deferred matrices can run, it needs `storage.quantize` or `dequantize`.
+    """
     if provenance := read_provenance(folder):
         require_intact(folder, provenance)
     base = named_base(folder)
@@ -80,7 +98,7 @@ def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedMo
     if provenance:
         model = load_base(provenance.base, base_model)
     else:
-        model = load_named_base(base, base_model)
+        model = adapted_part(load_named_base(base, base_model), folder)
     try:
         load_adapter(model, folder)
         if (folder / "generation_config.json").exists():

@@ -33,6 +33,8 @@ class Base(BaseModel):
     name: str  # a Hub name, or a folder's absolute path
     dtype: Literal["fp32", "bf16", "fp16"]  # the dtype that it was loaded in
     digest: str
+    quantization: Literal["none", "nf4"] = "none"  # what it was loaded for; older runs lack this
+    quantizes_experts: bool = False  # whether `model.quantization` covered the experts, if any
 
 
 class DataSource(BaseModel):

@@ -1,4 +1,4 @@
-"""Frozen linear layers, plain or in NF4 (QLoRA), and their LoRA adapters, as one matmul.
+"""Frozen linear layers, plain or in 4 bits (QLoRA), and their LoRA adapters, as one matmul.
 
 The weights are dequantized for the forward pass, and again for the backward pass. Both passes are
 custom ops, because the compiler would otherwise save every dequantized weight: a whole model.
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from finetune.ops.kernels.matmul import linear
+from finetune.ops.kernels.quantization import decode, encode_nf4  # noqa: F401
 
 NF4_BLOCK = 64  # how many weights share a scale, as in transformers' load_in_4bit
 
@@ -17,9 +18,10 @@ NF4_BLOCK = 64  # how many weights share a scale, as in transformers' load_in_4b
 class Frozen(NamedTuple):
     """The weights of layers that read the same input, and whose outputs are concatenated."""
 
-    weights: list[Tensor]  # each is [out_features, in_features], or its NF4 codes
-    scales: list[Tensor]  # the NF4 scales of each weight; empty if they are not quantized
+    weights: list[Tensor]  # each is [out_features, in_features], or its 4-bit codes
+    scales: list[Tensor]  # the scales of those weights that are quantized
     out_sizes: list[int]  # the out_features of each weight
+    formats: str  # each weight's 4-bit format or "", joined by commas, as ops take no list of str
 
 
 class LoraArgs(NamedTuple):
@@ -30,26 +32,20 @@ class LoraArgs(NamedTuple):
     lora_A: Tensor | None
 
 
-def encode_nf4(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantize [out_features, in_features] to NF4: two codes per byte, and fp32 block scales."""
-    import bitsandbytes  # noqa: F401  (registers torch.ops.bitsandbytes)
-
-    return torch.ops.bitsandbytes.quantize_4bit(matrix.contiguous(), NF4_BLOCK, "nf4", torch.uint8)
-
-
 def decode_nf4(codes: Tensor, scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    """Dequantize `codes`, [numel / 2, 1], with `scales`, [numel / NF4_BLOCK], into `shape`."""
-    return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
+    return decode(codes, scales, "nf4", shape, dtype)
 
 
 def _dequantize(
     frozen: Frozen, in_size: int, dtype: torch.dtype, extra: Tensor | None = None
 ) -> Tensor:
     """Dequantize and stack the weights, and append the columns `extra`, [sum(out_sizes), rank]."""
+    formats, scales = frozen.formats.split(","), iter(frozen.scales)
 
     def decoded(index: int) -> Tensor:
         weights, shape = frozen.weights[index], [frozen.out_sizes[index], in_size]
-        return decode_nf4(weights, frozen.scales[index], shape, dtype) if frozen.scales else weights
+        format = formats[index]
+        return decode(weights, next(scales), format, shape, dtype) if format else weights
 
     if len(frozen.weights) == 1 and extra is None:
         return decoded(0).to(dtype)
@@ -68,11 +64,13 @@ def _forward(
     weights: list[Tensor],
     scales: list[Tensor],
     out_sizes: list[int],
+    formats: str,
     lora_B: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
     in_size = inputs.shape[-1] - (0 if lora_B is None else lora_B.shape[1])
-    matrix = _dequantize(Frozen(weights, scales, out_sizes), in_size, inputs.dtype, lora_B)
+    frozen = Frozen(weights, scales, out_sizes, formats)
+    matrix = _dequantize(frozen, in_size, inputs.dtype, lora_B)
     return _linear(inputs, matrix, bias)
 
 
@@ -82,10 +80,11 @@ def _backward(
     weights: list[Tensor],
     scales: list[Tensor],
     out_sizes: list[int],
+    formats: str,
     in_size: int,
     adapter: list[Tensor],
 ) -> Tensor:
-    matrix = _dequantize(Frozen(weights, scales, out_sizes), in_size, grad.dtype)
+    matrix = _dequantize(Frozen(weights, scales, out_sizes, formats), in_size, grad.dtype)
     if adapter:
         # Rounding W + B A can lose a small adapter, but by less than the gradient's own rounding.
         B, A = adapter
@@ -109,7 +108,8 @@ def _forward_fake(inputs: Tensor, _: Any, __: Any, out_sizes: list[int], *___: A
 
 
 @_backward.register_fake
-def _backward_fake(grad: Tensor, _: Any, __: Any, ___: Any, in_size: int, *____: Any) -> Tensor:
+def _backward_fake(grad: Tensor, *args: Any) -> Tensor:
+    *_, in_size, _ = args
     return grad.new_empty(*grad.shape[:-1], in_size)
 
 

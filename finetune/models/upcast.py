@@ -1,0 +1,184 @@
+"""Run the stock model in fp32, whatever its weights are stored in and wherever they are.
+
+A block's linear layers are upcast while it runs. Experts and the lm_head are too large for that, so
+they run in slices, each of which the backward pass upcasts again. An embedding upcasts only the
+rows that it looks up.
+"""
+
+import copy
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from finetune.models.blocks import blocks_of
+from finetune.models.hf_compat import expert_matrices, is_experts
+from finetune.models.lora.experts import expert_adapter
+from finetune.models.storage import (
+    WeightSlot,
+    is_look_up,
+    look_up,
+    stored_matrix,
+    substitute_weights,
+    transposed_like,
+)
+from finetune.ops.kernels.quantization import decode_rows
+
+SLICE_BYTES = 2**28  # A slice has this much in fp32 weights, or else it is a single expert.
+
+
+class Upcaster:
+    """Makes a model compute in fp32 on `device`, where its vectors and 4-bit codes must be."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.uses_originals = False  # Quantized matrices are read unquantized, where they can be.
+        # Reading a layer's experts may merge them, which should not be repeated for each slice.
+        self.read_experts = lru_cache(2)(operator.call)
+
+    def apply(self, model: nn.Module) -> ExitStack:
+        """Change this one instance, until the returned stack is closed. Dropping it does not."""
+        changes, parts = ExitStack(), dict[nn.Module, list[WeightSlot]]()
+        block_of = {module: block for block in blocks_of(model) for module in block.modules()}
+        stock = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+        lm_head = stock.get_output_embeddings()
+        for module in model.modules():
+            weights = dict(module.named_parameters(recurse=False))
+            weights = {name: w for name, w in weights.items() if self._needs_upcast(w)}
+            if is_experts(module):
+                names = expert_matrices(module)
+                if any(name in weights or expert_adapter(module, name) for name in names):
+                    _override(module, partial(self._run_experts, module), changes)
+                weights = {name: w for name, w in weights.items() if name not in names}
+            elif "weight" in weights and is_look_up(module):
+                _override(module, partial(look_up, module), changes)
+                del weights["weight"]
+            elif "weight" in weights and module is lm_head and type(module) is nn.Linear:
+                _override(module, partial(self._run_lm_head, module), changes)
+                del weights["weight"]
+            slots = parts.setdefault(block_of.get(module, module), [])
+            slots += [(module, name, weight) for name, weight in weights.items()]
+        for part, slots in parts.items():
+            changes.enter_context(substitute_weights(part, slots, self._upcast))
+        return changes
+
+    def _needs_upcast(self, weight: Tensor) -> bool:
+        return weight.dtype != torch.float32 or weight.device.type != self.device.type
+
+    def _upcast(self, module: Any, weight: Tensor) -> Tensor:
+        if weight.is_floating_point():
+            return weight.to(self.device).float()
+        if weight.ndim == 1:  # MXFP4's scales
+            return weight
+        matrix = (self._original(module, "weight") or partial(stored_matrix, module, "weight"))()
+        return transposed_like(module, matrix.decoded().to(self.device).float())
+
+    def _original(self, module: nn.Module, name: str) -> Any:
+        quantized = getattr(module, "quantized", {}).get(name)
+        return quantized.original if quantized and self.uses_originals else None
+
+    def _run_lm_head(self, lm_head: nn.Linear, hidden: Tensor) -> Tensor:
+        def logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return linear(hidden, weight.to(self.device).float(), bias)
+
+        rows = max(SLICE_BYTES // (4 * lm_head.in_features), 1)
+        weights = lm_head.weight.split(rows)
+        biases = [None] * len(weights) if lm_head.bias is None else lm_head.bias.split(rows)
+        slices = zip(weights, biases, strict=True)
+        return torch.cat([_checkpointed(logits, hidden, *tensors) for tensors in slices], -1)
+
+    def _run_experts(self, experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Sum the stock forward pass over slices of experts, each on the tokens that chose it."""
+        bound = inspect.signature(_stock_forward(experts)).bind(experts, *args, **kwargs)
+        hidden, chosen, routing_weights = bound.args[1:]
+        shapes = [stored_matrix(experts, name).shape for name in expert_matrices(experts)]
+        num_experts, expert_size = shapes[0][0], sum(math.prod(shape[1:]) for shape in shapes)
+        count = max(SLICE_BYTES // (4 * expert_size), 1)
+        tensors, output = _sliced_tensors(experts, count), torch.zeros_like(hidden)
+        for index, start in enumerate(range(0, num_experts, count)):
+            rows = range(start, min(start + count, num_experts))
+            tokens, ranks = torch.where((rows.start <= chosen) & (chosen < rows.stop))
+            if len(tokens):
+                routing = chosen[tokens, ranks, None] - start, routing_weights[tokens, ranks, None]
+                run = partial(self._run_slice, experts, rows, list(tensors))
+                weights = (slices[index] for slices in tensors.values())
+                result = _checkpointed(run, hidden[tokens], *routing, *weights)
+                output.index_put_((tokens,), result.to(output.dtype), accumulate=True)
+        return output
+
+    def _run_slice(self, experts: Any, rows: range, keys: list[str], *args: Tensor) -> Tensor:
+        """Run the experts `rows`. `args` are the stock arguments, and then a tensor for each key.
+
+        The tensors are arguments because FSDP has gathered them only while the block runs.
+        """
+        tensors = dict(zip(keys, args[3:], strict=True))
+        for name in expert_matrices(experts):
+            if name in tensors:
+                matrix = tensors[name].to(self.device).float()
+            elif read := self._original(experts, name):
+                matrix = self.read_experts(read).values[rows.start : rows.stop]
+                matrix = matrix.to(self.device).float()
+            else:
+                codes, scales, format, shape = stored_matrix(experts, name)
+                assert scales is not None
+                matrix = decode_rows(codes, scales, format, shape, torch.float32, rows)
+            if f"{name}.A" in tensors:
+                with torch.autocast(self.device.type, enabled=False):
+                    matrix = matrix.baddbmm(tensors.pop(f"{name}.B"), tensors.pop(f"{name}.A"))
+            tensors[name] = transposed_like(experts, matrix)
+        part = copy.copy(experts)
+        vars(part).update(tensors, num_experts=len(rows))
+        return _stock_forward(experts)(part, *args[:3])
+
+
+def _stock_forward(experts: nn.Module) -> Callable[..., Tensor]:
+    """Return the family's own loop over the experts, which transformers calls "eager"."""
+    return inspect.unwrap(type(experts).forward)
+
+
+def _sliced_tensors(experts: Any, count: int) -> dict[str, tuple[Tensor, ...]]:
+    """Split the unquantized matrices, the biases and the adapters into `count` experts a slice."""
+    tensors = {}
+    for name in expert_matrices(experts):
+        if not (matrix := stored_matrix(experts, name)).format:
+            tensors[name] = matrix.values
+        if experts.has_bias:
+            tensors[f"{name}_bias"] = getattr(experts, f"{name}_bias")
+        if adapter := expert_adapter(experts, name):
+            tensors[f"{name}.A"], tensors[f"{name}.B"] = adapter
+    return {key: tensor.split(count) for key, tensor in tensors.items()}
+
+
+def _checkpointed(function: Callable[..., Tensor], *args: Tensor | None) -> Tensor:
+    if not torch.is_grad_enabled():
+        return function(*args)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _override(module: nn.Module, forward: Callable[..., Tensor], changes: ExitStack) -> None:
+    attributes = vars(module)
+    if "forward" in attributes:
+        changes.callback(attributes.update, forward=attributes["forward"])
+    else:
+        changes.callback(attributes.pop, "forward")
+    attributes["forward"] = forward
+
+
+def streamed(model: nn.Module, device: torch.device) -> ExitStack:
+    """Return a context in which a model of any size runs on `device` in fp32, without gradients.
+
+    Its vectors and buffers move there for good. Its matrices are copied there as they are needed.
+    """
+    vectors = [weight for weight in model.parameters() if weight.ndim <= 1]
+    for tensor in (*vectors, *model.buffers()):
+        tensor.data = tensor.data.to(device)
+    return Upcaster(device).apply(model)

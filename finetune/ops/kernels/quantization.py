@@ -1,0 +1,94 @@
+"""The 4-bit formats of frozen weights: bitsandbytes' NF4 and FP4, and MXFP4.
+
+A matrix is flattened, and stored as `codes`, uint8 [numel / 2, 1], with one of the `scales` for
+each block of weights. bitsandbytes' scales are fp32. MXFP4's are uint8 exponents, biased by 127.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from finetune.utils.device import has_triton
+
+BLOCK_SIZES = {"nf4": 64, "fp4": 64, "mxfp4": 32}  # how many weights share a scale
+SCALE_DTYPES = {"nf4": torch.float32, "fp4": torch.float32, "mxfp4": torch.uint8}
+BYTES_PER_WEIGHT = {
+    format: 1 / 2 + SCALE_DTYPES[format].itemsize / block for format, block in BLOCK_SIZES.items()
+}
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's fourth bit is its sign.
+MXFP4_BIAS = 127
+ENCODED_AT_ONCE = 2**25  # weights
+DECODED_AT_ONCE = 2**30  # bitsandbytes counts weights in an int32
+
+
+def empty_codes(format: str, shape: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Allocate the codes and the scales of a matrix of `shape`."""
+    count = math.prod(shape)
+    return (
+        torch.empty(-(-count // 2), 1, dtype=torch.uint8, device=device),
+        torch.empty(-(-count // BLOCK_SIZES[format]), dtype=SCALE_DTYPES[format], device=device),
+    )
+
+
+def encode_nf4(matrix: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+    """Quantize [..., in_features] to NF4 codes and scales on `device`, a few rows at a time."""
+    import bitsandbytes  # noqa: F401  (registers torch.ops.bitsandbytes)
+
+    device, block, row_size = device or matrix.device, BLOCK_SIZES["nf4"], matrix[0].numel()
+    codes, scales = empty_codes("nf4", list(matrix.shape), device)
+    multiple = block // math.gcd(block, row_size)  # This many rows end where a block does.
+    rows = multiple * max(ENCODED_AT_ONCE // (multiple * row_size), 1)
+    outputs = codes.split(rows * row_size // 2), scales.split(rows * row_size // block)
+    for part, its_codes, its_scales in zip(matrix.split(rows), *outputs, strict=True):
+        values = part.to(device).contiguous()
+        encoded = torch.ops.bitsandbytes.quantize_4bit(values, block, "nf4", torch.uint8)
+        its_codes.copy_(encoded[0])
+        its_scales.copy_(encoded[1])
+    return codes, scales
+
+
+def decode(
+    codes: Tensor, scales: Tensor, format: str, shape: list[int], dtype: torch.dtype
+) -> Tensor:
+    """Dequantize into a new tensor of `shape`. On a GPU, that is the only memory it takes."""
+    if format == "mxfp4":
+        if not has_triton(codes.device):
+            return decode_mxfp4(codes, scales, dtype).view(shape)
+        from finetune.ops.kernels import quantization_triton
+
+        return quantization_triton.decode_mxfp4(codes, scales, dtype).view(shape)
+    import bitsandbytes  # noqa: F401
+
+    block, dequantize = BLOCK_SIZES[format], torch.ops.bitsandbytes.dequantize_4bit
+    count = math.prod(shape)
+    if not codes.is_cuda:  # The AVX-512 kernel takes the wrong scale where a block spans two rows.
+        rows = [1, count] if count % block else [count // block, block]
+        return dequantize(codes, scales, block, format, rows, dtype).view(shape)
+    if count <= DECODED_AT_ONCE:
+        return dequantize(codes, scales, block, format, shape, dtype)
+    matrix = codes.new_empty(shape, dtype=dtype)
+    inputs = codes.split(DECODED_AT_ONCE // 2), scales.split(DECODED_AT_ONCE // block)
+    for part, *its_inputs in zip(matrix.view(-1).split(DECODED_AT_ONCE), *inputs, strict=True):
+        dequantize.out(*its_inputs, block, format, part.shape, dtype, out=part)
+    return matrix
+
+
+def decode_rows(
+    codes: Tensor, scales: Tensor, format: str, shape: list[int], dtype: torch.dtype, rows: range
+) -> Tensor:
+    """Dequantize only the consecutive `rows` of the first dimension, such as a few experts."""
+    block, row_size = BLOCK_SIZES[format], math.prod(shape[1:])
+    start, end = rows.start * row_size, rows.stop * row_size
+    first, last = start // block, -(-end // block)
+    codes = codes[first * block // 2 : last * block // 2]
+    values = decode(codes, scales[first:last], format, [1, 2 * len(codes)], dtype)
+    return values[0, start - first * block : end - first * block].view(len(rows), *shape[1:])
+
+
+def decode_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the weights, [len(scales), 32]. A byte's low four bits are its first weight."""
+    magnitudes = torch.tensor(E2M1_MAGNITUDES, device=codes.device)
+    indices = torch.cat([codes & 15, codes >> 4], 1).view(len(scales), -1).int()
+    values = torch.cat([magnitudes, -magnitudes])[indices]
+    return (values * torch.exp2(scales[:, None].float() - MXFP4_BIAS)).to(dtype)
