@@ -13,6 +13,7 @@ from finetune.distributed import ParallelStrategy, join_group
 from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_strategy
+from finetune.models.experts import experts_of
 from finetune.models.hf_compat import default_attention
 from finetune.models.hf_model import HFCausalLM
 from finetune.objectives import SupervisedObjective
@@ -67,13 +68,15 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
 
     hf_model = inputs.load_model()
     setup = prepare(config, corpus, hf_model, group)
-    runner, limits = setup.runner, config.limits
-    assert setup.checker
+    runner, checker, limits = setup.runner, setup.checker, config.limits
+    assert checker
     log.info("parity: running the reference")
-    reference = setup.checker.reference
+    reference = checker.reference
     expected = _offload(reference.differentiate(examples), runner.strategy)
 
     def measure(trial_rows: Sequence[Row]) -> ParityResult:
+        if experts_of(hf_model):  # The reference has to follow each trial's near-ties in routing.
+            return checker.check(trial_rows)._replace(quantization_loss_delta=None)
         runner.zero_grad()
         with without_dropout(runner.model):
             loss = runner.backward(trial_rows)
@@ -100,7 +103,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
             unquantized = reference.differentiate(examples)
             return compare_gradients(expected, unquantized, tokens, reference.strategy).figures()
 
-    if config.model.quantization != "none":
+    if reference.is_quantized:
         log.info("parity: running the reference on the unquantized weights")
         report["quantization"] = group.on_main(quantization_cost)
     if report["faults"]:
@@ -163,7 +166,13 @@ def render(report: dict[str, Any]) -> str:
         f"{report['tokens']:,} trained tokens on {choices['device']}; "
         f"the fast path is {describe_path(choices)}"
     )
-    return "\n".join([title, table(lines), _verdict(report)])
+    routing = []
+    if "routing_ties" in report:
+        routing = [
+            "Routing: {routing_ties:.1%} of the choices differ by a near-tie, and "
+            "{routing_errors:.1%} by more.".format(**report)
+        ]
+    return "\n".join([title, table(lines), *routing, _verdict(report)])
 
 
 def _verdict(report: dict[str, Any]) -> str:

@@ -24,9 +24,12 @@ class ExecutionPlan:
     block_precision_reason: str
     token_rows: list[Any] | None = None  # LoRA: the `TrainedToken`s whose rows are trained
     embedding_rows: int | None = None  # LoRA: the size of the embedding, with any new tokens
-    attention: str
+    fast_path: bool | None = None  # True if the run has our attention backends and chunked loss
+    left_out: dict[str, str] | None = None  # the parts of the fast path that failed, and why
+    attention: str  # the backend of the most common kind of layer, which the next two are about
     attention_reason: str
     attention_trials: list[dict[str, Any]]  # each backend's time, error and failure
+    attention_backends: list[str] | None = None  # one for each kind, if the model has several
     kernels: str
     estimated_gib: float | None = None
     micro_batch_size: int

@@ -107,7 +107,7 @@ class DDPStrategy(ParallelStrategy):
             model,
             init_sync=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=not model.fused,  # such as an expert that got no token
+            find_unused_parameters=not model.fused,  # such as a layer that text never reaches
         )
 
     @contextmanager
@@ -173,7 +173,6 @@ def _require_same_tensors(model: nn.Module, group: Group) -> None:
     """Raise on every rank unless all have the same weights and buffers, in the same order."""
     if group.world_size == 1:
         return
-    _match_half_buffers(model, group)
     main, *others = group.all_gather(_describe_tensors(model))
     for rank, tensors in enumerate(others, 1):
         for expected, actual in zip_longest(main, tensors, fillvalue="nothing"):
@@ -183,19 +182,6 @@ def _require_same_tensors(model: nn.Module, group: Group) -> None:
                     f"process 0 has {expected}. Give every machine the same config, model files "
                     "and package versions."
                 ).shared()
-
-
-def _match_half_buffers(model: nn.Module, group: Group) -> None:
-    """Give a buffer the half-precision dtype that it has on rank 0.
-
-    Only rank 0 loads the checkpoint, and some buffers take the checkpoint's dtype, such as Gemma's
-    embedding scale. The other ranks build the model in fp32.
-    """
-    buffers = dict(model.named_buffers())
-    for name, dtype in group.all_gather({name: b.dtype for name, b in buffers.items()})[0].items():
-        is_half = dtype in (torch.float16, torch.bfloat16)
-        if is_half and name in buffers and buffers[name].dtype == torch.float32:
-            buffers[name].data = buffers[name].data.to(dtype)
 
 
 def _describe_tensors(model: nn.Module) -> list[str]:

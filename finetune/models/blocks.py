@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from finetune.models.hf_compat import is_hf_block
+from finetune.models.multimodal import text_modules
 
 
 class Block(nn.Module):
@@ -19,7 +21,10 @@ class Block(nn.Module):
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    return [m for m in model.modules() if isinstance(m, Block) or is_hf_block(m)]
+    """Return the text model's blocks. Those of a vision or audio tower are left out."""
+    owner = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
+    modules = text_modules(owner).values() if owner else model.modules()
+    return [m for m in modules if isinstance(m, Block) or is_hf_block(m)]
 
 
 def set_checkpointing(model: nn.Module, count: int, offload: bool = False) -> None:
@@ -44,7 +49,7 @@ class _CheckpointedCall:
 
     The block's hooks must run again when it is recomputed, and the checkpoint must stay outside a
     compiled graph. transformers' own checkpointing does neither in version 5.27, where it
-    wraps `forward` alone.
+    wraps `forward` alone. A block may have an `after_recomputing` function, which is then called.
     """
 
     def __init__(self, block: nn.Module, compiled: Callable[..., Any] | None, offload: bool):
@@ -57,7 +62,14 @@ class _CheckpointedCall:
         if not torch.is_grad_enabled():
             return call(*args)
         with saved_tensors_hooks(_to_host, _from_host) if self.offload else nullcontext():
-            return checkpoint(call, *args, use_reentrant=False)
+            return checkpoint(call, *args, use_reentrant=False, context_fn=self._contexts)
+
+    def _contexts(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+        """Return the contexts of the forward pass and of its recomputation."""
+        recomputing = ExitStack()
+        if callback := getattr(self.block, "after_recomputing", None):
+            recomputing.callback(callback)
+        return nullcontext(), recomputing
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device | None]:

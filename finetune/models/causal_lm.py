@@ -1,10 +1,11 @@
 """The interface of a model in training: hidden states for a batch, and an LM head to score them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +13,52 @@ from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, BatchShape
 from finetune.models.lm_head import LMHead
-from finetune.ops.attention import AttentionBackend
+from finetune.models.routing import Routing
+from finetune.ops.attention import AttentionBackend, AttentionSpec
 from finetune.ops.kernels.cross_entropy import LossOutput
+
+# Each kind of block has a graph for training, evaluation and the parity check. Gemma 4 has six.
+MAX_GRAPHS = 64
+
+
+class AttentionLayer(NamedTuple):
+    """What one layer asks of its attention backend. `AttentionSpec` explains the fields."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    value_dim: int | None = None
+    window: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    scale: float | None = None
+    dropout: float = 0.0
+
+    def spec(self, shape: BatchShape, dtype: torch.dtype, device: torch.device) -> AttentionSpec:
+        """Return the layer's spec in a run. It has no window that every example fits inside."""
+        return AttentionSpec(
+            shape,
+            self.num_heads,
+            self.head_dim,
+            dtype,
+            device,
+            self.dropout,
+            gqa_groups=self.num_heads // self.num_kv_heads,
+            window=self.window if self.window and self.window < shape.max_seqlen else None,
+            softmax_scale=self.scale,
+            softcap=self.softcap,
+            sinks=self.sinks,
+            value_dim=self.value_dim,
+        )
 
 
 @dataclass(frozen=True)
 class KernelConfig:
     """The kernels and dtypes that a model runs with."""
 
-    attention: str  # the backend's name
-    backend: AttentionBackend
+    # There is a backend for each of the model's `attention_specs`, and this has their names.
+    backend_names: tuple[str, ...]
+    backends: tuple[AttentionBackend, ...]
     mlp_dtype: torch.dtype
     dtype: torch.dtype  # for the matmuls outside the blocks
     compiled: bool
@@ -31,6 +68,15 @@ class KernelConfig:
     # The search for a parity failure's culprit swaps these kernels for plain PyTorch.
     reference_rope: bool = False
     reference_loss: bool = False
+
+    @property
+    def attention(self) -> str:
+        """Return the name of the backend of the most common kind of layer."""
+        return self.backend_names[0]
+
+    @property
+    def backend(self) -> AttentionBackend:
+        return self.backends[0]
 
     @property
     def shape(self) -> BatchShape:
@@ -44,13 +90,36 @@ class KernelConfig:
     def attention_dtype(self) -> torch.dtype:
         return self.backend.spec.dtype
 
+    def backend_for(self, layer: AttentionLayer) -> AttentionBackend:
+        spec = layer.spec(self.shape, self.attention_dtype, self.device)
+        return next(backend for backend in self.backends if backend.spec == spec)
+
+    def describe_attention(self) -> list[str]:
+        """Name the first backend, and each further kind of layer with its own."""
+        first = self.backend.spec
+        is_plain = len(self.backends) == 1 and not (first.window or first.softcap or first.sinks)
+        return [
+            f"{name} attention" + ("" if is_plain else f" ({backend.spec.describe()})")
+            for name, backend in zip(self.backend_names, self.backends, strict=True)
+        ]
+
+
+class ModelOutput(NamedTuple):
+    """A micro-batch's results. Both losses are summed over its trained tokens."""
+
+    loss: Tensor
+    correct: Tensor | None
+    aux_loss: Tensor | None  # the routers' load-balancing loss, before its coefficient
+
 
 class CausalLM(nn.Module, ABC):
     """The root module of training, which wraps a transformers model."""
 
-    fused: ClassVar[bool]  # whether the blocks run our kernels
+    fused: ClassVar[bool] = False  # The blocks are ours, and not the model's own.
+    compiles: ClassVar[bool] = True  # `train.compile=auto` compiles the blocks on a GPU.
     kernels: KernelConfig
     lm_head: LMHead
+    routing: Routing  # It is set by `fuse`.
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -58,34 +127,77 @@ class CausalLM(nn.Module, ABC):
         config = model.config.get_text_config()
         self.num_layers: int = config.num_hidden_layers
         self.hidden_size: int = config.hidden_size
-        self.num_heads: int = getattr(config, "num_attention_heads", 1)
-        self.num_kv_heads: int = getattr(config, "num_key_value_heads", None) or self.num_heads
-        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.num_heads
-        self.attention_dropout: float = getattr(config, "attention_dropout", 0.0)
+
+    @property
+    @abstractmethod
+    def attention_layers(self) -> list[AttentionLayer]:
+        """Return the layers of softmax attention. There is at least one."""
+
+    @property
+    def own_attention(self) -> bool:
+        """Return True if the model runs transformers' attention, and none of our backends."""
+        return False
+
+    @property
+    def chunked_loss(self) -> bool:
+        return True
+
+    @property
+    def fast(self) -> bool:
+        return self.chunked_loss and not self.own_attention
+
+    @property
+    def num_heads(self) -> int:
+        return self.attention_layers[0].num_heads
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.attention_layers[0].num_kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.attention_layers[0].head_dim
+
+    def attention_specs(
+        self, shape: BatchShape, dtype: torch.dtype, device: torch.device
+    ) -> list[AttentionSpec]:
+        """Return the distinct specs of the layers, the most common first."""
+        counts = Counter(layer.spec(shape, dtype, device) for layer in self.attention_layers)
+        return [spec for spec, _ in counts.most_common()]
 
     def unsupported_backends(self) -> dict[str, str]:
         """Return the attention backends that this model cannot use, each with the reason."""
         return {}
 
-    def sliding_windows(self, shape: BatchShape) -> list[int | None]:
-        """Return the distinct windows that a backend must support. None means full attention."""
-        return [None]
-
-    @abstractmethod
     def fuse(self) -> None:
         """Replace the model's modules with ours.
 
         Call it once: after the weights have their final dtypes and adapters, and before any hook
         is registered.
         """
+        self._replace_modules()
+        self.routing = Routing(self.model)
+
+    @abstractmethod
+    def _replace_modules(self) -> None: ...
 
     @abstractmethod
     def apply_kernels(self, kernels: KernelConfig) -> str:
         """Set `kernels` and `lm_head`, and describe them for the log. It can be called again."""
 
-    def weights_fixed(self) -> AbstractContextManager[None]:
+    def _set_kernels(self, kernels: KernelConfig) -> None:
+        self.kernels = kernels
+        self._trained = [weight for weight in self.parameters() if weight.requires_grad]
+
+    @contextmanager
+    def weights_fixed(self) -> Iterator[None]:
         """Return a context in which no weight changes. Every backward pass must run inside one."""
-        return nullcontext()
+        if self.kernels.in_place and torch.is_grad_enabled():
+            for weight in self._trained:
+                if weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+        with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+            yield
 
     @abstractmethod
     def hidden_states(self, batch: Batch) -> Tensor:
@@ -93,6 +205,9 @@ class CausalLM(nn.Module, ABC):
 
     def forward(
         self, batch: Batch, loss_fn: Callable[[Tensor, LMHead, Batch], LossOutput]
-    ) -> LossOutput:
+    ) -> ModelOutput:
         """Compute the loss inside the root module's call, where FSDP has gathered the LM head."""
-        return loss_fn(self.hidden_states(batch), self.lm_head, batch)
+        hidden = self.hidden_states(batch)
+        self.routing.record(batch)
+        aux_loss = self.routing.aux_loss(batch, self.kernels.shape.max_segments)
+        return ModelOutput(*loss_fn(hidden, self.lm_head, batch), aux_loss)

@@ -2,83 +2,89 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from finetune.data.batch import Batch, BatchShape
-from finetune.models.blocks import Block, is_checkpointed
-from finetune.models.causal_lm import CausalLM, KernelConfig
-from finetune.models.hf_compat import activation_name
-from finetune.models.linear import MatmulConfig, Projection
+from finetune.data.batch import Batch
+from finetune.models.blocks import is_checkpointed
+from finetune.models.causal_lm import AttentionLayer, CausalLM, KernelConfig
+from finetune.models.fused_block import FusedBlock, normalize
 from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead
+from finetune.models.multimodal import text_backbone
 from finetune.models.specs.base import ModelSpec
-from finetune.ops.attention import AttentionBackend
+from finetune.models.storage import look_up_in_fp32
 from finetune.ops.kernels import rope
+from finetune.ops.kernels.cross_entropy import LogitTransform
 from finetune.ops.kernels.embedding import embed
-from finetune.utils.device import has_triton, is_hopper
+from finetune.utils.device import has_triton
 
 
 class FusedCausalLM(CausalLM):
     """Runs the embedding, a `FusedBlock` for each layer, and the final norm."""
 
     fused = True
+    backbone: Any
 
     def __init__(self, model: PreTrainedModel, spec: ModelSpec) -> None:
         super().__init__(model)
-        self.spec = spec
-        self.attention_dropout = getattr(model.config, spec.attention_dropout, 0.0)
+        self.spec, config = spec, model.config.get_text_config()
+        self.logit_transform = LogitTransform(softcap=spec.logit_softcap)
+        vars(self)["backbone"] = text_backbone(model)  # It must not become a second submodule.
+        num_heads = config.num_attention_heads
+        num_kv_heads = (spec.gqa and config.num_key_value_heads) or num_heads
+        head_dim = getattr(config, "head_dim", None) or self.hidden_size // num_heads
+        rotary_dim = head_dim if spec.rotary_dim is None else spec.rotary_dim
         self.qkv_layout = rope.QKVLayout(
-            self.num_heads,
-            self.num_kv_heads if spec.gqa else self.num_heads,
-            self.head_dim,
-            self.head_dim if spec.rotary_dim is None else spec.rotary_dim,
-            spec.qkv_by_head,
-            spec.interleaved_rope,
+            num_heads, num_kv_heads, head_dim, rotary_dim, spec.qkv_by_head, spec.interleaved_rope
         )
+        self._attention_layers = [
+            AttentionLayer(
+                *(num_heads, num_kv_heads, head_dim),
+                window=spec.value_of(block, spec.sliding_window),
+                softcap=spec.attention_softcap,
+                sinks=spec.sinks,
+                scale=spec.value_of(block, spec.softmax_scale),
+                dropout=getattr(config, spec.attention_dropout, 0.0),
+            )
+            for block in self.blocks
+        ]
+        self._rope_types = [spec.value_of(block, spec.rope_layer_type) for block in self.blocks]
         self._caches_casts = False
 
     @property
     def blocks(self) -> Any:
         return self._submodule(self.spec.blocks)
 
-    def sliding_windows(self, shape: BatchShape) -> list[int | None]:
-        return list(dict.fromkeys(self._window(block, shape) for block in self.blocks))
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return self._attention_layers
 
-    def fuse(self) -> None:
+    def _replace_modules(self) -> None:
+        look_up_in_fp32(self.model)
         for index, block in enumerate(self.blocks):
             self.blocks[index] = FusedBlock(block, self.spec, self.qkv_layout)
 
     def apply_kernels(self, kernels: KernelConfig) -> str:
-        self.kernels, head = kernels, self.model.get_output_embeddings()
-        self.lm_head = ChunkedLMHead(head, kernels.dtype, kernels.in_place)
+        self._set_kernels(kernels)
+        head, transform = self.model.get_output_embeddings(), self.logit_transform
+        self.lm_head = ChunkedLMHead(head, kernels.dtype, kernels.in_place, transform)
         if kernels.reference_loss:
-            self.lm_head = FullLogitsLMHead(head, kernels.dtype)
-        self._trained = [weight for weight in self.parameters() if weight.requires_grad]
-        attention_spec = kernels.backend.spec
-        self.backends: dict[int | None, AttentionBackend] = {
-            window: kernels.backend
-            if window == attention_spec.window
-            else type(kernels.backend)(replace(attention_spec, window=window))
-            for window in self.sliding_windows(kernels.shape)
-        }
+            self.lm_head = FullLogitsLMHead(head, kernels.dtype, transform)
         rope_name, split_qkv_rope = "PyTorch", rope.split_qkv_rope
         if has_triton(kernels.device) and not (kernels.reference_rope or self.spec.qk_norms):
             from finetune.ops.kernels import rope_triton
 
             rope_name, split_qkv_rope = "Triton", rope_triton.split_qkv_rope
-        for block in self.blocks:
-            backend = self.backends[self._window(block, kernels.shape)]
-            block.apply_kernels(kernels, backend, split_qkv_rope)
-        first = self.blocks[0]
-        applied = [f"{rope_name} rotary", f"{kernels.attention} attention"]
-        applied += [f"a window of {window} tokens" for window in self.backends if window]
-        applied += ["fused GELU"] if first.gelu_fit else ["fused SwiGLU"] if first.swiglu else []
+        for block, layer in zip(self.blocks, self.attention_layers, strict=True):
+            block.apply_kernels(kernels, kernels.backend_for(layer), split_qkv_rope)
+        last = self.blocks[-1]
+        applied = [f"{rope_name} rotary", *kernels.describe_attention()]
+        applied += ["fused GELU"] if last.gelu_fit else ["fused SwiGLU"] if last.swiglu else []
+        applied += ["grouped experts"] if any(block.experts for block in self.blocks) else []
         return ", ".join([*applied, "chunked loss"])
 
     @contextmanager
@@ -87,13 +93,10 @@ class FusedCausalLM(CausalLM):
 
         That costs no memory if every block keeps its cast weights for the backward pass anyway.
         """
-        if self.kernels.in_place and torch.is_grad_enabled():
-            for weight in self._trained:
-                if weight.grad is None:
-                    weight.grad = torch.zeros_like(weight)
         self._caches_casts = all(b.keeps_casts and not is_checkpointed(b) for b in self.blocks)
         try:
-            yield
+            with super().weights_fixed():
+                yield
         finally:
             self._caches_casts = False
             for block in self.blocks:
@@ -102,196 +105,26 @@ class FusedCausalLM(CausalLM):
 
     def hidden_states(self, batch: Batch) -> Tensor:
         kernels, spec = self.kernels, self.spec
-        hidden = embed(self.model.get_input_embeddings(), batch.input_ids, kernels.in_place)
+        hidden = embed(self.backbone.get_input_embeddings(), batch.input_ids, kernels.in_place)
         if spec.embedding_dropout:
             hidden = self._submodule(spec.embedding_dropout)(hidden)
         if torch.is_grad_enabled():
             # After a frozen embedding, block 0 would otherwise compile a graph of its own.
             hidden.requires_grad_()
-        cos_sin = spec.rope_cos_sin(self.model.base_model, batch.positions, kernels.reference_rope)
-        masks = {backend: backend.layout(batch.positions) for backend in self.backends.values()}
+        cos_sin = {
+            kind: spec.rope_cos_sin(self.backbone, batch.positions, kernels.reference_rope, kind)
+            for kind in dict.fromkeys(self._rope_types)
+        }
+        masks = {backend: backend.layout(batch.positions) for backend in kernels.backends}
         # Training moves the activations' mean, so fp16 blocks measure it on every batch.
         sample = batch.sample if kernels.attention_dtype == torch.float16 else None
-        for block in self.blocks:
+        for block, rope_type in zip(self.blocks, self._rope_types, strict=True):
             # Casting block by block keeps the GPU busy while the host launches the next casts.
             for projection in block.projections() if self._caches_casts else ():
                 projection.cache_weights(kernels.compiled and kernels.dtype != torch.float32)
-            hidden = block(hidden, cos_sin, masks[block.backend], sample)
-        return _normalize(self._submodule(spec.final_norm), hidden).flatten(0, 1)
+            hidden = block(hidden, cos_sin[rope_type], masks[block.backend], sample)
+        final_norm = self._submodule(spec.final_norm)
+        return normalize(final_norm, hidden, spec.zero_centred_norms).flatten(0, 1)
 
     def _submodule(self, path: str) -> Any:
-        return attrgetter(path)(self.model.base_model)
-
-    def _window(self, block: nn.Module, shape: BatchShape) -> int | None:
-        """Return the block's sliding window, or None if every example fits inside it."""
-        window = self.spec.window_of(block)
-        return window if window and window < shape.max_seqlen else None
-
-
-class FusedBlock(Block):
-    """Replaces a transformers block, and keeps its modules under the same names.
-
-    The matmuls run in the dtypes of the `KernelConfig`, and the residual stream stays fp32. Call it
-    outside autocast, because the compiler applies the caller's autocast to the whole backward pass.
-    """
-
-    qkv_bias_mask: Tensor
-
-    def __init__(self, hf_block: nn.Module, spec: ModelSpec, qkv_layout: rope.QKVLayout) -> None:
-        super().__init__()
-        for name, module in hf_block.named_children():
-            self.add_module(name, module)
-        self.parts = spec.modules_of(hf_block)
-        self.parallel_residual = spec.parallel_residual
-        self.qkv_layout = qkv_layout
-
-    def apply_kernels(
-        self, kernels: KernelConfig, backend: AttentionBackend, split_qkv_rope: rope.SplitQKVRoPE
-    ) -> None:
-        parts, layout = self.parts, self.qkv_layout
-        self.backend = backend
-        self.split_qkv_rope = split_qkv_rope
-        self.compiled = kernels.compiled
-        # The cast weights of all blocks add up to a whole model, which sharded and half-precision
-        # weights are meant to avoid. Such blocks cast again in the backward pass.
-        has_half_weights = any(weight.dtype != torch.float32 for weight in self.parameters())
-        self.keeps_casts = not (kernels.sharded or has_half_weights)
-        matmul = MatmulConfig(
-            kernels.dtype, kernels.compiled and not self.keeps_casts, kernels.in_place
-        )
-        attention, mlp = (
-            replace(matmul, dtype=dtype, fp8=kernels.fp8 and dtype == torch.bfloat16)
-            for dtype in (kernels.attention_dtype, kernels.mlp_dtype)
-        )
-        self.qkv = Projection(parts.qkv, attention)
-        self.out = Projection([parts.attention_out], attention)
-        self.up, self.down = Projection(parts.mlp_up, mlp), Projection([parts.mlp_down], mlp)
-        self.gelu_fit = self._gelu_coefficients(kernels.device)
-        is_swiglu = len(parts.mlp_up) == 2 and activation_name(parts.activation) == "silu"
-        self.swiglu = None
-        if is_swiglu and kernels.compiled and has_triton(kernels.device):
-            from finetune.ops.kernels.swiglu_triton import swiglu
-
-            self.swiglu = swiglu
-        # Softmax ignores a constant added to the key dimensions that RoPE does not rotate. This
-        # mask over the QKV output is 0 there, so that fp16 blocks can drop the constant.
-        qkv_size = (layout.num_heads + 2 * layout.num_kv_heads) * layout.head_dim
-        bias_mask = torch.ones(qkv_size, device=kernels.device)
-        layout.views(bias_mask)[1][:, layout.rotary_dim :] = 0
-        self.register_buffer("qkv_bias_mask", bias_mask, persistent=False)
-        self._compiled_call_impl = None
-        if kernels.compiled:
-            self.compile(fullgraph=True, dynamic=False)
-
-    def projections(self) -> tuple[Projection, ...]:
-        return self.qkv, self.out, self.up, self.down
-
-    def forward(
-        self, hidden: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
-    ) -> Tensor:
-        """Map fp32 `hidden`, [batch, seq_len, hidden_size], to the next block's input.
-
-        `cos_sin` are [batch, seq_len, rotary_dim / 2], and `mask` is the backend's `layout`. An
-        fp16 projection subtracts the mean input of the tokens at the flat indices `sample`.
-        """
-        dropouts = self.parts.residual_dropouts
-        normed = self._input_norms(hidden)
-        output = self._attention(normed[0], cos_sin, mask, sample)
-        hidden = hidden + (dropouts[0](output) if dropouts else output)
-        mlp_input = normed[1] if self.parallel_residual else _normalize(self.parts.mlp_norm, hidden)
-        output = self._mlp(mlp_input, sample)
-        return hidden + (dropouts[1](output) if dropouts else output)
-
-    def _input_norms(self, hidden: Tensor) -> list[Tensor]:
-        """Return the input of attention and, with a parallel residual, also that of the MLP."""
-        parts = self.parts
-        norms: list[Any] = [parts.attention_norm, parts.mlp_norm][: 1 + self.parallel_residual]
-        if not (self.compiled and self.parallel_residual):
-            return [_normalize(norm, hidden) for norm in norms]
-        # The two LayerNorms differ only in weight and bias, so they share one backward pass.
-        standardized = torch.layer_norm(hidden, hidden.shape[-1:], eps=norms[0].eps)
-        return [standardized * norm.weight + norm.bias for norm in norms]
-
-    def _attention(
-        self, normed: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
-    ) -> Tensor:
-        parts, layout = self.parts, self.qkv_layout
-        qkv = self.qkv(normed, _fp16_mean(normed, sample, self.qkv), self.qkv_bias_mask)
-        if parts.qk_norms:
-            *query_key, value = layout.views(qkv)
-            query, key = (
-                rope.rotate(_normalize(norm, heads), *cos_sin, layout).to(qkv.dtype)
-                for norm, heads in zip(parts.qk_norms, query_key, strict=True)
-            )
-        else:
-            query, key, value = self.split_qkv_rope(qkv, *cos_sin, layout)
-        dropout = self.backend.spec.dropout if parts.attention.training else 0.0
-        return self.out(self.backend.attend(query, key, value, mask, dropout).flatten(2))
-
-    def _mlp(self, normed: Tensor, sample: Tensor | None) -> Tensor:
-        mean = _fp16_mean(normed, sample, self.up)
-        if self.gelu_fit:
-            return self._gelu_mlp(normed.flatten(0, 1), mean, self.gelu_fit).view(normed.shape)
-        up = self.up(normed, mean)
-        if self.swiglu:
-            lora_a = self.down.stacked_lora_A()
-            activated, *low_rank = self.swiglu(up, lora_a)
-            if lora_a is None:
-                return self.down(activated)
-            return self.down.call_with_xA(activated, lora_a, *low_rank)
-        if self.compiled and not self.down.is_trained:
-            # Only LoRA's small A matrix needs the activations again, so they are recomputed.
-            return checkpoint(self._activate_and_project, up, use_reentrant=False)
-        return self._activate_and_project(up)
-
-    def _activate_and_project(self, up: Tensor) -> Tensor:
-        if len(self.parts.mlp_up) == 1:
-            return self.down(self.parts.activation(up))
-        gate, gated = up.chunk(2, -1)
-        return self.down(self.parts.activation(gate) * gated)
-
-    def _gelu_mlp(self, normed: Tensor, mean: Tensor | None, fit: list[float]) -> Tensor:
-        """Run the MLP on [tokens, hidden_size], with GELU fused into the matmuls."""
-        from finetune.ops.kernels.gelu_triton import gelu_down, gelu_up
-
-        up, down = self.up, self.down
-        inputs, up_bias, down_bias = up.rounded(normed, mean), up.bias(mean), down.bias()
-        assert up_bias is not None and down_bias is not None
-        if up.matmul.fp8:
-            from finetune.ops.kernels.fp8 import fp8_gelu_mlp
-
-            return fp8_gelu_mlp(inputs, up.as_fp8_layer(up_bias), down.as_fp8_layer(down_bias), fit)
-        slopes, activated = gelu_up(inputs, up.matrix(), up_bias, fit)
-        # In the autograd graph, GELU's slopes take the place of the up projection's output.
-        slopes = up.with_gradients(slopes, inputs)
-        outputs = gelu_down(slopes, activated, up_bias, down.matrix(), down_bias)
-        return down.with_gradients(outputs, activated)
-
-    def _gelu_coefficients(self, device: torch.device) -> list[float] | None:
-        """Return the fused GELU kernel's coefficients, or None if it cannot run this MLP."""
-        up, matmul = self.up, self.up.matmul
-        has_kernel = has_triton(device) if matmul.fp8 else is_hopper(device)
-        is_trained = up.is_trained and self.down.is_trained
-        if not (has_kernel and self.compiled and is_trained and len(up.bases) == 1):
-            return None
-        from finetune.ops.kernels.gelu_triton import ALIGNMENT, EXACT, TANH
-
-        if matmul.dtype == torch.float32 or up.bases[0].bias is None:
-            return None
-        if any(size % ALIGNMENT for size in up.bases[0].weight.shape):
-            return None
-        return {"gelu": EXACT, "gelu_tanh": TANH}.get(activation_name(self.parts.activation) or "")
-
-
-def _normalize(norm: Any, hidden: Tensor) -> Tensor:
-    """Apply a LayerNorm or an RMSNorm in fp32. torch's RMSNorm is faster than transformers'."""
-    if isinstance(norm, nn.LayerNorm):
-        return norm(hidden)
-    return torch.rms_norm(hidden.float(), norm.weight.shape, norm.weight, norm.variance_epsilon)
-
-
-def _fp16_mean(normed: Tensor, sample: Tensor | None, projection: Projection) -> Tensor | None:
-    """Return the mean input, [hidden_size], that an fp16 projection subtracts before it casts."""
-    if sample is None or projection.matmul.dtype != torch.float16:
-        return None
-    return normed.detach().flatten(0, 1)[sample].mean(0)
+        return attrgetter(path)(self.backbone)

@@ -3,10 +3,11 @@
 After an upgrade, look here first, and for chat templates in `data.chat.render`.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
@@ -20,6 +21,7 @@ _ACTIVATIONS: dict[type, Activation] = {
     GELUTanh: "gelu_tanh",
     NewGELUActivation: "gelu_tanh",
 }
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num_experts_per_token")
 _STATEFUL_LAYER_TYPES = {"linear_attention", "hybrid", "compressed_sparse_attention"}
 
 
@@ -55,6 +57,58 @@ def expert_activation(experts: Any, up: Tensor) -> Tensor:
     return experts._apply_gate(up) if experts.has_gate else experts.act_fn(up)
 
 
+def post_expert_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Return any norm of the experts' output rows, which also takes each row's expert id."""
+    has_norm = getattr(experts, "has_post_expert_norm", False)  # It is new after 5.17.
+    return experts._apply_post_expert_norm if has_norm else None
+
+
+def experts_per_token(architecture: PreTrainedConfig) -> int:
+    """Return an MoE model's top_k, which each family has its own key for, or 0 for a dense one."""
+    config = architecture.get_text_config()
+    top_k = next(filter(None, (getattr(config, key, None) for key in _TOP_K_KEYS)), 0)
+    return max(top_k) if isinstance(top_k, list) else top_k
+
+
+def aux_loss_coefficient(architecture: PreTrainedConfig) -> float:
+    """Return the weight of the load-balancing loss, or 0 if the config does not ask for it."""
+    config = architecture.get_text_config()
+    if not getattr(config, "output_router_logits", False):
+        return 0.0
+    return getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", 0.0)
+
+
+def without_router_logits(architecture: PreTrainedConfig) -> dict[str, bool]:
+    """Return the arguments that keep a forward pass from collecting the routers' logits.
+
+    To collect them, transformers leaves hooks in every block, which the compiler cannot trace.
+    """
+    collects = getattr(architecture.get_text_config(), "output_router_logits", False)
+    return {"output_router_logits": False} if collects else {}
+
+
+def routers_of(model: nn.Module) -> dict[Any, int]:
+    """Return the routers that the model declares, each with the index of its logits' output."""
+    routers = {}
+    for owner in model.modules():
+        declared = (getattr(owner, "_can_record_outputs", None) or {}).get("router_logits", [])
+        for recorder in declared if isinstance(declared, list) else [declared]:
+            kind = getattr(recorder, "target_class", recorder)
+            name = (getattr(recorder, "layer_name", None) or "").strip(".")
+            for path, module in owner.named_modules() if isinstance(kind, type) else ():
+                is_named = not name or f".{name}." in f".{path}."
+                if isinstance(module, kind) and is_named:
+                    routers[module] = getattr(recorder, "index", 0)
+    return routers
+
+
+def set_attention(model: nn.Module, name: str) -> None:
+    """Select an entry of transformers' AttentionInterface, without its checks of known names."""
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config._attn_implementation = name
+
+
 def is_stateful(model: Any) -> bool:
     """Return True for a model with recurrent state, such as Mamba."""
     if hasattr(model, "_is_stateful"):  # transformers 5.17 has this flag, and 5.27 does not.
@@ -72,7 +126,7 @@ def hub_commit(model: PreTrainedModel) -> str | None:
 def default_attention(model: PreTrainedModel) -> str:
     """Return "sdpa" if transformers' SDPA path computes this model correctly, or else "eager"."""
     # That path silently ignores a soft cap on the attention scores.
-    capped = getattr(model.config, "attn_logit_softcapping", None)
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     return "sdpa" if model._supports_sdpa and not capped else "eager"
 
 

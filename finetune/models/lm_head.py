@@ -9,7 +9,7 @@ from torch import Tensor
 
 from finetune.data.batch import Batch
 from finetune.models.lora.token_rows import token_rows_of
-from finetune.ops.kernels.cross_entropy import LMHeadLoss, LossOutput, logits_loss
+from finetune.ops.kernels.cross_entropy import LMHeadLoss, LogitTransform, LossOutput, logits_loss
 from finetune.ops.kernels.matmul import linear
 
 
@@ -26,9 +26,10 @@ class ChunkedLMHead(LMHead):
     layer: Any  # the model's `lm_head`
     dtype: torch.dtype
     in_place: bool  # accumulate straight into the weight's `.grad`
+    transform: LogitTransform
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        layer, loss = self.layer, LMHeadLoss(self.dtype, self.in_place)
+        layer, loss = self.layer, LMHeadLoss(self.dtype, self.in_place, self.transform)
         targets = batch.targets.flatten()
         return loss(hidden, layer.weight, layer.bias, targets, batch.scored, token_rows_of(layer))
 
@@ -39,12 +40,13 @@ class FullLogitsLMHead(LMHead):
 
     layer: Any
     dtype: torch.dtype
+    transform: LogitTransform
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
         layer, rows = self.layer, token_rows_of(self.layer)
         weight = layer.weight.float().index_copy(0, *rows) if rows else layer.weight
         logits = linear(hidden.to(self.dtype), weight, layer.bias)
-        return logits_loss(logits, batch.targets.flatten())
+        return logits_loss(self.transform(logits.float()), batch.targets.flatten())
 
 
 class IdentityLMHead(LMHead):

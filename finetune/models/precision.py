@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from finetune.models.causal_lm import CausalLM
 from finetune.models.decoder import FusedCausalLM
+from finetune.models.hf_compat import without_router_logits
 from finetune.models.lora import trained_tokens
 from finetune.utils.device import dtype_of
 from finetune.utils.errors import InputError, RunError
@@ -136,11 +137,14 @@ def block_dtypes(block_precision: str) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _choose_by_measuring(model: CausalLM, input_ids: Tensor, precision: str) -> tuple[str, str]:
-    """Move a sublayer to fp16 only if it needs that: fp16 draws more power, which slows a GPU."""
+    """Move a sublayer to fp16 only if it needs that: fp16 draws more power, which slows a GPU.
+
+    Experts stay in bf16, in which the grouped matmuls are fastest.
+    """
     if not isinstance(model, FusedCausalLM):
         return precision, "as the model runs its own forward"
     chosen, errors = precision, []
-    for sublayer, name, in_fp16 in _FP16_STAGES:
+    for sublayer, name, in_fp16 in _FP16_STAGES[: 1 if model.spec.moe else None]:
         error = _measure_rounding(model, input_ids, sublayer)
         errors.append(f"{error.misplaced:.2%} through {name} (worst: layer {error.layer})")
         finding = f"bf16 misplaces attention by {' and by '.join(errors)}"
@@ -182,11 +186,14 @@ def _measure_rounding(model: FusedCausalLM, input_ids: Tensor, sublayer: Sublaye
     def record_range(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         maxima.extend(values.abs().max() for values in (*inputs, output))
 
+    def run() -> None:
+        model.backbone(input_ids, use_cache=False, **without_router_logits(model.model.config))
+
     with _hooked(linears, record_range), _hooked(qkv_of, record_exact, with_kwargs=True):
-        model.model.base_model(input_ids, use_cache=False)
+        run()
     if sublayer == "mlp":
         with _hooked(linears, _linear_in_bf16), _hooked(qkv_of, record_rounded):
-            model.model.base_model(input_ids, use_cache=False)
+            run()
     moved = [(a - b).abs().sum(-1).mean().item() / 2 for a, b in zip(rounded, exact, strict=True)]
     return RoundingError(moved.index(max(moved)), max(moved), torch.stack(maxima).max().item())
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, Example, Row, count_trained_tokens
+from finetune.models.hf_compat import aux_loss_coefficient
 from finetune.models.lm_head import LMHead
 from finetune.objectives.base import Objective
 from finetune.ops.kernels.cross_entropy import LossOutput
@@ -24,7 +25,9 @@ class SupervisedObjective(Objective):
 
     def reference_loss(self, model: PreTrainedModel, group: Row, device: torch.device) -> Tensor:
         ids, labels = (torch.tensor(part, dtype=torch.long, device=device) for part in group[0])
-        return model(input_ids=ids[None], labels=labels[None], use_cache=False).loss
+        # Some multimodal models add the load-balancing loss only if they are asked by argument.
+        options = {"output_router_logits": True} if aux_loss_coefficient(model.config) else {}
+        return model(input_ids=ids[None], labels=labels[None], use_cache=False, **options).loss
 
     def eval_metrics(self, means: LossOutput) -> dict[str, float]:
         assert means.correct is not None

@@ -13,6 +13,7 @@ from finetune.memory.allocator import release
 from finetune.models import CausalLM
 from finetune.parity.metrics import ParityResult, compare_norms, squared_norms
 from finetune.parity.reference import Reference, without_dropout
+from finetune.parity.routing import RouteFollower
 from finetune.utils.device import fork_rng
 
 log = logging.getLogger(__name__)
@@ -76,29 +77,30 @@ class ParityChecker:
         Training's own gradient buffers hold three things in turn, and only the norms are kept: our
         gradient, minus the reference's, and the sum of those two, which is the error.
         """
-        runner, strategy = self.runner, self.runner.strategy
+        runner, strategy, reference = self.runner, self.runner.strategy, self.reference
         runner.zero_grad()
-        loss = runner.backward(rows)
+        with runner.model.routing.recording() as routes:
+            loss = runner.backward(rows)
         ours = squared_norms(runner.gradients(), strategy)
         runner.zero_grad()
 
         scale = runner.grad_scale(rows)
         examples = [example for row in rows for example in row]
-        reference_loss, buffers = self.reference.differentiate(examples, -scale, runner.gradients())
+        follower = RouteFollower(routes, runner.model.kernels.dtype, strategy.group)
+        with follower.following(reference.model):
+            reference_loss, buffers = reference.differentiate(examples, -scale, runner.gradients())
         expected = squared_norms(buffers, strategy, scale)
 
         runner.accumulate(rows, scale)
         errors = squared_norms(buffers, strategy, scale)
         tokens = count_trained_tokens(rows)
         result = compare_norms(loss, reference_loss, ours, expected, errors, tokens)
-        if not self.reference.is_quantized:
+        if routing := follower.result():
+            result = result._replace(**routing._asdict())
+        if not reference.is_quantized:
             return result
-        unquantized_loss = strategy.group.on_main(lambda: self._score_unquantized(examples))
-        return result._replace(quantization_loss_delta=reference_loss - unquantized_loss)
-
-    def _score_unquantized(self, examples: Sequence[Example]) -> float:
-        with self.reference.unquantized():
-            return self.reference.score(examples)
+        delta = reference.quantization_loss_delta(examples, reference_loss)
+        return result._replace(quantization_loss_delta=delta)
 
 
 def truncate_left(rows: Sequence[Row], max_seqlen: int) -> list[Row]:

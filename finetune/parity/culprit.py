@@ -52,7 +52,7 @@ def find_culprits(
         trial_kernels, trial_rows = _swap(kernels, rows, parts)
         model.apply_kernels(trial_kernels)
         # Eager attention would otherwise keep every layer's scores.
-        blocks = model.num_layers if trial_kernels.attention == "eager" else checkpointed
+        blocks = model.num_layers if "eager" in trial_kernels.backend_names else checkpointed
         set_checkpointing(model, blocks, offload)
         with torch.compiler.set_stance("force_eager") if kernels.compiled else nullcontext():
             trials.append((parts, measure(trial_rows)))
@@ -80,8 +80,8 @@ def _parts_in_use(model: CausalLM) -> list[str]:
     in_use = {
         "packing": kernels.shape.packed,
         "rotary": model.fused,
-        "loss": model.fused,
-        "attention": kernels.attention != "eager",
+        "loss": model.chunked_loss,
+        "attention": set(kernels.backend_names) != {"eager"},
         "precision": kernels.dtype != torch.float32,
     }
     return [part for part in SWAPS if in_use.get(part)]
@@ -91,15 +91,19 @@ def _swap(
     kernels: KernelConfig, rows: Sequence[Row], parts: Collection[str]
 ) -> tuple[KernelConfig, Sequence[Row]]:
     """Return uncompiled kernels, and the rows to run them on, with `parts` swapped out."""
-    spec, name = kernels.backend.spec, kernels.attention
+    shape, dtype = kernels.shape, kernels.attention_dtype
     if "packing" in parts:
         rows = [[example] for row in rows for example in row]
-        unpacked = Corpus(Rows.of(rows), Rows.of([]), spec.shape.seq_len)
-        spec = replace(spec, shape=unpacked.shape(spec.shape.batch_size))
+        shape = Corpus(Rows.of(rows), Rows.of([]), shape.seq_len).shape(shape.batch_size)
+        shape = replace(shape, max_seqlen=kernels.shape.max_seqlen)  # It decides on the windows.
     if "precision" in parts:
-        spec = replace(spec, dtype=torch.float32)
-        kernels = replace(kernels, mlp_dtype=torch.float32, dtype=torch.float32)
-    if "attention" in parts or BACKENDS[name].support.refusal(spec):
-        name = "eager"
-    kernels = replace(kernels, attention=name, backend=BACKENDS[name](spec), compiled=False)
+        dtype = torch.float32
+        kernels = replace(kernels, mlp_dtype=dtype, dtype=dtype)
+    specs = [replace(backend.spec, shape=shape, dtype=dtype) for backend in kernels.backends]
+    names = tuple(
+        "eager" if "attention" in parts or BACKENDS[name].support.refusal(spec) else name
+        for name, spec in zip(kernels.backend_names, specs, strict=True)
+    )
+    backends = tuple(BACKENDS[name](spec) for name, spec in zip(names, specs, strict=True))
+    kernels = replace(kernels, backend_names=names, backends=backends, compiled=False)
     return replace(kernels, reference_rope="rotary" in parts, reference_loss="loss" in parts), rows

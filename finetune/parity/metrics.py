@@ -21,6 +21,9 @@ _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 # A layer that the loss barely depends on has a gradient of pure rounding error, in the reference
 # too. Its error is therefore measured against at least this fraction of the whole gradient's norm.
 MIN_NORM_FRACTION = 1e-4
+# These are shares of a mixture of experts' routing decisions. A router that is always off by one
+# place would be within a near-tie for most tokens, so the ties have a limit too.
+MAX_ROUTING_ERRORS, MAX_ROUTING_TIES = 0.01, 0.4
 
 
 class ParityResult(NamedTuple):
@@ -34,6 +37,10 @@ class ParityResult(NamedTuple):
     tokens: int  # the number of trained tokens that were compared
     # The reference's loss on the quantized weights minus that on the originals. No limit applies.
     quantization_loss_delta: float | None = None
+    # Only a mixture of experts has these. See `parity.routing`.
+    routing_ties: float | None = None
+    routing_errors: float | None = None
+    routing_max_gap: float | None = None
 
     def figures(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -57,6 +64,13 @@ class ParityResult(NamedTuple):
                 self.worst_layer_error <= limits.max_layer_error
             ),
         }
+        if (ties := self.routing_ties) is not None and (errors := self.routing_errors) is not None:
+            checks[f"{errors:.1%} of the tokens go to the wrong experts"] = (
+                errors <= MAX_ROUTING_ERRORS
+            )
+            checks[f"{ties:.0%} of the tokens go to other, nearly tied experts"] = (
+                ties <= MAX_ROUTING_TIES
+            )
         return [fault for fault, passed in checks.items() if not passed]
 
 

@@ -100,7 +100,7 @@ class Trainer:
         rows = self.sampler.rows(step)
         lr = learning_rate(step, self.steps, self.config.train)
         seed_step(self.runner.device, self.config.train.seed, step, self.runner.group.rank)
-        loss, grad_norm, taken = self.runner.step(rows, lr)
+        loss, grad_norm, taken, aux_loss = self.runner.step(rows, lr)
         synchronize(self.runner.device)
         seconds = time.perf_counter() - start
 
@@ -113,6 +113,7 @@ class Trainer:
             log.warning("step %d skipped: its loss or gradient is not finite", step)
         return {
             "train/loss": loss,
+            **({} if aux_loss is None else {"train/aux_loss": aux_loss}),
             "train/tokens": count_trained_tokens(rows),
             "train/lr": lr,
             "train/grad_norm": grad_norm,

@@ -1,8 +1,10 @@
 """Everything between loading a model and step 1: precision, sharding, kernels and warm-up."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -10,7 +12,7 @@ from transformers import PreTrainedModel
 from finetune.config import Config
 from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import LoraConfig
-from finetune.data.batch import BatchShape, Row
+from finetune.data.batch import Row, first_rows
 from finetune.data.packing.corpus import Corpus
 from finetune.distributed import Group, ParallelStrategy
 from finetune.memory import allocator
@@ -18,22 +20,26 @@ from finetune.memory.fit import choose_strategy, plan_run
 from finetune.memory.planner import Planner
 from finetune.models import CausalLM, wrap_model
 from finetune.models.blocks import set_checkpointing
-from finetune.models.causal_lm import KernelConfig
+from finetune.models.generic import GenericCausalLM
+from finetune.models.hf_compat import default_attention
 from finetune.models.lora import add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
-from finetune.models.precision import block_dtypes, centre, choose_block_precision
-from finetune.models.storage import cast_weights, quantize, streamed
+from finetune.models.multimodal import freeze_non_text
+from finetune.models.precision import centre, choose_block_precision
+from finetune.models.storage import cast_weights, quantization_of, quantize
+from finetune.models.survey import Survey, survey
+from finetune.models.upcast import streamed
 from finetune.objectives import Objective, SupervisedObjective
-from finetune.ops.attention import BACKENDS, AttentionSpec
-from finetune.ops.attention.autotune import Selection, select_backend, select_fastest
 from finetune.optim.adamw import allocate_state, make_adamw
 from finetune.parity.check import ParityChecker
 from finetune.parity.reference import Reference
 from finetune.training.inputs import Prompts
+from finetune.training.kernels import apply_kernels
+from finetune.training.proof import ProofFailed, fallbacks, prove
 from finetune.training.samples import SampleGenerator
 from finetune.training.step import StepRunner
-from finetune.utils.device import GIB, device_name, dtype_of, fork_rng
-from finetune.utils.errors import RunError
+from finetune.utils.device import GIB, device_name, fork_rng
+from finetune.utils.errors import InputError, RunError
 from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
@@ -57,26 +63,94 @@ def prepare(
     hf_model: PreTrainedModel,
     group: Group,
     prompts: Prompts | None = None,
+    preferred_backends: Sequence[str] = (),
 ) -> TrainingSetup:
     """Make `hf_model` ready to train, in place, with the fastest micro-batch plan that fits.
 
-    Whatever is chosen by measuring is chosen on rank 0, for all ranks.
+    Whatever is chosen by measuring is chosen on rank 0, for all ranks. A resumed run passes its
+    `attention_backends`, which are then tried first.
     """
     device, planner = group.device, plan_memory(config, corpus, hf_model, group)
-    precision, objective = planner.hardware.precision, SupervisedObjective()
-    strategy = choose_strategy(planner, group)
+    objective, strategy = SupervisedObjective(), choose_strategy(planner, group)
     model = wrap_model(hf_model, config.train.fast_path).eval()
     quantize_base(hf_model, config, device, keep_originals=bool(config.parity.every))
-    centring, block_precision, block_precision_reason = group.on_main(
-        lambda: _apply_precision_policy(model, planner, strategy, corpus)
-    )
-    is_lora, vocab_size = bool(config.lora.rank), len(hf_model.get_input_embeddings().weight)
-    if is_lora:
+    findings = group.on_main(lambda: _inspect(model, planner, strategy, corpus))
+    if findings.survey and isinstance(model, GenericCausalLM):
+        model.survey = findings.survey
+        own_attention = default_attention(hf_model) if model.own_attention else None
+        dims = planner.dims._replace(chunked_loss=model.chunked_loss, own_attention=own_attention)
+        planner = replace(planner, dims=dims)
+    if config.lora.rank:
         _log_extra_trainables(hf_model, config.lora)
     needs_reference = config.parity.every or prompts
     reference = place_model(model, planner, strategy, objective if needs_reference else None)
     sample_generator = SampleGenerator(reference, prompts) if reference and prompts else None
+    placed = _Placed(
+        model,
+        objective,
+        strategy,
+        corpus,
+        reference,
+        sample_generator,
+        findings,
+        preferred_backends,
+    )
+    if isinstance(model, GenericCausalLM):
+        return _fit_what_works(placed, planner)
+    return _fit(placed, planner)
 
+
+class _Findings(NamedTuple):
+    """What a few passes of the stock model showed."""
+
+    survey: Survey | None  # None for a model with a `ModelSpec`
+    centring: str
+    block_precision: str
+    block_precision_reason: str
+
+
+class _Placed(NamedTuple):
+    """A model on its device, with all else that stays the same for each plan that is tried."""
+
+    model: CausalLM
+    objective: Objective
+    strategy: ParallelStrategy
+    corpus: Corpus
+    reference: Reference | None
+    sample_generator: SampleGenerator | None
+    findings: _Findings
+    preferred_backends: Sequence[str]
+
+
+def _fit_what_works(placed: _Placed, planner: Planner) -> TrainingSetup:
+    """Fit a model without a `ModelSpec`, and leave out whichever part fails its proof."""
+    reason, ran = "", False
+    for parts, attempt in chain([([], planner)], fallbacks(planner)):
+        if parts:
+            log.info("fast path: trying without %s", " and ".join(parts))
+        try:
+            return _fit(placed, attempt, dict.fromkeys(parts, reason), proves=True)
+        except ProofFailed as failure:
+            if not parts:
+                reason, ran = str(failure), failure.ran
+        _discard_plan(placed.model)
+    if ran:  # Nothing cures it, so the check of step 1 reports it, as `parity.on_fail` says.
+        return _fit(placed, planner)
+    raise RunError(
+        f"this {placed.model.model.config.model_type} model does not run on the fast path with "
+        f"these settings ({reason}). Leave train.compile, train.precision and "
+        "memory.checkpointing at auto, or set train.fast_path=false."
+    ).shared()
+
+
+def _fit(
+    placed: _Placed, planner: Planner, failed: Mapping[str, str] | None = None, proves: bool = False
+) -> TrainingSetup:
+    """Apply the kernels and warm up, with the first of the planner's plans that really fits."""
+    model, objective, strategy, corpus, reference, sample_generator, findings, _ = placed
+    config, device, group = planner.config, strategy.device, strategy.group
+    if planner.hardware.precision == "fp32":
+        findings = findings._replace(block_precision="fp32")
     for candidate in planner.plans():
         shape, checker = corpus.shape(candidate.micro_batch_size), None
         runner = StepRunner(
@@ -89,10 +163,15 @@ def prepare(
             estimated_gib,
         )
         try:
-            attention, kernels = _apply_kernels(runner, planner, corpus, shape, block_precision)
+            attention, kernels = apply_kernels(
+                runner, planner, corpus, shape, findings.block_precision, placed.preferred_backends
+            )
             set_checkpointing(model, candidate.checkpointing, config.memory.offloads("activations"))
             if reference and config.parity.every:
                 checker = ParityChecker(runner, reference, planner.parity_seq_len)
+            if proves:
+                rows = first_rows(corpus.train, config.parity.tokens, group.world_size)
+                prove(runner, checker, rows, config)
             if device.type == "cuda" and config.memory.preallocate:
                 _preallocate(runner, checker, sample_generator, corpus)
             elif strategy.name != "single":
@@ -104,21 +183,28 @@ def prepare(
             if not strategy.can_retry:
                 break
         else:
+            left_out = {**(findings.survey.left_out if findings.survey else {}), **(failed or {})}
+            for part, reason in left_out.items():
+                log.warning("fast path: this model runs without %s: %s", part, reason)
+            is_lora, names = bool(config.lora.rank), list(model.kernels.backend_names)
             plan = ExecutionPlan(
                 device=group.on_main(lambda: device_name(device)),
                 processes=group.world_size,
                 strategy=strategy.name,
-                precision=precision,
+                precision=planner.hardware.precision,
                 compiled=planner.compiled,
                 storage=planner.estimator.describe_storage(),
-                centring=centring,
-                block_precision=block_precision,
-                block_precision_reason=block_precision_reason,
-                token_rows=trained_tokens(hf_model) if is_lora else None,
-                embedding_rows=vocab_size if is_lora else None,
+                centring=findings.centring,
+                block_precision=findings.block_precision,
+                block_precision_reason=findings.block_precision_reason,
+                token_rows=trained_tokens(model.model) if is_lora else None,
+                embedding_rows=len(model.model.get_input_embeddings().weight) if is_lora else None,
+                fast_path=model.fast,
+                left_out=left_out or None,
                 attention=attention.name,
                 attention_reason=attention.reason,
                 attention_trials=attention.trials,
+                attention_backends=names if len(names) > 1 else None,
                 kernels=kernels,
                 estimated_gib=estimated_gib,
                 micro_batch_size=candidate.micro_batch_size,
@@ -126,13 +212,17 @@ def prepare(
             )
             return TrainingSetup(runner, checker, sample_generator, plan)
         del runner, checker
-        model.zero_grad()
-        torch.compiler.reset()  # Otherwise every plan's graphs count towards the recompile limit.
-        allocator.release()
+        _discard_plan(model)
     raise RunError(
         f"out of memory on {device_name(device)}, although the estimate fitted. `finetune plan` "
         "with a lower memory.limit_gib names settings that take less."
     )
+
+
+def _discard_plan(model: CausalLM) -> None:
+    model.zero_grad()
+    torch.compiler.reset()  # Otherwise every plan's graphs count towards the recompile limit.
+    allocator.release()
 
 
 def plan_memory(config: Config, corpus: Corpus, hf_model: PreTrainedModel, group: Group) -> Planner:
@@ -151,7 +241,7 @@ def quantize_base(
 ) -> None:
     """Apply `model.quantization`, except to the modules of `lora.also_train`, which become fp32."""
     keep_in_fp32(also_trained(hf_model, config.lora).values())
-    if config.model.quantization != "none":
+    if quantization_of(config, hf_model.config) != "none":
         quantize(hf_model, device, keep_originals)
 
 
@@ -165,6 +255,7 @@ def place_model(
     """
     config, hf_model = planner.config, model.model
     cast_weights(hf_model, planner.estimator.matrix_dtype)
+    freeze_non_text(hf_model)
     if config.lora.rank:
         add_adapters(hf_model, config.lora, config.train.seed)
     reference = Reference(hf_model, objective) if objective else None
@@ -193,10 +284,10 @@ def warm_up(
         checker.check([_longest_example(corpus)])
 
 
-def _apply_precision_policy(
+def _inspect(
     model: CausalLM, planner: Planner, strategy: ParallelStrategy, corpus: Corpus
-) -> tuple[str, str, str]:
-    """Centre the model. Return a description of that, the block precision, and its reason."""
+) -> _Findings:
+    """Survey a model that runs its own blocks, and apply the precision policy."""
     device, precision = strategy.device, planner.hardware.precision
     compiled = "compiled" if planner.compiled else "not compiled"
     log.info("device: %s, %s, %s", device_name(device), precision, compiled)
@@ -207,12 +298,20 @@ def _apply_precision_policy(
     if loaded_dtype == planner.estimator.matrix_dtype and not strategy.sharded:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
     with streamed(model, device):
+        found, shape = None, corpus.shape(1)
+        if not model.fused:
+            found = survey(model.model, device, planner.config.train.fast_path, shape.max_seqlen)
+        if found and shape.packed and not found.packs:
+            raise InputError(
+                f"data.packing: a {model.model.config.model_type} model lets packed examples see "
+                "each other. Set data.packing=false."
+            )
         centring = centre(model, sample)
         log.info("centring: %s", centring)
         requested = planner.config.train.block_precision
         block_precision, reason = choose_block_precision(model, requested, precision, sample)
     log.info("block precision: %s, %s", block_precision, reason)
-    return centring, block_precision, reason
+    return _Findings(found, centring, block_precision, reason)
 
 
 def _log_extra_trainables(hf_model: PreTrainedModel, lora: LoraConfig) -> None:
@@ -226,65 +325,6 @@ def _log_extra_trainables(hf_model: PreTrainedModel, lora: LoraConfig) -> None:
                 which,
                 join_names(tokens),
             )
-
-
-def _apply_kernels(
-    runner: StepRunner, planner: Planner, corpus: Corpus, shape: BatchShape, block_precision: str
-) -> tuple[Selection, str]:
-    """Select the attention backend and apply all kernels. Return the first, and a description."""
-    model, strategy, precision = runner.model, runner.strategy, planner.hardware.precision
-    attention_dtype, mlp_dtype = block_dtypes(block_precision)
-    spec = AttentionSpec(
-        shape,
-        model.num_heads,
-        model.head_dim,
-        attention_dtype,
-        runner.device,
-        model.attention_dropout,
-        gqa_groups=model.num_heads // model.num_kv_heads,
-    )
-    # The row with the most examples is the hardest test of a mask.
-    rows = [corpus.train[int(corpus.train.sizes.argmax())], *corpus.train[: shape.batch_size - 1]]
-    attention = _select_attention(planner.config.attention.backend, spec, rows, model, runner.group)
-    description = model.apply_kernels(
-        KernelConfig(
-            attention.name,
-            attention.backend,
-            mlp_dtype,
-            dtype_of(precision),
-            planner.compiled,
-            strategy.sharded,
-            in_place=strategy.name == "single",  # DDP and FSDP reduce the gradients in hooks.
-            fp8=precision == "fp8",
-        )
-    )
-    log.info("kernels: %s", description)
-    model.train()
-    if runner.device.type == "cuda":
-        allocator.release()  # The run should not keep what autotuning allocated.
-    return attention, description
-
-
-def _select_attention(
-    requested: str | Sequence[str],
-    spec: AttentionSpec,
-    rows: list[Row],
-    model: CausalLM,
-    group: Group,
-) -> Selection:
-    """Select a backend on rank 0, and have the other ranks verify it on their own devices."""
-    if requested == "auto" and group.device.type == "cpu":
-        requested = list(BACKENDS)  # Choosing by time would keep CPU runs from repeating exactly.
-    case = spec, rows, model.unsupported_backends(), model.sliding_windows(spec.shape)
-    selection = None
-    with group.sharing_errors():
-        if group.is_main and requested == "auto":
-            selection = select_fastest(*case)
-        elif group.is_main:
-            selection = select_backend(requested, *case)
-    name = group.all_gather(selection.name if selection else "")[0]
-    with group.sharing_errors():
-        return selection or select_backend(name, *case)
 
 
 def _preallocate(

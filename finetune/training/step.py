@@ -25,6 +25,7 @@ class StepResult(NamedTuple):
     loss: float
     grad_norm: float  # before clipping
     taken: bool  # False if the update was skipped
+    aux_loss: float | None = None  # the routers' load-balancing loss, which `loss` does not include
 
 
 class StepRunner:
@@ -58,6 +59,7 @@ class StepRunner:
         self.loss_scale = LossScale()
         self._last_scale = 0.0  # It is 0 if the last backward pass used no fp16.
         self._batch_buffer = batch_buffer(shape, self.device)
+        self._aux_coefficient = model.routing.aux_loss_coefficient
         self._wrapped = strategy.wrap(model)
 
     @property
@@ -76,32 +78,39 @@ class StepRunner:
             step_unless(~(loss + norm).isfinite(), self.optimizer, (grad_scale * clipping).float())
             self.zero_grad()
 
-        loss, norm = self._scaled_backward(rows, update)
-        taken = math.isfinite(loss + norm)
+        loss, aux_loss, norm = self._scaled_backward(rows, update)
+        taken = math.isfinite(loss + aux_loss + norm)
         if taken and self._last_scale:
             self.loss_scale.accept(self._last_scale)
-        return StepResult(loss, norm, taken)
+        return StepResult(loss, norm, taken, aux_loss if self._aux_coefficient else None)
 
     def backward(self, rows: Sequence[Row]) -> float:
-        """Return the loss of `rows`, and leave its unscaled gradient. Zero the gradients first."""
-        loss, _ = self._scaled_backward(rows)
+        """Return the loss of `rows`, and leave its unscaled gradient. Zero the gradients first.
+
+        The loss includes any weighted load-balancing loss, as the transformers model's does.
+        """
+        loss, aux_loss, _ = self._scaled_backward(rows)
         if (grad_scale := self.grad_scale(rows)) != 1:
             for grads in by_dtype(self.gradients().values()):
                 torch._foreach_div_(grads, grad_scale)
-        return loss
+        return loss + self._aux_coefficient * aux_loss
 
     def accumulate(self, rows: Sequence[Row], grad_scale: float) -> Tensor:
-        """Return the loss of `rows`, and add `grad_scale` times its gradient to the weights'."""
+        """Add `grad_scale` times the gradient. Return the loss and the load-balancing loss, [2]."""
         normalizer = self.objective.normalizer(rows)
-        total = torch.zeros((), device=self.device)
+        totals = torch.zeros(2, device=self.device)
         with self.model.weights_fixed():
             for batch, is_last in self._micro_batches(rows):
                 with self._cpu_bf16(), self.strategy.accumulating(self._wrapped, is_last):
-                    loss = self._wrapped(batch, self.objective.loss).loss / normalizer
+                    output = self._wrapped(batch, self.objective.loss)
+                    loss = output.loss / normalizer
+                    totals[0] += loss.detach()
+                    if output.aux_loss is not None:
+                        totals[1] += output.aux_loss.detach() / normalizer
+                        loss = loss + self._aux_coefficient * output.aux_loss / normalizer
                     # DDP and FSDP average the ranks' gradients, and the step needs their sum.
                     (loss * (grad_scale * self.group.world_size)).backward()
-                total += loss.detach()
-        return self.strategy.all_reduce_sum(total)
+        return self.strategy.all_reduce_sum(totals)
 
     @torch.no_grad()
     def evaluate(
@@ -116,7 +125,7 @@ class StepRunner:
                     if must_stop():
                         return {}
                     with self._cpu_bf16():
-                        loss, correct = self.model(batch, self.objective.loss)
+                        loss, correct, _ = self.model(batch, self.objective.loss)
                     totals += torch.stack([loss.double(), correct.double()])
         finally:
             self.model.train()
@@ -136,10 +145,11 @@ class StepRunner:
 
     def _scaled_backward(
         self, rows: Sequence[Row], then: Callable[[Tensor, Tensor, float], None] = lambda *_: None
-    ) -> tuple[float, float]:
-        """Return the loss and the gradient norm, retrying at lower loss scales if fp16 overflows.
+    ) -> tuple[float, float, float]:
+        """Return both losses and the gradient norm, and lower the loss scale if fp16 overflows.
 
-        After each attempt, `then` gets both as device tensors, and the gradients' scale.
+        After each attempt, `then` gets the losses' sum and the norm as device tensors, and the
+        gradients' scale.
         """
         kernels = self.model.kernels
         uses_fp16 = torch.float16 in (kernels.dtype, kernels.attention_dtype)
@@ -148,13 +158,14 @@ class StepRunner:
                 self.zero_grad()
             self._last_scale = scale
             grad_scale = self.grad_scale(rows)
-            on_device = self.accumulate(rows, grad_scale).double(), self._grad_norm() / grad_scale
-            then(*on_device, grad_scale)
-            loss, norm = torch.stack(on_device).tolist()
+            losses = self.accumulate(rows, grad_scale).double()
+            grad_norm = self._grad_norm() / grad_scale
+            then(losses.sum(), grad_norm, grad_scale)
+            loss, aux_loss, norm = torch.cat([losses, grad_norm[None]]).tolist()
             # A lower scale cannot help if the forward pass itself overflowed.
             if math.isfinite(norm) or not math.isfinite(loss):
                 break
-        return loss, norm
+        return loss, aux_loss, norm
 
     def _grad_norm(self) -> Tensor:
         norms: list[Tensor] = []

@@ -1,8 +1,8 @@
 """What a device supports: precisions, kernels and peak FLOP/s; and its random state."""
 
 import re
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 
 import numpy as np
@@ -117,6 +117,19 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
 
 def fork_rng(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Turn off TF32, which some Docker images enable and which has only fp16's ten bits."""
+    if (before := torch.get_float32_matmul_precision()) == "highest":
+        yield  # Setting even the same value would make torch 2.16 recompile the blocks.
+        return
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def seed_step(device: torch.device, seed: int, step: int, rank: int) -> None:

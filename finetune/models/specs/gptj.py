@@ -25,6 +25,7 @@ def gptj(model: PreTrainedModel) -> ModelSpec:
         residual_dropouts=("attn.resid_dropout", "mlp.dropout"),
         attention_dropout="attn_pdrop",
         parallel_residual=True,
+        gated_mlp=False,
         gqa=False,
         rotary_dim=gptj_rope_table(model.base_model).shape[1],
         interleaved_rope=True,
@@ -32,6 +33,8 @@ def gptj(model: PreTrainedModel) -> ModelSpec:
     )
 
 
-def _cos_sin(backbone: Any, positions: Tensor, recompute: bool) -> tuple[Tensor, ...]:
+def _cos_sin(
+    backbone: Any, positions: Tensor, recompute: bool, _: str | None
+) -> tuple[Tensor, ...]:
     sin, cos = gptj_rope_table(backbone, recompute).chunk(2, -1)
     return cos[positions], sin[positions]

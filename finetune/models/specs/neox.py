@@ -17,6 +17,7 @@ def gpt_neox(model: PreTrainedModel) -> ModelSpec:
         mlp_down="mlp.dense_4h_to_h",
         residual_dropouts=("post_attention_dropout", "post_mlp_dropout"),
         parallel_residual=model.config.use_parallel_residual,
+        gated_mlp=False,
         gqa=False,
         qkv_by_head=True,
         rotary_dim=2 * len(model.base_model.rotary_emb.inv_freq),

@@ -21,12 +21,14 @@ class _InPlaceEmbedding(torch.autograd.Function):
         return None, None, None
 
 
-def embed(table: nn.Embedding, input_ids: Tensor, in_place: bool) -> Tensor:
+def embed(table: Any, input_ids: Tensor, in_place: bool) -> Tensor:
     """Look up `input_ids`, [batch, seq_len], and return fp32 [batch, seq_len, hidden_size].
 
-    With `in_place`, the backward pass adds to an existing fp32 `.grad`, bypassing gradient hooks.
+    The rows are multiplied by the table's `embed_scale`, if it has one, as Gemma's does. With
+    `in_place`, the backward pass adds to an existing fp32 `.grad`, bypassing gradient hooks.
     """
     weight = table.weight
     if in_place and weight.grad is not None and weight.dtype == torch.float32:
-        return _InPlaceEmbedding.apply(weight, input_ids, table.padding_idx)
+        rows = _InPlaceEmbedding.apply(weight, input_ids, table.padding_idx)
+        return rows * table.embed_scale if hasattr(table, "embed_scale") else rows
     return table(input_ids).float()

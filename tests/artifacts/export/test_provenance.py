@@ -37,7 +37,7 @@ def test_the_card_says_that_the_run_turned_packing_off(cli, monkeypatch, tokeniz
     save_model(tiny_model("gpt2"), tokenizer, "base")
     keys = "model.name=base", "data.max_length=512", "train.steps=1", "parity.every=0"
     assert cli("train", *keys, "output=packed")[0] == 0
-    monkeypatch.setattr("finetune.training.inputs.is_known_to_leak", lambda _: True)
+    monkeypatch.setattr("finetune.training.inputs.packs", lambda *_: False)
     assert "data.packing: turned off" in cli("train", *keys)[2]
     assert "data.packing: true" in Path("packed/model/README.md").read_text()
     assert "data.packing: false" in Path("run/model/README.md").read_text()

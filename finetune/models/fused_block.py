@@ -1,0 +1,206 @@
+"""The transformer block of the fused decoder, which runs a stock block's modules on our kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from finetune.models.blocks import Block
+from finetune.models.causal_lm import KernelConfig
+from finetune.models.experts import experts_of, use_grouped_matmuls
+from finetune.models.hf_compat import activation_name
+from finetune.models.linear import MatmulConfig, Projection
+from finetune.models.specs.base import ModelSpec
+from finetune.ops.attention import AttentionBackend
+from finetune.ops.kernels import rope
+from finetune.utils.device import has_triton, is_hopper
+
+
+class FusedBlock(Block):
+    """Replaces a transformers block, and keeps its modules under the same names.
+
+    The matmuls run in the dtypes of the `KernelConfig`, and the residual stream stays fp32. Call it
+    outside autocast, because the compiler applies the caller's autocast to the whole backward pass.
+    """
+
+    qkv_bias_mask: Tensor
+
+    def __init__(self, hf_block: nn.Module, spec: ModelSpec, qkv_layout: rope.QKVLayout) -> None:
+        super().__init__()
+        for name, module in hf_block.named_children():
+            self.add_module(name, module)
+        self.parts = spec.modules_of(hf_block)
+        self.spec = spec
+        self.parallel_residual = spec.parallel_residual
+        self.qkv_layout = qkv_layout
+        self.experts = experts_of(hf_block)
+        for experts in self.experts:
+            use_grouped_matmuls(experts, MatmulConfig(torch.float32))
+
+    def apply_kernels(
+        self, kernels: KernelConfig, backend: AttentionBackend, split_qkv_rope: rope.SplitQKVRoPE
+    ) -> None:
+        parts, layout = self.parts, self.qkv_layout
+        self.backend = backend
+        self.split_qkv_rope = split_qkv_rope
+        self.compiled = kernels.compiled
+        # The cast weights of all blocks add up to a whole model, which sharded and half-precision
+        # weights are meant to avoid. Such blocks cast again in the backward pass.
+        has_half_weights = any(weight.dtype != torch.float32 for weight in self.parameters())
+        self.keeps_casts = not (kernels.sharded or has_half_weights)
+        matmul = MatmulConfig(
+            kernels.dtype, kernels.compiled and not self.keeps_casts, kernels.in_place
+        )
+        attention, mlp = (
+            replace(matmul, dtype=dtype, fp8=kernels.fp8 and dtype == torch.bfloat16)
+            for dtype in (kernels.attention_dtype, kernels.mlp_dtype)
+        )
+        self.qkv = Projection(parts.qkv, attention)
+        self.out = Projection([parts.attention_out], attention)
+        self.up = Projection(parts.mlp_up, mlp)
+        self.down = Projection([] if self.experts else [parts.mlp_down], mlp)
+        for experts in self.experts:
+            experts.matmul = mlp
+        self.gelu_fit = self._gelu_coefficients(kernels.device)
+        is_swiglu = self.spec.gated_mlp and activation_name(parts.activation) == "silu"
+        self.swiglu = None
+        if is_swiglu and kernels.compiled and has_triton(kernels.device):
+            from finetune.ops.kernels.swiglu_triton import swiglu
+
+            self.swiglu = swiglu
+        # Softmax ignores a constant added to the key dimensions that RoPE does not rotate. This
+        # mask over the QKV output is 0 there, so that fp16 blocks can drop the constant.
+        qkv_size = (layout.num_heads + 2 * layout.num_kv_heads) * layout.head_dim
+        bias_mask = torch.ones(qkv_size, device=kernels.device)
+        layout.views(bias_mask)[1][:, layout.rotary_dim :] = 0
+        self.register_buffer("qkv_bias_mask", bias_mask, persistent=False)
+        self._compiled_call_impl = None
+        if kernels.compiled:
+            self.compile(fullgraph=True, dynamic=False)
+
+    def projections(self) -> tuple[Projection, ...]:
+        return (self.qkv, self.out) if self.experts else (self.qkv, self.out, self.up, self.down)
+
+    def forward(
+        self, hidden: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
+    ) -> Tensor:
+        """Map fp32 `hidden`, [batch, seq_len, hidden_size], to the next block's input.
+
+        `cos_sin` are [batch, seq_len, rotary_dim / 2], and `mask` is the backend's `layout`. An
+        fp16 projection subtracts the mean input of the tokens at the flat indices `sample`.
+        """
+        normed = self._input_norms(hidden)
+        hidden = hidden + self._residual(0, self._attention(normed[0], cos_sin, mask, sample))
+        mlp_input = normed[1] if self.parallel_residual else self._norm(self.parts.mlp_norm, hidden)
+        return hidden + self._residual(1, self._mlp(mlp_input, sample))
+
+    def _norm(self, norm: nn.Module, hidden: Tensor) -> Tensor:
+        return normalize(norm, hidden, self.spec.zero_centred_norms)
+
+    def _residual(self, sublayer: int, output: Tensor) -> Tensor:
+        """Return what is added to the residual stream. Sublayer 0 is attention, and 1 the MLP."""
+        norms, dropouts = self.parts.post_norms, self.parts.residual_dropouts
+        output = self._norm(norms[sublayer], output) if norms else output
+        return dropouts[sublayer](output) if dropouts else output
+
+    def _input_norms(self, hidden: Tensor) -> list[Tensor]:
+        """Return the input of attention and, with a parallel residual, also that of the MLP."""
+        parts = self.parts
+        norms: list[Any] = [parts.attention_norm, parts.mlp_norm][: 1 + self.parallel_residual]
+        if not (self.compiled and self.parallel_residual):
+            return [self._norm(norm, hidden) for norm in norms]
+        # The two LayerNorms differ only in weight and bias, so they share one backward pass.
+        standardized = torch.layer_norm(hidden, hidden.shape[-1:], eps=norms[0].eps)
+        return [standardized * norm.weight + norm.bias for norm in norms]
+
+    def _attention(
+        self, normed: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
+    ) -> Tensor:
+        parts, layout = self.parts, self.qkv_layout
+        qkv = self.qkv(normed, _fp16_mean(normed, sample, self.qkv), self.qkv_bias_mask)
+        if parts.qk_norms:
+            *query_key, value = layout.views(qkv)
+            query, key = (
+                rope.rotate(self._norm(norm, heads), *cos_sin, layout).to(qkv.dtype)
+                for norm, heads in zip(parts.qk_norms, query_key, strict=True)
+            )
+        else:
+            query, key, value = self.split_qkv_rope(qkv, *cos_sin, layout)
+        dropout = self.backend.spec.dropout if parts.attention.training else 0.0
+        sinks = [parts.attention.sinks] if self.spec.sinks else []
+        return self.out(self.backend.attend(query, key, value, mask, dropout, *sinks).flatten(2))
+
+    def _mlp(self, normed: Tensor, sample: Tensor | None) -> Tensor:
+        if self.experts:
+            output = self.parts.moe(normed)  # The router gets the fp32 input.
+            return output[0] if isinstance(output, tuple) else output
+        mean = _fp16_mean(normed, sample, self.up)
+        if self.gelu_fit:
+            return self._gelu_mlp(normed.flatten(0, 1), mean, self.gelu_fit).view(normed.shape)
+        up = self.up(normed, mean)
+        if self.swiglu:
+            lora_a = self.down.stacked_lora_A()
+            activated, *low_rank = self.swiglu(up, lora_a)
+            if lora_a is None:
+                return self.down(activated)
+            return self.down.call_with_xA(activated, lora_a, *low_rank)
+        if self.compiled and not self.down.is_trained:
+            # Only LoRA's small A matrix needs the activations again, so they are recomputed.
+            return checkpoint(self._activate_and_project, up, use_reentrant=False)
+        return self._activate_and_project(up)
+
+    def _activate_and_project(self, up: Tensor) -> Tensor:
+        if not self.spec.gated_mlp:
+            return self.down(self.parts.activation(up))
+        gate, gated = up.chunk(2, -1)
+        return self.down(self.parts.activation(gate) * gated)
+
+    def _gelu_mlp(self, normed: Tensor, mean: Tensor | None, fit: list[float]) -> Tensor:
+        """Run the MLP on [tokens, hidden_size], with GELU fused into the matmuls."""
+        from finetune.ops.kernels.gelu_triton import gelu_down, gelu_up
+
+        up, down = self.up, self.down
+        inputs, up_bias, down_bias = up.rounded(normed, mean), up.bias(mean), down.bias()
+        assert up_bias is not None and down_bias is not None
+        if up.matmul.fp8:
+            from finetune.ops.kernels.fp8 import fp8_gelu_mlp
+
+            return fp8_gelu_mlp(inputs, up.as_fp8_layer(up_bias), down.as_fp8_layer(down_bias), fit)
+        slopes, activated = gelu_up(inputs, up.matrix(), up_bias, fit)
+        # In the autograd graph, GELU's slopes take the place of the up projection's output.
+        slopes = up.with_gradients(slopes, inputs)
+        outputs = gelu_down(slopes, activated, up_bias, down.matrix(), down_bias)
+        return down.with_gradients(outputs, activated)
+
+    def _gelu_coefficients(self, device: torch.device) -> list[float] | None:
+        """Return the fused GELU kernel's coefficients, or None if it cannot run this MLP."""
+        up, matmul = self.up, self.up.matmul
+        has_kernel = has_triton(device) if matmul.fp8 else is_hopper(device)
+        is_trained = up.is_trained and self.down.is_trained
+        if not (has_kernel and self.compiled and is_trained) or self.spec.gated_mlp:
+            return None
+        from finetune.ops.kernels.gelu_triton import ALIGNMENT, EXACT, TANH
+
+        if matmul.dtype == torch.float32 or up.bases[0].bias is None:
+            return None
+        if any(size % ALIGNMENT for size in up.bases[0].weight.shape):
+            return None
+        return {"gelu": EXACT, "gelu_tanh": TANH}.get(activation_name(self.parts.activation) or "")
+
+
+def normalize(norm: Any, hidden: Tensor, zero_centred: bool) -> Tensor:
+    """Apply a LayerNorm or an RMSNorm in fp32. torch's RMSNorm is faster than transformers'."""
+    if isinstance(norm, nn.LayerNorm):
+        return norm(hidden)
+    if zero_centred:
+        return torch.rms_norm(hidden.float(), norm.weight.shape, 1 + norm.weight, norm.eps)
+    return torch.rms_norm(hidden.float(), norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def _fp16_mean(normed: Tensor, sample: Tensor | None, projection: Projection) -> Tensor | None:
+    """Return the mean input, [hidden_size], that an fp16 projection subtracts before it casts."""
+    if sample is None or projection.matmul.dtype != torch.float16:
+        return None
+    return normed.detach().flatten(0, 1)[sample].mean(0)

@@ -1,0 +1,125 @@
+"""The fast path of a model that has no `ModelSpec`: its own blocks, on our kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from finetune.data.batch import Batch
+from finetune.models.attention import BoundBackend, use_backends
+from finetune.models.blocks import blocks_of
+from finetune.models.causal_lm import AttentionLayer, KernelConfig
+from finetune.models.hf_compat import Conv1D, set_attention
+from finetune.models.hf_model import HFCausalLM
+from finetune.models.linear import MatmulConfig
+from finetune.models.linear_attention import LinearAttention
+from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, IdentityLMHead
+from finetune.models.survey import Survey
+
+
+class GenericCausalLM(HFCausalLM):
+    """Runs the model's own forward pass under autocast, up to its lm_head.
+
+    Its linear layers, experts and Gated DeltaNet layers are replaced, and so are its attention and
+    its loss as far as the `Survey` allows. Each block is compiled on its own.
+    """
+
+    compiles = True
+
+    def __init__(self, model: PreTrainedModel, survey: Survey) -> None:
+        super().__init__(model)
+        self.survey = survey
+        self._linear_attention = LinearAttention(model)
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return list(self.survey.attention.values()) or super().attention_layers
+
+    @property
+    def own_attention(self) -> bool:
+        return not self.survey.attention
+
+    @property
+    def chunked_loss(self) -> bool:
+        return self.survey.logit_transform is not None
+
+    def _replace_modules(self) -> None:
+        self._in_blocks = {m for block in blocks_of(self.model) for m in block.modules()}
+        super()._replace_modules()
+        self._linear_attention.fuse()
+
+    def _takes_our_matmul(self, module: nn.Module, weight: Any) -> bool:
+        return module in self._in_blocks or weight.dtype != torch.float32
+
+    def apply_kernels(self, kernels: KernelConfig) -> str:
+        self._set_kernels(kernels)
+        # As in a fused block, sharded and half-precision weights keep no cast copies.
+        recast = kernels.compiled and kernels.sharded
+        matmul = MatmulConfig(kernels.dtype, recast, kernels.in_place)
+        for module in (*self._linears, *self._experts):
+            is_view = isinstance(module, Conv1D)  # Its matrix is transposed, and has no `.grad`.
+            module.matmul = replace(matmul, in_place=False) if is_view else matmul
+        delta_rule = self._linear_attention.apply_kernels(
+            kernels.shape, kernels.dtype, kernels.device, plain=kernels.attention == "eager"
+        )
+        applied = ["the model's own blocks", *self._apply_attention(), delta_rule]
+        applied += ["grouped experts" * bool(self._experts), self._apply_loss()]
+        self._compile_blocks()
+        return ", ".join(filter(None, applied))
+
+    def _apply_attention(self) -> list[str]:
+        kernels = self.kernels
+        self._bound = [
+            BoundBackend(backend) for backend in kernels.backends if not self.own_attention
+        ]
+        if self.own_attention:
+            set_attention(self.model, kernels.attention)
+            return [f"its own {kernels.attention} attention"]
+        bound = {each.backend: each for each in self._bound}
+        layers = self.survey.attention.items()
+        use_backends(
+            self.model, {path: bound[kernels.backend_for(layer)] for path, layer in layers}
+        )
+        return kernels.describe_attention()
+
+    def _apply_loss(self) -> str:
+        kernels, head = self.kernels, self.model.get_output_embeddings()
+        if (transform := self.survey.logit_transform) is None:
+            self.lm_head = IdentityLMHead()
+            return "whole logits"
+        self.lm_head = ChunkedLMHead(head, kernels.dtype, kernels.in_place, transform)
+        if kernels.reference_loss:
+            self.lm_head = FullLogitsLMHead(head, kernels.dtype, transform)
+        return "chunked loss"
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """Return the lm_head's input, or without the chunked loss, the model's logits."""
+        for bound in self._bound:
+            bound.layout = bound.backend.layout(batch.positions)
+        self._linear_attention.start(batch.positions)
+        with self.model.get_input_embeddings().register_forward_hook(_require_grad):
+            if not self.chunked_loss:
+                return self._logits(batch)
+            with self.model.get_output_embeddings().register_forward_pre_hook(_stop_at_head):
+                try:
+                    self._logits(batch)
+                except _ReachedHead as reached:
+                    return reached.args[0].flatten(0, 1)
+        raise AssertionError("the survey saw the model call its lm_head")
+
+
+class _ReachedHead(Exception):
+    """Ends the model's forward pass before any logit exists, and carries the lm_head's input."""
+
+
+def _stop_at_head(_: nn.Module, inputs: tuple[Tensor]) -> None:
+    raise _ReachedHead(inputs[0])
+
+
+def _require_grad(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+    """Spare block 0 a graph of its own after a frozen embedding."""
+    if embedded.requires_grad or not torch.is_grad_enabled():
+        return embedded
+    return embedded.requires_grad_().clone()  # Some models change their embeddings in place.

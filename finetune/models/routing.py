@@ -1,0 +1,127 @@
+"""Record how an MoE model routes its tokens, and compute the routers' load-balancing loss."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from finetune.data.batch import IGNORE_INDEX, Batch
+from finetune.models.blocks import blocks_of
+from finetune.models.experts import experts_of
+from finetune.models.hf_compat import aux_loss_coefficient, experts_per_token, routers_of
+from finetune.utils.errors import InputError
+
+# This maps an example's token ids to each MoE layer's chosen experts, [tokens, top_k].
+Routes = dict[tuple[int, ...], list[Tensor]]
+
+
+@dataclass
+class _Slot:
+    """Takes a tensor out of a block. The compiler makes it one more output of the block's graph."""
+
+    tensor: Tensor | None = None
+
+
+class Routing:
+    """Wraps the routers and experts of one model instance. A dense model is left as it is."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.aux_loss_coefficient = aux_loss_coefficient(model.config)
+        self._top_k = experts_per_token(model.config)
+        self._chosen: list[_Slot] = []
+        self._logits: list[_Slot] = []
+        self._routes: Routes | None = None
+        for experts in experts_of(model):
+            self._chosen.append(_Slot())
+            experts.forward = partial(_record_choice, experts.forward, self._chosen[-1])
+        for router, index in routers_of(model).items():
+            slot = _Slot() if self.aux_loss_coefficient else None
+            self._logits += [slot] if slot else []
+            router.forward = partial(_route_in_fp32, router.forward, slot, index)
+        if not self.aux_loss_coefficient:
+            return
+        if not self._logits:
+            raise InputError(
+                "model.name: its config asks for the routers' load-balancing loss, and the model "
+                "names no routers. Set output_router_logits to false in a copy of its config.json."
+            ).shared()
+        for block in blocks_of(model):
+            # Recomputed logits would keep all of the block's recomputed activations alive.
+            vars(block)["after_recomputing"] = self._forget_logits
+
+    def aux_loss(self, batch: Batch, max_segments: int) -> Tensor | None:
+        """Return the last forward pass's load-balancing loss, or None if the config asks for none.
+
+        Each example has the loss that transformers gives it alone, so packing and the micro-batch
+        change nothing. The result is the sum of those losses, each times its trained tokens.
+        """
+        if not self.aux_loss_coefficient:
+            return None
+        layers = [slot.tensor for slot in self._logits if slot.tensor is not None]
+        self._forget_logits()
+        segments = (batch.positions.flatten() == 0).cumsum(0) - 1
+
+        def sum_by_example(values: Tensor) -> Tensor:
+            return values.new_zeros(max_segments, *values.shape[1:]).index_add(0, segments, values)
+
+        probabilities = choices = layers[0].new_zeros(len(segments), layers[0].shape[-1]).float()
+        for logits in layers:
+            softmax = logits.flatten(0, -2).float().softmax(-1)
+            chosen = softmax.topk(self._top_k).indices
+            probabilities = probabilities + softmax
+            choices = choices.scatter_add(1, chosen, softmax.new_ones(chosen.shape))
+        rows = len(layers) * sum_by_example(torch.ones_like(segments)).clamp(min=1)
+        overlap = (sum_by_example(probabilities) * sum_by_example(choices)).sum(1) / rows**2
+        trained = sum_by_example((batch.targets.flatten() != IGNORE_INDEX).float())
+        return choices.shape[1] * (overlap * trained).sum()
+
+    @contextmanager
+    def recording(self) -> Iterator[Routes]:
+        """Collect the routes of each example that is run inside this context, in host memory."""
+        self._routes = {}
+        try:
+            yield self._routes
+        finally:
+            self._routes = None
+
+    def record(self, batch: Batch) -> None:
+        """Add the last forward pass's routes to those of `recording`, if that is active."""
+        chosen = [slot.tensor for slot in self._chosen if slot.tensor is not None]
+        if self._routes is None or not chosen:
+            return
+        starts = (batch.positions.flatten() == 0).nonzero().flatten().tolist()[1:]
+        per_token = (batch.input_ids.flatten(), *chosen)
+        for ids, *layers in zip(*(t.cpu().tensor_split(starts) for t in per_token), strict=True):
+            self._routes[tuple(ids.tolist())] = [layer.clone() for layer in layers]
+
+    def _forget_logits(self) -> None:
+        for slot in self._logits:
+            slot.tensor = None
+
+
+def _record_choice(
+    forward: Callable[..., Tensor], slot: _Slot, hidden: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    slot.tensor = chosen
+    return forward(hidden, chosen, weights)
+
+
+def _route_in_fp32(
+    forward: Callable[..., Any],
+    slot: _Slot | None,
+    index: int,
+    hidden: Tensor,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    """Run a router outside autocast, where bf16's few bits would make many of its logits equal."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        output = forward(hidden.float(), *args, **kw)
+    if slot is not None:
+        slot.tensor = output[index] if isinstance(output, tuple) else output
+    return output

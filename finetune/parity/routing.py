@@ -1,0 +1,96 @@
+"""Tell a near-tie in a mixture of experts' routing from a fault.
+
+A router takes the top k of its scores, so where two are nearly equal, rounding decides which expert
+a token gets. That changes the gradient by far more than rounding does, although either choice is
+right. The reference therefore computes its own scores, and takes the fast path's experts for a
+token if none of them scores much below its own last choice. Otherwise it keeps its own, and counts
+the token as misrouted.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from finetune.distributed import Group
+from finetune.models.blocks import blocks_of
+from finetune.models.experts import count_experts, experts_of
+from finetune.models.routing import Routes
+
+# The widest gap that is a tie, in standard deviations of the token's scores over all experts.
+# docs/measurements.md has the gaps that rounding causes.
+MAX_TIE_GAP = {torch.float32: 1e-3, torch.float16: 0.5, torch.bfloat16: 0.5}
+
+
+class RoutingResult(NamedTuple):
+    """Shares of all routing decisions, each of which is one token's in one layer."""
+
+    routing_ties: float  # The choices differed within a near-tie.
+    routing_errors: float  # They differed by more.
+    routing_max_gap: float
+
+
+class RouteFollower(TorchFunctionMode):
+    """Stands in for the routers' `topk` in the reference. Every rank passes the routes it saw."""
+
+    def __init__(self, routes: Routes, dtype: torch.dtype, group: Group) -> None:
+        super().__init__()
+        self._routes = {ids: own for part in group.all_gather(routes) for ids, own in part.items()}
+        self._max_gap, self._group = MAX_TIE_GAP[dtype], group
+        self._example: tuple[int, ...] = ()
+        self._layer = self._num_experts = 0
+        self._gaps: dict[tuple[tuple[int, ...], int], Tensor] = {}  # by example and layer
+
+    @contextmanager
+    def following(self, model: nn.Module) -> Iterator[None]:
+        """Follow the routes in `model`, which must run the same examples, one at a time."""
+        layers = {experts: index for index, experts in enumerate(experts_of(model))}
+        with ExitStack() as hooks:
+            hooks.enter_context(model.register_forward_pre_hook(self._start, with_kwargs=True))
+            for block in blocks_of(model):
+                for experts in experts_of(block)[:1]:
+                    enter = partial(self._enter, layers[experts], count_experts(experts))
+                    hooks.enter_context(block.register_forward_pre_hook(enter))
+                    hooks.enter_context(block.register_forward_hook(self._exit, always_call=True))
+            yield
+
+    def result(self) -> RoutingResult | None:
+        """Return the result over all ranks, or None if no router was seen to call `topk`."""
+        own = [gaps.cpu() for gaps in self._gaps.values()]
+        if not (parts := [gaps for part in self._group.all_gather(own) for gaps in part]):
+            return None
+        gaps = torch.cat(parts)
+        errors = ~(gaps <= self._max_gap)
+        ties = (gaps > 0) & ~errors
+        return RoutingResult(
+            ties.float().mean().item(), errors.float().mean().item(), gaps.max().item()
+        )
+
+    def _start(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        self._example = tuple(kwargs["input_ids"][0].tolist())
+
+    def _enter(self, layer: int, num_experts: int, *_: Any) -> None:
+        self._layer, self._num_experts = layer, num_experts
+        self.__enter__()
+
+    def _exit(self, *_: Any) -> None:
+        self.__exit__(None, None, None)
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, Tensor.topk):
+            return result
+        scores, chosen = args[0], self._routes[self._example][self._layer].long()
+        is_routing = scores.shape[-1] == self._num_experts and scores.ndim <= 3
+        if not is_routing or result.indices.shape[-2:] != chosen.shape:
+            return result
+        chosen, exact = chosen.to(scores.device).view(result.indices.shape), scores.detach()
+        shortfall = result.values.detach().amin(-1) - exact.gather(-1, chosen).amin(-1)
+        spread = exact.nan_to_num(neginf=0).std(-1).clamp(min=torch.finfo().tiny)
+        self._gaps[self._example, self._layer] = (gaps := shortfall / spread).flatten()
+        indices = torch.where((gaps <= self._max_gap)[..., None], chosen, result.indices)
+        return torch.return_types.topk((scores.gather(-1, indices), indices))
