@@ -13,7 +13,7 @@ from finetune.distributed import join_group
 from finetune.memory.allocator import release
 from finetune.models import wrap_model
 from finetune.models.load import empty_model
-from finetune.ops.attention import BACKENDS, AttentionSpec
+from finetune.ops.attention import BACKENDS
 from finetune.ops.attention.autotune import Autotuner
 from finetune.utils.device import DTYPE_NAMES, dtype_of, resolve_precision
 
@@ -30,17 +30,16 @@ def time_attention(
     lengths = sorted(lengths or ATTENTION_LENGTHS[: None if device.type == "cuda" else 1])
     model = wrap_model(empty_model(workload.architecture(config)))
     dtype = dtype_of(resolve_precision(config.train.precision, device))
-    gqa_groups, times = model.num_heads // model.num_kv_heads, []
+    # The layers without a sliding window cost the most, and may have larger heads.
+    layer = max(model.attention_layers, key=lambda layer: layer.window is None)
+    layer, times = layer._replace(window=None, dropout=0.0), []
     for kind, examples in EXAMPLE_LENGTHS.items():
         for seq_len in lengths:
             log.info("attention: %s rows of %d tokens", kind, seq_len)
             rows = lengths[-1] // seq_len
             keys = {"data.max_length": seq_len, "train.batch_size": rows, "train.steps": 4}
             corpus = random_corpus(examples, with_values(config, keys | {"data.packing": True}))
-            shape = corpus.shape(rows)
-            spec = AttentionSpec(
-                shape, model.num_heads, model.head_dim, dtype, device, gqa_groups=gqa_groups
-            )
+            spec = layer.spec(corpus.shape(rows), dtype, device)
             autotuner = Autotuner(spec, corpus.train[:rows])
             for name, backend in BACKENDS.items():
                 figures = autotuner.run(backend, True).figures(name)
@@ -50,9 +49,9 @@ def time_attention(
             release()
     return {
         "tokens": lengths[-1],
-        "heads": model.num_heads,
-        "key_heads": model.num_kv_heads,
-        "head_size": model.head_dim,
+        "heads": layer.num_heads,
+        "key_heads": layer.num_kv_heads,
+        "head_size": layer.head_dim,
         "precision": DTYPE_NAMES[dtype],
         "times": times,
     }

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
+from torch.utils.checkpoint import checkpoint
 
 from finetune.data.batch import BatchShape
 from finetune.ops.linear_attention.fla import skip_autotuning
@@ -88,13 +89,8 @@ def _forward(layer: Any, hidden_states: Tensor, **kwargs: Any) -> Tensor:
     shared = layer.shared
     assert kwargs.get("cache", kwargs.get("cache_params")) is None, "unfuse() before generating"
     qkv, z, b, a = _project(layer, hidden_states)
-    sizes = [layer.key_dim, layer.key_dim, layer.value_dim]
-    q, k, v = (
-        silu(causal_conv(inputs, weight, shared.positions))
-        for inputs, weight in zip(qkv, layer.conv1d.weight.squeeze(1).split(sizes), strict=True)
-    )
-    q, k = (_l2_norm(x.unflatten(-1, (-1, layer.head_k_dim))).to(shared.dtype) for x in (q, k))
-    v = v.unflatten(-1, (-1, layer.head_v_dim)).to(shared.dtype)
+    # Recomputing this keeps half-precision inputs for the backward pass, and no fp32 activations.
+    q, k, v = checkpoint(_convolve, layer, shared.positions, *qkv, use_reentrant=False)
     g = -layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias.float())
     g = g.masked_fill(shared.positions.unsqueeze(-1) == 0, -torch.inf)
     output = shared.delta_rule(q, k, v, g, b.float().sigmoid())
@@ -112,8 +108,14 @@ def _project(layer: Any, hidden: Tensor) -> tuple[list[Tensor], Tensor, Tensor, 
     return list(qkv), layer.in_proj_z(hidden), layer.in_proj_b(hidden), layer.in_proj_a(hidden)
 
 
-def _l2_norm(heads: Tensor) -> Tensor:
-    return heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_NORM_EPS)
+def _convolve(layer: Any, positions: Tensor, *qkv: Tensor) -> tuple[Tensor, ...]:
+    """Map q, k and v, [batch, seq_len, features], to the heads that the delta rule takes."""
+    weights = layer.conv1d.weight.squeeze(1).split([x.shape[-1] for x in qkv])
+    q, k, v = (silu(causal_conv(x, w, positions)) for x, w in zip(qkv, weights, strict=True))
+    q, k = (x.unflatten(-1, (-1, layer.head_k_dim)) for x in (q, k))
+    q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS) for x in (q, k))
+    v = v.unflatten(-1, (-1, layer.head_v_dim))
+    return tuple(x.to(layer.shared.dtype) for x in (q, k, v))
 
 
 def use_torch_kernels(hf_model: nn.Module) -> None:

@@ -22,8 +22,9 @@ SIZES = {
     "head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 32,
+    # On Hopper, fla needs no autotuning for heads of 128.
+    "linear_key_head_dim": 128 if DEVICE.type == "cuda" else 16,
+    "linear_value_head_dim": 128 if DEVICE.type == "cuda" else 32,
 }
 EXPERTS = {
     "num_experts": 2,

@@ -17,7 +17,7 @@ from finetune.cli.doctor import Finding, attempt
 from finetune.data.batch import BatchShape, Example
 from finetune.ops.attention import BACKENDS, AttentionSpec
 from finetune.ops.attention.autotune import Autotuner
-from finetune.ops.kernels.frozen import decode_nf4, encode_nf4
+from finetune.ops.kernels.quantization import decode, encode_nf4
 from finetune.ops.linear_attention import fla
 from finetune.utils import device as devices
 from finetune.utils.files import CACHE_VARIABLE, cache_folder
@@ -123,7 +123,8 @@ def _check_fla(device: torch.device) -> str:
 
 def _check_nf4(device: torch.device) -> str:
     weight = torch.randn(64, 64, device=device)
-    _require_close(decode_nf4(*encode_nf4(weight), [64, 64], torch.float32), weight, MAX_NF4_ERROR)
+    decoded = decode(*encode_nf4(weight), "nf4", [64, 64], torch.float32)
+    _require_close(decoded, weight, MAX_NF4_ERROR)
     return "model.quantization=nf4 works"
 
 

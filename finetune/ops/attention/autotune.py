@@ -174,7 +174,6 @@ def select_backend(
     spec: AttentionSpec,
     rows: Sequence[Row],
     refusals: Mapping[str, str],
-    windows: Sequence[int | None] = (None,),
 ) -> Selection:
     """Return the first `requested` backend that is correct on `rows`, or for `auto` the fastest.
 
@@ -224,7 +223,6 @@ def select_fastest(
     spec: AttentionSpec,
     rows: Sequence[Row],
     refusals: Mapping[str, str],
-    windows: Sequence[int | None] = (None,),
 ) -> Selection:
     """Select as for `auto`, but cache the winner on disk so that later runs only re-check it."""
     machine = device_name(spec.device), torch.__version__, bool(find_spec("xformers"))
