@@ -8,10 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from finetune.artifacts.ownership import is_foreign, require_separate_output
-from finetune.bench.options import DEFAULT_SHAPE, DEFAULTS, PEERS, RANDOM, WARM_UP_STEPS
+from finetune.bench.options import (
+    DEFAULT_SHAPE,
+    DEFAULTS,
+    PEERS,
+    RANDOM,
+    SHAPES,
+    WARM_UP_STEPS,
+    Peer,
+)
 from finetune.config import Config, apply_overrides
 from finetune.utils.durable import replace_text, writing
-from finetune.utils.errors import InputError, RunError
+from finetune.utils.errors import InputError, RunError, first_line
 from finetune.utils.files import expand_path
 from finetune.utils.process import importing, in_new_process, request_expandable_segments
 from finetune.utils.text import to_json
@@ -21,7 +29,7 @@ log = logging.getLogger(__name__)
 OURS = "finetune"
 FORMAT_VERSION = 1
 OUTPUT_FILES = ("bench.json", "bench.svg")
-WorkloadArgs = tuple[str | None, str | None]  # `Workload` itself would import torch.
+WorkloadArgs = tuple[str | None, str | None, int | None]  # `Workload` itself would import torch.
 
 
 def run_benchmark(args: argparse.Namespace) -> dict[str, Any]:
@@ -33,27 +41,31 @@ def run_benchmark(args: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"output: {folder} already holds {name}. Pass output=ANOTHER_FOLDER.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    if "liger" in (args.peers or ()) and (reason := in_new_process(_check_liger, config, work)):
-        raise InputError(f"--peers: {reason}. Leave liger out.")
 
     results = {}
     for name in (OURS, *(PEERS if args.peers is None else args.peers)):
         log.info("bench: %s", name)
-        results[name] = in_new_process(_run_trainer, name, config, work, time.time())
+        if name == OURS:
+            needs_liger = "liger" in (args.peers or ())
+            results[name] = in_new_process(_run_ours, config, work, time.time(), needs_liger)
+        else:
+            peer = PEERS[name]._replace(attention=PEERS[name].attention or args.peer_attention)
+            results[name] = _result_or_failure(peer, config, work)
         if "failure" not in results[name]:
             log.info("bench: %s, %s tokens/s", name, f"{results[name]['tokens_per_s']:,.0f}")
     ours = results[OURS]
-    for name, peer in results.items():
-        if name != OURS and "failure" not in peer:
-            peer["speed_ratio"] = ours["tokens_per_s"] / peer["tokens_per_s"]
+    for name, result in results.items():
+        if name != OURS and "failure" not in result:
+            result["speed_ratio"] = ours["tokens_per_s"] / result["tokens_per_s"]
             if "allocated_gib" in ours:
-                peer["memory_ratio"] = ours["allocated_gib"] / peer["allocated_gib"]
+                result["memory_ratio"] = ours["allocated_gib"] / result["allocated_gib"]
     packages = ["torch", "transformers"]
     packages += ["liger-kernel"] * ("speed_ratio" in results.get("liger", {}))
     packages += ["torchao"] * (ours["precision"] == "fp8")
     report: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "model": work[0] or config.model.name,
+        "layers": args.layers,
         "lora_rank": config.lora.rank,
         "data": f"{work[1]} lengths" if work[1] else ", ".join(s.path for s in config.data.train),
         "rows": config.train.batch_size,
@@ -83,7 +95,13 @@ def _choose_workload(config: Config, args: argparse.Namespace) -> WorkloadArgs:
     if (config.train.steps or 0) <= WARM_UP_STEPS:
         raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
     shape = args.shape or (None if has_model else DEFAULT_SHAPE)
-    return shape, None if has_data else args.lengths or "full"
+    if args.layers is not None:
+        if not shape:
+            raise InputError("--layers is for random weights. Give --shape too, or leave it out.")
+        most = SHAPES[shape]["num_hidden_layers"]
+        if not 1 <= args.layers <= most:
+            raise InputError(f"--layers: {shape} has {most} layers. Give 1 to {most}.")
+    return shape, None if has_data else args.lengths or "full", args.layers
 
 
 def _save(report: dict[str, Any], folder: Path) -> None:
@@ -94,30 +112,48 @@ def _save(report: dict[str, Any], folder: Path) -> None:
         replace_text(folder / "bench.svg", plot(report))
 
 
-def _run_trainer(name: str, config: Config, work: WorkloadArgs, launched: float) -> dict[str, Any]:
-    """Run one trainer. Ours and the peers all get the same allocator settings."""
+def _set_up_process(config: Config) -> bool:
+    """Give every trainer the same allocator settings. Return whether its segments can expand."""
     expandable = config.memory.preallocate and request_expandable_segments()
     with importing():
-        import torch
-
-        from finetune.bench.trainers import run_ours, run_peer
-        from finetune.bench.workload import Workload
-
-    try:
-        if name == OURS:
-            return run_ours(config, Workload(*work), launched, expandable)
-        return run_peer(config, Workload(*work), launched, PEERS[name])
-    except torch.OutOfMemoryError:
-        if name == OURS:
-            raise RunError("bench: out of memory. Lower train.micro_batch_size.") from None
-        return {"failure": "out of memory"}
+        import finetune.bench.trainers  # noqa: F401
+    return expandable
 
 
-def _check_liger(config: Config, work: WorkloadArgs) -> str | None:
-    from finetune.bench.trainers import liger_unsupported
+def _run_ours(
+    config: Config, work: WorkloadArgs, launched: float, needs_liger: bool
+) -> dict[str, Any]:
+    expandable = _set_up_process(config)
+    import torch
+
+    from finetune.bench.trainers import liger_unsupported, run_ours
     from finetune.bench.workload import Workload
 
-    return liger_unsupported(Workload(*work).architecture(config).model_type)
+    workload = Workload(*work)
+    if needs_liger:  # A process of its own for this check would spend seconds on imports.
+        start = time.time()
+        if reason := liger_unsupported(workload.architecture(config).model_type):
+            raise InputError(f"--peers: {reason}. Leave liger out.")
+        launched += time.time() - start
+    try:
+        return run_ours(config, workload, launched, expandable)
+    except torch.OutOfMemoryError:
+        raise RunError("bench: out of memory. Lower train.micro_batch_size.") from None
+
+
+def _result_or_failure(peer: Peer, config: Config, work: WorkloadArgs) -> dict[str, Any]:
+    try:
+        return in_new_process(_run_peer, peer, config, work, time.time())
+    except RunError as error:  # The peer's process died.
+        return {"failure": first_line(error)}
+
+
+def _run_peer(peer: Peer, config: Config, work: WorkloadArgs, launched: float) -> dict[str, Any]:
+    _set_up_process(config)
+    from finetune.bench.trainers import run_peer
+    from finetune.bench.workload import Workload
+
+    return run_peer(config, Workload(*work), launched, peer)
 
 
 def _time_attention(

@@ -23,8 +23,9 @@ def title_of(trainer: str) -> str:
 
 def describe_work(report: dict[str, Any]) -> str:
     lora = f" with LoRA {report['lora_rank']}" if report["lora_rank"] else ""
-    work = "{model}{lora}, {rows} x {row_length} tokens a step, {data}, on {device}"
-    return printable(work.format(lora=lora, **report))
+    layers = f" (first {report['layers']} layers)" if report.get("layers") else ""
+    work = "{model}{layers}{lora}, {rows} x {row_length} tokens a step, {data}, on {device}"
+    return printable(work.format(**report | {"lora": lora, "layers": layers}))
 
 
 def describe_attention(attention: dict[str, Any]) -> str:
@@ -35,15 +36,17 @@ def describe_attention(attention: dict[str, Any]) -> str:
 
 
 def render(report: dict[str, Any]) -> str:
-    results, failures = report["results"], []
+    results, notes = report["results"], []
     rows = [("", *(title for title, _ in COLUMNS.values()))]
     for name, result in results.items():
         if "failure" in result:
-            failures.append(f"{title_of(name)}: not run: {result['failure']}")
+            notes.append(f"{title_of(name)}: not run: {result['failure']}")
         else:
             rows.append((title_of(name), *(_cell(result, key) for key in COLUMNS)))
+            if name in PEERS:
+                notes.append(f"{title_of(name)}: {result['kernels']}")
     versions = ", ".join(" ".join(pair) for pair in report["versions"].items())
-    lines = [f"{describe_work(report)} ({versions})", table(rows), *failures]
+    lines = [f"{describe_work(report)} ({versions})", table(rows), *notes]
     lines += _our_notes(next(iter(results.values())))
     if attention := report.get("attention"):
         lines += ["", describe_attention(attention), *_attention_table(attention["times"])]

@@ -21,12 +21,15 @@ from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
 from finetune.memory.allocator import MemoryMeter, probe_allocator, release
-from finetune.models.hf_model import HFCausalLM
-from finetune.models.lora import add_adapters
+from finetune.models import CausalLM, wrap_model
+from finetune.models.hf_compat import default_attention, is_experts
+from finetune.models.linear_attention import use_fla_kernel
+from finetune.models.lora import add_adapters, expert_targets
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.optim.adamw import allocate_state, learning_rate, make_adamw, set_learning_rate
 from finetune.training.throughput import Throughput
 from finetune.utils.device import dtype_of, has_bf16, peak_flops, resolve_precision, synchronize
+from finetune.utils.errors import RunError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -77,38 +80,67 @@ class PeerTrainer:
     """Trains the transformers model with its own loss, fused AdamW and gradient clipping."""
 
     def __init__(self, config: Config, workload: Workload, peer: Peer) -> None:
-        self.config, self.compiled = config, peer.compiled
+        self.config, self.peer = config, peer
         self.device = device = join_group().device
         model = workload.model(config, device)
+        adapts_experts = bool(config.lora.rank and expert_targets(model, config.lora))
         if config.lora.rank:
             add_adapters(model, config.lora, config.train.seed)
+        precision = resolve_precision(config.train.precision, device)
+        self.dtype = torch.bfloat16 if peer.bf16_weights else dtype_of(precision)
+        wrapped = wrap_model(model)  # This only describes the model.
+        self.throughput = Throughput(wrapped, peak_flops(device, self.dtype))
+        self.attention_choices = [peer.attention] if peer.attention else self._choices(wrapped)
         # The adapters are cast too. If they stayed fp32, PEFT would upcast each layer's input.
         dtype = torch.bfloat16 if peer.bf16_weights else torch.float32
         for weight in model.parameters():  # Buffers, such as RoPE's frequencies, stay in fp32.
             weight.data = weight.data.to(device, dtype)
-        model.set_attn_implementation(peer.attention)
+        self.uses_fla = use_fla_kernel(model, device)
         if peer.liger:
             from transformers.integrations import apply_liger_kernel
 
-            apply_liger_kernel(model, None)
+            # Liger's experts would bypass their adapters.
+            apply_liger_kernel(model, {"swiglu": False} if adapts_experts else None)
         self.model = model.to(device).train()
-        precision = resolve_precision(config.train.precision, device)
-        self.dtype = torch.bfloat16 if peer.bf16_weights else dtype_of(precision)
+        self.use_attention(self.attention_choices[0])
         self.autocasts = dtype != self.dtype
         self._forward: Any = torch.compile(model) if peer.compiled else model
         self.optimizer = make_adamw(model, config)
         allocate_state(self.optimizer)
+
+    def _choices(self, wrapped: CausalLM) -> list[str]:
+        """Return the kinds of attention that may be transformers' fastest for the model.
+
+        SDPA is, unless the model lacks it, or a sliding window forces it to read a dense mask.
+        """
+        default, seq_len = default_attention(wrapped.model), self.config.data.max_length
+        slides = any((layer.window or seq_len) < seq_len for layer in wrapped.attention_layers)
+        has_flex = self.device.type == "cuda" and wrapped.model._supports_flex_attn
+        return [default] + ["flex_attention"] * (has_flex and (slides or default != "sdpa"))
+
+    def use_attention(self, name: str) -> None:
+        self.model.set_attn_implementation(name)
+        self.attention = name
+
+    def describe_kernels(self) -> str:
+        kernels = [f"{self.attention.removesuffix('_attention')} attention"]
+        if experts := next(filter(is_experts, self.model.modules()), None):
+            is_ligers = experts.forward.__module__.startswith("liger")
+            stock = self.model.config.get_text_config()._experts_implementation
+            kernels.append("Liger's experts" if is_ligers else f"{stock} experts")
+        kernels += ["fla delta rule"] * self.uses_fla
+        return ", ".join(kernels + ["fused linear cross-entropy"] * self.peer.liger)
 
     def backward(self, rows: Sequence[Row], shape: BatchShape) -> Tensor:
         total = torch.zeros((), device=self.device)
         num_tokens = torch.tensor(count_trained_tokens(rows), device=self.device)
         for batch, _ in micro_batches(rows, shape, batch_buffer(shape, self.device)):
             input_ids, targets, positions = (tensor.clone() for tensor in batch[:3])
-            if self.compiled and self.config.train.micro_batch_size == "auto":
+            if self.peer.compiled and self.config.train.micro_batch_size == "auto":
                 for tensor in (input_ids, targets, positions):  # One graph serves every size.
                     torch._dynamo.maybe_mark_dynamic(tensor, 0)
             with torch.autocast(self.device.type, self.dtype, enabled=self.autocasts):
-                loss = self._forward(
+                output = self._forward(
                     input_ids=input_ids,
                     # position_ids make transformers build a mask, which only packed rows need.
                     position_ids=positions if shape.packed else None,
@@ -116,7 +148,11 @@ class PeerTrainer:
                     shift_labels=targets,
                     num_items_in_batch=num_tokens,
                     use_cache=False,
-                ).loss
+                )
+            if self.peer.liger and output.logits is not None:
+                raise RunError("Liger did not fuse the LM head with the loss")
+            loss = output.loss
+            del output  # The backward pass needs the logits' memory.
             loss.backward()
             total += loss.detach()
         return total
@@ -130,16 +166,25 @@ class PeerTrainer:
 
 
 def run_peer(config: Config, workload: Workload, launched: float, peer: Peer) -> BenchResult:
-    """Time a peer. Its first step counts from `launched`, less the micro-batch search."""
+    """Time a peer, or say why it cannot train the model."""
     if peer.liger and (reason := liger_unsupported(workload.architecture(config).model_type)):
         return {"failure": reason}
     if peer.bf16_weights and not has_bf16(join_group().device):
         return {"failure": "this GPU has no bf16"}
-    config = with_values(config, NO_MEMORY_OPTIONS)
+    try:
+        return _time_peer(with_values(config, NO_MEMORY_OPTIONS), workload, launched, peer)
+    except torch.OutOfMemoryError:
+        return {"failure": "out of memory"}
+    except Exception as error:  # A peer's fault must not cost the other trainers' results.
+        log.warning("bench: %s failed", peer.title, exc_info=True)
+        return {"failure": first_line(error)}
+
+
+def _time_peer(config: Config, workload: Workload, launched: float, peer: Peer) -> BenchResult:
+    """Time a peer. Its first step counts from `launched`, less the search for its settings."""
     corpus, trainer = workload.corpus(config), PeerTrainer(config, workload, peer)
-    size, search_s = _search_micro_batch_size(trainer, corpus)
+    size, search_s = _search_settings(trainer, corpus)
     sampler, shape = Sampler(corpus.train, config.train), corpus.shape(size)
-    throughput = Throughput(HFCausalLM(trainer.model), peak_flops(trainer.device, trainer.dtype))
     memory, records, first_step_s = MemoryMeter(trainer.device), [], 0.0
     for step in range(1, sampler.steps + 1):
         start = time.perf_counter()
@@ -148,38 +193,60 @@ def run_peer(config: Config, workload: Workload, launched: float, peer: Peer) ->
             loss = trainer.backward(rows, shape)
         trainer.update(learning_rate(step, sampler.steps, config.train))
         synchronize(trainer.device)
-        speed = throughput.metrics(rows, time.perf_counter() - start)
+        speed = trainer.throughput.metrics(rows, time.perf_counter() - start)
         records.append({"step": step, "train/loss": loss.item()} | speed | memory.metrics())
         first_step_s = first_step_s or time.time() - launched - search_s
-    return {"micro_batch_size": size} | _summarize(records, first_step_s)
+    settings = {"attention": trainer.attention, "kernels": trainer.describe_kernels()}
+    return {"micro_batch_size": size} | settings | _summarize(records, first_step_s)
 
 
-def _search_micro_batch_size(trainer: PeerTrainer, corpus: Corpus) -> tuple[int, float]:
-    """Return the fastest power of two that fits, and the search's time after its first pass."""
-    train = trainer.config.train
+def _search_settings(trainer: PeerTrainer, corpus: Corpus) -> tuple[int, float]:
+    """Give the trainer its fastest attention, and find the fastest micro-batch size that fits.
+
+    Return that size, a power of two, and the search's time, less the chosen kernels' first pass.
+    """
+    train, choices = trainer.config.train, trainer.attention_choices
     rows = min(train.batch_size, len(corpus.train))
-    if train.micro_batch_size != "auto":
-        return min(train.micro_batch_size, rows), 0.0
-    if trainer.device.type != "cuda":  # On a CPU, running out of memory cannot be caught.
-        return 1, 0.0
-    step_s, search_start = {}, 0.0
-    # torch.compile needs a separate graph for size 1, so a compiled peer only falls back to it.
-    for power in range(trainer.compiled, rows.bit_length()):
-        shape, micro_batch = corpus.shape(2**power), corpus.train[: 2**power]
-        try:
-            trainer.backward(micro_batch, shape).item()
-            start = time.perf_counter()
-            search_start = search_start or start
-            trainer.backward([*micro_batch] * TIMED_MICRO_BATCHES, shape).item()
-        except torch.OutOfMemoryError:
-            break
-        micro_batch_s = (time.perf_counter() - start) / TIMED_MICRO_BATCHES
-        step_s[shape.batch_size] = micro_batch_s * math.ceil(rows / shape.batch_size)
+    least = 1 if train.micro_batch_size == "auto" else min(train.micro_batch_size, rows)
+    sizes = [least]
+    # On a CPU, running out of memory cannot be caught.
+    if train.micro_batch_size == "auto" and trainer.device.type == "cuda":
+        # torch.compile needs a separate graph for size 1, so what compiles only falls back to it.
+        compiles = trainer.peer.compiled or "flex_attention" in choices
+        sizes = [2**power for power in range(compiles, rows.bit_length())] or sizes
+    if sizes == [least] and len(choices) == 1:
+        return least, 0.0
+    search_start, step_s, first_pass_s = time.perf_counter(), {}, {}
+    # Each kind gets every size, as a small micro-batch waits for the host whatever the kernels.
+    for name in choices:
+        trainer.use_attention(name)
+        for size in sizes:
+            try:
+                micro_batch_s, warm_up_s = _time_micro_batch(trainer, corpus, size)
+            except torch.OutOfMemoryError:
+                break
+            except Exception as error:  # FlexAttention does not compile for every head size.
+                if name == choices[0]:
+                    raise
+                log.warning("bench: %s fails (%s)", name, first_line(error))
+                break
+            first_pass_s.setdefault(name, warm_up_s)
+            step_s[name, size] = micro_batch_s * math.ceil(rows / size)
     trainer.optimizer.zero_grad()
     release()
-    log.info("step seconds by micro-batch size: %s", {n: round(s, 3) for n, s in step_s.items()})
-    best = min(step_s, key=lambda size: step_s[size], default=1)
-    return best, time.perf_counter() - search_start if search_start else 0.0
+    log.info("step seconds: %s", {f"{n} x{size}": round(s, 3) for (n, size), s in step_s.items()})
+    name, size = min(step_s, key=lambda settings: step_s[settings], default=(choices[0], least))
+    trainer.use_attention(name)
+    return size, time.perf_counter() - search_start - first_pass_s.get(name, 0.0)
+
+
+def _time_micro_batch(trainer: PeerTrainer, corpus: Corpus, size: int) -> tuple[float, float]:
+    """Return the seconds of a forward and backward pass once it is warm, and of the first."""
+    shape, micro_batch, start = corpus.shape(size), corpus.train[:size], time.perf_counter()
+    trainer.backward(micro_batch, shape).item()
+    warm = time.perf_counter()
+    trainer.backward([*micro_batch] * TIMED_MICRO_BATCHES, shape).item()
+    return (time.perf_counter() - warm) / TIMED_MICRO_BATCHES, warm - start
 
 
 def _summarize(records: Sequence[Metrics], first_step_s: float) -> BenchResult:

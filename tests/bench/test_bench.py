@@ -5,9 +5,15 @@ from xml.etree import ElementTree
 import pytest
 
 from finetune.artifacts.ownership import is_foreign
+from finetune.bench import runner
+from finetune.bench.options import PEERS
 from finetune.bench.tables import render
+from finetune.bench.trainers import PeerTrainer
+from finetune.bench.workload import architecture
 from finetune.cli import main
-from tests.support import save_model, tiny_model
+from finetune.models.load import empty_model
+from finetune.utils.errors import RunError
+from tests.support import make_config, save_model, tiny_model
 
 QUICK = ["train.batch_size=2", "train.compile=false", "train.steps=3", "attention.backend=sdpa"]
 SMALL = ["--shape=pythia-14m", "data.max_length=64", *QUICK]
@@ -18,8 +24,11 @@ def bench(capfd, *arguments):
     return json.loads(capfd.readouterr().out)
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_ours_and_the_peers_train_the_same_model_on_the_same_batches(capfd):
-    report = bench(capfd, *SMALL, "--lengths=mixed", "--peers=sdpa,eager", "--attention=32,64")
+    report = bench(
+        capfd, *SMALL, "--layers=2", "--lengths=mixed", "--peers=sdpa,eager", "--attention=32,64"
+    )
     ours, *peers = report["results"].values()
     assert list(report["results"]) == ["finetune", "sdpa", "eager"]
     assert ours["parity_checks"] and ours["first_step_s"] > 0
@@ -27,6 +36,8 @@ def test_ours_and_the_peers_train_the_same_model_on_the_same_batches(capfd):
         assert ours["last_loss"] == pytest.approx(peer["last_loss"], abs=0.005)
         assert peer["speed_ratio"] == ours["tokens_per_s"] / peer["tokens_per_s"]
         assert f"{peer['speed_ratio']:.2f}x" in render(report)
+    assert [peer["attention"] for peer in peers] == ["sdpa", "eager"]
+    assert "pythia-14m (first 2 layers)" in render(report)
     times = report["attention"]["times"]
     timed = {
         (t["rows"], t["length"]) for t in times if t["backend"] == "sdpa" and t["milliseconds"]
@@ -44,6 +55,7 @@ def test_ours_and_the_peers_train_the_same_model_on_the_same_batches(capfd):
     } <= labels
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_users_model_and_data_are_benchmarked_with_lora(capfd, tokenizer, orders):
     folder = save_model(tiny_model("llama"), tokenizer, "a $x^$ model")
     inputs = f"model.name={folder}", f"data.train={orders}", "data.max_length=256", "lora.rank=4"
@@ -52,6 +64,74 @@ def test_a_users_model_and_data_are_benchmarked_with_lora(capfd, tokenizer, orde
     assert peers == pytest.approx([ours, ours], abs=0.005)
     assert "attention" not in report
     assert "a $x^$ model with LoRA 4" in Path("runs/bench/bench.svg").read_text()
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    monkeypatch.setattr(runner, "in_new_process", lambda work, *arguments: work(*arguments))
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False")
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_a_peer_runs_a_model_without_sdpa_on_grouped_experts(capfd, tokenizer):
+    sizes = {"head_dim": 32, "num_key_value_heads": 1, "num_local_experts": 4, "sliding_window": 16}
+    folder = save_model(tiny_model("gpt_oss", num_experts_per_tok=2, **sizes), tokenizer, "moe")
+    inputs = f"model.name={folder}", "data.max_length=64", "train.precision=fp32"
+    keys = *QUICK, "attention.backend=eager", "--peers=sdpa", "--attention=none"
+    report = bench(capfd, *inputs, *keys)
+    ours, peer = report["results"].values()
+    assert peer["last_loss"] == pytest.approx(ours["last_loss"], abs=0.005)
+    assert peer["attention"] in ("eager", "flex_attention")
+    assert "attention, grouped_mm experts" in render(report)
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_a_peer_that_raises_or_dies_does_not_end_the_benchmark(capfd, monkeypatch):
+    backward, run_peer = PeerTrainer.backward, runner._run_peer
+
+    def faulty(trainer, *arguments):
+        if trainer.peer == PEERS["eager"]:
+            raise TypeError("an unexpected argument")
+        return backward(trainer, *arguments)
+
+    def dying(peer, *arguments):
+        if peer.compiled:
+            raise RunError("a worker process was killed")
+        return run_peer(peer, *arguments)
+
+    monkeypatch.setattr(PeerTrainer, "backward", faulty)
+    monkeypatch.setattr(runner, "_run_peer", dying)
+    peers = "--peers=eager,sdpa-compiled,sdpa", "--peer-attention=eager", "--attention=none"
+    report = bench(capfd, *SMALL, "--layers=1", "parity.every=0", *peers)
+    _, raised, died, last = report["results"].values()
+    assert raised == {"failure": "an unexpected argument"}
+    assert died == {"failure": "a worker process was killed"}
+    assert (last["attention"], last["speed_ratio"] > 0) == ("eager", True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights"),
+    [
+        ("gemma-3-1b", 999_885_952),
+        ("gemma-4-e2b", 4_628_569_344),
+        ("phi-4-mini", 3_836_021_760),
+        ("qwen3.5-0.8b", 752_393_024),
+        ("qwen3-30b-a3b", 30_532_122_624),
+        ("gpt-oss-20b", 20_914_757_184),
+        ("olmo-2-1b", 1_484_916_736),
+    ],
+)
+def test_a_shape_has_the_published_size_and_can_keep_its_first_layers(shape, weights):
+    config = make_config({"model.name": "m", "data.train": "d"})
+    whole = empty_model(architecture(shape, config))
+    assert whole.num_parameters() == weights
+
+    def shapes(layers):
+        return [(name, weight.shape) for name, weight in layers.named_parameters()]
+
+    count = 20 if shape == "gemma-4-e2b" else 4  # Its layers from 15 on share keys and values.
+    first = empty_model(architecture(shape, config, count)).model.layers
+    assert shapes(first) == shapes(whole.model.layers[:count])
 
 
 def test_a_benchmark_that_fails_parity_says_so(capfd):
@@ -64,11 +144,14 @@ def test_a_benchmark_that_fails_parity_says_so(capfd):
     ("arguments", "message"),
     [
         (["train.steps=2"], "train.steps"),
+        (["--layers=7"], "Give 1 to 6"),
+        (["--layers=0"], "Give 1 to 6"),
         (["data.train=my.jsonl"], "Give model.name too"),
         (["model.name=some/model"], "it only tokenizes"),
         (["--peers=liger"], "Leave liger out"),  # Even if installed, Liger has no NeoX.
     ],
 )
+@pytest.mark.usefixtures("forked_workers")
 def test_what_cannot_be_timed_is_refused(capfd, arguments, message):
     assert main(["bench", *SMALL, *arguments]) == 2
     assert message in capfd.readouterr().err
