@@ -77,7 +77,7 @@ def recording_layers(model: PreTrainedModel) -> Iterator[dict[str, RecordedLayer
             del module.attention_record
 
 
-class _Mask:
+class MaskStandIn:
     """Stands in for a layer's mask. A model that computes with its mask fails on this object."""
 
     def __init__(
@@ -104,7 +104,7 @@ def _record(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Mask):
+    if not isinstance(attention_mask, MaskStandIn):
         raise ValueError("it builds an attention mask of its own")
     for name, argument in others.items():
         if isinstance(argument, Tensor) and name not in IGNORED_TENSORS:
@@ -128,4 +128,4 @@ def _record(
 
 AttentionInterface.register(BACKENDS, _attend)
 AttentionInterface.register(RECORDER, _record)
-AttentionMaskInterface.register(RECORDER, _Mask)
+AttentionMaskInterface.register(RECORDER, MaskStandIn)

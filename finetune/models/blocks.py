@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -25,6 +26,15 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     owner = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     modules = text_modules(owner).values() if owner else model.modules()
     return [m for m in modules if isinstance(m, Block) or is_hf_block(m)]
+
+
+def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Make `function` the forward method of this one module.
+
+    The compiler guards a bound method by its function, so blocks can still share a graph. It would
+    guard a `partial` by its identity, and compile every block on its own.
+    """
+    module.forward = MethodType(function, module)
 
 
 def set_checkpointing(model: nn.Module, count: int, offload: bool = False) -> None:

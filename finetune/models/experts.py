@@ -1,6 +1,5 @@
 """Run an MoE layer's experts as grouped matmuls, whether trained, frozen, in 4 bits or adapted."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from finetune.models.blocks import replace_forward
 from finetune.models.hf_compat import (
     expert_activation,
     expert_matrices,
@@ -45,7 +45,8 @@ def active_share(model: PreTrainedModel) -> dict[nn.Module, float]:
 
 def use_grouped_matmuls(experts: Any, matmul: MatmulConfig) -> None:
     """Replace the module's forward pass. Set its `matmul` to change the precision later."""
-    experts.matmul, experts.forward = matmul, partial(_forward, experts)
+    experts.matmul = matmul
+    replace_forward(experts, _forward)
 
 
 def _forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """The fast path of a model that has no `ModelSpec`: its own blocks, on our kernels."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from finetune.models.hf_model import HFCausalLM
 from finetune.models.linear import MatmulConfig
 from finetune.models.linear_attention import LinearAttention
 from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, IdentityLMHead
+from finetune.models.specs import forward_arguments
 from finetune.models.survey import Survey
 
 
@@ -55,8 +58,7 @@ class GenericCausalLM(HFCausalLM):
 
     def apply_kernels(self, kernels: KernelConfig) -> str:
         self._set_kernels(kernels)
-        # As in a fused block, sharded and half-precision weights keep no cast copies.
-        recast = kernels.compiled and kernels.sharded
+        recast = kernels.compiled and kernels.sharded  # The casts would add up to a whole model.
         matmul = MatmulConfig(kernels.dtype, recast, kernels.in_place)
         for module in (*self._linears, *self._experts):
             is_view = isinstance(module, Conv1D)  # Its matrix is transposed, and has no `.grad`.
@@ -67,6 +69,9 @@ class GenericCausalLM(HFCausalLM):
         applied = ["the model's own blocks", *self._apply_attention(), delta_rule]
         applied += ["grouped experts" * bool(self._experts), self._apply_loss()]
         self._compile_blocks()
+        for block in blocks_of(self.model)[:1]:
+            if block._compiled_call_impl:
+                block._compiled_call_impl = partial(_call_with_grad, block._compiled_call_impl)
         return ", ".join(filter(None, applied))
 
     def _apply_attention(self) -> list[str]:
@@ -99,14 +104,14 @@ class GenericCausalLM(HFCausalLM):
         for bound in self._bound:
             bound.layout = bound.backend.layout(batch.positions)
         self._linear_attention.start(batch.positions)
-        with self.model.get_input_embeddings().register_forward_hook(_require_grad):
-            if not self.chunked_loss:
-                return self._logits(batch)
-            with self.model.get_output_embeddings().register_forward_pre_hook(_stop_at_head):
-                try:
-                    self._logits(batch)
-                except _ReachedHead as reached:
-                    return reached.args[0].flatten(0, 1)
+        arguments = forward_arguments(self.model.config)
+        if not self.chunked_loss:
+            return self._logits(batch, **arguments)
+        with self.model.get_output_embeddings().register_forward_pre_hook(_stop_at_head):
+            try:
+                self._logits(batch, **arguments)
+            except _ReachedHead as reached:
+                return reached.args[0].flatten(0, 1)
         raise AssertionError("the survey saw the model call its lm_head")
 
 
@@ -118,8 +123,8 @@ def _stop_at_head(_: nn.Module, inputs: tuple[Tensor]) -> None:
     raise _ReachedHead(inputs[0])
 
 
-def _require_grad(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+def _call_with_grad(call: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Spare block 0 a graph of its own after a frozen embedding."""
-    if embedded.requires_grad or not torch.is_grad_enabled():
-        return embedded
-    return embedded.requires_grad_().clone()  # Some models change their embeddings in place.
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_().clone()  # A block may change its input in place.
+    return call(hidden, *args, **kwargs)

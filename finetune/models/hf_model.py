@@ -1,6 +1,5 @@
 """Train a model through its own forward pass, with its own attention and its whole logits."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch
-from finetune.models.blocks import blocks_of
+from finetune.models.blocks import blocks_of, replace_forward
 from finetune.models.causal_lm import AttentionLayer, CausalLM, KernelConfig
 from finetune.models.experts import experts_of, use_grouped_matmuls
 from finetune.models.hf_compat import (
@@ -72,7 +71,7 @@ class HFCausalLM(CausalLM):
         ]
         for layer in self._linears:
             layer.matmul = MatmulConfig(torch.float32)
-            layer.forward = partial(_run_linear, layer)
+            replace_forward(layer, _run_linear)
         self._experts = [
             experts
             for experts in experts_of(self.model)
@@ -126,4 +125,6 @@ def _run_linear(layer: Any, inputs: Tensor) -> Tensor:
     matmul = (
         layer.matmul if is_half else MatmulConfig(torch.float32, in_place=layer.matmul.in_place)
     )
-    return Projection([layer], matmul)(inputs)
+    projection = Projection([layer], matmul)
+    # A trained projection returns a view, which autograd would not let the model change in place.
+    return projection(inputs).clone() if projection.is_trained else projection(inputs)

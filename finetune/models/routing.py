@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from finetune.data.batch import IGNORE_INDEX, Batch
-from finetune.models.blocks import blocks_of
+from finetune.models.blocks import blocks_of, replace_forward
 from finetune.models.experts import experts_of
 from finetune.models.hf_compat import aux_loss_coefficient, experts_per_token, routers_of
 from finetune.utils.errors import InputError
@@ -21,9 +20,12 @@ Routes = dict[tuple[int, ...], list[Tensor]]
 
 
 @dataclass
-class _Slot:
+class _Recorder:
     """Takes a tensor out of a block. The compiler makes it one more output of the block's graph."""
 
+    forward: Callable[..., Any]  # the module's forward method from before it was wrapped
+    output_index: int | None = None  # where a router's output has the logits, if they are wanted
+    in_fp32: bool = False
     tensor: Tensor | None = None
 
 
@@ -33,16 +35,14 @@ class Routing:
     def __init__(self, model: PreTrainedModel) -> None:
         self.aux_loss_coefficient = aux_loss_coefficient(model.config)
         self._top_k = experts_per_token(model.config)
-        self._chosen: list[_Slot] = []
-        self._logits: list[_Slot] = []
         self._routes: Routes | None = None
-        for experts in experts_of(model):
-            self._chosen.append(_Slot())
-            experts.forward = partial(_record_choice, experts.forward, self._chosen[-1])
+        self._chosen = [_wrap(experts, _run_experts) for experts in experts_of(model)]
+        self._logits = []
         for router, index in routers_of(model).items():
-            slot = _Slot() if self.aux_loss_coefficient else None
-            self._logits += [slot] if slot else []
-            router.forward = partial(_route_in_fp32, router.forward, slot, index)
+            self._logits.append(recorder := _wrap(router, _run_router))
+            recorder.output_index = index if self.aux_loss_coefficient else None
+            # Some models name a whole MoE layer as the source of the logits.
+            recorder.in_fp32 = all(weight.ndim <= 2 for weight in router.parameters())
         if not self.aux_loss_coefficient:
             return
         if not self._logits:
@@ -62,7 +62,7 @@ class Routing:
         """
         if not self.aux_loss_coefficient:
             return None
-        layers = [slot.tensor for slot in self._logits if slot.tensor is not None]
+        layers = [recorder.tensor for recorder in self._logits if recorder.tensor is not None]
         self._forget_logits()
         segments = (batch.positions.flatten() == 0).cumsum(0) - 1
 
@@ -91,7 +91,7 @@ class Routing:
 
     def record(self, batch: Batch) -> None:
         """Add the last forward pass's routes to those of `recording`, if that is active."""
-        chosen = [slot.tensor for slot in self._chosen if slot.tensor is not None]
+        chosen = [recorder.tensor for recorder in self._chosen if recorder.tensor is not None]
         if self._routes is None or not chosen:
             return
         starts = (batch.positions.flatten() == 0).nonzero().flatten().tolist()[1:]
@@ -100,28 +100,29 @@ class Routing:
             self._routes[tuple(ids.tolist())] = [layer.clone() for layer in layers]
 
     def _forget_logits(self) -> None:
-        for slot in self._logits:
-            slot.tensor = None
+        for recorder in self._logits:
+            recorder.tensor = None
 
 
-def _record_choice(
-    forward: Callable[..., Tensor], slot: _Slot, hidden: Tensor, chosen: Tensor, weights: Tensor
-) -> Tensor:
-    slot.tensor = chosen
-    return forward(hidden, chosen, weights)
+def _wrap(module: Any, function: Callable[..., Any]) -> _Recorder:
+    module.recorder = _Recorder(module.forward)
+    replace_forward(module, function)
+    return module.recorder
 
 
-def _route_in_fp32(
-    forward: Callable[..., Any],
-    slot: _Slot | None,
-    index: int,
-    hidden: Tensor,
-    *args: Any,
-    **kw: Any,
-) -> Any:
+def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    experts.recorder.tensor = chosen
+    return experts.recorder.forward(hidden, chosen, weights)
+
+
+def _run_router(router: Any, *args: Any, **kwargs: Any) -> Any:
     """Run a router outside autocast, where bf16's few bits would make many of its logits equal."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        output = forward(hidden.float(), *args, **kw)
-    if slot is not None:
-        slot.tensor = output[index] if isinstance(output, tuple) else output
+    recorder = router.recorder
+    if recorder.in_fp32 and args:
+        with torch.autocast(args[0].device.type, enabled=False):
+            output = recorder.forward(args[0].float(), *args[1:], **kwargs)
+    else:
+        output = recorder.forward(*args, **kwargs)
+    if recorder.output_index is not None:
+        recorder.tensor = output[recorder.output_index] if isinstance(output, tuple) else output
     return output

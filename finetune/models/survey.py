@@ -4,7 +4,6 @@ The same survey runs twice: on a dummy, for the packing and the memory plan, and
 weights. Everything here is in fp32 and without gradients; `training.proof` checks the rest.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,11 +15,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.data.batch import BatchShape
-from finetune.models.attention import BoundBackend, recording_layers, use_backends
+from finetune.models.attention import BoundBackend, MaskStandIn, recording_layers, use_backends
 from finetune.models.causal_lm import AttentionLayer
+from finetune.models.dummy import skip_experts, with_short_chunks
 from finetune.models.hf_compat import (
     default_attention,
-    is_experts,
     is_stateful,
     set_attention,
     without_router_logits,
@@ -32,7 +31,7 @@ from finetune.models.storage import LINEARS
 from finetune.ops.attention.pytorch import EagerAttention
 from finetune.ops.kernels.cross_entropy import LogitTransform
 from finetune.utils.device import fork_rng, without_tf32
-from finetune.utils.errors import first_line
+from finetune.utils.errors import InputError, first_line
 
 EXAMPLES = ((5, 6, 7, 8), (9, 10, 11, 12), (13, 14, 15, 16))
 # These are shares of the logits' range. The first is for other kernels on the same tokens. The
@@ -63,6 +62,8 @@ def survey_architecture(architecture: PreTrainedConfig, fast_path: bool) -> Surv
         with fork_rng(cpu):
             try:
                 _of_dummies[key] = survey(dummy_model(architecture), cpu, fast_path)
+            except InputError:
+                raise
             except Exception:  # Some models run only on a GPU, where the real one is surveyed.
                 _of_dummies[key] = Survey({}, None, packs=True)
     return _of_dummies[key]
@@ -75,7 +76,13 @@ def survey(
     """Compare the stock model with each part of the fast path, and leave the model as it was."""
     with fork_rng(device), without_tf32(), torch.autocast(device.type, enabled=False):
         run = partial(_run, model.eval(), device)
-        expected, transform = run(EXAMPLES)
+        expected, transform = run([*EXAMPLES, (*EXAMPLES[0][:-1], EXAMPLES[1][-1])])
+        if _error(expected[-1, :-1], expected[0, :-1]) > TOLERANCE:
+            raise InputError(
+                f"model.name: this {model.config.model_type} model is not causal: a token's logits "
+                "depend on the tokens after it. Give a causal language model."
+            ).shared()
+        expected = expected[:-1]
         if not fast_path:
             with _with_attention(model, {}, device):
                 return Survey({}, None, _packs(run, expected) and not is_stateful(model))
@@ -175,6 +182,8 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 def _reason(error: Exception) -> str:
     if type(error) is ValueError:
         return first_line(error)
+    if MaskStandIn.__name__ in str(error):
+        return "it computes attention, or a mask for it, in its own code"
     return f"its attention does not run on them ({type(error).__name__}: {first_line(error)})"
 
 
@@ -222,15 +231,10 @@ def dummy_model(architecture: PreTrainedConfig) -> PreTrainedModel:
     def matrix(_: str, size: torch.Size) -> Tensor:
         return torch.randn(sum(size), generator=generator).as_strided(size, [1] * len(size))
 
-    architecture = copy.deepcopy(architecture)
-    for key, value in vars(text_config := architecture.get_text_config()).items():
-        if key.endswith("chunk_size") and value and key != "attention_chunk_size":
-            setattr(text_config, key, len(EXAMPLES[0]))  # Mamba 2 pads each row to a whole chunk.
-    dummy = filled_model(architecture, matrix)
+    dummy = filled_model(with_short_chunks(architecture, len(EXAMPLES[0])), matrix)
+    skip_experts(dummy)
     for module in dummy.modules():
-        if is_experts(module):
-            module.forward = lambda hidden, *_: hidden
-        elif type(module) in LINEARS:
+        if type(module) in LINEARS:
             in_features, out_features = features(module)
             picks = torch.arange(1, out_features + 1) * STRIDE % in_features
             module.forward = partial(_pick, picks)

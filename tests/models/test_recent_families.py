@@ -106,23 +106,22 @@ def test_training_in_bf16_keeps_parity(keys_for, name, keys):
     assert trainer.history.failed_checks == 0
 
 
-@pytest.mark.parametrize(("name", "kinds"), [("gpt-oss", 2), ("qwen3.5-moe", 2), ("gemma4", 4)])
-def test_the_blocks_of_one_kind_share_one_graph(keys_for, name, kinds, traced_only):
-    layer_types = FAMILIES[name][1]["layer_types"]
-    layers = {"layer_types": [*layer_types, *layer_types[:2]]}
-    keys = keys_for(name, num_hidden_layers=len(layer_types) + 2, **layers)
+@pytest.mark.parametrize(
+    ("name", "changes", "kinds"),
+    [
+        ("gpt-oss", {"layer_types": 2 * ["sliding_attention"]}, 1),
+        ("qwen3.5-moe", {"layer_types": 2 * ["linear_attention"]}, 1),
+        # Its first two layers are one kind, the third shares its KV, and the last reuses them.
+        ("gemma4", {"layer_types": 4 * ["full_attention"], "num_kv_shared_layers": 1}, 3),
+    ],
+)
+def test_the_blocks_of_one_kind_share_one_graph(keys_for, name, changes, kinds):
+    keys = {"train.compile": True, "memory.checkpointing": True, "lora.rank": 2}
     counters.clear()
-    keys |= {"train.compile": True, "memory.checkpointing": 1, "parity.every": 0}
-    assert_every_gradient_is_near(keys | {"attention.backend": "eager"})
-    assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] <= kinds + (name == "gemma4") * 2
-
-
-@pytest.fixture
-def traced_only():
-    """Trace and partition the graphs as the compiler does, and generate no kernels."""
-    with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"):
-        yield
+    with torch.compiler.set_stance(force_backend="eager"):  # Generating kernels would take minutes.
+        trainer = make_trainer(keys_for(name, **changes) | keys | {"parity.tokens": 1})
+        assert trainer.checker.check(trainer.sampler.rows(1)[:1]).worst_layer_error < 1e-4
+    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (kinds, 0)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """A `ModelSpec` for each model family that runs on the fused decoder."""
 
 from collections.abc import Callable
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -23,9 +24,16 @@ SPECS = {
     "qwen3": llama.qwen3,
     "qwen3_moe": moe.qwen3_moe,
 }
+# These families keep their own blocks. The keys are the `model_type` of the text model.
+_FORWARD_ARGUMENTS = {"gemma4_text": gemma.gemma4_arguments}
 
 
 def spec_of(architecture: PreTrainedConfig) -> Callable[[PreTrainedModel], ModelSpec] | None:
     """Return the function that describes a model of this architecture, if it has a spec."""
     is_causal = not getattr(architecture.get_text_config(), "use_bidirectional_attention", False)
     return SPECS.get(architecture.model_type) if is_causal else None
+
+
+def forward_arguments(architecture: PreTrainedConfig) -> dict[str, Any]:
+    """Return the extra arguments for one forward pass of a model that runs its own blocks."""
+    return _FORWARD_ARGUMENTS.get(architecture.get_text_config().model_type, dict)()

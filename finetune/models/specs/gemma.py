@@ -1,7 +1,12 @@
-"""Gemma 2 and 3 normalise after each sublayer too, and alternate windows with full attention."""
+"""Gemma normalises after each sublayer too, and alternates windows with full attention.
+
+Gemma 2 and 3 run fused blocks. Gemma 4 keeps its own, with their per-layer inputs and shared KV.
+"""
 
 from dataclasses import replace
+from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from finetune.models.specs.base import ModelSpec
@@ -30,3 +35,21 @@ def _gemma(model: PreTrainedModel) -> ModelSpec:
         logit_softcap=getattr(model.config, "final_logit_softcapping", None),
         zero_centred_norms=True,
     )
+
+
+def gemma4_arguments() -> dict[str, Any]:
+    return {"shared_kv_states": _SharedKV()}
+
+
+class _SharedKV:
+    """Holds, by layer type, the keys and values that Gemma 4's later layers reuse.
+
+    The stock model has a dict here. The compiler would guard on its size, which has changed by the
+    time that a block is recomputed, and compile that block again.
+    """
+
+    def __setitem__(self, layer_type: str, keys_values: tuple[Tensor, Tensor]) -> None:
+        setattr(self, layer_type, keys_values)
+
+    def __getitem__(self, layer_type: str) -> tuple[Tensor, Tensor]:
+        return getattr(self, layer_type)

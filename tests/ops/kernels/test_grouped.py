@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from finetune.ops.kernels import grouped
+from tests.support import DEVICE, relative_error
+
+# Some groups are empty, and the others start and end inside a tile.
+SIZES = [0, 150, 1, 0, 37, 0]
+
+
+def operands(dtype, k, n):
+    torch.manual_seed(0)
+    shapes = (sum(SIZES), k), (len(SIZES), n, k), (sum(SIZES), n)
+    ends = torch.tensor(SIZES, device=DEVICE).cumsum(0).int()
+    return *(torch.randn(shape, device=DEVICE).to(dtype) for shape in shapes), ends
+
+
+def assert_matches_each_group_alone(kernels, dtype, k, n, tolerance):
+    rows, weights, grad, ends = operands(dtype, k, n)
+    inputs, grads = rows.double().split(SIZES), grad.double().split(SIZES)
+    expected = torch.cat([x @ w.double().T for x, w in zip(inputs, weights, strict=True)])
+    assert relative_error(kernels.grouped_mm(rows, weights.mT, ends), expected) < tolerance
+    expected = torch.cat([g @ w.double() for g, w in zip(grads, weights, strict=True)])
+    assert relative_error(kernels.grouped_mm(grad, weights, ends), expected) < tolerance
+    total = torch.ones(weights.shape, device=DEVICE)
+    kernels.add_grouped_products(total, grad, rows, ends)
+    expected = torch.stack([1 + g.T @ x for g, x in zip(grads, inputs, strict=True)])
+    assert relative_error(total, expected) < tolerance
+
+
+def test_the_plain_loop_multiplies_each_group_by_its_matrix():
+    assert_matches_each_group_alone(grouped, torch.float32, 20, 12, 1e-6)
+
+
+def test_the_triton_kernels_multiply_each_group_by_its_matrix():
+    pytest.importorskip("triton")
+    from finetune.ops.kernels import grouped_triton
+
+    assert_matches_each_group_alone(grouped_triton, torch.float16, 36, 130, 1e-3)
+
+
+def test_sorting_groups_the_choices_by_expert_and_can_be_undone():
+    chosen = torch.tensor([[3, 0], [0, 2], [3, 2]])
+    dispatch = grouped.sort_by_expert(chosen, 5)
+    assert dispatch.ends.tolist() == [2, 2, 4, 6, 6]
+    assert dispatch.tokens.tolist() == [0, 1, 1, 2, 0, 2]
+    assert torch.equal(dispatch.experts[dispatch.rows], chosen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("k", "n"), [(256, 136), (4, 130)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_on_a_gpu_is_right_and_never_waits_for_the_host(dtype, k, n):
+    assert_matches_each_group_alone(grouped, dtype, k, n, 5e-3)
+    rows, weights, grad, ends = operands(dtype, k, n)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        grouped.grouped_mm(rows, weights.mT, ends)
+        grouped.add_grouped_products(weights, grad, rows, ends)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
