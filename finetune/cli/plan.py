@@ -12,6 +12,7 @@ from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
 from finetune.memory.planner import Hardware, Planner
 from finetune.models.load import empty_model, load_hf_config, max_positions
+from finetune.training.inputs import require_lora_if_quantized
 from finetune.utils.device import GIB, peak_flops, resolve_precision
 from finetune.utils.text import printable, table
 
@@ -20,6 +21,7 @@ ASSUMED_GPU_GIB = 80
 
 def worst_case_planner(config: Config, architecture: Any, hardware: Hardware) -> Planner:
     """Return a planner for the worst case, in which every example is as long as it can be."""
+    require_lora_if_quantized(config, architecture)
     seq_len = config.data.max_length
     max_seqlen = min(seq_len, max_positions(architecture) or seq_len)
     shape = BatchShape(1, seq_len, max_seqlen, math.ceil(seq_len / max_seqlen))

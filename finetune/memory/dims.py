@@ -1,18 +1,33 @@
 """The dimensions and parameter counts that decide a model's memory. They need no weights."""
 
-from typing import Literal, NamedTuple, Self
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, Self
 
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from finetune.config import Config
 from finetune.config.schema import LoraConfig
-from finetune.models import lora, wrap_model
+from finetune.memory.trace import Tracer
+from finetune.models import CausalLM, lora, wrap_model
 from finetune.models.blocks import blocks_of
 from finetune.models.decoder import FusedCausalLM
+from finetune.models.experts import experts_of
+from finetune.models.generic import GenericCausalLM
+from finetune.models.hf_compat import (
+    default_attention,
+    expert_activation,
+    expert_matrices,
+    experts_per_token,
+)
 from finetune.models.lora.also_train import also_trained, weights_of
-from finetune.models.storage import block_linears, storable
+from finetune.models.multimodal import non_text_weights, text_modules
+from finetune.models.published import published_format
+from finetune.models.storage import block_linears, matrix_shape, quantizable, storable
 
-LayerKind = Literal["embedding", "lm_head", "linears", "norms"]
+LayerKind = Literal["embedding", "lm_head", "linears", "experts", "norms"]
 
 
 class ExtraTrainables(NamedTuple):
@@ -38,15 +53,70 @@ class ExtraTrainables(NamedTuple):
                 "embedding": hf_model.get_input_embeddings().weight in weights,
                 "lm_head": hf_model.get_output_embeddings().weight in weights,
                 "linears": bool(linears),
+                "experts": bool(weights & weights_of(experts_of(hf_model))),
                 "norms": any(w.ndim <= 1 for w in weights & weights_of(blocks_of(hf_model))),
             },
         )
 
 
+class ExpertDims(NamedTuple):
+    """One MoE layer's experts. A row is one of a token's top_k choices."""
+
+    num_experts: int
+    top_k: int
+    hidden_size: int
+    up_size: int  # the up projection's out_features
+    inner_size: int  # the down projection's in_features
+    activation_size: int  # the elements that the activation function saves for a row, uncompiled
+    adapted: bool
+
+    @classmethod
+    def of(cls, experts: Any, top_k: int, adapted: bool) -> Self:
+        up, down = (matrix_shape(experts, name) for name in expert_matrices(experts))
+        saved: dict[int, int] = {}
+
+        def pack(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
+            return tensor
+
+        with torch.enable_grad(), saved_tensors_hooks(pack, lambda tensor: tensor):
+            expert_activation(experts, torch.zeros(1, up[1], requires_grad=True))
+        return cls(up[0], min(top_k, up[0]), up[2], up[1], down[2], sum(saved.values()), adapted)
+
+    @property
+    def params(self) -> int:
+        return self.num_experts * self.hidden_size * (self.up_size + self.inner_size)
+
+    @property
+    def up_params(self) -> int:
+        return self.num_experts * self.hidden_size * self.up_size
+
+
+class BlockDims(NamedTuple):
+    params: int
+    experts: tuple[ExpertDims, ...]
+
+    @property
+    def dense_params(self) -> int:
+        return self.params - sum(experts.params for experts in self.experts)
+
+    @property
+    def active_params(self) -> int:
+        """Return how many of the weights one token is multiplied by."""
+        return self.dense_params + sum(e.params * e.top_k // e.num_experts for e in self.experts)
+
+
 class ModelDims(NamedTuple):
-    fused: bool  # The model runs our fused blocks, not its own forward.
+    """A multimodal model's towers count only in `num_params` and in the two `tower_` fields."""
+
+    fused: bool  # The model runs our fused blocks, not its own.
+    fast: bool  # It is on the fast path, fused or not.
+    chunked_loss: bool
+    compiles: bool  # whether `train.compile=auto` compiles it on a GPU
+    own_attention: str | None  # the implementation that it runs in place of our backends
+    tracer: Tracer | None  # measures the blocks that the estimate has no formula for
     num_layers: int
-    num_blocks: int  # how many layers can be checkpointed or sharded
+    blocks: tuple[BlockDims, ...]  # the layers that can be checkpointed or sharded
     hidden_size: int
     num_heads: int
     q_size: int  # num_heads * head_dim
@@ -55,31 +125,52 @@ class ModelDims(NamedTuple):
     gated_mlp: bool
     parallel_residual: bool  # In a fused block, attention and the MLP read the same input.
     vocab_size: int
+    logit_softcap: float | None
+    published_format: str  # the checkpoint's own 4-bit format, or "none"
     num_params: int
     vector_params: int  # biases and norms
     storable_params: int  # in matrices that may be stored in a dtype other than fp32
+    quantizable_params: int  # the part of `storable_params` that a quantized run holds in 4 bits
     linear_params: int  # in the blocks' linear layers
-    block_params: int  # in the largest block
     max_linear_params: int  # in the largest of the blocks' linear layers
-    non_block_params: int
+    max_table_params: int  # in the largest embedding
+    tower_params: int
+    tower_matrix_params: int  # the part of `tower_params` that stays in the dtype it is loaded in
     lora_params_per_rank: int  # in_features + out_features, summed over LoRA's targets
-    lora_in_features: int  # summed over LoRA's targets
+    lora_layers: int  # how many linear layers have an adapter
+    lora_in_features: int  # summed over those
     extra: ExtraTrainables
 
     @classmethod
     def of(cls, hf_model: PreTrainedModel, config: Config) -> Self:
         """Measure a model that is not quantized and has no adapters yet."""
         model = wrap_model(hf_model, config.train.fast_path)
-        hf_config, num_params = hf_model.config.get_text_config(), hf_model.num_parameters()
-        blocks = [sum(w.numel() for w in block.parameters()) for block in blocks_of(hf_model)]
+        hf_config, towers = hf_model.config.get_text_config(), non_text_weights(hf_model)
         linears = {path: layer.weight.numel() for path, layer in block_linears(hf_model).items()}
         inner = getattr(hf_config, "intermediate_size", None) or getattr(hf_config, "n_inner", None)
         features = [lora.features(layer) for layer in lora.targets(hf_model, config.lora).values()]
+        adapted = lora.expert_targets(hf_model, config.lora)
+        adapted_shapes = [matrix_shape(*slot) for slot in adapted]
         trained_in_full = weights_of(also_trained(hf_model, config.lora).values())
+        matrices = storable(hf_model) - trained_in_full
+        tables = [m.weight for m in text_modules(hf_model).values() if isinstance(m, nn.Embedding)]
+
+        def block_dims(block: nn.Module) -> BlockDims:
+            experts = tuple(
+                ExpertDims.of(module, experts_per_token(hf_model.config), module in dict(adapted))
+                for module in experts_of(block)
+            )
+            return BlockDims(_count(block.parameters()), experts)
+
         return cls(
             fused=model.fused,
+            fast=config.train.fast_path,
+            chunked_loss=model.chunked_loss,
+            compiles=model.compiles,
+            own_attention=default_attention(hf_model) if model.own_attention else None,
+            tracer=Tracer(hf_model.config) if _needs_tracing(model) else None,
             num_layers=model.num_layers,
-            num_blocks=len(blocks),
+            blocks=tuple(map(block_dims, blocks_of(hf_model))),
             hidden_size=model.hidden_size,
             num_heads=model.num_heads,
             q_size=model.num_heads * model.head_dim,
@@ -88,18 +179,52 @@ class ModelDims(NamedTuple):
             gated_mlp=any("gate" in path for path in linears),
             parallel_residual=isinstance(model, FusedCausalLM) and model.spec.parallel_residual,
             vocab_size=hf_config.vocab_size,
-            num_params=num_params,
-            vector_params=sum(w.numel() for w in hf_model.parameters() if w.ndim <= 1),
-            storable_params=sum(w.numel() for w in storable(hf_model) - trained_in_full),
+            logit_softcap=getattr(hf_config, "final_logit_softcapping", None),
+            published_format=published_format(hf_model.config),
+            num_params=hf_model.num_parameters(),
+            vector_params=_count(w for w in set(hf_model.parameters()) - towers if w.ndim <= 1),
+            storable_params=_count(matrices - towers),
+            quantizable_params=_count(matrices & {getattr(*s) for s in quantizable(hf_model)}),
             linear_params=sum(linears.values()),
-            block_params=max(blocks, default=0),
             max_linear_params=max(linears.values(), default=0),
-            non_block_params=num_params - sum(blocks),
-            lora_params_per_rank=sum(map(sum, features)),
+            max_table_params=max((table.numel() for table in tables), default=0),
+            tower_params=_count(towers),
+            tower_matrix_params=_count(matrices & towers),
+            lora_params_per_rank=sum(map(sum, features))
+            + sum(count * (rows + columns) for count, rows, columns in adapted_shapes),
+            lora_layers=len(features),
             lora_in_features=sum(in_features for in_features, _ in features),
             extra=ExtraTrainables.of(hf_model, config.lora),
         )
 
     @property
+    def num_blocks(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def block_params(self) -> int:
+        """Return the number of weights in the largest block."""
+        return max((block.params for block in self.blocks), default=0)
+
+    @property
+    def non_block_params(self) -> int:
+        return self.num_params - sum(block.params for block in self.blocks)
+
+    @property
+    def experts(self) -> set[ExpertDims]:
+        return {experts for block in self.blocks for experts in block.experts}
+
+    @property
     def lm_head_params(self) -> int:
         return self.vocab_size * self.hidden_size
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _needs_tracing(model: CausalLM) -> bool:
+    """Return False for a dense fused block that has no post-norms, and for the plain path."""
+    if not isinstance(model, FusedCausalLM):
+        return isinstance(model, GenericCausalLM)
+    return bool(experts_of(model.model) or model.spec.post_norms)

@@ -173,7 +173,7 @@ def _can_run(planner: Planner) -> bool:
     config, dims = planner.config, planner.dims
     if planner.unsupported_reason or (planner.strategy[0] == "fsdp" and not dims.num_blocks):
         return False
-    if config.lora.rank and not dims.linear_params:
+    if config.lora.rank and not dims.lora_params_per_rank:
         return False
     return planner.hardware.precision != "fp16" or config.train.weight_dtype != "bf16"
 

@@ -56,11 +56,13 @@ class Planner:
     @property
     def compiled(self) -> bool:
         requested = self.config.train.compile
-        return self.hardware.on_gpu and self.dims.fused if requested == "auto" else requested
+        return self.hardware.on_gpu and self.dims.compiles if requested == "auto" else requested
 
     @property
     def _fsdp_blocker(self) -> str | None:
         """Return the config key, if any, that rules out FSDP by giving a block mixed dtypes."""
+        if self.dims.published_format != "none":
+            return "model.name"
         if self.config.model.quantization != "none":
             return "model.quantization"
         return "train.weight_dtype" if self.config.train.weight_dtype == "bf16" else None
@@ -92,6 +94,11 @@ class Planner:
             return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
         if self.hardware.precision == "fp8" and (need := self._unmet_fp8_requirement):
             return f"train.precision: fp8 needs {need}. Use auto."
+        if self.strategy[0] == "fsdp" and dims.published_format != "none":
+            return (
+                "model.name: fsdp cannot shard a 4-bit checkpoint. Set distributed.strategy=ddp, "
+                "or give the unquantized model."
+            )
         if self.strategy[0] == "fsdp" and self._fsdp_blocker:
             return (
                 f"{self._fsdp_blocker}: fsdp needs all of a block's weights in one dtype, and "
@@ -114,8 +121,12 @@ class Planner:
         dims = self.dims
         if self.config.lora.rank:
             return "matrices that are trained, which LoRA's base is not"
-        if not dims.fused:
+        if not dims.fast:
             return "a model on the fast path, and this one runs its own forward"
+        if not dims.fused:
+            return "our fused blocks, and this model runs its own"
+        if dims.experts:
+            return "a dense model, as the experts' grouped matmuls have no fp8 kernel"
         sizes = dims.hidden_size, dims.intermediate_size, dims.q_size, dims.kv_size
         if any(size % FP8_MULTIPLE for size in (*sizes, self.shape.seq_len)):
             return f"data.max_length and the model's widths to be multiples of {FP8_MULTIPLE}"
@@ -166,10 +177,16 @@ class Planner:
         passes = dims.num_layers + plan.checkpointing
         host = passes * (LORA_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK)
         tokens = plan.micro_batch_size * self.shape.seq_len
-        tokens += TOKENS_PER_WEIGHT_BYTE * self.estimator.matrix_dtype.itemsize
-        params = dims.num_layers * dims.block_params + dims.lm_head_params
-        flops = (4 if frozen else 6) * params + 2 * plan.checkpointing * dims.block_params
-        device = tokens * flops / (TYPICAL_MFU * (self.hardware.flops or DEFAULT_FLOPS))
+
+        def flops_per_token(block_params: int) -> int:
+            params = dims.num_layers * block_params + dims.lm_head_params
+            return (4 if frozen else 6) * params + 2 * plan.checkpointing * block_params
+
+        # A token meets only its own experts, but every micro-batch reads all of them.
+        flops = tokens * flops_per_token(max((b.active_params for b in dims.blocks), default=0))
+        read_tokens = TOKENS_PER_WEIGHT_BYTE * self.estimator.matrix_dtype.itemsize
+        flops += read_tokens * flops_per_token(dims.block_params)
+        device = flops / (TYPICAL_MFU * (self.hardware.flops or DEFAULT_FLOPS))
         # The host and the GPU never overlap fully, so this is a little more than their maximum.
         return math.ceil(self._rows_per_rank / plan.micro_batch_size) * math.hypot(host, device)
 
@@ -188,6 +205,7 @@ class Planner:
             self.config,
             self.dims,
             torch.float32 if strategy == "fsdp" else dtype,
+            self.checkpoint_dtype,
             self.shape.seq_len,
             self.hardware.precision,
             self.compiled,
@@ -203,6 +221,8 @@ class Planner:
         if not self.hardware.on_gpu:
             return [1]
         tokens = min(max(BUSY_ELEMENTS // self.dims.hidden_size, MIN_BUSY_TOKENS), MAX_TOKENS)
+        if self.dims.experts:  # Each expert's matmul gets only a share of the tokens.
+            tokens = MAX_TOKENS
         sizes = range(1, min(max(tokens // self.shape.seq_len, 1), rows) + 1)
         # Among sizes that need the same number of micro-batches, keep the smallest.
         return sorted({math.ceil(rows / math.ceil(rows / size)) for size in sizes})
