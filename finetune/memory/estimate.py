@@ -362,11 +362,9 @@ class MemoryEstimator:
         blocks = set(zip(dims.blocks or [BlockDims(0, ())], self._reference_bytes, strict=False))
         block = max(self._parity_block_bytes(*block, seq_len) for block in blocks)
         lm_head = FP32 * dims.lm_head_params
-        trained = max(
-            lm_head * self._trains("lm_head"),
-            FP32 * dims.max_table_params * self._trains("embedding"),
-        )
-        loss = max(3 * logits, logits + trained)
+        table = FP32 * dims.max_table_params * self._trains("embedding")
+        gradient = max(lm_head * self._trains("lm_head"), table)
+        loss = max((4 if dims.logit_softcap else 3) * logits, logits + gradient)
         if self.strategy == "fsdp":
             loss += lm_head
         elif self.matrix_dtype != torch.float32:
@@ -379,13 +377,9 @@ class MemoryEstimator:
     def _reference_bytes(self) -> list[float]:
         """Return each of the reference's blocks' bytes per token, less its scores and experts."""
         dims = self.dims
-        settings = TraceSettings(torch.float32, self.seq_len, self._trains("norms"), None, True)
-        if (
-            dims.tracer
-            and self._trace
-            and not dims.own_attention
-            and (trace := dims.tracer(settings))
-        ):
+        trained, attention = self._trains("norms"), dims.own_attention
+        settings = TraceSettings(torch.float32, self.seq_len, trained, attention, stock=True)
+        if dims.tracer and self._trace and (trace := dims.tracer(settings)):
             return [saved + 2 * largest for saved, largest in trace.eager]
         inner = FP32 * (4 if dims.gated_mlp else 2) * dims.intermediate_size
         return [9 * self._hidden_bytes(1) + inner] * max(dims.num_blocks, 1)

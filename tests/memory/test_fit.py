@@ -153,7 +153,12 @@ def test_settings_that_cannot_work_are_refused_with_the_reason(cli, no_weights, 
 
 
 @pytest.mark.parametrize("key", ["lora.rank=4", "train.weight_dtype=bf16"])
-def test_a_model_that_reads_its_matrices_itself_keeps_them_in_fp32(cli, tokenizer, key):
+def test_a_model_that_may_read_any_matrix_itself_keeps_them_in_fp32(
+    cli, tokenizer, monkeypatch, key
+):
+    """That is assumed of a recurrent model that does not run on a CPU."""
+    monkeypatch.setattr("finetune.models.weight_uses._found", {})
+    monkeypatch.setattr("finetune.models.weight_uses._trace", lambda _: 1 / 0)
     save_model(tiny_model("mamba"), tokenizer, Path("mamba"))
     status, _, err = cli("train", "model.name=mamba", key)
     assert (status, "has no plain" in err) == (2, True)

@@ -12,6 +12,7 @@ from finetune.config import with_values
 from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.fit import needed_gib, suggestions
 from finetune.memory.planner import Hardware
+from finetune.utils.errors import InputError
 from tests.support import make_config
 
 GIB = 2**30
@@ -131,3 +132,40 @@ def test_auto_shards_what_one_gpu_cannot_hold(shape, keys, strategy):
     eight = planner(78, keys, shape, world_size=8)
     assert eight.strategy[0] == strategy
     assert eight.estimate(eight.smallest).peak < 60 * GIB
+
+
+@pytest.mark.parametrize(("shape", "gib"), [("qwen3-30b-a3b", 22), ("gpt-oss-20b", 15)])
+def test_qlora_of_a_whole_mixture_of_experts_fits_a_small_gpu(shape, gib):
+    assert planner(gib, QLORA, shape).fits
+    assert not planner(gib, {"lora.rank": 16}, shape).fits
+
+
+def test_experts_take_a_larger_micro_batch_than_a_dense_model_of_their_width():
+    dense, sparse = (planner(500, QLORA, shape, 64) for shape in ("pythia-1.4b", "qwen3-30b-a3b"))
+    assert dense.dims.hidden_size == sparse.dims.hidden_size
+    assert (dense.plans()[0], sparse.plans()[0]) == ((16, 0), (32, 0))
+
+
+def test_a_4_bit_checkpoint_is_planned_in_its_own_format():
+    config = make_config({"model.name": "m", "data.train": "d", "lora.rank": 16})
+    published = architecture("gpt-oss-20b", config, layers=2)
+    hardware = Hardware(None, True, "bf16", 1)
+    plain = worst_case_planner(config, published, hardware)
+    published.quantization_config = {"quant_method": "mxfp4"}
+    mxfp4 = worst_case_planner(config, published, hardware)
+    experts = 2 * 32 * 3 * 2880 * 2880
+    saved = plain.estimate(plain.smallest).weights - mxfp4.estimate(mxfp4.smallest).weights
+    assert saved == experts * (2 - 17 / 32)
+    assert "on mxfp4 blocks" in mxfp4.estimator.describe_storage()
+    sharded = replace(mxfp4, config=with_values(config, {"distributed.strategy": "fsdp"}))
+    assert "cannot shard a 4-bit checkpoint" in sharded.unsupported_reason
+    with pytest.raises(InputError, match=r"Set lora\.rank=16"):
+        worst_case_planner(with_values(config, {"lora.rank": 0}), published, hardware)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"), [("gpt-oss-20b", "a dense model"), ("olmo-2-1b", "our fused blocks")]
+)
+def test_fp8_is_refused_outside_dense_fused_blocks(shape, reason):
+    assert f"fp8 needs {reason}" in planner(78, shape=shape, precision="fp8").unsupported_reason
+    assert planner(78, shape=shape).compiled
