@@ -1,7 +1,7 @@
 """The model and data that every trainer in a benchmark gets."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -143,6 +143,11 @@ def _initialize_vectors(model: PreTrainedModel, seed: int) -> None:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         model.initialize_weights()
+    # Gemma 4 has its softmax scale in this norm. Without it, attention is too sharp for bf16.
+    attention: Any
+    for attention in model.modules():
+        if getattr(attention, "scaling", None) == 1 and hasattr(attention, "k_norm"):
+            attention.k_norm.weight.data *= attention.head_dim**-0.5
 
 
 def random_corpus(lengths: str, config: Config, vocab_size: int = 50304) -> Corpus:

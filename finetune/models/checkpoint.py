@@ -91,7 +91,7 @@ class Files:
 
     def _map(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Map the files anew, so that what is read leaves the process's memory with its tensors."""
-        keys_in, tensors = defaultdict(list), {}
+        keys_in, tensors = defaultdict(list), dict[str, Tensor]()
         for key in keys:
             keys_in[self.file_of[key]].append(key)
         for path, its_keys in keys_in.items():

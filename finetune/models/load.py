@@ -20,7 +20,7 @@ from transformers import (
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from finetune.models.checkpoint import Checkpoint, Source, safetensors_files
-from finetune.models.empty import without_weights
+from finetune.models.dummy import fill_weights, without_weights
 from finetune.models.linear_attention import use_torch_kernels
 from finetune.models.lora import ADAPTER_CONFIG
 from finetune.models.multimodal import auto_class
@@ -197,11 +197,15 @@ def _load_deferring(
 def _restore_fp32_buffers(model: PreTrainedModel) -> None:
     """Undo the rounding of buffers that the model computes, such as Gemma's embedding scale."""
     halves = (torch.float16, torch.bfloat16)
-    if rounded := {name: b for name, b in model.named_buffers() if b.dtype in halves}:
-        with torch.random.fork_rng([]):
-            exact, loaded = empty_model(model.config), model.state_dict().keys()
-        for name, buffer in rounded.items():
-            buffer.data = buffer.float() if name in loaded else exact.get_buffer(name)
+    rounded = {name for name, b in model.named_buffers(remove_duplicate=False) if b.dtype in halves}
+    computed = rounded - model.state_dict().keys()
+    with torch.random.fork_rng([]):
+        exact = empty_model(model.config) if computed else model
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        values = (exact.get_buffer(name) if name in computed else buffer).clone()
+        path, _, attribute = name.rpartition(".")
+        # A loaded buffer is a view, and the compiler fails on one whose `.data` has been replaced.
+        setattr(model.get_submodule(path), attribute, values.float() if name in rounded else values)
 
 
 def empty_model(architecture: PreTrainedConfig) -> PreTrainedModel:
@@ -219,13 +223,13 @@ def filled_model(
     architecture: PreTrainedConfig, make_matrix: Callable[[str, torch.Size], Tensor]
 ) -> PreTrainedModel:
     """Build a model whose matrices are `make_matrix(name, shape)`, norms one, and biases zero."""
-    model = empty_model(architecture)
-    for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            values = torch.full(weight.shape, float(name.endswith("weight")))
-        else:
-            values = make_matrix(name, weight.shape)
-        torch.utils.swap_tensors(weight, nn.Parameter(values))
+
+    def make_weight(name: str, shape: torch.Size) -> Tensor:
+        if len(shape) == 1:
+            return torch.full(shape, float(name.endswith("weight")))
+        return make_matrix(name, shape)
+
+    fill_weights(model := empty_model(architecture), make_weight)
     return model
 
 

@@ -318,9 +318,3 @@ def substitute_weights(part: nn.Module, slots: list[WeightSlot], transform: Tran
         # Activation checkpointing ends its recomputation early, by raising an exception.
         hooks.enter_context(part.register_forward_hook(restore, always_call=True))
     return hooks
-
-
-def streamed(model: nn.Module, device: torch.device) -> ExitStack:
-    from finetune.models import upcast
-
-    return upcast.streamed(model, device)

@@ -70,6 +70,8 @@ def _lacks_lm_head(name: str, architecture: PreTrainedConfig) -> bool:
     has_class = type(architecture) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not has_class or architecture.architectures != [mapping.get(architecture.model_type)]:
         return False
+    if "For" in architecture.architectures[0]:  # Llama 4's only class has a head.
+        return False
     if not getattr(architecture, "tie_word_embeddings", False):
         return True
     # sentence-transformers saves this file.

@@ -3,7 +3,6 @@
 Such a use would bypass an adapter, and would see a matrix in the format that it is stored in.
 """
 
-import copy
 from functools import partial
 from typing import Any, Literal
 
@@ -13,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
-from finetune.models.empty import without_weights
-from finetune.models.hf_compat import Conv1D, is_experts, is_stateful
+from finetune.models.dummy import fill_weights, skip_experts, with_short_chunks, without_weights
+from finetune.models.hf_compat import Conv1D, is_stateful
 from finetune.models.linear_attention import use_torch_kernels
 
 TOKENS = 4
@@ -44,21 +43,17 @@ def _has_matrix(module: nn.Module) -> bool:
 
 def _trace(model: PreTrainedModel) -> dict[str, Use]:
     """Run a few tokens through a copy that has no weights, and whose matmuls are skipped."""
-    config = copy.deepcopy(model.config)
+    config = with_short_chunks(model.config, TOKENS)
     config._attn_implementation = "eager"
-    for key, value in vars(text_config := config.get_text_config()).items():
-        if key.endswith("chunk_size") and value:  # Mamba 2 pads to a chunk, which takes gigabytes.
-            setattr(text_config, key, TOKENS)
     with without_weights():
         dummy = type(model)(config)
     use_torch_kernels(dummy)
+    fill_weights(dummy, lambda _, shape: _zeros_like(torch.empty(shape, device="meta")))
+    skip_experts(dummy)
     recorder = _Recorder()
+    module: Any
     for path, module in dummy.named_modules():
-        for name, weight in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(_zeros_like(weight), requires_grad=False))
-        if is_experts(module):
-            module.forward = lambda hidden, *_, **__: hidden
-        elif _has_matrix(module):
+        if _has_matrix(module):
             recorder.layers[id(module.weight)] = path, module
             if isinstance(module, nn.Embedding):
                 module.forward = partial(recorder.call_unrecorded, module.forward)

@@ -19,6 +19,7 @@ from finetune.models.blocks import blocks_of, set_checkpointing
 from finetune.models.storage import original_bytes
 from finetune.models.upcast import Upcaster
 from finetune.objectives import Objective, SupervisedObjective
+from finetune.utils.device import without_tf32
 
 MAX_ORIGINAL_BYTES_READ = 2**37  # in one parity check
 
@@ -79,7 +80,7 @@ class Reference:
     def score(self, examples: Sequence[Example]) -> float:
         """Return the objective's loss on `examples`."""
         self.model.eval()
-        with _without_tf32():
+        with without_tf32():
             return self._sum([term.item() for term in self._loss_terms(examples, torch.float32)])
 
     def differentiate(
@@ -99,7 +100,7 @@ class Reference:
             weights[name].grad = grad
         terms = []
         try:
-            with without_dropout(self.model), _without_tf32():
+            with without_dropout(self.model), without_tf32():
                 for term in self._loss_terms(examples, dtype):
                     (term * grad_scale).backward()
                     terms.append(term.item())
@@ -128,7 +129,7 @@ class Reference:
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off. A model without any stays in training mode, and runs the same graphs."""
+    """Turn off dropout and router jitter. A model with neither keeps its mode and its graphs."""
     model.train(not any(map(_has_dropout, model.modules())))
     try:
         yield
@@ -139,17 +140,5 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 def _has_dropout(module: nn.Module) -> bool:
     if isinstance(module, nn.Dropout):
         return module.p > 0
-    return any("drop" in k and isinstance(v, float) and v > 0 for k, v in vars(module).items())
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """Turn off TF32, which some Docker images enable and which has only fp16's ten bits."""
-    if (before := torch.get_float32_matmul_precision()) == "highest":
-        yield  # Setting even the same value would make torch 2.16 recompile the blocks.
-        return
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    rates = (v for k, v in vars(module).items() if "drop" in k or k.endswith("jitter_noise"))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)

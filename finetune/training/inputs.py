@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config import Config, with_values
@@ -14,17 +15,17 @@ from finetune.data.pins import Pins
 from finetune.distributed import Group, join_group
 from finetune.memory.fit import plan_run, require_host_memory
 from finetune.memory.planner import Planner
-from finetune.models import load
-from finetune.models.hf_model import is_known_to_leak
+from finetune.models import load, packs
 from finetune.models.load import empty_model, load_hf_config, load_tokenizer, max_positions
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
+from finetune.models.lora.also_train import also_trained
 from finetune.models.lora.selection import log_passed_over
 from finetune.models.lora.token_rows import TrainedToken, require_trainable_rows, tokens_to_train
 from finetune.models.multimodal import text_only
 from finetune.models.published import published_format
-from finetune.models.specs import SPECS
 from finetune.models.storage import (
     cast_weights,
+    deferred,
     leave_experts_unquantized,
     loading_dtype,
     set_planned_formats,
@@ -119,6 +120,7 @@ class Inputs(NamedTuple):
     def _load(self) -> PreTrainedModel:
         name, dtype = self.config.model.name, loading_dtype(self.config, self.architecture.dtype)
         model = load.load_model(name, dtype, self.config.model.quantization)
+        _require_unquantized(also_trained(model, self.config.lora))
         load.require_finite_weights(model, name)
         return self._as_begun(model)
 
@@ -164,6 +166,15 @@ def require_lora_if_quantized(config: Config, architecture: PreTrainedConfig) ->
         )
 
 
+def _require_unquantized(trained: dict[str, nn.Module]) -> None:
+    for path, module in trained.items():
+        if any(source.format for part in module.modules() for source in deferred(part).values()):
+            raise InputError(
+                f"lora.also_train: the checkpoint has {path} in 4 bits, and PEFT could not load "
+                "trained weights into it. Leave it out, or give the unquantized model."
+            )
+
+
 def _tokenize_prompts(
     config: EvalConfig, tokenizer: PreTrainedTokenizerBase, data: LoadedData, positions: int | None
 ) -> Prompts | None:
@@ -179,7 +190,7 @@ def _tokenize_prompts(
 def can_pack(config: Config, architecture: PreTrainedConfig) -> bool:
     """Return `data.packing`, or False for a model that cannot keep packed examples apart."""
     model_type = architecture.model_type
-    if model_type in SPECS or not config.data.packing or not is_known_to_leak(architecture):
+    if not config.data.packing or packs(architecture, config.train.fast_path):
         return config.data.packing
     log.warning(
         "data.packing: turned off, as a %s model lets packed examples see each other. "

@@ -133,6 +133,12 @@ def test_a_checkpoint_that_lacks_an_expert_is_refused(cli, tokenizer):
     assert status == 2 and "model.layers.1.mlp.experts.down_proj is [11, 64, 32]" in err
 
 
+def test_a_layer_that_was_published_in_4_bits_cannot_be_trained_in_full(cli, tokenizer):
+    publish("llama", "nf4", tokenizer)
+    status, _, err = cli("train", "model.name=published", "lora.rank=2", "lora.also_train=[mlp]")
+    assert status == 2 and "has model.layers.0.mlp in 4 bits" in err
+
+
 def test_the_cost_of_quantizing_experts_is_measured_against_the_checkpoint(base, tokenizer):
     keys = {"model.name": save_model(small_model("qwen3_moe"), tokenizer, "plain"), "lora.rank": 2}
     trainer = make_trainer(base | keys | {"model.quantization": "nf4"})
@@ -145,7 +151,10 @@ def test_the_cost_of_quantizing_experts_is_measured_against_the_checkpoint(base,
 
 @pytest.mark.parametrize(
     ("family", "format", "keys"),
-    [("gpt_oss", "mxfp4", []), ("llama", "nf4", ["lora.also_train=[layers.1.mlp.up_proj]"])],
+    [
+        ("gpt_oss", "mxfp4", ["attention.backend=eager", "lora.targets=[q_proj, experts]"]),
+        ("llama", "nf4", ["lora.also_train=[norm]", "eval.prompts=[a]", "eval.max_new_tokens=2"]),
+    ],
 )
 def test_a_run_on_a_4_bit_checkpoint_generates_merges_and_loads_in_peft(
     cli, command, tokenizer, family, format, keys

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from finetune.ops.kernels.matmul import linear
-from finetune.ops.kernels.quantization import decode, encode_nf4  # noqa: F401
-
-NF4_BLOCK = 64  # how many weights share a scale, as in transformers' load_in_4bit
+from finetune.ops.kernels.quantization import decode
 
 
 class Frozen(NamedTuple):
@@ -30,10 +28,6 @@ class LoraArgs(NamedTuple):
     # If lora_A, [rank, in_features], is given, the inputs' gradient is one matmul with W + B A.
     # `xA` must then have been computed from detached inputs.
     lora_A: Tensor | None
-
-
-def decode_nf4(codes: Tensor, scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return decode(codes, scales, "nf4", shape, dtype)
 
 
 def _dequantize(
