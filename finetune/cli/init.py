@@ -16,6 +16,7 @@ from finetune.config.schema import dotted_values
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.models.load import load_hf_config, max_positions
+from finetune.models.published import published_format
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError
@@ -28,7 +29,7 @@ MIN_TOKENS_FOR_ONE_EPOCH = 10**7  # smaller data sets get two epochs
 MIN_SEQ_LEN = 256
 NUM_EVALS = 8
 LR_BY_MODEL_SIZE = {5e8: 5e-5, 3e9: 2e-5, math.inf: 1e-5}  # keyed by maximum parameter count
-LORA_LR = 2e-4
+LORA_RANK, LORA_LR = 16, 2e-4
 COMMENTS = {
     "model.name": "a Hub name, or a folder saved by transformers",
     "data.train": "`finetune data` shows which of its tokens are trained",
@@ -59,7 +60,11 @@ def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, An
     def choose(values: dict[str, Any]) -> Config:
         return with_values(config, {key: v for key, v in values.items() if key not in user_keys})
 
-    positions = max_positions(load_hf_config(config.model.name)) or math.inf
+    architecture = load_hf_config(config.model.name)
+    if published_format(architecture) != "none" and not config.lora.rank:
+        config = choose({"lora.rank": LORA_RANK})
+        comments["lora.rank"] = "the model is published in 4 bits, so only adapters can be trained"
+    positions = max_positions(architecture) or math.inf
     config = choose({"data.max_length": min(config.data.max_length, positions)})
     inputs = load_inputs(config)
     kinds = {finding["kind"] for source in inputs.data.sources for finding in source["findings"]}

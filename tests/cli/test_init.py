@@ -83,3 +83,13 @@ def test_a_chat_model_gets_its_prompts_in_its_template(init, tokenizer):
         assert init(f"--to={name}.yaml", "--model=tuned", *arguments)[0] == 0
         assert load_config(f"{name}.yaml").data.format == name
     assert init()[0] == 0 and load_config("finetune.yaml").data.format == "auto"
+
+
+def test_a_model_that_is_published_in_4_bits_gets_adapters(init, tokenizer):
+    model = tiny_model()
+    model.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    model.config.save_pretrained("four-bit")
+    tokenizer.save_pretrained("four-bit")
+    status, _, err = init("--model=four-bit")
+    assert status == 0, err
+    assert load_config("finetune.yaml").lora.rank == 16

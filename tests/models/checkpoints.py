@@ -10,7 +10,7 @@ from tests.support import VOCABULARY, tiny_model
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
-    "intermediate_size": 96,
+    "intermediate_size": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
@@ -21,7 +21,7 @@ TEXT = {
 }
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 64}
-LOCAL_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 128}
+LOCAL_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN_3_5 = {
     "layer_types": ["linear_attention", "full_attention"],
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
@@ -31,7 +31,6 @@ GEMMA_4 = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_inpu
 TEXT_ONLY = {
     "qwen3_moe": EXPERTS,
     "qwen2_moe": SHARED,
-    "olmoe": EXPERTS | {"intermediate_size": 128},
     "qwen3_next": SHARED | QWEN_3_5,
     "mixtral": LOCAL_EXPERTS,
     "gpt_oss": LOCAL_EXPERTS,

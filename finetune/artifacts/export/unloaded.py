@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from finetune.artifacts.export.integrity import SHARD_INDEX
 from finetune.models.hf_compat import hub_commit
+from finetune.models.multimodal import non_text_weights
 from finetune.utils.errors import first_line
 from finetune.utils.text import join_names
 
@@ -28,11 +29,13 @@ def unloaded_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """Return those tensors from where `model` was loaded. If it is gone, warn and return none."""
     if not (model.name_or_path and (patterns := _skipped_patterns(model))):
         return {}
-    skipped, tensors = re.compile("|".join(patterns)), {}
+    skipped, loaded = re.compile("|".join(patterns)), model.state_dict().keys()
+    tensors: dict[str, Tensor] = {}
     try:
         for path in _weight_files(model):
             with safe_open(path, "pt") as file:
-                tensors |= {n: file.get_tensor(n) for n in filter(skipped.search, file.keys())}
+                names = sorted(filter(skipped.search, set(file.keys()) - loaded))
+                tensors |= {name: file.get_tensor(name) for name in names}
     except Exception as error:  # The errors of the Hub and of safetensors share no base class.
         log.warning(
             "cannot read %s again (%s). If it has tensors that match %s, which transformers does "
@@ -46,8 +49,9 @@ def unloaded_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _skipped_patterns(model: PreTrainedModel) -> list[str]:
-    """Return the regexes of skipped names. One that fits a weight is for another model size."""
-    names = list(model.state_dict(keep_vars=True))
+    """Return the regexes of skipped names. One that fits a text weight is for another size."""
+    non_text = non_text_weights(model)
+    names = [name for name, weight in model.named_parameters() if weight not in non_text]
     return [
         pattern
         for pattern in sorted(model._keys_to_ignore_on_load_unexpected or ())

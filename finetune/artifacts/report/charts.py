@@ -43,6 +43,7 @@ def draw_charts(runs: Mapping[str, Records], limits: ParityLimits) -> list[tuple
     charts = (
         Chart("Training loss", {"train/loss": ""}),
         Chart("Held-out loss", {"eval/loss": ""}),
+        Chart("The routers' load-balancing loss", {"train/aux_loss": ""}),
         Chart("Parity: loss minus the reference's", {"parity/loss_delta": ""}, (-delta, delta)),
         Chart("Parity: gradient cosine", {"parity/grad_cosine": ""}, (limits.min_grad_cosine,)),
         Chart("Tokens a second", {"perf/tokens_per_s": ""}, from_zero=True),

@@ -148,7 +148,9 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
     choices = summary["choices"]
     ranks = "" if choices["strategy"] == "single" else " x {processes} ({strategy})"
     devices = choices["device"] + ranks.format(**choices)
-    return [*lines, ("path", f"{devices}, {describe_path(choices)}")]
+    lines.append(("path", f"{devices}, {describe_path(choices)}"))
+    left_out = choices.get("left_out") or {}
+    return lines + [("left out", f"{part}: {reason}") for part, reason in left_out.items()]
 
 
 def _first_to_last(values: dict[str, float | None], spec: str) -> str:
@@ -171,4 +173,5 @@ def describe_parity(parity: dict[str, Any] | None) -> str:
 
 
 def describe_path(choices: dict[str, Any]) -> str:
-    return "{precision}, blocks in {block_precision}, {attention} attention".format(**choices)
+    path = "{precision}, blocks in {block_precision}, {attention} attention".format(**choices)
+    return f"{path}, off the fast path" if choices.get("fast_path") is False else path

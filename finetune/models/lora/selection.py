@@ -20,7 +20,7 @@ ExpertMatrix = tuple[nn.Module, str]  # an experts module, and its name for a ma
 
 # Published checkpoints have a layer for each expert. transformers stacks these into one matrix,
 # and each group of names below makes up the whole of that matrix.
-PER_EXPERT_NAMES = {
+PER_EXPERT_NAMES: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "down_proj": [("w2",)],
 }

@@ -21,7 +21,7 @@ def test_a_stored_finetune_json_of_each_format_loads_every_field(version):
     assert (provenance.prompt_format, provenance.base.name) == ("chat", "EleutherAI/pythia-14m")
     assert (
         json.loads(stored(version).read_text()).items()
-        <= provenance.model_dump(mode="json").items()
+        <= provenance.model_dump(mode="json", exclude_unset=True).items()
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from finetune.artifacts.history import History
-from finetune.artifacts.report.summary import find_regression
+from finetune.artifacts.report.summary import describe, find_regression, summarize
 from tests.support import read_page
 
 
@@ -48,3 +48,15 @@ def test_the_summary_log_report_and_card_all_warn_of_a_worse_model(cli, held_out
 def test_a_model_that_got_better_gets_no_warning(cli):
     summary = json.loads(cli("train", "--json", "parity.every=0")[1])
     assert (summary["got_worse"], "warning" in summary) == (False, False)
+
+
+def test_the_summary_says_what_a_run_did_not_get():
+    choices = {"device": "CPU", "strategy": "single", "attention": "sdpa"}
+    choices |= {"precision": "bf16", "block_precision": "bf16"}
+    summary = summarize(History()) | {"choices": choices}
+    assert describe(summary)[-1] == ("path", "CPU, bf16, blocks in bf16, sdpa attention")
+    choices |= {"fast_path": False, "left_out": {"chunked loss": "its head is unusual"}}
+    assert describe(summary)[-2:] == [
+        ("path", "CPU, bf16, blocks in bf16, sdpa attention, off the fast path"),
+        ("left out", "chunked loss: its head is unusual"),
+    ]

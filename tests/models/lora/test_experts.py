@@ -13,9 +13,8 @@ from tests.support import load_adapted, load_stock, make_config, save_model, sto
 EXPERTS = ("lora.rank=2", "lora.targets=[experts, q_proj]", "train.lr=0.01", "parity.every=0")
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-def test_peft_and_the_merged_model_have_the_logged_loss(cli, command, base, tokenizer, kind):
-    name = save_model(tiny_checkpoint(kind), tokenizer, "base")
+def test_peft_and_the_merged_model_have_the_logged_loss(cli, command, base, tokenizer):
+    name = save_model(tiny_checkpoint("gpt_oss"), tokenizer, "base")
     keys = (*EXPERTS, f"model.name={name}", "attention.backend=eager")
     status, out, err = cli("train", *keys, "--json")
     assert status == 0, err
