@@ -49,8 +49,7 @@ class Upcaster:
         """Change this one instance, until the returned stack is closed. Dropping it does not."""
         changes, parts = ExitStack(), dict[nn.Module, list[WeightSlot]]()
         block_of = {module: block for block in blocks_of(model) for module in block.modules()}
-        stock = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-        lm_head = stock.get_output_embeddings()
+        lm_head = _hf_model(model).get_output_embeddings()
         for module in model.modules():
             weights = dict(module.named_parameters(recurse=False))
             weights = {name: w for name, w in weights.items() if self._needs_upcast(w)}
@@ -140,6 +139,10 @@ class Upcaster:
         return _stock_forward(experts)(part, *args[:3])
 
 
+def _hf_model(model: nn.Module) -> PreTrainedModel:
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
 def _stock_forward(experts: nn.Module) -> Callable[..., Tensor]:
     """Return the family's own loop over the experts, which transformers calls "eager"."""
     return inspect.unwrap(type(experts).forward)
@@ -181,4 +184,9 @@ def streamed(model: nn.Module, device: torch.device) -> ExitStack:
     vectors = [weight for weight in model.parameters() if weight.ndim <= 1]
     for tensor in (*vectors, *model.buffers()):
         tensor.data = tensor.data.to(device)
-    return Upcaster(device).apply(model)
+    # Gemma 4 takes a row from the embedding without calling it.
+    embedding = _hf_model(model).get_input_embeddings().weight
+    stored, embedding.data = embedding.data, embedding.data.to(device)
+    changes = Upcaster(device).apply(model)
+    changes.callback(setattr, embedding, "data", stored)
+    return changes

@@ -4,6 +4,7 @@ import logging
 import math
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.ops.kernels.cross_entropy import VOCAB_MULTIPLE
@@ -43,12 +44,24 @@ def add_tokens(
 
 
 def resize_vocabulary(model: PreTrainedModel, vocab_size: int) -> None:
-    """Resize the embedding and the lm_head. The caller must initialise any new rows."""
+    """Resize the embedding and the lm_head. The caller must initialise their new rows.
+
+    Any other table that grows, such as Gemma 4's per-layer one, gets its mean row. No adapter saves
+    those rows, so they must come out the same each time.
+    """
     if vocab_size == len(model.get_input_embeddings().weight):
         return
     old_bias = getattr(model.get_output_embeddings(), "bias", None)
+    old_sizes = {
+        path: len(module.weight)
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and module is not model.get_input_embeddings()
+    }
     with torch.random.fork_rng([]):
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    for path, size in old_sizes.items():
+        if len(table := model.get_submodule(path).weight.data) > size:
+            table[size:] = table[:size].mean(0)
     if old_bias is not None:  # transformers gives the new bias the matrix's dtype
         bias = model.get_output_embeddings().bias
         bias.data = bias.data.to(old_bias.dtype)

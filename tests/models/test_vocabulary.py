@@ -66,3 +66,11 @@ def test_the_result_answers_through_its_saved_template_and_stops(cli, own):
 def test_a_run_on_completions_saves_no_template(cli):
     assert cli("train")[0] == 0
     assert AutoTokenizer.from_pretrained("run/model").chat_template is None
+
+
+def test_new_rows_of_a_per_layer_embedding_are_its_mean_row():
+    sizes = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 8, "head_dim": 32}
+    model = tiny_model("gemma4_text", num_key_value_heads=1, **sizes)
+    mean = model.model.embed_tokens_per_layer.weight.mean(0)
+    add_tokens(model, [512, 513], seed=0, multiple=1)
+    assert torch.equal(model.model.embed_tokens_per_layer.weight[512:], mean.expand(2, -1))
