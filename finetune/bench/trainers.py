@@ -216,7 +216,7 @@ def _search_settings(trainer: PeerTrainer, corpus: Corpus) -> tuple[int, float]:
         sizes = [2**power for power in range(compiles, rows.bit_length())] or sizes
     if sizes == [least] and len(choices) == 1:
         return least, 0.0
-    search_start, step_s, first_pass_s = time.perf_counter(), {}, {}
+    search_start, step_s, first_pass_s = time.perf_counter(), {}, dict[str, float]()
     # Each kind gets every size, as a small micro-batch waits for the host whatever the kernels.
     for name in choices:
         trainer.use_attention(name)

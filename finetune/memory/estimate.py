@@ -175,7 +175,7 @@ class MemoryEstimator:
         dims, itemsize = self.dims, self.matrix_dtype.itemsize
         added = self.lora_params + dims.extra.token_row_params
         fp32 = dims.num_params - dims.tower_params - dims.storable_params + added
-        size = self._tower_bytes + FP32 * fp32 + itemsize * dims.storable_params
+        size: float = self._tower_bytes + FP32 * fp32 + itemsize * dims.storable_params
         if self._quantized:
             size -= (itemsize - BYTES_PER_WEIGHT[self.quantization]) * dims.quantizable_params
         return size
@@ -232,7 +232,7 @@ class MemoryEstimator:
             saved += element * rank * dims.lora_layers / dims.num_layers
         if self.config.attention.backend == "eager" and not (self._trace and dims.own_attention):
             saved += (FP32 + HALF) * dims.num_heads * self.seq_len
-        casts = HALF * block.params * self._saves_casts
+        casts: float = HALF * block.params * self._saves_casts
         casts += HALF * (element == HALF) * dims.extra.linear_params // dims.num_layers
         if self.lora_params:
             weights = (element + FP32 * self._trains("linears")) * dims.max_linear_params
@@ -389,12 +389,12 @@ class MemoryEstimator:
         size = seq_len * per_token + FP32 * block.dense_params * (not is_fp32)
         if self.strategy == "fsdp":
             size += FP32 * block.params
-        gradients = FP32 * dims.max_linear_params * self._trains("linears")
+        gradients: float = FP32 * dims.max_linear_params * self._trains("linears")
         for experts in block.experts:
             trained, matrices = self._trains("experts"), FP32 * experts.params
             row = experts.activation_size + experts.inner_size + experts.up_size
             if is_fp32 and not experts.adapted:  # transformers runs all experts at once.
-                one_slice = matrices
+                one_slice: float = matrices
             else:
                 one_slice = max(min(matrices, SLICE_BYTES), matrices / experts.num_experts)
                 gradients += one_slice * (4 if experts.adapted else 3 if trained else 1)

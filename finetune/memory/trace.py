@@ -86,7 +86,10 @@ class Tracer:
     @cached_property
     def _model(self) -> PreTrainedModel:
         model = empty_model(self._config)
-        fill_weights(model, lambda _, shape: torch.zeros(()).expand(shape))
+        # Unlike an expanded zero, such a view can be changed in place, as Gemma 3n does.
+        fill_weights(
+            model, lambda _, size: torch.zeros(sum(size) + 1).as_strided(size, [1] * len(size))
+        )
         skip_experts(model, lambda hidden: _kernel(hidden.shape, [hidden]))
         return model.train()
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Row, count_tokens
@@ -42,7 +42,7 @@ class Throughput:
         return metrics
 
 
-def _active_sizes(model: PreTrainedModel) -> dict[Tensor, float]:
+def _active_sizes(model: PreTrainedModel) -> dict[nn.Parameter, float]:
     """Return, for each matrix of the text model, how many of its weights multiply one token."""
     shares, towers, sizes = active_share(model), non_text_weights(model), {}
     for module, name, weight in weight_slots(model):
