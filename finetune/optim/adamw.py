@@ -42,9 +42,7 @@ def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, grad_scale: Tens
     """Step on the gradients divided by `grad_scale`, unless `skip`. Both are device scalars."""
     if isinstance(optimizer, LowMemoryAdamW):
         if not skip.item():
-            weights = (w for group in optimizer.param_groups for w in group["params"])
-            for grads in by_dtype(w.grad for w in weights if w.grad is not None):
-                torch._foreach_div_(grads, grad_scale)
+            optimizer.grad_scale = grad_scale
             optimizer.step()
         return
     # Fused AdamW reads these two attributes on the device, as it does under GradScaler.

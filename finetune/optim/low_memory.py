@@ -23,7 +23,8 @@ MOMENT_DTYPES = {
     "8bit": (torch.int8, torch.uint8),
 }
 # How many elements are updated at once. Uncompiled, each needs a dozen fp32 temporaries.
-COMPILED_CHUNK, GPU_CHUNK, CPU_CHUNK = 2**24, 2**22, 2**17
+# Compiled, only 8-bit moments need any, and smaller chunks would leave the GPU waiting for the host.
+COMPILED_CHUNK, COMPILED_8BIT_CHUNK, GPU_CHUNK, CPU_CHUNK = 2**27, 2**24, 2**22, 2**17
 OFFLOADED_CHUNK = 2**22
 
 
@@ -43,11 +44,13 @@ class LowMemoryAdamW(torch.optim.Optimizer):
         self._device = device = groups[0]["params"][0].device
         self._host = PinnedArena(device) if offload else None
         self._compiled = compiled
+        self.grad_scale = torch.ones((), device=device)  # A step divides the gradients by this.
         self._update: Callable[..., None] = update
         self._chunk_size = GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
         if compiled:
             self._update = torch.compile(update, fullgraph=True, dynamic=False)
-            self._chunk_size = OFFLOADED_CHUNK if offload else COMPILED_CHUNK
+            on_device = COMPILED_8BIT_CHUNK if moments == "8bit" else COMPILED_CHUNK
+            self._chunk_size = OFFLOADED_CHUNK if offload else on_device
         # While one chunk's moments go back to the host, the next one's come from it.
         overlaps = offload and device.type == "cuda"
         self._streams = [torch.cuda.Stream(device) for _ in range(2 * overlaps)]
@@ -134,14 +137,15 @@ class LowMemoryAdamW(torch.optim.Optimizer):
             for x in chunk:
                 torch._dynamo.maybe_mark_dynamic(x, 0)
         seed32 = torch.full((), seed % 2**32 - 2**31, dtype=torch.int32, device=self._device)
-        config = self._config
-        self._update(chunk[0], chunk[1], chunk[2:], factors, seed32, config.betas, config.eps)
+        settings = self._config.betas, self._config.eps, self.grad_scale
+        self._update(chunk[0], chunk[1], chunk[2:], factors, seed32, *settings)
 
     def _step_fused(
         self, chunks: list[list[Tensor]], steps: list[int], group: dict[str, Any]
     ) -> None:
         """Run torch's fused AdamW on [weight, grad, *moments], so offloading is bit-exact."""
         weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*chunks, strict=True))
+        torch._foreach_div_(grads, self.grad_scale)
         previous_steps = [torch.full((), step - 1.0, device=self._device) for step in steps]
         adamw(
             *(weights, grads, exp_avgs, exp_avg_sqs, [], previous_steps),

@@ -131,6 +131,7 @@ def _fit_what_works(placed: _Placed, planner: Planner) -> TrainingSetup:
         try:
             return _fit(placed, attempt, dict.fromkeys(parts, reason), proves=True)
         except ProofFailed as failure:
+            log.info("fast path: that fails: %s", failure)
             if not parts:
                 reason, ran = str(failure), failure.ran
         _discard_plan(placed.model)

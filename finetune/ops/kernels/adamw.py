@@ -31,8 +31,9 @@ def update(
     seed: Tensor,
     betas: tuple[float, float],
     eps: float,
+    grad_scale: Tensor,
 ) -> None:
-    """Update `weight` and `moments` in place.
+    """Update `weight` and `moments` in place, on `grad` divided by the scalar `grad_scale`.
 
     moments: m and v (exp_avg and exp_avg_sq), followed by the scales of each if they are 8-bit.
     factors: [3], which are 1 - lr * weight_decay, lr / (1 - beta1**t) and sqrt(1 - beta2**t).
@@ -44,7 +45,7 @@ def update(
     noises = more_bits & 0xFFFF, (more_bits >> 16) & 0xFFFF
 
     m, v = _decode(moments)
-    grad = grad.float()
+    grad = (grad / grad_scale).float()
     m = m.lerp(grad, 1 - betas[0])
     v = v.lerp(grad.square(), 1 - betas[1])
     updated = weight.float() * factors[0] - factors[1] * m / (v.sqrt() / factors[2] + eps)
