@@ -23,8 +23,8 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check $(LAZY)
 READY := .venv/ready-$(DEVICE)
 OLD_READER := .venv/transformers-4
 NEWEST := .venv/transformers-newest
-NEWEST_TESTS := tests/models tests/parity tests/memory/test_fit.py tests/data/chat \
-	tests/data/tokenize/test_legacy.py -m 'not pinned_only'
+NEWEST_TESTS := tests/models tests/parity tests/memory/test_fit.py tests/memory/test_estimate.py \
+	tests/data/chat tests/data/tokenize/test_legacy.py -m 'not pinned_only'
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 EXTRAS_cpu := dev
 EXTRAS_gpu := dev,gpu

@@ -22,6 +22,13 @@ with importing():
     import finetune.bench.trainers
     import finetune.training.job  # noqa: F401
 
+SERVER_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",  # CUDA does not survive a fork.
+    # glibc then keeps freed memory. FSDP would spend a third of its time on page faults.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
+
 
 class Fork(ForkServerProcess):
     """A process with the environment and the output streams of its parent, not of the server."""
@@ -32,7 +39,7 @@ class Fork(ForkServerProcess):
 
     def start(self):
         multiprocessing.set_forkserver_preload([__name__])
-        with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # CUDA does not survive a fork.
+        with patch.dict(os.environ, SERVER_ENVIRONMENT):
             forkserver.ensure_running()
         super().start()
 

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -82,7 +83,7 @@ def test_a_peer_runs_a_model_without_sdpa_on_grouped_experts(capfd, tokenizer):
     ours, peer = report["results"].values()
     assert peer["last_loss"] == pytest.approx(ours["last_loss"], abs=0.005)
     assert peer["attention"] in ("eager", "flex_attention")
-    assert "attention, grouped_mm experts" in render(report)
+    assert re.search("attention, (grouped_mm|auto) experts", render(report))  # 5.27 says auto.
 
 
 @pytest.mark.usefixtures("in_this_process")
