@@ -25,7 +25,12 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     """Return the text model's blocks. Those of a vision or audio tower are left out."""
     owner = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     modules = text_modules(owner).values() if owner else model.modules()
-    return [m for m in modules if isinstance(m, Block) or is_hf_block(m)]
+    blocks = [m for m in modules if isinstance(m, Block) or is_hf_block(m)]
+    if blocks or not owner:
+        return blocks
+    # The oldest families have no common base class for their blocks.
+    num_layers = getattr(owner.config.get_text_config(), "num_hidden_layers", None)
+    return list(next((m for m in modules if type(m) is nn.ModuleList and len(m) == num_layers), ()))
 
 
 def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:

@@ -273,6 +273,7 @@ class Checkpoint:
             state_dict=dict(state),
             dtype=self.dtype,
             attn_implementation="eager",
+            use_kernels=False,
             output_loading_info=True,
         )
         for name, source in deferred.items():

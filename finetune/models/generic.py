@@ -1,6 +1,7 @@
 """The fast path of a model that has no `ModelSpec`: its own blocks, on our kernels."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from finetune.models.hf_model import HFCausalLM
 from finetune.models.linear import MatmulConfig
 from finetune.models.linear_attention import LinearAttention
 from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, IdentityLMHead
-from finetune.models.specs import forward_arguments
+from finetune.models.specs import block_arguments
 from finetune.models.survey import Survey
 
 
@@ -35,6 +36,7 @@ class GenericCausalLM(HFCausalLM):
         super().__init__(model)
         self.survey = survey
         self._linear_attention = LinearAttention(model)
+        self._block_arguments: dict[str, Any] = {}
 
     @property
     def attention_layers(self) -> list[AttentionLayer]:
@@ -69,9 +71,9 @@ class GenericCausalLM(HFCausalLM):
         applied = ["the model's own blocks", *self._apply_attention(), delta_rule]
         applied += ["grouped experts" * bool(self._experts), self._apply_loss()]
         self._compile_blocks()
-        for block in blocks_of(self.model)[:1]:
-            if block._compiled_call_impl:
-                block._compiled_call_impl = partial(_call_with_grad, block._compiled_call_impl)
+        for block in blocks_of(self.model) if kernels.compiled else ():
+            compiled = block._compiled_call_impl
+            block._compiled_call_impl = partial(_call_block, compiled, self._block_arguments)
         return ", ".join(filter(None, applied))
 
     def _apply_attention(self) -> list[str]:
@@ -99,17 +101,25 @@ class GenericCausalLM(HFCausalLM):
             self.lm_head = FullLogitsLMHead(head, kernels.dtype, transform)
         return "chunked loss"
 
+    @contextmanager
+    def weights_fixed(self) -> Iterator[None]:
+        try:
+            with super().weights_fixed():
+                yield
+        finally:
+            self._block_arguments.clear()  # They may hold a recomputed block's activations.
+
     def hidden_states(self, batch: Batch) -> Tensor:
         """Return the lm_head's input, or without the chunked loss, the model's logits."""
         for bound in self._bound:
             bound.layout = bound.backend.layout(batch.positions)
         self._linear_attention.start(batch.positions)
-        arguments = forward_arguments(self.model.config)
+        self._block_arguments.update(block_arguments(self.model.config))
         if not self.chunked_loss:
-            return self._logits(batch, **arguments)
+            return self._logits(batch)
         with self.model.get_output_embeddings().register_forward_pre_hook(_stop_at_head):
             try:
-                self._logits(batch, **arguments)
+                self._logits(batch)
             except _ReachedHead as reached:
                 return reached.args[0].flatten(0, 1)
         raise AssertionError("the survey saw the model call its lm_head")
@@ -123,8 +133,11 @@ def _stop_at_head(_: nn.Module, inputs: tuple[Tensor]) -> None:
     raise _ReachedHead(inputs[0])
 
 
-def _call_with_grad(call: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Spare block 0 a graph of its own after a frozen embedding."""
+def _call_block(
+    compiled: Any, replaced: dict[str, Any], hidden: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a compiled block with the `replaced` keyword arguments."""
     if torch.is_grad_enabled() and not hidden.requires_grad:
+        # After a frozen embedding, block 0 would otherwise compile a graph of its own.
         hidden = hidden.detach().requires_grad_().clone()  # A block may change its input in place.
-    return call(hidden, *args, **kwargs)
+    return compiled(hidden, *args, **kwargs | replaced)

@@ -4,8 +4,11 @@ After an upgrade, look here first, and for chat templates in `data.chat.render`.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
@@ -32,6 +35,22 @@ def activation_name(module: nn.Module) -> Activation | None:
 
 def is_hf_block(module: nn.Module) -> bool:
     return isinstance(module, GradientCheckpointingLayer)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Return True for a layer that computes just W x + b, as Falcon's own class also does."""
+    kind = type(module)
+    return kind in (nn.Linear, Conv1D) or (issubclass(kind, nn.Linear) and _is_plain_subclass(kind))
+
+
+@cache
+def _is_plain_subclass(kind: type[nn.Linear]) -> bool:
+    probe, inputs = kind.__new__(kind), torch.arange(6.0, device="cpu").view(1, 2, 3) - 2
+    nn.Module.__init__(probe)
+    vars(probe).update(weight=inputs[0] * 40, bias=inputs[0, :, 0])
+    with suppress(Exception), torch.autocast("cpu", enabled=False):  # It may have other weights.
+        return torch.equal(probe.forward(inputs), nn.Linear.forward(probe, inputs))
+    return False
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -13,12 +13,13 @@ from finetune.models.experts import experts_of, use_grouped_matmuls
 from finetune.models.hf_compat import (
     default_attention,
     expert_matrices,
+    is_linear,
     set_attention,
     without_router_logits,
 )
 from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.lm_head import IdentityLMHead
-from finetune.models.storage import LINEARS, look_up_in_fp32
+from finetune.models.storage import look_up_in_fp32
 from finetune.ops.attention import BACKENDS
 
 
@@ -66,7 +67,7 @@ class HFCausalLM(CausalLM):
         self._linears: list[Any] = [
             module
             for module in self.model.modules()
-            if type(getattr(module, "base_layer", module)) in LINEARS
+            if is_linear(getattr(module, "base_layer", module))
             and self._takes_our_matmul(module, module.weight)
         ]
         for layer in self._linears:
@@ -105,9 +106,9 @@ class HFCausalLM(CausalLM):
         """Return the logits, [batch * seq_len, vocab_size], as the model applies its own head."""
         return self._logits(batch)
 
-    def _logits(self, batch: Batch, **arguments: Any) -> Tensor:
+    def _logits(self, batch: Batch) -> Tensor:
         dtype = self.kernels.dtype
-        arguments |= without_router_logits(self.model.config)
+        arguments = without_router_logits(self.model.config)
         # Without a mask or a cache, transformers starts a new sequence wherever positions restart.
         with torch.autocast(batch.input_ids.device.type, dtype, enabled=dtype != torch.float32):
             output = self.model(

@@ -148,6 +148,8 @@ def load_model(
                 source,
                 dtype=dtype,
                 attn_implementation="eager",
+                # Hub kernels would enter the reference, and `train()` would undo our own forwards.
+                use_kernels=False,
                 trust_remote_code=False,
                 output_loading_info=True,
             )

@@ -14,14 +14,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.config import Config
 from finetune.models.blocks import blocks_of
-from finetune.models.hf_compat import Conv1D, expert_matrices, is_experts
+from finetune.models.hf_compat import Conv1D, expert_matrices, is_experts, is_linear
 from finetune.models.multimodal import non_text_weights
 from finetune.models.published import is_skipped, published_format, remove_quantization_config
 from finetune.models.weight_uses import direct_uses
 from finetune.ops.kernels.quantization import decode, empty_codes, encode_nf4
 
-# These are matched by exact type, since a subclass may compute something else with its matrix.
-LINEARS = (nn.Linear, Conv1D)
 TRAINED_IN_FULL = "trained_in_full"  # the attribute that marks a module of `lora.also_train`
 
 Slot = tuple[nn.Module, str]  # a module, and its name for a matrix
@@ -86,7 +84,7 @@ def block_linears(model: PreTrainedModel) -> dict[str, Any]:
     return {
         path: module
         for path, module in model.named_modules()
-        if module in inside and type(module) in LINEARS and ".lora_" not in path
+        if module in inside and is_linear(module) and ".lora_" not in path
         if uses.get(_stock_path(path)) != "values" and module.weight not in non_text
     }
 
@@ -113,7 +111,7 @@ def matrix_names(module: nn.Module) -> tuple[str, ...]:
     """Return the names of the matrices of a linear layer, an embedding or an experts module."""
     if is_experts(module):
         return expert_matrices(module)
-    return ("weight",) if type(module) in LINEARS or is_look_up(module) else ()
+    return ("weight",) if is_linear(module) or is_look_up(module) else ()
 
 
 def storable(model: PreTrainedModel) -> set[Tensor]:

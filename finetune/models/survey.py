@@ -4,6 +4,7 @@ The same survey runs twice: on a dummy, for the packing and the memory plan, and
 weights. Everything here is in fp32 and without gradients; `training.proof` checks the rest.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from finetune.models.causal_lm import AttentionLayer
 from finetune.models.dummy import skip_experts, with_short_chunks
 from finetune.models.hf_compat import (
     default_attention,
+    is_linear,
     is_stateful,
     set_attention,
     without_router_logits,
@@ -27,7 +29,6 @@ from finetune.models.hf_compat import (
 from finetune.models.linear_attention import LinearAttention
 from finetune.models.load import filled_model
 from finetune.models.lora import features
-from finetune.models.storage import LINEARS
 from finetune.ops.attention.pytorch import EagerAttention
 from finetune.ops.kernels.cross_entropy import LogitTransform
 from finetune.utils.device import fork_rng, without_tf32
@@ -77,7 +78,7 @@ def survey(
     with fork_rng(device), without_tf32(), torch.autocast(device.type, enabled=False):
         run = partial(_run, model.eval(), device)
         expected, transform = run([*EXAMPLES, (*EXAMPLES[0][:-1], EXAMPLES[1][-1])])
-        if _error(expected[-1, :-1], expected[0, :-1]) > TOLERANCE:
+        if TOLERANCE < _error(expected[-1, :-1], expected[0, :-1]) < math.inf:
             raise InputError(
                 f"model.name: this {model.config.model_type} model is not causal: a token's logits "
                 "depend on the tokens after it. Give a causal language model."
@@ -234,7 +235,7 @@ def dummy_model(architecture: PreTrainedConfig) -> PreTrainedModel:
     dummy = filled_model(with_short_chunks(architecture, len(EXAMPLES[0])), matrix)
     skip_experts(dummy)
     for module in dummy.modules():
-        if type(module) in LINEARS:
+        if is_linear(module):
             in_features, out_features = features(module)
             picks = torch.arange(1, out_features + 1) * STRIDE % in_features
             module.forward = partial(_pick, picks)

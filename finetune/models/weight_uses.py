@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from finetune.models.dummy import fill_weights, skip_experts, with_short_chunks, without_weights
-from finetune.models.hf_compat import Conv1D, is_stateful
+from finetune.models.hf_compat import Conv1D, is_linear, is_stateful
 from finetune.models.linear_attention import use_torch_kernels
 
 TOKENS = 4
@@ -38,7 +38,7 @@ def direct_uses(model: PreTrainedModel) -> dict[str, Use]:
 
 
 def _has_matrix(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D) or isinstance(module, nn.Embedding)
+    return is_linear(module) or isinstance(module, nn.Embedding)
 
 
 def _trace(model: PreTrainedModel) -> dict[str, Use]:
@@ -61,7 +61,8 @@ def _trace(model: PreTrainedModel) -> dict[str, Use]:
                 size = module.nf if isinstance(module, Conv1D) else module.out_features
                 module.forward = partial(_skip_linear, size)
     with recorder:
-        dummy.eval()(input_ids=torch.arange(TOKENS)[None], use_cache=False)
+        for is_training in (False, True):
+            dummy.train(is_training)(input_ids=torch.arange(TOKENS)[None], use_cache=False)
     return recorder.uses
 
 

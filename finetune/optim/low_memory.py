@@ -23,7 +23,7 @@ MOMENT_DTYPES = {
     "8bit": (torch.int8, torch.uint8),
 }
 # How many elements are updated at once. Uncompiled, each needs a dozen fp32 temporaries.
-# Compiled, only 8-bit moments need any, and smaller chunks would leave the GPU waiting for the host.
+# Compiled, only 8-bit moments need any, and small chunks leave the GPU waiting for the host.
 COMPILED_CHUNK, COMPILED_8BIT_CHUNK, GPU_CHUNK, CPU_CHUNK = 2**27, 2**24, 2**22, 2**17
 OFFLOADED_CHUNK = 2**22
 

@@ -84,13 +84,34 @@ class RouteFollower(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func not in (torch.topk, Tensor.topk):
             return result
-        scores, chosen = args[0], self._routes[self._example][self._layer].long()
-        is_routing = scores.shape[-1] == self._num_experts and scores.ndim <= 3
-        if not is_routing or result.indices.shape[-2:] != chosen.shape:
+        scores, chosen = args[0], self._routes[self._example][self._layer].long().to(args[0].device)
+        (*_, rows, count), top_k = (1, *scores.shape), result.indices.shape[-1]
+        if rows != len(chosen) or scores.numel() != rows * count or self._num_experts % count:
             return result
-        chosen, exact = chosen.to(scores.device).view(result.indices.shape), scores.detach()
-        shortfall = result.values.detach().amin(-1) - exact.gather(-1, chosen).amin(-1)
-        spread = exact.nan_to_num(neginf=0).std(-1).clamp(min=torch.finfo().tiny)
-        self._gaps[self._example, self._layer] = (gaps := shortfall / spread).flatten()
-        indices = torch.where((gaps <= self._max_gap)[..., None], chosen, result.indices)
+        if count < self._num_experts:
+            indices = self._follow_groups(scores.detach().view(rows, count), chosen, top_k)
+        elif top_k == chosen.shape[1]:
+            indices = self._follow_experts(
+                scores.detach().view(rows, count), chosen, result.indices
+            )
+        else:
+            return result
+        indices = indices.view(result.indices.shape)
         return torch.return_types.topk((scores.gather(-1, indices), indices))
+
+    def _follow_experts(self, scores: Tensor, chosen: Tensor, own: Tensor) -> Tensor:
+        """Choose between two sets of experts, [tokens, top_k], by `scores`, [tokens, experts]."""
+        own = own.view(chosen.shape)
+        shortfall = scores.gather(1, own).amin(1) - scores.gather(1, chosen).amin(1)
+        spread = scores.nan_to_num(neginf=0).std(1).clamp(min=torch.finfo().tiny)
+        self._gaps[self._example, self._layer] = gaps = shortfall / spread
+        return torch.where((gaps <= self._max_gap)[:, None], chosen, own)
+
+    def _follow_groups(self, scores: Tensor, chosen: Tensor, top_k: int) -> Tensor:
+        """Break near-ties in favour of the groups of the `chosen` experts, [tokens, their top_k].
+
+        DeepSeek's router first takes the `top_k` of these `scores`, [tokens, groups of experts].
+        """
+        groups = chosen // (self._num_experts // scores.shape[1])
+        is_needed = torch.zeros_like(scores).scatter(1, groups, 1)
+        return (scores + is_needed * self._max_gap * scores.std()).topk(top_k).indices

@@ -17,12 +17,12 @@ from finetune.artifacts.checkpoint.store import Checkpoint
 from finetune.artifacts.checkpoint.tensors import saved_dtypes
 from finetune.config import Config, with_values
 from finetune.data.packing.corpus import build_corpus
-from finetune.models.hf_compat import aux_loss_coefficient
+from finetune.models.hf_compat import Conv1D, aux_loss_coefficient
 from finetune.models.load import empty_model
 from finetune.models.lora.also_train import matches
 from finetune.models.lora.selection import all_expert_matrices
 from finetune.models.multimodal import is_multimodal, non_text_paths, text_modules, text_only
-from finetune.models.storage import LINEARS, TRAINED_IN_FULL, storable, weight_slots
+from finetune.models.storage import TRAINED_IN_FULL, storable, weight_slots
 from finetune.training.format_1 import is_format_1, legacy_rows
 from finetune.training.identity import Identity
 from finetune.training.inputs import Inputs
@@ -111,7 +111,7 @@ def unavoidable_changes(inputs: Inputs, old: Identity) -> list[str]:
     is_rounded = config.train.weight_dtype == "bf16" and architecture.dtype != torch.bfloat16
     if config.lora.rank and is_rounded:
         model = empty_model(architecture)
-        matrices, kinds = storable(model), (*LINEARS, nn.Embedding)
+        matrices, kinds = storable(model), (nn.Linear, Conv1D, nn.Embedding)
         if any(w in matrices and type(m) not in kinds for m, _, w in weight_slots(model)):
             changes.append(
                 "this version also rounds frozen experts and scaled embeddings to bf16, which the "

@@ -25,6 +25,7 @@ from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator
 from finetune.models.lora import trained_tokens
 from finetune.training import resume
+from finetune.training.as_begun import inputs_as_begun, model_as_begun, tower_tensors
 from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.exporter import Exporter
 from finetune.training.identity import identify, initial_provenance
@@ -50,6 +51,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
 
         # Data
         inputs = load_inputs(config, group.on_main(lambda: resume.stored_pins(config)))
+        inputs = inputs_as_begun(inputs, group.on_main(lambda: resume.stored_run(config)))
         steps = Sampler(inputs.corpus.train, config.train).steps
         if config.checkpoint.keep_best and not inputs.corpus.eval:
             raise InputError(
@@ -71,6 +73,8 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
             return start.summary
         model = inputs.load_model(base)
         start = group.on_main(lambda: resume.check_token_rows(folder, start, trained_tokens(model)))
+        if start.checkpoint:
+            model_as_begun(start.checkpoint, model, config)
 
         # Plan: first the disk space, and then the device's memory and the kernels.
         estimator = (planner or inputs.plan()).estimator
@@ -111,9 +115,11 @@ def _prepare_and_restore(
     group = inputs.group
     device = group.on_main(lambda: device_name(group.device))
     config = resume.prefer_previous_backend(inputs.config, checkpoint, device)
-    setup = prepare(config, inputs.corpus, model, group, inputs.prompts)
+    is_repeated = config is not inputs.config
+    backends = checkpoint.state.choices.attention_backends if checkpoint and is_repeated else None
+    setup = prepare(config, inputs.corpus, model, group, inputs.prompts, backends or ())
     if checkpoint:
-        restore(checkpoint, setup.runner.state)
+        restore(checkpoint, setup.runner.state, tower_tensors(checkpoint, model))
         setup.runner.loss_scale = replace(checkpoint.state.loss_scale)
         if (before := checkpoint.state.choices.attention) != setup.plan.attention:
             log.warning("attention: %s, where the run had %s", setup.plan.attention, before)

@@ -48,6 +48,28 @@ def test_a_family_without_a_spec_gets_the_fast_path(keys_for, model_type):
     assert trainer.plan.kernels.startswith("the model's own blocks")
 
 
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "falcon",  # a subclass of nn.Linear
+        "gpt_neox_japanese",  # blocks without transformers' base class
+        "mamba",  # a matrix that is used without its layer, and one that PEFT refuses
+    ],
+)
+def test_an_unusual_family_gets_qlora_and_recomputing(keys_for, model_type):
+    keys = {"lora.rank": 2, "model.quantization": "nf4", "memory.checkpointing": 2}
+    trainer = make_trainer(keys_for(model_type) | keys | {"parity.tokens": 1})
+    assert trainer.checker.reference.is_quantized
+    assert trainer.checker.check(trainer.sampler.rows(1)[:1]).worst_layer_error < 1e-4
+
+
+def test_near_ties_between_groups_of_experts_are_followed(keys_for):
+    keys = keys_for("deepseek_v3", n_routed_experts=32, n_group=8, topk_group=2)
+    trainer = make_trainer(keys | {"train.precision": "bf16", "parity.tokens": 1})
+    parity = trainer.checker.check(trainer.sampler.rows(1))
+    assert parity.routing_errors == 0 and not parity.faults(trainer.config.limits)
+
+
 def test_the_survey_of_a_large_model_needs_no_weights():
     config = tiny_model("granite", logits_scaling=8.0).config
     config.update({"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 8})

@@ -24,6 +24,8 @@ PER_EXPERT_NAMES: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "down_proj": [("w2",)],
 }
+# PEFT refuses an adapter on these families' out_proj, which their fused kernels would bypass.
+MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 class _Targets(NamedTuple):
@@ -79,6 +81,8 @@ def _resolve(model: PreTrainedModel, config: LoraConfig) -> _Targets:
     """
     text = text_modules(model)
     layers = {path: layer for path, layer in block_linears(model).items() if path in text}
+    if model.config.model_type in MAMBA_TYPES:
+        layers = {path: layer for path, layer in layers.items() if not matches(path, "out_proj")}
     matrices, requested = all_expert_matrices(model), config.targets or []
     if config.rank and not layers and not (matrices and requested):
         raise InputError(

@@ -25,7 +25,7 @@ SPECS = {
     "qwen3_moe": moe.qwen3_moe,
 }
 # These families keep their own blocks. The keys are the `model_type` of the text model.
-_FORWARD_ARGUMENTS = {"gemma4_text": gemma.gemma4_arguments}
+_BLOCK_ARGUMENTS = {"gemma4_text": gemma.gemma4_arguments}
 
 
 def spec_of(architecture: PreTrainedConfig) -> Callable[[PreTrainedModel], ModelSpec] | None:
@@ -34,6 +34,6 @@ def spec_of(architecture: PreTrainedConfig) -> Callable[[PreTrainedModel], Model
     return SPECS.get(architecture.model_type) if is_causal else None
 
 
-def forward_arguments(architecture: PreTrainedConfig) -> dict[str, Any]:
-    """Return the extra arguments for one forward pass of a model that runs its own blocks."""
-    return _FORWARD_ARGUMENTS.get(architecture.get_text_config().model_type, dict)()
+def block_arguments(architecture: PreTrainedConfig) -> dict[str, Any]:
+    """Return the arguments that a model's own compiled blocks get in place of the stock ones."""
+    return _BLOCK_ARGUMENTS.get(architecture.get_text_config().model_type, dict)()
