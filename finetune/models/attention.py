@@ -89,7 +89,12 @@ class MaskStandIn:
         if is_visible(0, 1):
             raise ValueError("its attention is not causal")
         slides = bool(local_size) and is_visible(local_size or 0, 1)
-        self.window, self.chunk = (local_size, None) if slides else (None, local_size)
+        self.window = local_size if slides else None
+        self.chunk = None if slides else local_size
+
+    def __getitem__(self, _: Any) -> "MaskStandIn":
+        """Allow slicing, with which some models only fit the mask to their keys."""
+        return self
 
 
 def _record(

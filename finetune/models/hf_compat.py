@@ -39,12 +39,12 @@ def is_hf_block(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     """Return True for a layer that computes just W x + b, as Falcon's own class also does."""
-    kind = type(module)
+    kind: Any = type(module)
     return kind in (nn.Linear, Conv1D) or (issubclass(kind, nn.Linear) and _is_plain_subclass(kind))
 
 
 @cache
-def _is_plain_subclass(kind: type[nn.Linear]) -> bool:
+def _is_plain_subclass(kind: Any) -> bool:
     probe, inputs = kind.__new__(kind), torch.arange(6.0, device="cpu").view(1, 2, 3) - 2
     nn.Module.__init__(probe)
     vars(probe).update(weight=inputs[0] * 40, bias=inputs[0, :, 0])
@@ -112,7 +112,7 @@ def routers_of(model: nn.Module) -> dict[Any, int]:
     for owner in model.modules():
         declared = (getattr(owner, "_can_record_outputs", None) or {}).get("router_logits", [])
         for recorder in declared if isinstance(declared, list) else [declared]:
-            kind = getattr(recorder, "target_class", recorder)
+            kind: Any = getattr(recorder, "target_class", recorder)
             name = (getattr(recorder, "layer_name", None) or "").strip(".")
             for path, module in owner.named_modules() if isinstance(kind, type) else ():
                 is_named = not name or f".{name}." in f".{path}."

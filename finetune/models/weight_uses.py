@@ -56,7 +56,7 @@ def _trace(model: PreTrainedModel) -> dict[str, Use]:
         if _has_matrix(module):
             recorder.layers[id(module.weight)] = path, module
             if isinstance(module, nn.Embedding):
-                module.forward = partial(recorder.call_unrecorded, module.forward)
+                vars(module)["forward"] = partial(recorder.call_unrecorded, module.forward)
             else:
                 size = module.nf if isinstance(module, Conv1D) else module.out_features
                 module.forward = partial(_skip_linear, size)

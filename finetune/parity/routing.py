@@ -85,8 +85,8 @@ class RouteFollower(TorchFunctionMode):
         if func not in (torch.topk, Tensor.topk):
             return result
         scores, chosen = args[0], self._routes[self._example][self._layer].long().to(args[0].device)
-        (*_, rows, count), top_k = (1, *scores.shape), result.indices.shape[-1]
-        if rows != len(chosen) or scores.numel() != rows * count or self._num_experts % count:
+        rows, count, top_k = len(chosen), scores.shape[-1], result.indices.shape[-1]
+        if scores.numel() != rows * count or self._num_experts % count:
             return result
         if count < self._num_experts:
             indices = self._follow_groups(scores.detach().view(rows, count), chosen, top_k)

@@ -75,4 +75,6 @@ def family_model(name, **changes):
         # Gemma 4 has no softmax scale but this. At 1, its attention would be one-hot.
         if model_type == "gemma4_text" and "k_norm" in path:
             weight.data /= len(weight) ** 0.5
+        if path.endswith("A_log"):  # A fresh layer forgets its state at once, and hides any leak.
+            weight.data.uniform_(-4, -1)
     return model
