@@ -32,7 +32,8 @@ from finetune.training.identity import identify, initial_provenance
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
 from finetune.training.resume import Start, find_start
-from finetune.training.setup import TrainingSetup, prepare
+from finetune.training.setup import prepare
+from finetune.training.warm_up import TrainingSetup
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line
 from finetune.utils.signals import Signals

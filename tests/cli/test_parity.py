@@ -66,8 +66,8 @@ def wrong_loss_backward(patch):
     def spoiled(device):
         right, budget = scorer(device)
 
-        def halved(logits, targets, differentiate):
-            loss = right(logits, targets, differentiate)
+        def halved(logits, targets, differentiate, transform):
+            loss = right(logits, targets, differentiate, transform)
             logits /= 1 + differentiate
             return loss
 

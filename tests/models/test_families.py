@@ -87,7 +87,8 @@ def test_the_first_small_updates_of_a_bf16_checkpoint_reach_the_loss(base, token
 
 @pytest.mark.parametrize(("name", "windows"), [("mistral", [8]), ("qwen2", [None, 8])])
 def test_each_layer_has_its_own_window(keys_for, name, windows):
-    assert list(make_trainer(keys_for(name)).runner.model.backends) == windows
+    backends = make_trainer(keys_for(name)).runner.model.kernels.backends
+    assert [backend.spec.window for backend in backends] == windows
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gptj"])

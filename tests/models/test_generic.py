@@ -176,9 +176,10 @@ def test_compiling_is_left_out_if_it_fails(keys_for, monkeypatch, as_on_a_gpu, c
     assert "runs without compiling: NotImplementedError: no such kernel" in caplog.text
 
 
-def test_half_precision_is_left_out_if_it_misses_parity(keys_for, monkeypatch, as_on_a_gpu):
+@pytest.mark.parametrize("keys", [{}, {"distributed.strategy": "ddp"}])
+def test_half_precision_is_left_out_if_it_misses_parity(keys_for, monkeypatch, as_on_a_gpu, keys):
     spoil(monkeypatch, lambda kernels, hidden: hidden * (1 + (kernels.dtype != torch.float32)))
-    plan = make_trainer(keys_for("olmo2") | as_on_a_gpu).plan
+    plan = make_trainer(keys_for("olmo2") | as_on_a_gpu | keys).plan
     assert (plan.compiled, plan.precision, plan.block_precision) == (True, "fp32", "fp32")
     assert "the loss is off" in plan.left_out["half precision"]
 

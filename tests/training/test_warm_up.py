@@ -3,7 +3,7 @@ import torch
 
 from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.planner import Planner
-from finetune.training import setup
+from finetune.training import warm_up
 from finetune.utils.errors import RunError
 from tests.support import DEVICE, make_trainer, save_model, series, tiny_model
 
@@ -14,7 +14,7 @@ def test_the_warm_up_leaves_weights_optimizer_and_random_state_untouched(base, t
     plain, warmed_up = make_trainer(keys), make_trainer(keys)
     random = torch.get_device_module(DEVICE) if DEVICE.type == "cuda" else torch
     before = random.get_rng_state()
-    setup.warm_up(warmed_up.runner, warmed_up.checker, warmed_up.corpus)
+    warm_up.warm_up(warmed_up.runner, warmed_up.checker, warmed_up.corpus)
 
     assert torch.equal(random.get_rng_state(), before)
     weights = list(warmed_up.runner.model.parameters())
@@ -31,14 +31,14 @@ def test_the_warm_up_leaves_weights_optimizer_and_random_state_untouched(base, t
 
 @pytest.mark.gpu
 def test_a_plan_that_runs_out_of_memory_gives_way_to_the_next(base, monkeypatch):
-    warm_up = setup.warm_up
+    original = warm_up.warm_up
 
     def out_of_memory(runner, *rest, **options):
-        warm_up(runner, *rest, **options)
+        original(runner, *rest, **options)
         if runner.shape.batch_size > 1:
             torch.empty(2**40, device=DEVICE)
 
-    monkeypatch.setattr(setup, "warm_up", out_of_memory)
+    monkeypatch.setattr(warm_up, "warm_up", out_of_memory)
     trainer = make_trainer(base | {"train.compile": True})
     trainer.train()
     assert (trainer.runner.shape.batch_size, trainer.history.failed_checks) == (1, 0)
