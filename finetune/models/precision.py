@@ -199,8 +199,11 @@ def _measure_rounding(model: FusedCausalLM, input_ids: Tensor, sublayer: Sublaye
 
 
 def _last_probabilities(outputs: tuple[Tensor, Tensor]) -> Tensor:
-    """Take [num_heads, last queries, seq_len] from the outputs of an eager attention layer."""
-    return outputs[1][0, :, -MEASURED_QUERIES:].clone()
+    """Take [num_heads, last queries, seq_len] from the outputs of an eager attention layer.
+
+    The copy is in host memory, since those of all layers can add up to gigabytes.
+    """
+    return outputs[1][0, :, -MEASURED_QUERIES:].to("cpu", copy=True)
 
 
 def _linear_in_bf16(linear: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> Tensor:
