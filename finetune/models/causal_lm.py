@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, BatchShape
-from finetune.models.lm_head import LMHead
+from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, LMHead
 from finetune.models.routing import Routing
 from finetune.ops.attention import AttentionBackend, AttentionSpec
-from finetune.ops.kernels.cross_entropy import LossOutput
+from finetune.ops.kernels.cross_entropy import LogitTransform, LossOutput
 
-# Each kind of block has a graph for training, evaluation and the parity check. Gemma 4 has six.
+# This is dynamo's recompile limit. Each kind of block needs a graph for training, one for
+# evaluation and one for the parity check, and Gemma 4 has six kinds.
 MAX_GRAPHS = 64
 
 
@@ -35,7 +36,7 @@ class AttentionLayer(NamedTuple):
     dropout: float = 0.0
 
     def spec(self, shape: BatchShape, dtype: torch.dtype, device: torch.device) -> AttentionSpec:
-        """Return the layer's spec in a run. It has no window that every example fits inside."""
+        """Return the layer's `AttentionSpec`, without the window if every example fits in it."""
         return AttentionSpec(
             shape,
             self.num_heads,
@@ -95,7 +96,7 @@ class KernelConfig:
         return next(backend for backend in self.backends if backend.spec == spec)
 
     def describe_attention(self) -> list[str]:
-        """Name the first backend, and each further kind of layer with its own."""
+        """Describe each kind of attention layer and its backend, for the log."""
         first = self.backend.spec
         is_plain = len(self.backends) == 1 and not (first.window or first.softcap or first.sinks)
         return [
@@ -188,6 +189,13 @@ class CausalLM(nn.Module, ABC):
     def _set_kernels(self, kernels: KernelConfig) -> None:
         self.kernels = kernels
         self._trained = [weight for weight in self.parameters() if weight.requires_grad]
+
+    def _make_lm_head(self, transform: LogitTransform) -> LMHead:
+        """Return the chunked LM head, or the full-logits one if `reference_loss` asks for it."""
+        kernels, layer = self.kernels, self.model.get_output_embeddings()
+        if kernels.reference_loss:
+            return FullLogitsLMHead(layer, kernels.dtype, transform)
+        return ChunkedLMHead(layer, kernels.dtype, kernels.in_place, transform)
 
     @contextmanager
     def weights_fixed(self) -> Iterator[None]:

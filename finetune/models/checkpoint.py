@@ -26,8 +26,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from finetune.models.hf_compat import Conv1D, is_experts
-from finetune.models.storage import StoredMatrix, frozen_block_matrices, transposed_like
-from finetune.ops.kernels.quantization import BLOCK_SIZES
+from finetune.models.storage import frozen_block_matrices, transposed_like
+from finetune.ops.kernels.quantization import BLOCK_SIZES, StoredMatrix
 from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)

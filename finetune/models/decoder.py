@@ -13,7 +13,6 @@ from finetune.data.batch import Batch
 from finetune.models.blocks import is_checkpointed
 from finetune.models.causal_lm import AttentionLayer, CausalLM, KernelConfig
 from finetune.models.fused_block import FusedBlock, normalize
-from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead
 from finetune.models.multimodal import text_backbone
 from finetune.models.specs.base import ModelSpec
 from finetune.models.storage import look_up_in_fp32
@@ -70,10 +69,7 @@ class FusedCausalLM(CausalLM):
 
     def apply_kernels(self, kernels: KernelConfig) -> str:
         self._set_kernels(kernels)
-        head, transform = self.model.get_output_embeddings(), self.logit_transform
-        self.lm_head = ChunkedLMHead(head, kernels.dtype, kernels.in_place, transform)
-        if kernels.reference_loss:
-            self.lm_head = FullLogitsLMHead(head, kernels.dtype, transform)
+        self.lm_head = self._make_lm_head(self.logit_transform)
         rope_name, split_qkv_rope = "PyTorch", rope.split_qkv_rope
         if has_triton(kernels.device) and not (kernels.reference_rope or self.spec.qk_norms):
             from finetune.ops.kernels import rope_triton

@@ -21,12 +21,12 @@ from finetune.models.storage import matrix_shape, stored_matrix
 from finetune.ops.kernels.dither import dithered
 from finetune.ops.kernels.grouped import (
     Dispatch,
-    ExpertMatrices,
     TrainedMatrices,
     grouped_linear,
     sort_by_expert,
     sum_by_token,
 )
+from finetune.ops.kernels.quantization import StoredMatrix
 
 
 def experts_of(model: nn.Module) -> list[Any]:
@@ -50,7 +50,10 @@ def use_grouped_matmuls(experts: Any, matmul: MatmulConfig) -> None:
 
 
 def _forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Map [tokens, hidden_size] to the same shape in fp32. The others are [tokens, top_k]."""
+    """Run the experts on `hidden`, [tokens, hidden_size], and return their weighted sum in fp32.
+
+    `chosen` has each token's expert ids and `weights` their routing weights, both [tokens, top_k].
+    """
     up, down = expert_matrices(experts)
     dtype, num_experts = experts.matmul.dtype, count_experts(experts)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -85,7 +88,7 @@ def _project(
         rounded = _rounded(weight.detach(), matmul)
         matrices = _unquantized(rounded.mT if experts.is_transposed else rounded)
     else:
-        matrices = ExpertMatrices(*stored_matrix(experts, name))
+        matrices = stored_matrix(experts, name)
     outputs = grouped_linear(inputs, matrices, dispatch, per_token, trained, bias)
     if not (adapter := expert_adapter(experts, name)):
         return outputs
@@ -105,5 +108,5 @@ def _rounded(weight: Tensor, matmul: MatmulConfig) -> Tensor:
     return checkpoint(rounded, weight, use_reentrant=False) if matmul.recast else rounded(weight)
 
 
-def _unquantized(values: Tensor) -> ExpertMatrices:
-    return ExpertMatrices(values, None, "", list(values.shape))
+def _unquantized(values: Tensor) -> StoredMatrix:
+    return StoredMatrix(values, None, "", list(values.shape))

@@ -18,7 +18,7 @@ from finetune.models.hf_compat import Conv1D, set_attention
 from finetune.models.hf_model import HFCausalLM
 from finetune.models.linear import MatmulConfig
 from finetune.models.linear_attention import LinearAttention
-from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, IdentityLMHead
+from finetune.models.lm_head import IdentityLMHead
 from finetune.models.specs import block_arguments
 from finetune.models.survey import Survey
 
@@ -92,13 +92,10 @@ class GenericCausalLM(HFCausalLM):
         return kernels.describe_attention()
 
     def _apply_loss(self) -> str:
-        kernels, head = self.kernels, self.model.get_output_embeddings()
         if (transform := self.survey.logit_transform) is None:
             self.lm_head = IdentityLMHead()
             return "whole logits"
-        self.lm_head = ChunkedLMHead(head, kernels.dtype, kernels.in_place, transform)
-        if kernels.reference_loss:
-            self.lm_head = FullLogitsLMHead(head, kernels.dtype, transform)
+        self.lm_head = self._make_lm_head(transform)
         return "chunked loss"
 
     @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn.functional import silu, softplus
 from torch.utils.checkpoint import checkpoint
 
 from finetune.data.batch import BatchShape
+from finetune.models.blocks import replace_forward
 from finetune.ops.linear_attention.fla import skip_autotuning
 from finetune.ops.linear_attention.pytorch import causal_conv
 from finetune.ops.linear_attention.select import (
@@ -54,7 +55,8 @@ class LinearAttention:
     def fuse(self) -> None:
         for layer in self.layers:
             self._replaced.setdefault(layer, vars(layer).get("forward"))
-            layer.shared, layer.forward = self._shared, MethodType(_forward, layer)
+            layer.shared = self._shared
+            replace_forward(layer, _forward)
 
     def unfuse(self) -> None:
         while self._replaced:
@@ -127,7 +129,7 @@ def use_torch_kernels(hf_model: nn.Module) -> None:
     for module in hf_model.modules():
         forward = _without_kernels(inspect.unwrap(type(module).forward))
         if forward and "forward" not in vars(module):
-            module.forward = MethodType(forward, module)
+            replace_forward(module, forward)
 
 
 def use_fla_kernel(hf_model: nn.Module, device: torch.device) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,26 +18,13 @@ from finetune.models.hf_compat import Conv1D, expert_matrices, is_experts, is_li
 from finetune.models.multimodal import non_text_weights
 from finetune.models.published import is_skipped, published_format, remove_quantization_config
 from finetune.models.weight_uses import direct_uses
-from finetune.ops.kernels.quantization import decode, empty_codes, encode_nf4
+from finetune.ops.kernels.quantization import StoredMatrix, empty_codes, encode_nf4
 
 TRAINED_IN_FULL = "trained_in_full"  # the attribute that marks a module of `lora.also_train`
 
 Slot = tuple[nn.Module, str]  # a module, and its name for a matrix
 WeightSlot = tuple[nn.Module, str, nn.Parameter]  # a module, its name for a weight, and that weight
 Transform = Callable[[nn.Module, Tensor], Tensor]  # from a module and its weight to a substitute
-
-
-class StoredMatrix(NamedTuple):
-    values: Tensor  # the weights, of `shape`, or their 4-bit codes
-    scales: Tensor | None
-    format: str  # one of `ops.kernels.quantization`, or "" if the matrix is not quantized
-    shape: list[int]  # [out_features, in_features], or [num_experts, out_features, in_features]
-
-    def decoded(self) -> Tensor:
-        """Return the weights, of `shape`. Only quantized ones are converted, to fp32."""
-        if self.scales is None:
-            return self.values
-        return decode(self.values, self.scales, self.format, self.shape, torch.float32)
 
 
 Reader = Callable[[], StoredMatrix]  # It returns a matrix in host memory.

@@ -27,7 +27,7 @@ MAX_TIE_GAP = {torch.float32: 1e-3, torch.float16: 0.5, torch.bfloat16: 0.5}
 
 
 class RoutingResult(NamedTuple):
-    """Shares of all routing decisions, each of which is one token's in one layer."""
+    """How the routing differed from the reference's. The first two are fractions of all choices."""
 
     routing_ties: float  # The choices differed within a near-tie.
     routing_errors: float  # They differed by more.

@@ -44,7 +44,7 @@ class TrainingSetup:
 
 
 class Findings(NamedTuple):
-    """What a few passes of the stock model showed."""
+    """The results of the survey and of the precision policy, which rank 0 shares with all ranks."""
 
     survey: Survey | None  # None for a model with a `ModelSpec`
     centring: str

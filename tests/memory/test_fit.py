@@ -156,7 +156,7 @@ def test_settings_that_cannot_work_are_refused_with_the_reason(cli, no_weights, 
 def test_a_model_that_may_read_any_matrix_itself_keeps_them_in_fp32(
     cli, tokenizer, monkeypatch, key
 ):
-    """That is assumed of a recurrent model that does not run on a CPU."""
+    """If a recurrent model cannot be traced on a CPU, none of its layers counts as plain."""
     monkeypatch.setattr("finetune.models.weight_uses._found", {})
     monkeypatch.setattr("finetune.models.weight_uses._trace", lambda _: 1 / 0)
     save_model(tiny_model("mamba"), tokenizer, Path("mamba"))

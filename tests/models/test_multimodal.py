@@ -1,4 +1,4 @@
-"""Of a multimodal checkpoint only the text model is trained, and the export is whole."""
+"""A run trains only a multimodal checkpoint's text model, and exports its towers too."""
 
 import json
 from pathlib import Path

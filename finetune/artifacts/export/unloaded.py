@@ -26,7 +26,7 @@ _CONSTANTS = re.compile(r"(attention|attn)\.(masked_)?bias|inv_freq")
 
 
 def unloaded_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Return those tensors from where `model` was loaded. If it is gone, warn and return none."""
+    """Read the tensors that transformers skipped in `model`'s checkpoint, or warn if it is gone."""
     if not (model.name_or_path and (patterns := _skipped_patterns(model))):
         return {}
     skipped, loaded = re.compile("|".join(patterns)), model.state_dict().keys()
@@ -49,7 +49,7 @@ def unloaded_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _skipped_patterns(model: PreTrainedModel) -> list[str]:
-    """Return the regexes of skipped names. One that fits a text weight is for another size."""
+    """Return transformers' regexes of skipped tensors, less any that match a loaded text weight."""
     non_text = non_text_weights(model)
     names = [name for name, weight in model.named_parameters() if weight not in non_text]
     return [

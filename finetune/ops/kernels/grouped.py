@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.ops.kernels.matmul import linear
-from finetune.ops.kernels.quantization import decode
+from finetune.ops.kernels.quantization import StoredMatrix, decode
 from finetune.utils.device import has_triton
 
 CUTLASS_MULTIPLE = 8  # PyTorch's grouped matmul needs rows that are aligned to 16 bytes.
@@ -28,17 +28,8 @@ class Dispatch(NamedTuple):
     ends: Tensor  # int32 [num_experts]: where each expert's rows end
 
 
-class ExpertMatrices(NamedTuple):
-    """One matrix for each expert, as the matmul reads it."""
-
-    values: Tensor  # [num_experts, out_features, in_features] in any strides, or 4-bit codes
-    scales: Tensor | None  # the scales of the codes
-    format: str  # the codes' format, or "" if there are none
-    shape: list[int]  # [num_experts, out_features, in_features]
-
-
 class TrainedMatrices(NamedTuple):
-    """The weight that receives the gradient of `ExpertMatrices`."""
+    """The trainable parameter that the experts' matrices were cast from, and its layout."""
 
     weight: Tensor
     transposed: bool = False  # It is [num_experts, in_features, out_features].
@@ -56,7 +47,7 @@ def sort_by_expert(chosen: Tensor, num_experts: int) -> Dispatch:
 
 def grouped_linear(
     inputs: Tensor,
-    matrices: ExpertMatrices,
+    matrices: StoredMatrix,
     dispatch: Dispatch,
     per_token: bool,
     trained: TrainedMatrices | None = None,
@@ -103,7 +94,7 @@ class _GroupedLinear(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         total: Tensor | None,
-        matrices: ExpertMatrices,
+        matrices: StoredMatrix,
         dispatch: Dispatch,
         per_token: bool,
         transposed: bool,

@@ -5,6 +5,7 @@ each block of weights. bitsandbytes' scales are fp32. MXFP4's are uint8 exponent
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,21 @@ E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's fourth bi
 MXFP4_BIAS = 127
 ENCODED_AT_ONCE = 2**25  # weights
 DECODED_AT_ONCE = 2**30  # bitsandbytes counts weights in an int32
+
+
+class StoredMatrix(NamedTuple):
+    """A weight matrix, or a stack of them for experts, in whatever format it is stored."""
+
+    values: Tensor  # the weights, of `shape`, or their 4-bit codes
+    scales: Tensor | None
+    format: str  # a key of BLOCK_SIZES, or "" if the matrix is not quantized
+    shape: list[int]  # [out_features, in_features], or [num_experts, out_features, in_features]
+
+    def decoded(self) -> Tensor:
+        """Return the weights, of `shape`. Only quantized ones are converted, to fp32."""
+        if self.scales is None:
+            return self.values
+        return decode(self.values, self.scales, self.format, self.shape, torch.float32)
 
 
 def empty_codes(format: str, shape: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
