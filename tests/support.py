@@ -101,6 +101,7 @@ def save_trained(trainer, folder):
 
 def spoil_gradients(trainer):
     """Make one gradient NaN until the returned hook is removed. Matmuls would bypass a hook."""
+    trainer.runner.drop_graphs()  # So would a CUDA graph.
     vector = next(weight for weight in trainer.runner.model.parameters() if weight.ndim == 1)
     return vector.register_hook(lambda grad: grad * torch.nan)
 

@@ -32,6 +32,7 @@ BASELINE, FAST = "fp32", "fast"
 _STOCK_SETTINGS = {
     "train.fast_path": False,
     "train.compile": False,
+    "train.cuda_graphs": False,
     "train.block_precision": "auto",
     "train.weight_dtype": "fp32",
     "train.optimizer_state": "fp32",
@@ -83,7 +84,7 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
 
     report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
     # fp8's wider parity limits allow for one step's noise, not for a worse trained model.
-    limits = with_values(config, {"train.precision": "auto"}).limits
+    limits = with_values(config, {"train.precision": "auto", "model.quantization": "none"}).limits
     report |= judge(runs[FAST], runs[BASELINE], limits.max_loss_delta)
     report["report"] = str(folder / "report.html")
     replace_text(folder / "compare.json", to_json(report, indent=2) + "\n")

@@ -24,6 +24,7 @@ from finetune.parity.metrics import LossAndGradients, ParityResult, compare_grad
 from finetune.parity.reference import without_dropout
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.setup import place_model, plan_memory, prepare, quantize_base
+from finetune.training.warm_up import warm_up
 from finetune.utils.device import DTYPES, half_precision
 from finetune.utils.errors import RunError, first_line
 from finetune.utils.text import table
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 STOCK_FP16_LOSS_SCALE = 1024.0
 # The setting that turns off each part of the fast path. The other parts have none of their own.
 WORKAROUNDS = {
+    "graphs": "train.cuda_graphs=false",
     "compile": "train.compile=false",
     "packing": "data.packing=false",
     "attention": "attention.backend=eager",
@@ -89,7 +91,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     del stock_half
     log.info("parity: running the fast path")
     parity = measure(rows)
-    report = describe(parity) | {
+    report: dict[str, Any] = describe(parity) | {
         "faults": parity.faults(limits),
         "stock": stock | {"precision": half, "attention": default_attention(hf_model)},
         "choices": setup.plan.to_json(),
@@ -106,10 +108,16 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     if reference.is_quantized:
         log.info("parity: running the reference on the unquantized weights")
         report["quantization"] = group.on_main(quantization_cost)
-    if report["faults"]:
+    if report["faults"] and runner.graphs:
+        runner.drop_graphs()
+        release()
+        warm_up(runner, None, corpus)  # DDP moves the gradients in its first passes.
+        report["trials"].append({"swapped": ["graphs"]} | describe(measure(rows)))
+        report["culprits"] = ["graphs"] if report["trials"][0]["passed"] else []
+    if report["faults"] and not report["culprits"]:
         offload = config.memory.offloads("activations")
         report["culprits"], trials = find_culprits(runner.model, rows, measure, limits, offload)
-        report["trials"] = [{"swapped": parts} | describe(result) for parts, result in trials]
+        report["trials"] += [{"swapped": parts} | describe(result) for parts, result in trials]
     return report
 
 
@@ -158,7 +166,7 @@ def render(report: dict[str, Any]) -> str:
     if cost := report.get("quantization"):
         lines[1:2] = [
             ("reference, unquantized", f"{cost['reference_loss']:.4f}", *[""] * 5),
-            line("reference, 4-bit", cost),
+            line("reference, quantized", cost),
             ("against that:", *[""] * 6),
         ]
     choices = report["choices"]

@@ -38,12 +38,14 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
     flops = None
     if torch.cuda.is_available():
         device = torch.device("cuda", 0)
+        fit.require_fp8_hardware(config, device)
         precision, flops = resolve_precision(config.train.precision, device), peak_flops(device)
         budget = budget or available_bytes(device)
     hardware = Hardware(budget or ASSUMED_GPU_GIB * GIB, True, precision, processes, flops=flops)
     planner = worst_case_planner(config, load_hf_config(config.model.name), hardware)
     plan, estimator = planner.plans()[0], planner.estimator
-    estimate = planner.estimate(plan)
+    why_no_graphs = planner.why_no_graphs(plan)
+    estimate = planner.estimate(plan, cuda_graphs=not why_no_graphs)
     sizes = estimate._asdict() | {"peak": estimate.peak}
     assumption = f"{ASSUMED_GPU_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib"
     return {
@@ -60,6 +62,7 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         "row_length": planner.shape.seq_len,
         "blocks": planner.dims.num_blocks,
         **plan._asdict(),
+        "cuda_graphs_reason": why_no_graphs or "they keep the activations' memory to themselves",
         "checked_length": planner.parity_seq_len if config.parity.every else 0,
         "estimate_gib": {name: size / GIB for name, size in sizes.items()},
         "needed_gib": fit.needed_gib(planner),
@@ -75,6 +78,7 @@ def render(report: dict[str, Any]) -> str:
         "activations": "micro-batch {micro_batch_size} x {row_length} tokens, batch {batch_size}; "
         "activation checkpointing in {checkpointing} of {blocks} blocks",
         "parity": "{checked_length} tokens of an example, reusing the activations' memory",
+        "cuda_graphs": "{cuda_graphs_reason}",
         "peak": "{memory_reason}",
     }
     parts = [

@@ -31,6 +31,8 @@ class ExecutionPlan:
     attention_trials: list[dict[str, Any]]  # each backend's time, error and failure
     attention_backends: list[str] | None = None  # one for each kind, if the model has several
     kernels: str
+    cuda_graphs: bool | None = None
+    cuda_graphs_reason: str | None = None
     estimated_gib: float | None = None
     micro_batch_size: int
     checkpointing: int  # the number of blocks with activation checkpointing

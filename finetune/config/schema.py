@@ -42,7 +42,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     name: PathText
-    quantization: Literal["none", "nf4"] = "none"
+    quantization: Literal["none", "nf4", "fp8"] = "none"
 
 
 class Columns(Section):
@@ -151,6 +151,7 @@ class TrainConfig(Section):
     weight_dtype: Literal["auto", "fp32", "bf16"] = "auto"
     optimizer_state: Literal["auto", "fp32", "bf16", "8bit"] = "auto"
     compile: Auto | bool = "auto"
+    cuda_graphs: Auto | bool = "auto"
     fast_path: bool = True
 
 
@@ -252,7 +253,8 @@ class Config(Section):
     @property
     def limits(self) -> ParityLimits:
         """Return the parity tolerances, with `auto` resolved for the run's precision."""
-        default = FP8_LIMITS if self.train.precision == "fp8" else ParityLimits()
+        in_fp8 = "fp8" in (self.train.precision, self.model.quantization)
+        default = FP8_LIMITS if in_fp8 else ParityLimits()
         given = {name: getattr(self.parity, name) for name in default._fields}
         return default._replace(**{name: limit for name, limit in given.items() if limit != "auto"})
 

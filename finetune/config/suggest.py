@@ -10,7 +10,7 @@ from finetune.config.schema import dotted_keys
 _OTHER_NAMES = {
     "model.name": "base_model model_name model_name_or_path model_id pretrained_model_name_or_path "
     "checkpoint_dir checkpointer tokenizer tokenizer_name",
-    "model.quantization, which can be nf4": "load_in_4bit load_in_8bit quantization_bit "
+    "model.quantization, which can be nf4 or fp8": "load_in_4bit load_in_8bit quantization_bit "
     "quantization_config quantization_method bnb_4bit_quant_type quantize_base",
     "data.train": "dataset datasets dataset_name dataset_path dataset_dir train_dataset train_file "
     "data_files data_path",

@@ -123,9 +123,14 @@ def collate(
     if device.type == "cuda":
         flat = flat.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
     out.copy_(flat, non_blocking=True)
-    parts = out[SAMPLED_TOKENS:].view(4, shape.batch_size, -1)
-    scored = parts[3].flatten()[: math.ceil(len(trained) / TILE) * TILE]
-    return Batch(parts[0], parts[1], parts[2], out[:SAMPLED_TOKENS], scored)
+    return batch_views(out, shape, math.ceil(len(trained) / TILE) * TILE)
+
+
+def batch_views(buffer: Tensor, shape: BatchShape, num_scored: int) -> Batch:
+    """Return the micro-batch in a `batch_buffer`. `num_scored` may exceed its trained tokens."""
+    parts = buffer[SAMPLED_TOKENS : _buffer_size(shape)].view(4, shape.batch_size, -1)
+    scored = parts[3].flatten()[:num_scored]
+    return Batch(parts[0], parts[1], parts[2], buffer[:SAMPLED_TOKENS], scored)
 
 
 def micro_batches(

@@ -19,6 +19,8 @@ from finetune.models.blocks import blocks_of
 from finetune.models.storage import substitute_weights, weight_slots
 from finetune.utils.errors import InputError, RunError
 
+GRADIENT_ALIGNMENT = 8  # elements, so that kernels can load 16 bytes at once
+
 
 def local(tensor: Tensor) -> Tensor:
     """Return a detached view of this rank's shard of `tensor`, or of all of an unsharded one."""
@@ -65,6 +67,14 @@ class ParallelStrategy:
     def accumulating(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[Any]:
         """Return the context for a micro-batch's forward and backward. `last` ends the step."""
         return nullcontext()
+
+    def flatten_gradients(self, weights: list[Tensor]) -> list[Tensor]:
+        """Prepare to train without `wrap`, and return the buffers to `average` after each step."""
+        return []
+
+    def average(self, buffers: list[Tensor]) -> None:
+        for buffer in buffers:
+            self.all_reduce_sum(buffer.div_(self.group.world_size))
 
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """Sum `tensor` over the ranks, in place."""
@@ -115,9 +125,22 @@ class DDPStrategy(ParallelStrategy):
         # Dynamo would split each block's graph at DDP's buckets, but one block is small enough.
         with (
             torch._dynamo.config.patch(optimize_ddp=False),
-            nullcontext() if last else wrapped.no_sync(),
+            nullcontext() if last or isinstance(wrapped, CausalLM) else wrapped.no_sync(),
         ):
             yield
+
+    def flatten_gradients(self, weights: list[Tensor]) -> list[Tensor]:
+        """Replace the gradients with zeroed views of one buffer for each dtype."""
+        for weight in weights:
+            weight.grad = None
+        buffers = []
+        for dtype in dict.fromkeys(weight.dtype for weight in weights):
+            members = [weight for weight in weights if weight.dtype == dtype]
+            sizes = [weight.numel() + -weight.numel() % GRADIENT_ALIGNMENT for weight in members]
+            buffers.append(torch.zeros(sum(sizes), dtype=dtype, device=self.device))
+            for weight, part in zip(members, buffers[-1].split(sizes), strict=True):
+                weight.grad = part[: weight.numel()].view(weight.shape)
+        return buffers
 
 
 class FSDPStrategy(ParallelStrategy):

@@ -1,6 +1,6 @@
 """Estimate the peak memory of a run on one device, in bytes.
 
-peak = weights + gradients + optimizer state + max(activations, parity check)
+peak = weights + gradients + optimizer state + max(activations, parity check) + CUDA graphs
 """
 
 import math
@@ -46,10 +46,18 @@ class MemoryEstimate(NamedTuple):
     optimizer: int
     activations: int
     parity: int  # The check runs between steps, so it reuses the activations' memory.
+    cuda_graphs: int = 0  # what it costs that graphs keep the activations' memory to themselves
 
     @property
     def peak(self) -> int:
-        return self.weights + self.gradients + self.optimizer + max(self.activations, self.parity)
+        state = self.weights + self.gradients + self.optimizer
+        return state + max(self.activations, self.parity) + self.cuda_graphs
+
+    def with_cuda_graphs(self) -> "MemoryEstimate":
+        """Add the check's memory to the activations', and workspaces for the capture's stream."""
+        return self._replace(
+            cuda_graphs=min(self.activations, self.parity) + CUBLAS_WORKSPACE_BYTES
+        )
 
 
 class _Bytes(NamedTuple):

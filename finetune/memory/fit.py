@@ -17,7 +17,7 @@ from finetune.distributed.strategy import DDPStrategy, FSDPStrategy
 from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
 from finetune.memory.planner import MIN_PARITY_SEQ_LEN, RESERVED_PER_ALLOCATED, Hardware, Planner
-from finetune.utils.device import GIB, has_bf16, peak_flops, resolve_precision
+from finetune.utils.device import GIB, has_bf16, missing_fp8_hardware, peak_flops, resolve_precision
 from finetune.utils.errors import InputError, RunError
 from finetune.utils.host_memory import free_host_bytes, local_world_size
 from finetune.utils.text import table
@@ -63,6 +63,7 @@ def plan_run(
     if "bf16" in (config.train.weight_dtype, config.moments) and not has_bf16(device):
         key = "weight_dtype" if config.train.weight_dtype == "bf16" else "optimizer_state"
         raise InputError(f"train.{key}: this GPU has no bf16. Use auto.").shared()
+    require_fp8_hardware(config, device)
     hardware = Hardware(
         cap_at_limit(_min_available_bytes(group), config),
         device.type == "cuda",
@@ -82,6 +83,11 @@ def plan_run(
             f"{describe_memory_limit(planner)}. {advice}"
         ).shared()
     return planner
+
+
+def require_fp8_hardware(config: Config, device: torch.device) -> None:
+    if config.model.quantization == "fp8" and (reason := missing_fp8_hardware(device)):
+        raise InputError(f"model.quantization: fp8 {reason}. Use none or nf4.").shared()
 
 
 def cap_at_limit(available: int | None, config: Config) -> int | None:
@@ -138,7 +144,10 @@ def _min_available_bytes(group: Group) -> int | None:
 def needed_gib(planner: Planner) -> float:
     """Return the lowest `memory.limit_gib` at which the run fits, rounded up to 0.01."""
     tightest = replace(planner, hardware=planner.hardware._replace(memory_bytes=1))
-    peak = planner.estimator.estimate(planner.smallest, tightest.parity_seq_len).peak
+    estimate = planner.estimator.estimate(planner.smallest, tightest.parity_seq_len)
+    peak = (
+        estimate.with_cuda_graphs() if planner.config.train.cuda_graphs is True else estimate
+    ).peak
     return math.ceil(100 * RESERVED_PER_ALLOCATED * peak / GIB) / 100
 
 
@@ -151,6 +160,7 @@ def suggestions(planner: Planner) -> list[Suggestion]:
         for key, value in vars(getattr(config, section)).items()
     }
     auto = dict.fromkeys(("train.micro_batch_size", "memory.checkpointing"), "auto")
+    auto |= {"train.cuda_graphs": "auto"} if config.train.cuda_graphs is True else {}
     fitting: list[Suggestion] = []
     for option, effect in MEMORY_OPTIONS:
         wanted = auto | option | ({"lora.rank": config.lora.rank} if config.lora.rank else {})

@@ -89,7 +89,17 @@ class Planner:
         config, dims = self.config, self.dims
         checkpointing = config.memory.checkpointing
         if config.model.quantization != "none" and not config.lora.rank:
-            return "model.quantization: 4-bit weights cannot be trained. Set lora.rank=16."
+            weights = "fp8" if config.model.quantization == "fp8" else "4-bit"
+            return f"model.quantization: {weights} weights cannot be trained. Set lora.rank=16."
+        if config.model.quantization == "fp8" and dims.published_format != "none":
+            return "model.quantization: a 4-bit checkpoint cannot be put in fp8. Use none."
+        if config.model.quantization == "fp8" and self.hardware.precision in ("fp16", "fp32"):
+            return "model.quantization: fp8 runs only with bf16. Set train.precision=bf16."
+        if config.lora.rank and self.hardware.precision == "fp8":
+            return (
+                "train.precision: fp8 needs matrices that are trained, which LoRA's base is not. "
+                "Use auto, and set model.quantization=fp8."
+            )
         if config.train.weight_dtype == "bf16" and not dims.storable_params:
             return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
         if self.hardware.precision == "fp8" and (need := self._unmet_fp8_requirement):
@@ -109,6 +119,8 @@ class Planner:
                 f"memory.checkpointing: the model has {dims.num_blocks} blocks to recompute. "
                 "Use auto, or at most that number."
             )
+        if config.train.cuda_graphs is True and (obstacle := self._graphs_obstacle):
+            return f"train.cuda_graphs: they cannot be used, as {obstacle}. Use auto."
         if config.memory.offload == "activations" and not (checkpointing and dims.num_blocks):
             return (
                 "memory.offload: the activations that it moves are the inputs of recomputed "
@@ -119,8 +131,6 @@ class Planner:
     @property
     def _unmet_fp8_requirement(self) -> str | None:
         dims = self.dims
-        if self.config.lora.rank:
-            return "matrices that are trained, which LoRA's base is not"
         if not dims.fast:
             return "a model on the fast path, and this one runs its own forward"
         if not dims.fused:
@@ -131,6 +141,30 @@ class Planner:
         if any(size % FP8_MULTIPLE for size in (*sizes, self.shape.seq_len)):
             return f"data.max_length and the model's widths to be multiples of {FP8_MULTIPLE}"
         return None
+
+    @property
+    def _graphs_obstacle(self) -> str | None:
+        if not self.hardware.on_gpu:
+            return "there is no GPU"
+        if self.strategy[0] == "fsdp":
+            return "fsdp gathers and frees each block's weights from the host"
+        if self.config.memory.offloads("activations"):
+            return "memory.offload moves activations to the host"
+        return None
+
+    def why_no_graphs(self, plan: MicroBatchPlan) -> str | None:
+        """Return why a run with this plan does not try CUDA graphs, or None if it does."""
+        train = self.config.train
+        if train.cuda_graphs != "auto":
+            return None if train.cuda_graphs else "train.cuda_graphs is false"
+        if self._graphs_obstacle or not train.fast_path:
+            return self._graphs_obstacle or "train.fast_path is false"
+        peak = self.estimate(plan, cuda_graphs=True).peak
+        if self.hardware.world_size == 1:  # If the estimate is too low, the graphs are dropped.
+            fits = RESERVED_PER_ALLOCATED * peak <= (self.hardware.memory_bytes or math.inf)
+        else:
+            fits = peak <= self._budget
+        return None if fits else "their memory does not fit beside that of the parity check"
 
     @cached_property
     def estimator(self) -> MemoryEstimator:
@@ -147,8 +181,11 @@ class Planner:
             length //= 2
         return length
 
-    def estimate(self, plan: MicroBatchPlan) -> MemoryEstimate:
-        return self.estimator.estimate(plan, self.parity_seq_len)
+    def estimate(self, plan: MicroBatchPlan, cuda_graphs: bool = False) -> MemoryEstimate:
+        """Estimate a plan. CUDA graphs are included if the argument or the config demands them."""
+        estimate = self.estimator.estimate(plan, self.parity_seq_len)
+        has_graphs = cuda_graphs or self.config.train.cuda_graphs is True
+        return estimate.with_cuda_graphs() if has_graphs else estimate
 
     @cached_property
     def smallest(self) -> MicroBatchPlan:

@@ -216,6 +216,6 @@ class CausalLM(nn.Module, ABC):
     ) -> ModelOutput:
         """Compute the loss inside the root module's call, where FSDP has gathered the LM head."""
         hidden = self.hidden_states(batch)
-        self.routing.record(batch)
+        self.routing.keep_choices()
         aux_loss = self.routing.aux_loss(batch, self.kernels.shape.max_segments)
         return ModelOutput(*loss_fn(hidden, self.lm_head, batch), aux_loss)

@@ -1,4 +1,4 @@
-"""Run an MoE layer's experts as grouped matmuls, whether trained, frozen, in 4 bits or adapted."""
+"""Run an MoE layer's experts as grouped matmuls, whether trained, frozen, quantized or adapted."""
 
 from typing import Any
 

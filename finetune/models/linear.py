@@ -1,4 +1,4 @@
-"""Run linear layers in a chosen precision, whether trained, frozen, 4-bit or with LoRA adapters."""
+"""Run linear layers in a chosen precision, whether trained, frozen, quantized or with LoRA."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from finetune.models.lora import ADAPTER, features
 from finetune.models.storage import stored_matrix
 from finetune.ops.kernels.dither import compiled_dithered, dithered
 from finetune.ops.kernels.frozen import Frozen, LoraArgs, frozen_linear
+from finetune.ops.kernels.frozen_fp8 import frozen_fp8_linear, runs_in_fp8
 from finetune.ops.kernels.matmul import linear, with_weight_gradients
 
 RANK_MULTIPLE = 64  # LoRA's rank is appended to in_features, and padded to keep it aligned
@@ -63,7 +64,7 @@ class Projection:
             return self._unfused(inputs, mean, offset_mask)
         rounded, bias = self.rounded(inputs, mean), self.bias(mean, offset_mask)
         if not self.is_trained:
-            return frozen_linear(rounded, _frozen(self.bases), bias, self._lora_args(inputs, mean))
+            return self._frozen_product(rounded, bias, self._lora_args(inputs, mean))
         if self.matmul.fp8:
             from finetune.ops.kernels.fp8 import fp8_linear
 
@@ -73,7 +74,7 @@ class Projection:
     def call_with_xA(self, inputs: Tensor, lora_A: Tensor, xA: Tensor) -> Tensor:
         """Project [..., in_features], given `xA`, [..., rank], already computed from `lora_A`."""
         adapter = LoraArgs(xA, self._stacked_B(), lora_A.detach())
-        return frozen_linear(inputs, _frozen(self.bases), self.bias(), adapter)
+        return self._frozen_product(inputs, self.bias(), adapter)
 
     def stacked_lora_A(self) -> Tensor | None:
         """Stack all lora_A as [rank, in_features], or return None if absent or under dropout."""
@@ -123,6 +124,13 @@ class Projection:
     def with_gradients(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         """Make `outputs`, computed from `inputs` and the detached `matrix`, train the weights."""
         return with_weight_gradients(outputs, inputs, self._weights(), self.matmul.in_place)
+
+    def _frozen_product(
+        self, inputs: Tensor, bias: Tensor | None, adapter: LoraArgs | None
+    ) -> Tensor:
+        frozen = _frozen(self.bases)
+        product = frozen_fp8_linear if runs_in_fp8(frozen, inputs) else frozen_linear
+        return product(inputs, frozen, bias, adapter)
 
     def _unfused(self, inputs: Tensor, mean: Tensor | None, offset_mask: Tensor | float) -> Tensor:
         outputs, start = [], 0

@@ -125,7 +125,7 @@ def load_model(
 ) -> PreTrainedModel:
     """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32.
 
-    With a `quantization`, or from a 4-bit checkpoint, the matrices that are to be in 4 bits are
+    With a `quantization`, or from a 4-bit checkpoint, the matrices that are to be quantized are
     deferred: they stay in the files until `storage.quantize` or `storage.dequantize` reads them.
     """
     with _loading("config", name) as source:
@@ -172,7 +172,7 @@ def load_model(
 def _load_deferring(
     source: str, paths: list[str], empty: PreTrainedModel, dtype: torch.dtype, quantization: str
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """Load all but the matrices that are to be in 4 bits, and return the loading report too.
+    """Load all but the matrices that are to be quantized, and return the loading report too.
 
     In a 4-bit checkpoint, `quantization` applies to what is neither in 4 bits nor in its skip list.
     """

@@ -37,6 +37,7 @@ class Routing:
         self._top_k = experts_per_token(model.config)
         self._routes: Routes | None = None
         self._chosen = [_wrap(experts, _run_experts) for experts in experts_of(model)]
+        self._choices: list[Tensor] = []
         self._logits = []
         for router, index in routers_of(model).items():
             self._logits.append(recorder := _wrap(router, _run_router))
@@ -89,13 +90,20 @@ class Routing:
         finally:
             self._routes = None
 
+    def keep_choices(self) -> None:
+        """Copy a forward pass's choices of experts to buffers that a CUDA graph can keep using."""
+        chosen = [recorder.tensor for recorder in self._chosen if recorder.tensor is not None]
+        if [layer.shape for layer in chosen] != [layer.shape for layer in self._choices]:
+            self._choices = [torch.empty_like(layer) for layer in chosen]
+        if chosen:
+            torch._foreach_copy_(self._choices, chosen)
+
     def record(self, batch: Batch) -> None:
         """Add the last forward pass's routes to those of `recording`, if that is active."""
-        chosen = [recorder.tensor for recorder in self._chosen if recorder.tensor is not None]
-        if self._routes is None or not chosen:
+        if self._routes is None or not self._choices:
             return
         starts = (batch.positions.flatten() == 0).nonzero().flatten().tolist()[1:]
-        per_token = (batch.input_ids.flatten(), *chosen)
+        per_token = (batch.input_ids.flatten(), *self._choices)
         for ids, *layers in zip(*(t.cpu().tensor_split(starts) for t in per_token), strict=True):
             self._routes[tuple(ids.tolist())] = [layer.clone() for layer in layers]
 

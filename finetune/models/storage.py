@@ -18,7 +18,7 @@ from finetune.models.hf_compat import Conv1D, expert_matrices, is_experts, is_li
 from finetune.models.multimodal import non_text_weights
 from finetune.models.published import is_skipped, published_format, remove_quantization_config
 from finetune.models.weight_uses import direct_uses
-from finetune.ops.kernels.quantization import StoredMatrix, empty_codes, encode_nf4
+from finetune.ops.kernels.quantization import StoredMatrix, empty_codes, encode_fp8, encode_nf4
 
 TRAINED_IN_FULL = "trained_in_full"  # the attribute that marks a module of `lora.also_train`
 
@@ -180,7 +180,7 @@ def quantization_of(config: Config, architecture: PreTrainedConfig) -> str:
 
 
 def frozen_block_matrices(model: PreTrainedModel) -> dict[str, Slot]:
-    """Return the matrices that can be held in 4 bits, by their names in the stock model."""
+    """Return the matrices that can be quantized, by their names in the stock model."""
     linears, matrices = set(block_linears(model).values()), storable(model)
     non_text = non_text_weights(model)
     return {
@@ -196,7 +196,7 @@ def planned_formats(model: PreTrainedModel) -> dict[str, str]:
     """Return the format that `quantize` gives each matrix, by its name in the stock model.
 
     Only its files say for certain which matrices a 4-bit checkpoint has in 4 bits. Until
-    `set_planned_formats` is called, the answer comes from its config.
+    `set_planned_formats` is called, the answer comes from its config, or is NF4.
     """
     slots = frozen_block_matrices(model)
     if (known := getattr(model, "planned_formats", None)) is not None:
@@ -221,7 +221,7 @@ def leave_experts_unquantized(model: PreTrainedModel) -> None:
 
 
 def quantizable(model: PreTrainedModel) -> list[Slot]:
-    """Return the matrices that are in 4 bits after `quantize`. The model may be empty."""
+    """Return the matrices that are quantized after `quantize`. The model may be empty."""
     slots = frozen_block_matrices(model)
     return [slots[key] for key in planned_formats(model)]
 
@@ -248,7 +248,7 @@ def dequantize(model: PreTrainedModel) -> None:
 
 
 def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool) -> None:
-    """Put the `quantizable` matrices on `device` in 4 bits, one at a time, and load the others.
+    """Put the `quantizable` matrices on `device` as codes, one at a time, and load the others.
 
     Those of a 4-bit checkpoint keep their codes. With `keep_originals`, the others can be read
     again unquantized, which takes no memory if they were deferred.
@@ -267,7 +267,8 @@ def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool)
             read = deferred(module).pop(name, resident)
             matrix = read()
             if matrix.scales is None:
-                codes, scales = encode_nf4(matrix.values, device)
+                encode = encode_fp8 if format == "fp8" else encode_nf4
+                codes, scales = encode(matrix.values, device)
                 original = read if keep_originals else None
             else:
                 codes, scales = (t.to(device, copy=True) for t in (matrix.values, matrix.scales))

@@ -1,7 +1,8 @@
 """Build and step the AdamW optimizer, and compute the learning-rate schedule."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,7 +36,30 @@ def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(lr)
+        else:
+            group["lr"] = lr
+
+
+@contextmanager
+def capturable(optimizer: torch.optim.Optimizer) -> Iterator[bool]:
+    """Let a CUDA graph capture `step_unless`, or yield False if the optimizer needs the host.
+
+    The learning rate moves to the device for good, where a replay reads its current value.
+    """
+    if isinstance(optimizer, LowMemoryAdamW):
+        yield False
+        return
+    device = optimizer.param_groups[0]["params"][0].device
+    for group in optimizer.param_groups:
+        group.update(lr=torch.as_tensor(group["lr"], dtype=torch.float32, device=device))
+        group.update(capturable=True)
+    try:
+        yield True
+    finally:
+        for group in optimizer.param_groups:
+            group.update(capturable=False)
 
 
 def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, grad_scale: Tensor) -> None:
@@ -62,10 +86,10 @@ def by_dtype(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
 
 
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:
-    """Allocate a new optimizer's gradients and moments, by a step at a learning rate of 0."""
+    """Allocate any missing gradients and moments, by a step at a learning rate of 0."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for weight in weights:
-        weight.grad = torch.zeros_like(weight)
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
     set_learning_rate(optimizer, 0.0)
     optimizer.step()
     set_step_count(optimizer, 0)

@@ -1,7 +1,8 @@
 """The parity check that runs between training steps, and its schedule."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, Protocol
 
 import torch
@@ -46,6 +47,7 @@ class ParityChecker:
     def __init__(self, runner: FastPath, reference: Reference, max_seqlen: int) -> None:
         self.runner = runner
         self.reference = reference
+        self._may_shorten = runner.strategy.can_retry
         self.max_seqlen = runner.model.kernels.shape.max_seqlen
         if max_seqlen < self.max_seqlen:
             self._shorten(max_seqlen)
@@ -58,12 +60,21 @@ class ParityChecker:
                 with fork_rng(strategy.device), without_dropout(self.runner.model):
                     return self._compare(truncate_left(rows, self.max_seqlen))
             except torch.OutOfMemoryError:
-                if self.max_seqlen <= MIN_CHECKED_SEQLEN or not strategy.can_retry:
+                if self.max_seqlen <= MIN_CHECKED_SEQLEN or not self._may_shorten:
                     raise
             finally:
                 self.runner.zero_grad()
             release()
             self._shorten(self.max_seqlen // 2)
+
+    @contextmanager
+    def at_fixed_length(self) -> Iterator[None]:
+        """Have a check that runs out of memory raise the error, and not shorten its examples."""
+        before, self._may_shorten = self._may_shorten, False
+        try:
+            yield
+        finally:
+            self._may_shorten = before
 
     def _shorten(self, max_seqlen: int) -> None:
         self.max_seqlen = max_seqlen

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # attention that leaks between examples disappears both without packing and with another backend,
 # and fp32 may need another backend. So the narrowest swaps come first, and the first to pass wins.
 SWAPS = {
+    "graphs": "no CUDA graphs",  # The caller of `find_culprits` tries this one.
     "compile": "not compiled",
     "packing": "one example a row",
     "rotary": "plain rotary",

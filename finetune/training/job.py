@@ -33,7 +33,7 @@ from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
 from finetune.training.resume import Start, find_start
 from finetune.training.setup import prepare
-from finetune.training.warm_up import TrainingSetup
+from finetune.training.warm_up import PreviousChoices, TrainingSetup
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line
 from finetune.utils.signals import Signals
@@ -116,9 +116,12 @@ def _prepare_and_restore(
     group = inputs.group
     device = group.on_main(lambda: device_name(group.device))
     config = resume.prefer_previous_backend(inputs.config, checkpoint, device)
-    is_repeated = config is not inputs.config
-    backends = checkpoint.state.choices.attention_backends if checkpoint and is_repeated else None
-    setup = prepare(config, inputs.corpus, model, group, inputs.prompts, backends or ())
+    previous = None
+    if checkpoint and (choices := checkpoint.state.choices).device == device:
+        backends = choices.attention_backends if config is not inputs.config else None
+        was_auto = checkpoint.state.config["train"].get("cuda_graphs") == "auto"
+        previous = PreviousChoices(backends or (), choices.cuda_graphs if was_auto else None)
+    setup = prepare(config, inputs.corpus, model, group, inputs.prompts, previous)
     if checkpoint:
         restore(checkpoint, setup.runner.state, tower_tensors(checkpoint, model))
         setup.runner.loss_scale = replace(checkpoint.state.loss_scale)

@@ -1,7 +1,6 @@
 """Everything between loading a model and its warm-up: quantizing, precision and sharding."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -21,7 +20,13 @@ from finetune.models.lora import add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.multimodal import freeze_non_text
 from finetune.models.precision import centre, choose_block_precision
-from finetune.models.storage import cast_weights, quantization_of, quantize
+from finetune.models.storage import (
+    cast_weights,
+    planned_formats,
+    quantization_of,
+    quantize,
+    set_planned_formats,
+)
 from finetune.models.survey import survey
 from finetune.models.upcast import streamed
 from finetune.objectives import Objective, SupervisedObjective
@@ -31,6 +36,7 @@ from finetune.training.samples import SampleGenerator
 from finetune.training.warm_up import (
     Findings,
     PlacedModel,
+    PreviousChoices,
     TrainingSetup,
     fit,
     fit_what_works,
@@ -51,12 +57,12 @@ def prepare(
     hf_model: PreTrainedModel,
     group: Group,
     prompts: Prompts | None = None,
-    preferred_backends: Sequence[str] = (),
+    previous: PreviousChoices | None = None,
 ) -> TrainingSetup:
     """Make `hf_model` ready to train, in place, with the fastest micro-batch plan that fits.
 
     Whatever is chosen by measuring is chosen on rank 0, for all ranks. A resumed run passes its
-    `attention_backends`, which are then tried first.
+    `previous` choices.
     """
     device, planner = group.device, plan_memory(config, corpus, hf_model, group)
     objective, strategy = SupervisedObjective(), choose_strategy(planner, group)
@@ -81,7 +87,7 @@ def prepare(
         reference,
         sample_generator,
         findings,
-        preferred_backends,
+        previous or PreviousChoices(),
     )
     if isinstance(model, GenericCausalLM):
         return fit_what_works(placed, planner)
@@ -104,6 +110,8 @@ def quantize_base(
 ) -> None:
     """Apply `model.quantization`, except to the modules of `lora.also_train`, which become fp32."""
     keep_in_fp32(also_trained(hf_model, config.lora).values())
+    if config.model.quantization == "fp8":
+        set_planned_formats(hf_model, dict.fromkeys(planned_formats(hf_model), "fp8"))
     if quantization_of(config, hf_model.config) != "none":
         quantize(hf_model, device, keep_originals)
 

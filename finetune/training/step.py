@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from finetune.artifacts.checkpoint.tensors import ModelState
-from finetune.data.batch import Batch, BatchShape, Row, batch_buffer, micro_batches
+from finetune.data.batch import Batch, BatchShape, Row, batch_buffer, batch_views, micro_batches
 from finetune.distributed import ParallelStrategy
+from finetune.memory.allocator import release
 from finetune.models import CausalLM
 from finetune.objectives import Objective
 from finetune.ops.kernels.cross_entropy import LossOutput
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
-from finetune.optim.adamw import by_dtype, set_learning_rate, step_unless
+from finetune.optim.adamw import by_dtype, capturable, set_learning_rate, step_unless
 from finetune.optim.loss_scale import LossScale
+from finetune.training.cuda_graphs import CudaGraphs
 
 CLIP_EPS = 1e-6  # torch's clip_grad_norm_ uses the same.
+# These name the parts of a step that can be CUDA graphs. A parity check of a model with dropout
+# trains it in evaluation mode.
+TRAIN, TRAIN_WITHOUT_DROPOUT, EVALUATE, NORM, UPDATE = "train", "check", "eval", "norm", "update"
 
 
 class StepResult(NamedTuple):
@@ -32,8 +38,8 @@ class StepRunner:
     """Trains and evaluates a model on rows, a micro-batch at a time.
 
     Every rank is given all rows, computes its share, and gets the result for all of them. The
-    micro-batch's input buffer and the gradients, each in its weight's dtype, are allocated once and
-    keep their addresses.
+    micro-batch's input buffer, the step's scalars and the gradients, each in its weight's dtype,
+    are allocated once and keep their addresses, so each part of a step can be a CUDA graph.
     """
 
     def __init__(
@@ -61,6 +67,13 @@ class StepRunner:
         self._batch_buffer = batch_buffer(shape, self.device)
         self._aux_coefficient = model.routing.aux_loss_coefficient
         self._wrapped = strategy.wrap(model)
+        self.graphs: CudaGraphs | None = None
+        self._flat_gradients: list[Tensor] = []  # With graphs, these take the place of DDP.
+        zeros = partial(torch.zeros, device=self.device)
+        self._normalizer, self._losses = zeros(()), zeros(2)
+        self._grad_scale, self._squared_norm, self._eval_totals, self._results = (
+            zeros(size, dtype=torch.float64) for size in ((), (), 2, 3)
+        )
 
     @property
     def shape(self) -> BatchShape:
@@ -72,13 +85,7 @@ class StepRunner:
         The device decides whether to skip, so the host synchronizes only once, at the end.
         """
         set_learning_rate(self.optimizer, lr)
-
-        def update(loss: Tensor, norm: Tensor, grad_scale: float) -> None:
-            clipping = ((norm + CLIP_EPS) / self.max_grad_norm).clamp(min=1)
-            step_unless(~(loss + norm).isfinite(), self.optimizer, (grad_scale * clipping).float())
-            self.zero_grad()
-
-        loss, aux_loss, norm = self._scaled_backward(rows, update)
+        loss, aux_loss, norm = self._scaled_backward(rows, updates=True)
         taken = math.isfinite(loss + aux_loss + norm)
         if taken and self._last_scale:
             self.loss_scale.accept(self._last_scale)
@@ -96,41 +103,68 @@ class StepRunner:
         return loss + self._aux_coefficient * aux_loss
 
     def accumulate(self, rows: Sequence[Row], grad_scale: float) -> Tensor:
-        """Add `grad_scale` times the gradient. Return the loss and the load-balancing loss, [2]."""
-        normalizer = self.objective.normalizer(rows)
-        totals = torch.zeros(2, device=self.device)
-        with self.model.weights_fixed():
+        """Add `grad_scale` times the gradient. Return the loss and the load-balancing loss, [2].
+
+        The next call overwrites the result.
+        """
+        part = TRAIN if self.model.training else TRAIN_WITHOUT_DROPOUT
+        self._normalizer.fill_(self.objective.normalizer(rows))
+        self._grad_scale.fill_(grad_scale)
+        self._losses.zero_()
+        with self._weights_fixed(part):
             for batch, is_last in self._micro_batches(rows):
-                with self._cpu_bf16(), self.strategy.accumulating(self._wrapped, is_last):
-                    output = self._wrapped(batch, self.objective.loss)
-                    loss = output.loss / normalizer
-                    totals[0] += loss.detach()
-                    if output.aux_loss is not None:
-                        totals[1] += output.aux_loss.detach() / normalizer
-                        loss = loss + self._aux_coefficient * output.aux_loss / normalizer
-                    # DDP and FSDP average the ranks' gradients, and the step needs their sum.
-                    (loss * (grad_scale * self.group.world_size)).backward()
-        return self.strategy.all_reduce_sum(totals)
+                self._run(part, partial(self._train_on, batch, is_last), len(batch.scored))
+                self.model.routing.record(batch)
+        self.strategy.average(self._flat_gradients)
+        return self.strategy.all_reduce_sum(self._losses)
 
     @torch.no_grad()
     def evaluate(
         self, rows: Sequence[Row], must_stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
         """Return the `eval/` metrics, or none if `must_stop` is true before some micro-batch."""
-        self.model.eval()
-        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        try:
-            with self.model.weights_fixed():
-                for batch, _ in self._micro_batches(rows):
-                    if must_stop():
-                        return {}
-                    with self._cpu_bf16():
-                        loss, correct, _ = self.model(batch, self.objective.loss)
-                    totals += torch.stack([loss.double(), correct.double()])
-        finally:
-            self.model.train()
-        means = self.strategy.all_reduce_sum(totals) / self.objective.normalizer(rows)
+        self._eval_totals.zero_()
+        with self._eval_mode(), self._weights_fixed(EVALUATE):
+            for batch, _ in self._micro_batches(rows):
+                if must_stop():
+                    return {}
+                self._run(EVALUATE, partial(self._evaluate_on, batch), len(batch.scored))
+        means = self.strategy.all_reduce_sum(self._eval_totals) / self.objective.normalizer(rows)
         return self.objective.eval_metrics(LossOutput(*means))
+
+    def capture_graphs(
+        self, graphs: CudaGraphs, scored_sizes: Sequence[int], evaluates: bool, checks_apart: bool
+    ) -> None:
+        """Capture the parts of a step, which must have run before, and replay them from now on.
+
+        `scored_sizes` begins with all of a micro-batch's tokens. `checks_apart` adds a graph
+        without dropout. Until `drop_graphs`, a change to the model's hooks or kernels does nothing.
+        """
+        self.graphs, self._wrapped = graphs, self.model
+        release()  # This also frees DDP's wrapper, whose hooks on the gradients cannot be captured.
+        self._flat_gradients = self.strategy.flatten_gradients(list(self.weights.values()))
+        release()
+
+        def capture(part: str, run: Callable[[Batch], None], sizes: Sequence[int]) -> None:
+            for size in sizes:
+                batch = batch_views(self._batch_buffer, self.shape, size)
+                with self.model.weights_fixed():
+                    graphs.capture(part, partial(run, batch), size)
+
+        capture(TRAIN, self._train_on, scored_sizes)
+        with self._eval_mode():
+            capture(TRAIN_WITHOUT_DROPOUT, self._train_on, scored_sizes[:checks_apart])
+            with torch.no_grad():
+                capture(EVALUATE, self._evaluate_on, scored_sizes[: 2 * evaluates])
+        graphs.capture(NORM, self._sum_squared_gradients)
+        with capturable(self.optimizer) as is_capturable:
+            if is_capturable:
+                graphs.capture(UPDATE, self._update)
+
+    def drop_graphs(self) -> None:
+        if self.graphs:
+            self.graphs, self._flat_gradients = None, []
+            self._wrapped = self.strategy.wrap(self.model)
 
     def gradients(self) -> dict[str, Tensor]:
         """Return the gradients under the transformers model's parameter names."""
@@ -144,35 +178,73 @@ class StepRunner:
         return self._last_scale * self.objective.normalizer(rows) / self.group.world_size or 1.0
 
     def _scaled_backward(
-        self, rows: Sequence[Row], then: Callable[[Tensor, Tensor, float], None] = lambda *_: None
+        self, rows: Sequence[Row], updates: bool = False
     ) -> tuple[float, float, float]:
-        """Return both losses and the gradient norm, and lower the loss scale if fp16 overflows.
-
-        After each attempt, `then` gets the losses' sum and the norm as device tensors, and the
-        gradients' scale.
-        """
+        """Return both losses and the gradient norm, and lower the loss scale if fp16 overflows."""
         kernels = self.model.kernels
         uses_fp16 = torch.float16 in (kernels.dtype, kernels.attention_dtype)
         for attempt, scale in enumerate(self.loss_scale.attempts() if uses_fp16 else [0.0]):
             if attempt:
                 self.zero_grad()
             self._last_scale = scale
-            grad_scale = self.grad_scale(rows)
-            losses = self.accumulate(rows, grad_scale).double()
-            grad_norm = self._grad_norm() / grad_scale
-            then(losses.sum(), grad_norm, grad_scale)
-            loss, aux_loss, norm = torch.cat([losses, grad_norm[None]]).tolist()
+            self.accumulate(rows, self.grad_scale(rows))
+            self._run(NORM, self._sum_squared_gradients)
+            self._results[:2] = self._losses
+            squared_norm = self.strategy.sum_over_shards(self._squared_norm)
+            self._results[2] = squared_norm.sqrt() / self._grad_scale
+            if updates:
+                self._run(UPDATE, self._update)
+            loss, aux_loss, norm = self._results.tolist()
             # A lower scale cannot help if the forward pass itself overflowed.
             if math.isfinite(norm) or not math.isfinite(loss):
                 break
         return loss, aux_loss, norm
 
-    def _grad_norm(self) -> Tensor:
+    def _train_on(self, batch: Batch, is_last: bool = False) -> None:
+        with self._cpu_bf16(), self.strategy.accumulating(self._wrapped, is_last):
+            output = self._wrapped(batch, self.objective.loss)
+            loss = output.loss / self._normalizer
+            self._losses[0] += loss.detach()
+            if output.aux_loss is not None:
+                self._losses[1] += output.aux_loss.detach() / self._normalizer
+                loss = loss + self._aux_coefficient * output.aux_loss / self._normalizer
+            # DDP and FSDP average the ranks' gradients, and the step needs their sum.
+            (loss * (self._grad_scale * self.group.world_size).float()).backward()
+
+    def _evaluate_on(self, batch: Batch) -> None:
+        with self._cpu_bf16():
+            loss, correct, _ = self.model(batch, self.objective.loss)
+        self._eval_totals += torch.stack([loss.double(), correct.double()])
+
+    def _sum_squared_gradients(self) -> None:
         norms: list[Tensor] = []
         for grads in by_dtype(self.gradients().values()):
             norms += torch._foreach_norm(grads, dtype=torch.float32)
-        local_norm = torch.linalg.vector_norm(torch.stack(norms))
-        return self.strategy.sum_over_shards(local_norm.double().square()).sqrt()
+        self._squared_norm.copy_(torch.linalg.vector_norm(torch.stack(norms)).double().square())
+
+    def _update(self) -> None:
+        clipping = ((self._results[2] + CLIP_EPS) / self.max_grad_norm).clamp(min=1)
+        skip = ~self._results.sum().isfinite()
+        step_unless(skip, self.optimizer, (self._grad_scale * clipping).float())
+        self.zero_grad()
+
+    def _run(self, part: str, work: Callable[[], None], scored: int = 0) -> None:
+        if self.graphs and part in self.graphs:
+            self.graphs.replay(part, scored)
+        else:
+            work()
+
+    def _weights_fixed(self, part: str) -> AbstractContextManager[None]:
+        """Return the model's context for a part's passes. A graph was captured inside it."""
+        return nullcontext() if self.graphs and part in self.graphs else self.model.weights_fixed()
+
+    @contextmanager
+    def _eval_mode(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train()
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, bool]]:
         group = self.group

@@ -13,6 +13,7 @@ from finetune.data.batch import Row, first_rows
 from finetune.data.packing.corpus import Corpus
 from finetune.distributed import ParallelStrategy
 from finetune.memory import allocator
+from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.planner import Planner
 from finetune.models import CausalLM
 from finetune.models.blocks import set_checkpointing
@@ -22,6 +23,7 @@ from finetune.objectives import Objective
 from finetune.optim.adamw import allocate_state, make_adamw
 from finetune.parity.check import ParityChecker
 from finetune.parity.reference import Reference
+from finetune.training.graph_trial import try_cuda_graphs
 from finetune.training.kernels import apply_kernels
 from finetune.training.proof import ProofFailed, fallbacks, prove
 from finetune.training.samples import SampleGenerator
@@ -52,6 +54,13 @@ class Findings(NamedTuple):
     block_precision_reason: str
 
 
+class PreviousChoices(NamedTuple):
+    """What a resumed run had chosen by timing. It chooses the same, as each rounds differently."""
+
+    attention_backends: Sequence[str] = ()
+    cuda_graphs: bool | None = None
+
+
 class PlacedModel(NamedTuple):
     """A model on its device, with all else that stays the same for each plan that is tried."""
 
@@ -62,7 +71,7 @@ class PlacedModel(NamedTuple):
     reference: Reference | None
     sample_generator: SampleGenerator | None
     findings: Findings
-    preferred_backends: Sequence[str]
+    previous: PreviousChoices
 
 
 def fit_what_works(placed: PlacedModel, planner: Planner) -> TrainingSetup:
@@ -94,7 +103,7 @@ def fit(
     proves: bool = False,
 ) -> TrainingSetup:
     """Apply the kernels and warm up, with the first of the planner's plans that really fits."""
-    model, objective, strategy, corpus, reference, sample_generator, findings, _ = placed
+    model, objective, strategy, corpus, reference, sample_generator, findings, previous = placed
     config, device, group = planner.config, strategy.device, strategy.group
     if planner.hardware.precision == "fp32":
         findings = findings._replace(block_precision="fp32")
@@ -103,15 +112,19 @@ def fit(
         runner = StepRunner(
             model, objective, make_adamw(model, config), strategy, shape, config.train.max_grad_norm
         )
-        estimated_gib = planner.estimate(candidate).peak / GIB
         log.info(
             "micro-batch: %d x %d tokens, %d of %d blocks recomputed; %.2f GiB by estimate",
             *(shape.batch_size, shape.seq_len, candidate.checkpointing, model.num_layers),
-            estimated_gib,
+            planner.estimate(candidate).peak / GIB,
         )
         try:
             attention, kernels = apply_kernels(
-                runner, planner, corpus, shape, findings.block_precision, placed.preferred_backends
+                runner,
+                planner,
+                corpus,
+                shape,
+                findings.block_precision,
+                previous.attention_backends,
             )
             set_checkpointing(model, candidate.checkpointing, config.memory.offloads("activations"))
             if reference and config.parity.every:
@@ -119,12 +132,7 @@ def fit(
             if proves:
                 rows = first_rows(corpus.train, config.parity.tokens, group.world_size)
                 prove(runner, checker, rows, config)
-            if device.type == "cuda" and config.memory.preallocate:
-                _preallocate(runner, checker, sample_generator, corpus)
-            elif strategy.name != "single":
-                # DDP rebuilds its buckets after the first backward pass, which moves the gradients
-                # and reorders their sums. Parity checks and exact resumes need the final layout.
-                warm_up(runner, None, corpus)
+            graphs_reason = _capture_and_reserve(runner, checker, placed, planner, candidate)
         except torch.OutOfMemoryError:
             log.warning("memory: that plan does not fit")
             if not strategy.can_retry:
@@ -133,6 +141,9 @@ def fit(
             left_out = {**(findings.survey.left_out if findings.survey else {}), **(failed or {})}
             for part, reason in left_out.items():
                 log.warning("fast path: this model runs without %s: %s", part, reason)
+            has_graphs = bool(runner.graphs)
+            if device.type == "cuda":
+                log.info("CUDA graphs: %s, as %s", "on" if has_graphs else "off", graphs_reason)
             is_lora, names = bool(config.lora.rank), list(model.kernels.backend_names)
             plan = ExecutionPlan(
                 device=group.on_main(lambda: device_name(device)),
@@ -153,7 +164,9 @@ def fit(
                 attention_trials=attention.trials,
                 attention_backends=names if len(names) > 1 else None,
                 kernels=kernels,
-                estimated_gib=estimated_gib,
+                cuda_graphs=has_graphs,
+                cuda_graphs_reason=graphs_reason,
+                estimated_gib=planner.estimate(candidate, has_graphs).peak / GIB,
                 micro_batch_size=candidate.micro_batch_size,
                 checkpointing=candidate.checkpointing,
             )
@@ -164,6 +177,41 @@ def fit(
         f"out of memory on {device_name(device)}, although the estimate fitted. `finetune plan` "
         "with a lower memory.limit_gib names settings that take less."
     )
+
+
+def _capture_and_reserve(
+    runner: StepRunner,
+    checker: ParityChecker | None,
+    placed: PlacedModel,
+    planner: Planner,
+    plan: MicroBatchPlan,
+) -> str:
+    """Warm up, with CUDA graphs if the run is to have them, and return the reason for that."""
+    config, corpus, had_graphs = planner.config, placed.corpus, placed.previous.cuda_graphs
+    preallocates = runner.device.type == "cuda" and config.memory.preallocate
+    required, reason = config.train.cuda_graphs is True, planner.why_no_graphs(plan)
+    given_reason = "train.cuda_graphs is true" if required else "it was before the checkpoint"
+    if had_graphs is False and not required:
+        reason = reason or given_reason
+
+    def reserve_memory() -> None:
+        if preallocates:
+            _preallocate(runner, checker, placed.sample_generator, corpus)
+        elif runner.strategy.name != "single":
+            # DDP rebuilds its buckets after the first backward pass, which moves the gradients
+            # and reorders their sums. Parity checks and exact resumes need the final layout.
+            warm_up(runner, None, corpus)
+
+    if preallocates or not reason:
+        warm_up(runner, None, corpus, micro_batches=1)  # This pass compiles.
+    if not reason:
+        # Two micro-batches show what a step gains by casting its weights only once, without graphs.
+        rows = min(planner.batch_size, 2 * plan.micro_batch_size * runner.group.world_size)
+        timed_rows = [] if required or had_graphs else corpus.train[:rows]
+        reason = try_cuda_graphs(runner, checker, corpus, reserve_memory, timed_rows, required)
+    if not runner.graphs:
+        reserve_memory()
+    return reason or given_reason
 
 
 def _discard_plan(model: CausalLM) -> None:
@@ -197,12 +245,11 @@ def _preallocate(
     corpus: Corpus,
 ) -> None:
     """Reserve the whole run's GPU memory now, so that no later step allocates from the driver."""
-    # The first pass compiles. Its scratch memory is released, and so is the memory of any parity
-    # check that ran out and had to shorten its examples.
-    warm_up(runner, None, corpus, micro_batches=1)
+    # The compiler's scratch memory is released, and so is the memory of any parity check that ran
+    # out and had to shorten its examples.
     while True:
         max_seqlen = checker and checker.max_seqlen
-        runner.model.zero_grad()
+        runner.model.zero_grad(set_to_none=not runner.graphs)
         allocator.release()
         warm_up(runner, checker, corpus)
         if not checker or checker.max_seqlen == max_seqlen:

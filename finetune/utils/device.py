@@ -68,11 +68,18 @@ def dtype_of(precision: str) -> torch.dtype:
     return DTYPES["bf16" if precision == "fp8" else precision]
 
 
+def missing_fp8_hardware(device: torch.device) -> str | None:
+    """Return why the device has no fp8 matmuls, or None if it has."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
+        return None
+    name = device_name(device) if device.type == "cuda" else "a CPU"
+    return f"needs an Ada or Hopper GPU, or a later one, and this is {name}"
+
+
 def missing_for_fp8(device: torch.device) -> tuple[str, str] | None:
-    """Return what fp8 lacks on this device and how to fix that, or None if it can run."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
-        name = device_name(device) if device.type == "cuda" else "a CPU"
-        return f"needs an Ada or Hopper GPU, or a later one, and this is {name}", "Rent such a GPU."
+    """Return what `train.precision=fp8` lacks on this device and how to fix that, or None."""
+    if reason := missing_fp8_hardware(device):
+        return reason, "Rent such a GPU."
     return None if find_spec("torchao") else ("needs torchao", INSTALL_TORCHAO)
 
 

@@ -48,6 +48,8 @@ def render_card(provenance: Provenance, base_class: str | None = None) -> str:
         about += f" It was saved in {provenance.dtype} after the figures below were measured."
     if provenance.kind == "merged model" and provenance.trained_in_nf4:
         about += " The figures are those of the adapter on 4-bit weights, before the merge."
+    if provenance.base.quantization == "fp8":
+        about += " The figures are those of the adapter on the base model's weights in fp8."
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in front_matter.items() if value})}---",
         f"# {name}, fine-tuned",

@@ -27,7 +27,7 @@ def holds_model(folder: Path) -> bool:
 def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
     """Load the base model and verify its weights' digest. `moved_to` is from `--base-model`.
 
-    The matrices that the run held in 4 bits are deferred, as `load_model` describes.
+    The matrices that the run held quantized are deferred, as `load_model` describes.
     """
     model = load_named_base(base.name, moved_to, DTYPES[base.dtype], base.quantization)
     for part in _whole_and_text_part(model):

@@ -26,14 +26,17 @@ _RECORDED = (
     *("train.", "lora.", "model.quantization"),
     *("data.max_length", "data.packing", "data.train_on", "data.reasoning"),
 )
-_NOT_RECORDED = ("train.max_minutes", "train.micro_batch_size", "train.compile")
+_NOT_RECORDED = tuple(
+    f"train.{name}" for name in ("max_minutes", "micro_batch_size", "compile", "cuda_graphs")
+)
 
 
 class Base(BaseModel):
     name: str  # a Hub name, or a folder's absolute path
     dtype: Literal["fp32", "bf16", "fp16"]  # the dtype that it was loaded in
     digest: str
-    quantization: Literal["none", "nf4"] = "none"  # what it was loaded for; older runs lack this
+    # This is what it was loaded for. Older runs lack it.
+    quantization: Literal["none", "nf4", "fp8"] = "none"
     quantizes_experts: bool = False  # whether `model.quantization` covered the experts, if any
 
 

@@ -130,7 +130,7 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         verdict += f"; {parity['seconds'] / (parity['seconds'] + seconds):.1%} of the time"
     lines.append(("parity", verdict))
     if costs := summary.get("quantization_loss_delta"):
-        meaning = "loss on the 4-bit weights minus that on the original"
+        meaning = "loss on the quantized weights minus that on the original"
         lines.append(("quantization", f"{meaning}: {_first_to_last(costs, '+.4f')}"))
     if memory := summary.get("memory"):
         usage = (
@@ -174,4 +174,5 @@ def describe_parity(parity: dict[str, Any] | None) -> str:
 
 def describe_path(choices: dict[str, Any]) -> str:
     path = "{precision}, blocks in {block_precision}, {attention} attention".format(**choices)
+    path += ", CUDA graphs" if choices.get("cuda_graphs") else ""
     return f"{path}, off the fast path" if choices.get("fast_path") is False else path

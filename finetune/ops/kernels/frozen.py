@@ -1,4 +1,4 @@
-"""Frozen linear layers, plain or in 4 bits (QLoRA), and their LoRA adapters, as one matmul.
+"""Frozen linear layers, plain or quantized (QLoRA), and their LoRA adapters, as one matmul.
 
 The weights are dequantized for the forward pass, and again for the backward pass. Both passes are
 custom ops, because the compiler would otherwise save every dequantized weight: a whole model.
@@ -16,10 +16,10 @@ from finetune.ops.kernels.quantization import decode
 class Frozen(NamedTuple):
     """The weights of layers that read the same input, and whose outputs are concatenated."""
 
-    weights: list[Tensor]  # each is [out_features, in_features], or its 4-bit codes
+    weights: list[Tensor]  # each is [out_features, in_features], or its codes
     scales: list[Tensor]  # the scales of those weights that are quantized
     out_sizes: list[int]  # the out_features of each weight
-    formats: str  # each weight's 4-bit format or "", joined by commas, as ops take no list of str
+    formats: str  # each weight's quantization or "", joined by commas, as ops take no list of str
 
 
 class LoraArgs(NamedTuple):

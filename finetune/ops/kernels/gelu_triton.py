@@ -51,7 +51,7 @@ def _epilogue(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _tile_index(tile, tiles_m, tiles_n):  # type: ignore[no-untyped-def]
+def tile_index(tile, tiles_m, tiles_n):  # type: ignore[no-untyped-def]
     """Order the tiles in groups of 16 rows, so that concurrent tiles share operands in L2."""
     first = tile // (16 * tiles_n) * 16
     height = tl.minimum(tiles_m - first, 16)
@@ -69,7 +69,7 @@ def gelu_matmul_kernel(  # type: ignore[no-untyped-def]
     # The epilogue has its own counter, so that it can overlap the next tile's first loads.
     stored_tile = tl.program_id(0) - NUM_SMS
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, NUM_SMS, flatten=True):
-        i, j = _tile_index(tile, tiles_m, tiles_n)
+        i, j = tile_index(tile, tiles_m, tiles_n)
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(tl.cdiv(K, BLOCK_K)):
             inputs = left.load([i * BLOCK_M, k * BLOCK_K])
@@ -78,7 +78,7 @@ def gelu_matmul_kernel(  # type: ignore[no-untyped-def]
             else:
                 acc = tl.dot(inputs, right.load([j * BLOCK_N, k * BLOCK_K]).T, acc)
         stored_tile += NUM_SMS
-        i, j = _tile_index(stored_tile, tiles_m, tiles_n)
+        i, j = tile_index(stored_tile, tiles_m, tiles_n)
         # Run the epilogue in two halves, because a whole tile does not fit in shared memory.
         first, second = tl.split(tl.permute(tl.reshape(acc, (BLOCK_M, 2, BLOCK_N // 2)), 0, 2, 1))
         _epilogue(first, slopes, out, bias, sums, i * BLOCK_M, j * BLOCK_N, N, A, B, C, BACKWARD)

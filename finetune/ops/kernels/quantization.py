@@ -1,7 +1,8 @@
-"""The 4-bit formats of frozen weights: bitsandbytes' NF4 and FP4, and MXFP4.
+"""The quantized formats of frozen weights: bitsandbytes' NF4 and FP4, MXFP4, and fp8.
 
-A matrix is flattened, and stored as `codes`, uint8 [numel / 2, 1], with one of the `scales` for
-each block of weights. bitsandbytes' scales are fp32. MXFP4's are uint8 exponents, biased by 127.
+In 4 bits, a matrix is flattened, and stored as `codes`, uint8 [numel / 2, 1], with one of the
+`scales` for each block of weights. bitsandbytes' scales are fp32. MXFP4's are uint8 exponents,
+biased by 127. In fp8, the codes are e4m3 as uint8 [rows, in_features], with an fp32 scale a row.
 """
 
 import math
@@ -16,7 +17,9 @@ BLOCK_SIZES = {"nf4": 64, "fp4": 64, "mxfp4": 32}  # how many weights share a sc
 SCALE_DTYPES = {"nf4": torch.float32, "fp4": torch.float32, "mxfp4": torch.uint8}
 BYTES_PER_WEIGHT = {
     format: 1 / 2 + SCALE_DTYPES[format].itemsize / block for format, block in BLOCK_SIZES.items()
-}
+} | {"fp8": 1.0}
+E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0
+MIN_AMAX = 1e-30  # A row of zeros needs a scale too.
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's fourth bit is its sign.
 MXFP4_BIAS = 127
 ENCODED_AT_ONCE = 2**25  # weights
@@ -26,9 +29,9 @@ DECODED_AT_ONCE = 2**30  # bitsandbytes counts weights in an int32
 class StoredMatrix(NamedTuple):
     """A weight matrix, or a stack of them for experts, in whatever format it is stored."""
 
-    values: Tensor  # the weights, of `shape`, or their 4-bit codes
+    values: Tensor  # the weights, of `shape`, or their codes
     scales: Tensor | None
-    format: str  # a key of BLOCK_SIZES, or "" if the matrix is not quantized
+    format: str  # a key of BYTES_PER_WEIGHT, or "" if the matrix is not quantized
     shape: list[int]  # [out_features, in_features], or [num_experts, out_features, in_features]
 
     def decoded(self) -> Tensor:
@@ -41,6 +44,9 @@ class StoredMatrix(NamedTuple):
 def empty_codes(format: str, shape: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
     """Allocate the codes and the scales of a matrix of `shape`."""
     count = math.prod(shape)
+    if format == "fp8":
+        codes = torch.empty(count // shape[-1], shape[-1], dtype=torch.uint8, device=device)
+        return codes, torch.empty(len(codes), device=device)
     return (
         torch.empty(-(-count // 2), 1, dtype=torch.uint8, device=device),
         torch.empty(-(-count // BLOCK_SIZES[format]), dtype=SCALE_DTYPES[format], device=device),
@@ -64,10 +70,30 @@ def encode_nf4(matrix: Tensor, device: torch.device | None = None) -> tuple[Tens
     return codes, scales
 
 
+def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return [rows, columns] in e4m3, and the fp32 scale, [rows], that each row was divided by."""
+    scales = matrix.abs().amax(1).float().clamp(min=MIN_AMAX) / E4M3_MAX
+    scaled = matrix.float() * scales.reciprocal()[:, None]
+    return scaled.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3), scales
+
+
+def encode_fp8(matrix: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Quantize [..., in_features] to fp8 codes and scales on `device`, a few rows at a time."""
+    codes, scales = empty_codes("fp8", list(matrix.shape), device)
+    start = 0
+    for part in matrix.split(max(ENCODED_AT_ONCE // matrix[0].numel(), 1)):
+        values, its_scales = quantize_rows(part.to(device).flatten(0, -2))
+        rows = slice(start, start := start + len(values))
+        codes[rows], scales[rows] = values.view(torch.uint8), its_scales
+    return codes, scales
+
+
 def decode(
     codes: Tensor, scales: Tensor, format: str, shape: list[int], dtype: torch.dtype
 ) -> Tensor:
     """Dequantize into a new tensor of `shape`. On a GPU, that is the only memory it takes."""
+    if format == "fp8":
+        return codes.view(E4M3).to(dtype).mul_(scales[:, None]).view(shape)
     if format == "mxfp4":
         if not has_triton(codes.device):
             return decode_mxfp4(codes, scales, dtype).view(shape)
@@ -94,6 +120,10 @@ def decode_rows(
     codes: Tensor, scales: Tensor, format: str, shape: list[int], dtype: torch.dtype, rows: range
 ) -> Tensor:
     """Dequantize only the consecutive `rows` of the first dimension, such as a few experts."""
+    if format == "fp8":
+        per_index = math.prod(shape[1:-1])
+        part = slice(rows.start * per_index, rows.stop * per_index)
+        return decode(codes[part], scales[part], format, [len(rows), *shape[1:]], dtype)
     block, row_size = BLOCK_SIZES[format], math.prod(shape[1:])
     start, end = rows.start * row_size, rows.stop * row_size
     first, last = start // block, -(-end // block)
