@@ -4,8 +4,9 @@ peak = weights + gradients + optimizer state + max(activations, parity check) + 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from finetune.ops.kernels.cross_entropy import (
     chunk_tokens,
     copies_head,
 )
+from finetune.ops.kernels.grouped import experts_decoded_at_once
 from finetune.ops.kernels.quantization import BYTES_PER_WEIGHT
 from finetune.utils.device import DTYPE_NAMES, dtype_of
 
@@ -214,23 +216,29 @@ class MemoryEstimator:
         return self.dims.tracer(TraceSettings(dtype, self.seq_len, trained, attention))
 
     @cached_property
-    def _block_bytes(self) -> list[_BlockBytes]:
+    def _block_bytes(self) -> Callable[[int], list[_BlockBytes]]:
+        return cache(self._measure_blocks)
+
+    def _measure_blocks(self, tokens: int) -> list[_BlockBytes]:
         """Return each layer's memory, by a trace if there is one, and else by formula."""
         dims, element = self.dims, self._element_size
         blocks = dims.blocks or (BlockDims(0, ()),) * dims.num_layers
         if not (trace := self._trace):
             per_inner = element * ((1 if self.compiled else 2) + 2 * dims.gated_mlp)
             dense = self._dense_saved_bytes(), per_inner * dims.intermediate_size
-            return [self._add_to_block(block, *dense) for block in blocks]
+            return [self._add_to_block(block, tokens, *dense) for block in blocks]
         sizes, traced = [], trace.compiled if self.compiled else trace.eager
         for block, (saved, largest) in zip(blocks, traced, strict=True):
             if dims.fused and self.compiled and not (self._trains("linears") or block.experts):
                 saved -= element * dims.intermediate_size  # The activation function is recomputed.
             # The backward pass of a gated MLP has the gradients of three such tensors.
-            sizes.append(self._add_to_block(block, saved, (3 if self.compiled else 4) * largest))
+            temporary = (3 if self.compiled else 4) * largest
+            sizes.append(self._add_to_block(block, tokens, saved, temporary))
         return sizes
 
-    def _add_to_block(self, block: BlockDims, saved: float, temporary: float) -> _BlockBytes:
+    def _add_to_block(
+        self, block: BlockDims, tokens: int, saved: float, temporary: float
+    ) -> _BlockBytes:
         """Complete a block's bytes per token with its experts, options and copies of weights."""
         dims, element = self.dims, self._element_size
         if self.lora_params and self.config.lora.dropout:  # An adapter saves its input and a mask.
@@ -247,13 +255,14 @@ class MemoryEstimator:
         else:
             weights = self.matrix_dtype.itemsize * block.dense_params
         phases = [_Bytes(temporary, weights)]
-        for its_saved, its_phases in map(self._expert_bytes, block.experts):
+        for experts in block.experts:
+            its_saved, its_phases = self._expert_bytes(experts, tokens)
             saved, casts = saved + its_saved.per_token, casts + its_saved.fixed
             phases += its_phases
         residual = 2 * self._hidden_bytes(1)  # the gradients of the block's output and input
         return _BlockBytes(_Bytes(saved, casts), tuple(_Bytes(residual + a, b) for a, b in phases))
 
-    def _expert_bytes(self, experts: ExpertDims) -> _BlockBytes:
+    def _expert_bytes(self, experts: ExpertDims, tokens: int) -> _BlockBytes:
         """Return what one layer's experts need, besides their input. A token has top_k rows."""
         trained, hidden = self._trains("experts"), experts.hidden_size
         is_stock = not self.dims.fast and self.matrix_dtype == torch.float32 and not self._quantized
@@ -282,9 +291,18 @@ class MemoryEstimator:
             gradients += (FP32 if self.lora_params else self.matrix_dtype.itemsize) * experts.params
         # Each matmul in turn decodes or casts its matrices, or forms their gradient.
         is_copied = trained or self._quantized or self.matrix_dtype != dtype_of(self.precision)
-        up_copy, copies = (element * is_copied * n for n in (experts.up_params, experts.params))
+
+        def copy_bytes(size: int) -> int:
+            count = total = experts.num_experts
+            if self._quantized and not trained:
+                count = experts_decoded_at_once(total, size, tokens * experts.top_k)
+            return element * is_copied * size * count // total
+
+        up_copy, down_copy = map(
+            copy_bytes, (experts.up_params, experts.params - experts.up_params)
+        )
         phases = [
-            (element * hidden + inner, copies - up_copy),  # the down projection
+            (element * hidden + inner, down_copy),  # the down projection
             (inner + up * (1 if self.compiled else 2), 0),  # the activation function
             # The up projection's output has been freed, and its gradient takes its place.
             (element * hidden * (1 + learns), up_copy),
@@ -299,8 +317,8 @@ class MemoryEstimator:
         dims, tokens = self.dims, plan.micro_batch_size * self.seq_len
         hidden, backward = self._hidden_bytes(tokens), 0.0
         saved = tokens * self._outside_bytes
-        sizes = {block: block.of(tokens) for block in set(self._block_bytes)}
-        for index, block in enumerate(self._block_bytes):
+        sizes = {block: block.of(tokens) for block in set(self._block_bytes(tokens))}
+        for index, block in enumerate(self._block_bytes(tokens)):
             own, peak = sizes[block]
             if index < plan.checkpointing:  # Such a block saves only its input.
                 saved += hidden * (not self.config.memory.offloads("activations"))

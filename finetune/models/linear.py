@@ -73,7 +73,7 @@ class Projection:
 
     def call_with_xA(self, inputs: Tensor, lora_A: Tensor, xA: Tensor) -> Tensor:
         """Project [..., in_features], given `xA`, [..., rank], already computed from `lora_A`."""
-        adapter = LoraArgs(xA, self._stacked_B(), lora_A.detach())
+        adapter = self._with_B(xA, lora_A.detach())
         return self._frozen_product(inputs, self.bias(), adapter)
 
     def stacked_lora_A(self) -> Tensor | None:
@@ -159,13 +159,17 @@ class Projection:
             return None
         if (lora_A := self.stacked_lora_A()) is not None:
             xA = linear(self.rounded(inputs, mean).detach(), lora_A)
-            return LoraArgs(xA, self._stacked_B(), lora_A.detach())
+            return self._with_B(xA, lora_A.detach())
         parts = [
             linear(self.rounded(layer.lora_dropout[ADAPTER](inputs), mean), _lora_A(layer))
             for layer in self.adapters
         ]
         xA = torch.cat(parts, -1)
-        return LoraArgs(pad(xA, (0, -xA.shape[-1] % RANK_MULTIPLE)), self._stacked_B(), None)
+        return self._with_B(pad(xA, (0, -xA.shape[-1] % RANK_MULTIPLE)), None)
+
+    def _with_B(self, xA: Tensor, lora_A: Tensor | None) -> LoraArgs:
+        rank = len(_lora_A(self.adapters[0])) * len(self.adapters)
+        return LoraArgs(xA, self._stacked_B(), lora_A, rank)
 
     def _stacked_B(self) -> Tensor:
         """Return all scaled lora_B as one block-diagonal matrix, [out_features, summed rank]."""

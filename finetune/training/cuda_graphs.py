@@ -40,7 +40,7 @@ class CudaGraphs:
         """
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _own_cublas_workspaces():
             # NCCL's watchdog thread makes calls that the default mode would take for errors.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -68,6 +68,19 @@ class CudaGraphs:
             empty = torch.cuda.CUDAGraph()
             empty.capture_begin(capture_error_mode="thread_local")
             empty.capture_end()
+
+
+@contextmanager
+def _own_cublas_workspaces() -> Iterator[None]:
+    """Have a capture take cuBLAS's workspaces from its pool, and give them back afterwards.
+
+    PyTorch would keep them for the life of the process, even after the graphs are dropped.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

@@ -128,7 +128,7 @@ def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path, caplog
     keys |= {"train.precision": "bf16", "train.micro_batch_size": 1, "train.lr": 1e-5}
     release()
     torch.cuda.reset_peak_memory_stats()
-    make_trainer(keys | {"parity.every": 0}).train()
+    make_trainer(keys | {"parity.every": 0, "train.cuda_graphs": False}).train()
     needed = torch.cuda.max_memory_reserved()
     release()
     torch.cuda.set_per_process_memory_fraction(1.02 * needed / torch.cuda.mem_get_info()[1])

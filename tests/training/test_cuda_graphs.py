@@ -273,5 +273,5 @@ def test_after_a_failed_capture_auto_goes_on_without(base, tokenizer, monkeypatc
     trainer.train()
     plain.train()
     assert metrics(trainer, "train/loss") == pytest.approx(metrics(plain, "train/loss"), abs=1e-4)
-    with pytest.raises(RunError, match="train.cuda_graphs: the capture failed"):
+    with pytest.raises(RunError, match="cuda_graphs: the capture failed"):
         make_trainer(keys | ON)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finetune.ops.kernels.cross_entropy import NO_TRANSFORM, LogitTransform
 
-MAX_BLOCK = 16384
+MAX_BLOCK, MAX_WARPS = 32768, 32
 
 
 @triton.jit
@@ -47,8 +47,9 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
     tl.store(losses + token, tl.where(target >= 0, row_max - target_logit + tl.log(sum_exp), 0.0))
     if WITH_GRAD:
         tl.debug_barrier()  # the target's logit must be read before any thread replaces it
-        for start in range(0, VOCAB_SIZE, BLOCK):
-            index = start + tl.arange(0, BLOCK)
+        # Going backwards, this pass starts on the logits that are still in the L2 cache.
+        for done in range(0, VOCAB_SIZE, BLOCK):
+            index = (VOCAB_SIZE - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
             values = tl.load(row + index, index < VOCAB_SIZE, eviction_policy="evict_first")
             scores = _transform(values, SCALE, SOFTCAP)
             grad = tl.exp(scores - row_max) * (1 / sum_exp)
@@ -58,7 +59,8 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
                 grad *= 1 - tanh * tanh
             if SCALE != 1:
                 grad *= SCALE
-            tl.store(row + index, tl.where(target >= 0, grad, 0.0), index < VOCAB_SIZE)
+            grad = tl.where(target >= 0, grad, 0.0)
+            tl.store(row + index, grad, index < VOCAB_SIZE, eviction_policy="evict_first")
 
 
 def score_chunk(
@@ -70,6 +72,6 @@ def score_chunk(
     block = min(triton.next_power_of_2(vocab_size), MAX_BLOCK)
     cross_entropy_kernel[(tokens,)](
         logits, targets, losses, vocab_size, with_grad, block, *transform,
-        num_warps=max(block // 512, 1),
+        num_warps=min(max(block // 512, 1), MAX_WARPS),
     )  # fmt: skip
     return losses.sum()

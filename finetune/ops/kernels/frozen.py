@@ -1,9 +1,14 @@
-"""Frozen linear layers, plain or quantized (QLoRA), and their LoRA adapters, as one matmul.
+"""Frozen linear layers, plain or quantized (QLoRA), and their LoRA adapters, with one rounding.
+
+Early in training B (A x) is so small that adding it to an already rounded W x would lose it. So a
+pass either joins the layers and the adapter into one matmul, which copies the weights, or has each
+layer's matmul accumulate onto the adapter's product. On a GPU it takes whichever moves fewer bytes.
 
 The weights are dequantized for the forward pass, and again for the backward pass. Both passes are
 custom ops, because the compiler would otherwise save every dequantized weight: a whole model.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,28 +30,39 @@ class Frozen(NamedTuple):
 class LoraArgs(NamedTuple):
     xA: Tensor  # [..., rank]: the inputs times lora_A
     lora_B: Tensor  # [sum(out_sizes), rank], already times the LoRA scaling
-    # If lora_A, [rank, in_features], is given, the inputs' gradient is one matmul with W + B A.
+    # If lora_A, [rank, in_features], is given, the inputs' gradient includes the adapter's part.
     # `xA` must then have been computed from detached inputs.
     lora_A: Tensor | None
+    used_rank: int  # The rest of the rank is zeros, for alignment.
 
 
-def _dequantize(
+def accumulates(inputs: Tensor, out_sizes: list[int], in_size: int, is_backward: bool) -> bool:
+    """Return True if accumulating is faster than joining. The factors are fitted to an H200."""
+    tokens, out_size = inputs.numel() // inputs.shape[-1], sum(out_sizes)
+    if is_backward:  # Each layer's matmul reads and writes the inputs' gradient.
+        return inputs.is_cuda and tokens * (4 * len(out_sizes) - 1) <= 12 * out_size
+    return inputs.is_cuda and 3 * tokens * out_size <= in_size * (4 * tokens + 6 * out_size)
+
+
+def _matrices(frozen: Frozen, in_size: int, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Yield each weight, which is dequantized if it has to be, and else keeps its dtype."""
+    scales = iter(frozen.scales)
+    layers = zip(frozen.weights, frozen.out_sizes, frozen.formats.split(","), strict=True)
+    for weight, size, format in layers:
+        yield decode(weight, next(scales), format, [size, in_size], dtype) if format else weight
+
+
+def _joined(
     frozen: Frozen, in_size: int, dtype: torch.dtype, extra: Tensor | None = None
 ) -> Tensor:
     """Dequantize and stack the weights, and append the columns `extra`, [sum(out_sizes), rank]."""
-    formats, scales = frozen.formats.split(","), iter(frozen.scales)
-
-    def decoded(index: int) -> Tensor:
-        weights, shape = frozen.weights[index], [frozen.out_sizes[index], in_size]
-        format = formats[index]
-        return decode(weights, next(scales), format, shape, dtype) if format else weights
-
+    matrices = _matrices(frozen, in_size, dtype)
     if len(frozen.weights) == 1 and extra is None:
-        return decoded(0).to(dtype)
+        return next(matrices).to(dtype)
     columns = in_size + (0 if extra is None else extra.shape[1])
     stacked = frozen.weights[0].new_empty((sum(frozen.out_sizes), columns), dtype=dtype)
-    for index, rows in enumerate(stacked[:, :in_size].split(frozen.out_sizes)):
-        rows.copy_(decoded(index))
+    for rows in stacked[:, :in_size].split(frozen.out_sizes):
+        rows.copy_(next(matrices))
     if extra is not None:
         stacked[:, in_size:] = extra
     return stacked
@@ -61,11 +77,17 @@ def _forward(
     formats: str,
     lora_B: Tensor | None,
     bias: Tensor | None,
+    xA: Tensor | None,
 ) -> Tensor:
-    in_size = inputs.shape[-1] - (0 if lora_B is None else lora_B.shape[1])
+    """Accumulate onto `xA` times `lora_B`. Without `xA`, it has been appended to the inputs."""
     frozen = Frozen(weights, scales, out_sizes, formats)
-    matrix = _dequantize(frozen, in_size, inputs.dtype, lora_B)
-    return _linear(inputs, matrix, bias)
+    if xA is None or lora_B is None:
+        in_size = inputs.shape[-1] - (0 if lora_B is None else lora_B.shape[1])
+        return _linear(inputs, _joined(frozen, in_size, inputs.dtype, lora_B), bias)
+    outputs, matrices = _linear(xA, lora_B, None), _matrices(frozen, inputs.shape[-1], inputs.dtype)
+    for part in outputs.flatten(0, -2).split(out_sizes, 1):
+        part.addmm_(inputs.flatten(0, -2), next(matrices).to(inputs.dtype).T)
+    return outputs
 
 
 @torch.library.custom_op("finetune::frozen_backward", mutates_args=())
@@ -77,8 +99,19 @@ def _backward(
     formats: str,
     in_size: int,
     adapter: list[Tensor],
+    xA_grad: Tensor | None,
 ) -> Tensor:
-    matrix = _dequantize(Frozen(weights, scales, out_sizes, formats), in_size, grad.dtype)
+    """Accumulate onto `xA_grad` times A. Without it, merge the `adapter`, which is B and A."""
+    frozen = Frozen(weights, scales, out_sizes, formats)
+    if xA_grad is not None:
+        total, matrices = (
+            _linear(xA_grad, adapter[1].T, None),
+            _matrices(frozen, in_size, grad.dtype),
+        )
+        for part in grad.flatten(0, -2).split(out_sizes, 1):
+            total.flatten(0, -2).addmm_(part, next(matrices).to(grad.dtype))
+        return total
+    matrix = _joined(frozen, in_size, grad.dtype)
     if adapter:
         # Rounding W + B A can lose a small adapter, but by less than the gradient's own rounding.
         B, A = adapter
@@ -103,7 +136,7 @@ def _forward_fake(inputs: Tensor, _: Any, __: Any, out_sizes: list[int], *___: A
 
 @_backward.register_fake
 def _backward_fake(grad: Tensor, *args: Any) -> Tensor:
-    *_, in_size, _ = args
+    *_, in_size, _, _ = args
     return grad.new_empty(*grad.shape[:-1], in_size)
 
 
@@ -121,22 +154,36 @@ class _FrozenLinear(torch.autograd.Function):
         ctx.save_for_backward(xA, lora_B, lora_A)
         ctx.frozen, ctx.in_size = frozen, inputs.shape[-1]
         ctx.bias_is_trained = bias is not None and bias.requires_grad
-        # One matmul computes W x + B (A x), as [W, B] times [x, A x]. Early in training B (A x) is
-        # so small that adding it to an already rounded W x would lose it.
-        joined = inputs if xA is None else torch.cat([inputs, xA], -1)
-        return _forward(joined, *frozen, lora_B, bias)
+        # A bias would have to be rounded together with the adapter's product, and would swamp it.
+        if bias is None and accumulates(inputs, frozen.out_sizes, ctx.in_size, False):
+            return _forward(inputs, *frozen, lora_B, None, xA)
+        joined = inputs if xA is None else torch.cat([inputs, xA], -1)  # [W, B] times [x, A x]
+        return _forward(joined, *frozen, lora_B, bias, None)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         [grad], (xA, lora_B, lora_A) = grads, ctx.saved_tensors
-        x_grad = _backward(
-            grad, *ctx.frozen, ctx.in_size, [] if lora_A is None else [lora_B, lora_A]
+        xA_grad, lora_B_grad, bias_grad = small_gradients(grad, xA, lora_B, ctx.bias_is_trained)
+        adapter = [] if lora_A is None else [lora_B, lora_A]
+        onto = (
+            xA_grad
+            if adapter and accumulates(grad, ctx.frozen.out_sizes, ctx.in_size, True)
+            else None
         )
-        flat = grad.flatten(0, -2)
-        bias_grad = flat.sum(0, dtype=torch.float32) if ctx.bias_is_trained else None
-        xA_grad = None if lora_B is None else linear(grad, lora_B.T)
-        lora_B_grad = None if xA is None else linear(flat.T, xA.flatten(0, -2).T)
+        x_grad = _backward(grad, *ctx.frozen, ctx.in_size, adapter, onto)
         return x_grad, bias_grad, xA_grad, lora_B_grad, None, None
+
+
+def small_gradients(
+    grad: Tensor, xA: Tensor | None, lora_B: Tensor | None, has_bias: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Return the gradients of `xA`, `lora_B` and the bias, given that of the outputs."""
+    flat = grad.flatten(0, -2)
+    return (
+        None if lora_B is None else linear(grad, lora_B.T),
+        None if xA is None else linear(flat.T, xA.flatten(0, -2).T),
+        flat.sum(0, dtype=torch.float32) if has_bias else None,
+    )
 
 
 def frozen_linear(
@@ -146,5 +193,5 @@ def frozen_linear(
 
     The result and `adapter` have the dtype of `inputs`. `bias` is fp32 [sum(out_sizes)].
     """
-    xA, lora_B, lora_A = adapter or (None, None, None)
+    xA, lora_B, lora_A, _ = adapter or (None, None, None, 0)
     return _FrozenLinear.apply(inputs, bias, xA, lora_B, lora_A, frozen)

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.ops.kernels.frozen import Frozen, LoraArgs
-from finetune.ops.kernels.matmul import linear
+from finetune.ops.kernels.frozen import Frozen, LoraArgs, small_gradients
 from finetune.ops.kernels.quantization import E4M3, quantize_rows
 
 MULTIPLE = 16  # Both sides of a weight must be multiples of this, as TMA copies 16-byte units.
@@ -18,7 +17,7 @@ MULTIPLE = 16  # Both sides of a weight must be multiples of this, as TMA copies
 
 def runs_in_fp8(frozen: Frozen, inputs: Tensor) -> bool:
     """Return False if the weights must be decoded: for fp16 or fp32 inputs, or at odd sizes."""
-    is_aligned = not any([size % MULTIPLE for size in (inputs.shape[-1], *frozen.out_sizes)])  # noqa: C419
+    is_aligned = not any(size % MULTIPLE for size in (inputs.shape[-1], *frozen.out_sizes))
     is_fp8 = frozen.formats == ",".join(["fp8"] * len(frozen.weights))
     return is_fp8 and is_aligned and inputs.dtype == torch.bfloat16
 
@@ -52,11 +51,12 @@ def _forward(
     scales: list[Tensor],
     adapter: list[Tensor],
     bias: Tensor | None,
+    rank: int,
 ) -> Tensor:
     outputs, start = _empty_outputs(inputs, input_scales, weights), 0
     for codes, its_scales in zip(weights, scales, strict=True):
         part = slice(start, start := start + len(codes))
-        low_rank = [adapter[0], adapter[1][part]] if adapter else []
+        low_rank = [adapter[0][:, :rank], adapter[1][part, :rank]] if adapter else []
         operands = inputs, input_scales, codes.view(E4M3), its_scales, low_rank
         _multiply(outputs[:, part], *operands, None if bias is None else bias[part])
     return outputs
@@ -64,7 +64,7 @@ def _forward(
 
 @torch.library.custom_op("finetune::frozen_fp8_backward", mutates_args=())
 def _backward(
-    grad: Tensor, grad_scales: Tensor, weights: list[Tensor], adapter: list[Tensor]
+    grad: Tensor, grad_scales: Tensor, weights: list[Tensor], adapter: list[Tensor], rank: int
 ) -> Tensor:
     """An fp8 matmul reduces only along rows, so this transposes the weights for the moment."""
     if grad.is_cuda:
@@ -74,7 +74,8 @@ def _backward(
     else:
         transposed = torch.cat(weights).T
     input_grad = _empty_input_grad(grad, grad_scales, weights)
-    _multiply(input_grad, grad, grad_scales, transposed.view(E4M3), None, adapter, None)
+    low_rank = [factor.contiguous()[:, :rank] for factor in adapter]
+    _multiply(input_grad, grad, grad_scales, transposed.view(E4M3), None, low_rank, None)
     return input_grad
 
 
@@ -109,31 +110,31 @@ class _FrozenFp8Linear(torch.autograd.Function):
         lora_B: Tensor | None,
         lora_A: Tensor | None,
         frozen: Frozen,
+        rank: int,
     ) -> Tensor:
         ctx.save_for_backward(xA, lora_B, lora_A)
         ctx.frozen, ctx.bias_is_trained = frozen, bias is not None and bias.requires_grad
+        ctx.rank = rank
         adapter = [] if xA is None or lora_B is None else [xA, lora_B]
-        return _forward(*quantize_rows(inputs), frozen.weights, frozen.scales, adapter, bias)
+        return _forward(*quantize_rows(inputs), frozen.weights, frozen.scales, adapter, bias, rank)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         [grad], (xA, lora_B, lora_A) = grads, ctx.saved_tensors
-        xA_grad = None if lora_B is None else linear(grad, lora_B.T)
-        lora_B_grad = None if xA is None else linear(grad.T, xA.T)
-        bias_grad = grad.sum(0, dtype=torch.float32) if ctx.bias_is_trained else None
+        xA_grad, lora_B_grad, bias_grad = small_gradients(grad, xA, lora_B, ctx.bias_is_trained)
         # This matmul sums over the output features, so their scales go into the gradient.
         quantized = quantize_rows(grad * torch.cat(ctx.frozen.scales))
         adapter = [] if lora_A is None or xA_grad is None else [xA_grad, lora_A.T]
-        x_grad = _backward(*quantized, ctx.frozen.weights, adapter)
-        return x_grad, bias_grad, xA_grad, lora_B_grad, None, None
+        x_grad = _backward(*quantized, ctx.frozen.weights, adapter, ctx.rank)
+        return x_grad, bias_grad, xA_grad, lora_B_grad, None, None, None
 
 
 def frozen_fp8_linear(
     inputs: Tensor, frozen: Frozen, bias: Tensor | None = None, adapter: LoraArgs | None = None
 ) -> Tensor:
     """Compute `frozen.frozen_linear` in fp8, where `runs_in_fp8` allows that."""
-    xA, lora_B, lora_A = adapter or (None, None, None)
+    xA, lora_B, lora_A, rank = adapter or (None, None, None, 0)
     xA = None if xA is None else xA.flatten(0, -2)
-    outputs = _FrozenFp8Linear.apply(inputs.flatten(0, -2), bias, xA, lora_B, lora_A, frozen)
+    outputs = _FrozenFp8Linear.apply(inputs.flatten(0, -2), bias, xA, lora_B, lora_A, frozen, rank)
     # A model may change a layer's output in place, which autograd allows on no ordinary view.
     return torch.ops.aten._unsafe_view(outputs, [*inputs.shape[:-1], outputs.shape[1]])

@@ -9,27 +9,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from finetune.ops.kernels.gelu_triton import tile_index
 from finetune.utils.device import is_hopper
 
-# These are BLOCK_M, BLOCK_N, BLOCK_K, warps and stages. Ada has under half the shared memory.
-HOPPER_TILES, SMALL_TILES = (128, 256, 128, 8, 4), (128, 128, 64, 4, 3)
-BLOCK_RANK = 64
+# These are BLOCK_M, BLOCK_N and BLOCK_K. Ada has under half of Hopper's shared memory.
+HOPPER_TILES, SMALL_TILES = (128, 256, 128), (128, 128, 64)
+BLOCK_RANK = 16
 TRANSPOSED_TILE = 128
-PERSISTENT = False
-
-
-@triton.jit
-def _finish(  # type: ignore[no-untyped-def]
-    acc, out, left_scales, right_scales, low_left, low_right, bias, row, column, M, N,
-    RANK: tl.constexpr, BLOCK_RANK: tl.constexpr,
-):  # fmt: skip
-    rows, columns = row + tl.arange(0, acc.shape[0]), column + tl.arange(0, acc.shape[1])
-    acc *= tl.load(left_scales + rows, rows < M)[:, None]
-    if right_scales is not None:
-        acc *= tl.load(right_scales + columns, columns < N)[None, :]
-    for start in tl.static_range(0, RANK, BLOCK_RANK):
-        acc = tl.dot(low_left.load([row, start]), low_right.load([column, start]).T, acc)
-    if bias is not None:
-        acc += tl.load(bias + columns, columns < N)[None, :]
-    out.store([row, column], acc.to(out.dtype))
 
 
 @triton.jit
@@ -39,54 +22,31 @@ def fp8_matmul_kernel(  # type: ignore[no-untyped-def]
     BLOCK_RANK: tl.constexpr, NUM_SMS: tl.constexpr,
 ):  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
-    if NUM_SMS == 0:
-        i, j = tile_index(tl.program_id(0), tiles_m, tiles_n)
+    # The epilogue has its own counter, so that it can overlap the next tile's first loads.
+    stored_tile = tl.program_id(0) - NUM_SMS
+    overlaps: tl.constexpr = RANK <= 4 * BLOCK_RANK  # More tiles would not fit in shared memory.
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, NUM_SMS, flatten=overlaps):
+        i, j = tile_index(tile, tiles_m, tiles_n)
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for k in range(0, K, BLOCK_K):
-            acc = tl.dot(left.load([i * BLOCK_M, k]), right.load([j * BLOCK_N, k]).T, acc)
-        _finish(
-            acc,
-            out,
-            left_scales,
-            right_scales,
-            low_left,
-            low_right,
-            bias,
-            i * BLOCK_M,
-            j * BLOCK_N,
-            M,
-            N,
-            RANK,
-            BLOCK_RANK,
-        )
-    else:
-        stored = tl.program_id(0) - NUM_SMS
-        for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, NUM_SMS, flatten=True):
-            i, j = tile_index(tile, tiles_m, tiles_n)
-            acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-            for k in range(tl.cdiv(K, BLOCK_K)):
-                acc = tl.dot(
-                    left.load([i * BLOCK_M, k * BLOCK_K]),
-                    right.load([j * BLOCK_N, k * BLOCK_K]).T,
-                    acc,
-                )
-            stored += NUM_SMS
-            i, j = tile_index(stored, tiles_m, tiles_n)
-            _finish(
-                acc,
-                out,
-                left_scales,
-                right_scales,
-                low_left,
-                low_right,
-                bias,
-                i * BLOCK_M,
-                j * BLOCK_N,
-                M,
-                N,
-                RANK,
-                BLOCK_RANK,
-            )
+        for k in range(tl.cdiv(K, BLOCK_K)):
+            inputs = left.load([i * BLOCK_M, k * BLOCK_K])
+            acc = tl.dot(inputs, right.load([j * BLOCK_N, k * BLOCK_K]).T, acc)
+        stored_tile += NUM_SMS
+        i, j = tile_index(stored_tile, tiles_m, tiles_n)
+        row, column = i * BLOCK_M, j * BLOCK_N
+        rows, columns = row + tl.arange(0, BLOCK_M), column + tl.arange(0, BLOCK_N)
+        acc *= tl.load(left_scales + rows, rows < M)[:, None]
+        if right_scales is not None:
+            acc *= tl.load(right_scales + columns, columns < N)[None, :]
+        if overlaps:
+            for start in tl.static_range(0, RANK, BLOCK_RANK):
+                acc = tl.dot(low_left.load([row, start]), low_right.load([column, start]).T, acc)
+        else:
+            for start in range(0, RANK, BLOCK_RANK):
+                acc = tl.dot(low_left.load([row, start]), low_right.load([column, start]).T, acc)
+        if bias is not None:
+            acc += tl.load(bias + columns, columns < N)[None, :]
+        out.store([row, column], acc.to(out.dtype))
 
 
 def scaled_matmul(
@@ -98,23 +58,23 @@ def scaled_matmul(
     low_rank: list[Tensor],
     bias: Tensor | None,
 ) -> None:
-    block_m, block_n, block_k, warps, stages = (
-        HOPPER_TILES if is_hopper(out.device) else SMALL_TILES
-    )
-    (m, n), rank = out.shape, low_rank[0].shape[1] if low_rank else 0
+    block_m, block_n, block_k = HOPPER_TILES if is_hopper(out.device) else SMALL_TILES
+    num_sms = torch.cuda.get_device_properties(out.device).multi_processor_count
 
     def tiled(matrix: Tensor, *tile: int) -> TensorDescriptor:
-        return TensorDescriptor.from_tensor(matrix.contiguous(), list(tile))
+        is_row_major = matrix.stride(1) == 1
+        return TensorDescriptor.from_tensor(
+            matrix if is_row_major else matrix.contiguous(), [*tile]
+        )
 
     low = [
-        tiled(x, rows, BLOCK_RANK) for x, rows in zip(low_rank, (block_m, block_n), strict=False)
+        tiled(x, size, BLOCK_RANK) for x, size in zip(low_rank, (block_m, block_n), strict=False)
     ]
-    fp8_matmul_kernel[(132 if PERSISTENT else triton.cdiv(m, block_m) * triton.cdiv(n, block_n),)](
-        TensorDescriptor.from_tensor(out, [block_m, block_n]),
-        tiled(left, block_m, block_k), left_scales.contiguous(),
-        tiled(right, block_n, block_k), right_scales,
-        *(low or (None, None)), bias, m, n, left.shape[1],
-        rank, block_m, block_n, block_k, BLOCK_RANK, 132 * PERSISTENT, num_warps=warps, num_stages=stages,
+    fp8_matmul_kernel[(num_sms,)](
+        tiled(out, block_m, block_n), tiled(left, block_m, block_k), left_scales,
+        tiled(right, block_n, block_k), right_scales, *(low or (None, None)), bias,
+        *out.shape, left.shape[1], low_rank[0].shape[1] if low_rank else 0,
+        block_m, block_n, block_k, BLOCK_RANK, num_sms, num_warps=8, num_stages=3,
     )  # fmt: skip
 
 

@@ -4,18 +4,23 @@ A row is one of a token's top_k choices of an expert, and the rows are sorted by
 sizes stay on the device, so on a GPU nothing waits for the host in half precision.
 """
 
+import math
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from finetune.ops.kernels.matmul import linear
-from finetune.ops.kernels.quantization import StoredMatrix, decode
+from finetune.ops.kernels.quantization import StoredMatrix, decode, decode_rows
 from finetune.utils.device import has_triton
 
 CUTLASS_MULTIPLE = 8  # PyTorch's grouped matmul needs rows that are aligned to 16 bytes.
 CUTLASS_GENERATIONS = (9, 10)  # On other GPUs, it copies the groups' sizes to the host.
+# With at most this many rows an expert, as where memory is short, this many weights are decoded at
+# once. A large stack would take a GiB, but with more rows PyTorch's kernel for all of it is faster.
+FEW_ROWS, DECODED_SLICE = 512, 2**27
 
 
 class Dispatch(NamedTuple):
@@ -65,6 +70,13 @@ def grouped_linear(
     )
 
 
+def experts_decoded_at_once(num_experts: int, stack_size: int, rows: int) -> int:
+    """Return how many matrices of a quantized stack of `stack_size` weights exist at a time."""
+    if rows > FEW_ROWS * num_experts:
+        return num_experts
+    return min(max(DECODED_SLICE * num_experts // stack_size, 1), num_experts)
+
+
 def sum_by_token(rows: Tensor, dispatch: Dispatch) -> Tensor:
     """Add up each token's rows in fp32: [rows, features] becomes [tokens, features]."""
     return _SumByToken.apply(rows, dispatch.rows, dispatch.tokens)
@@ -85,7 +97,7 @@ class _SumByToken(torch.autograd.Function):
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """Saves the tokens and not their top_k copies, and 4-bit codes and not the decoded matrices."""
+    """Saves the tokens and not their top_k copies, and codes and not the decoded matrices."""
 
     @staticmethod
     def forward(
@@ -141,11 +153,23 @@ def _product(
     is_backward: bool,
     ends: Tensor,
 ) -> Tensor:
-    if scales is not None:
-        values = decode(values, scales, format, shape, inputs.dtype)
-    matrices = (values if is_backward else values.mT).to(inputs.dtype)
+    rows, dtype = _gathered(inputs, tokens), inputs.dtype
+    count = experts_decoded_at_once(shape[0], math.prod(shape), len(rows))
+
+    def oriented(matrices: Tensor) -> Tensor:
+        return (matrices if is_backward else matrices.mT).to(dtype)
+
     with torch.autocast(inputs.device.type, enabled=False):
-        return grouped_mm(_gathered(inputs, tokens), matrices, ends)
+        if scales is None or count == shape[0]:
+            values = values if scales is None else decode(values, scales, format, shape, dtype)
+            return grouped_mm(rows, oriented(values), ends)
+        outputs, bounds = rows.new_empty(len(rows), shape[1 + is_backward]), pad(ends, (1, 0))
+        for start in range(0, shape[0], count):
+            experts = range(start, min(start + count, shape[0]))
+            matrices = oriented(decode_rows(values, scales, format, shape, dtype, experts))
+            _grouped_mm_into(outputs, rows, matrices, bounds[start : experts.stop + 1])
+            del matrices
+        return outputs
 
 
 @_product.register_fake
@@ -178,14 +202,19 @@ def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiply each group of `rows`, [rows, k], by its one of `matrices`, [groups, k, n]."""
     if _has_cutlass(rows, matrices.shape[1:]):
         return torch._grouped_mm(rows, matrices, ends)
+    outputs = rows.new_empty(len(rows), matrices.shape[2])
+    _grouped_mm_into(outputs, rows, matrices, pad(ends, (1, 0)))
+    return outputs
+
+
+def _grouped_mm_into(outputs: Tensor, rows: Tensor, matrices: Tensor, bounds: Tensor) -> None:
+    """Fill the outputs of the groups between `bounds`, [groups + 1], which need not begin at 0."""
     if _has_triton(rows):
         from finetune.ops.kernels import grouped_triton
 
-        return grouped_triton.grouped_mm(rows, matrices, ends)
-    outputs = rows.new_empty(len(rows), matrices.shape[2])
-    for matrix, group in zip(matrices, _groups(ends), strict=True):
-        outputs[group] = rows[group].float() @ matrix.float()
-    return outputs
+        return grouped_triton.grouped_mm_into(outputs, rows, matrices, bounds)
+    for matrix, (start, end) in zip(matrices, pairwise(bounds.tolist()), strict=True):
+        outputs[start:end] = rows[start:end].float() @ matrix.float()
 
 
 def add_grouped_products(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
@@ -197,12 +226,8 @@ def add_grouped_products(total: Tensor, left: Tensor, right: Tensor, ends: Tenso
 
         grouped_triton.add_grouped_products(total, left, right, ends)
     else:
-        for index, group in enumerate(_groups(ends)):
-            total[index] += left[group].T.float() @ right[group].float()
-
-
-def _groups(ends: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
+        for index, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+            total[index] += left[start:end].T.float() @ right[start:end].float()
 
 
 def _has_cutlass(rows: Tensor, sizes: torch.Size) -> bool:

@@ -10,15 +10,15 @@ BLOCK, BLOCK_K, WARPS, STAGES = 128, 32, 4, 3
 
 @triton.jit
 def grouped_mm_kernel(  # type: ignore[no-untyped-def]
-    rows, matrices, outputs, ends, group_stride, k_stride, n_stride,
+    rows, matrices, outputs, bounds, group_stride, k_stride, n_stride,
     GROUPS: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
     PADDED_GROUPS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     tile, column_tile = tl.program_id(0) // tl.cdiv(N, BLOCK), tl.program_id(0) % tl.cdiv(N, BLOCK)
     # Each group has whole tiles of its own. Find this tile's group, and its place in the group.
     groups = tl.arange(0, PADDED_GROUPS)
-    all_ends = tl.load(ends + groups, groups < GROUPS, 0)
-    all_starts = tl.load(ends + groups - 1, (groups > 0) & (groups < GROUPS), 0)
+    all_ends = tl.load(bounds + groups + 1, groups < GROUPS, 0)
+    all_starts = tl.load(bounds + groups, groups < GROUPS, 0)
     tiles = (all_ends - all_starts + BLOCK - 1) // BLOCK
     is_before = tl.cumsum(tiles, 0) <= tile
     group = tl.sum(is_before.to(tl.int32))
@@ -27,7 +27,7 @@ def grouped_mm_kernel(  # type: ignore[no-untyped-def]
         start += (tile - tl.sum(tl.where(is_before, tiles, 0))) * BLOCK
         m = (start + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
         n = (column_tile * BLOCK + tl.arange(0, BLOCK))[None, :]
-        in_group = m < tl.load(ends + group)
+        in_group = m < tl.load(bounds + group + 1)
         matrix = matrices + group.to(tl.int64) * group_stride + n * n_stride
         total = tl.zeros((BLOCK, BLOCK), tl.float32)
         for first in range(0, K, BLOCK_K):
@@ -57,18 +57,16 @@ def grouped_products_kernel(  # type: ignore[no-untyped-def]
     tl.store(tile, tl.load(tile, in_tile).to(tl.float32) + total, in_tile)
 
 
-def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def grouped_mm_into(outputs: Tensor, rows: Tensor, matrices: Tensor, bounds: Tensor) -> None:
     """Multiply each group of the contiguous `rows`, [rows, k], by its matrix, [groups, k, n]."""
     groups, k, n = matrices.shape
-    outputs = rows.new_empty(len(rows), n)
     max_tiles = triton.cdiv(len(rows), BLOCK) + groups
     grouped_mm_kernel[(max_tiles * triton.cdiv(n, BLOCK),)](
-        *(rows, matrices, outputs, ends, *matrices.stride()),
+        *(rows, matrices, outputs, bounds, *matrices.stride()),
         *(groups, k, n, triton.next_power_of_2(groups), BLOCK, BLOCK_K),
         num_warps=WARPS,
         num_stages=STAGES,
     )
-    return outputs
 
 
 def add_grouped_products(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:

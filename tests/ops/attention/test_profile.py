@@ -46,7 +46,9 @@ def test_the_named_kernel_runs_and_nothing_recompiles(base, name, packing, compi
     trainer = make_trainer(base | keys | {"train.precision": "bf16"})
     with torch.compiler.set_stance("fail_on_recompile"):
         trainer.train()
-        kernels, events = profile_step(trainer, 1)
+        kernels, _ = profile_step(trainer, 1)
+        trainer.runner.drop_graphs()  # A replay calls no operator on the host.
+        _, events = profile_step(trainer, 1)
     assert min(series(trainer.history.records, "parity/grad_cosine")) > 0.999
     assert trainer.history.failed_checks == 0
     assert kernels.count("rotary_kernel") == 2 * LAYERS

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from finetune.ops.kernels import frozen_fp8
 from finetune.ops.kernels.frozen import Frozen, LoraArgs
@@ -36,13 +36,13 @@ def test_values_and_gradients_are_within_one_rounding_of_the_decoded_weights(ada
     frozen = Frozen(list(codes), list(scales), sizes, "fp8,fp8")
     weight = decode(torch.cat(codes), torch.cat(scales), "fp8", [320, 400], torch.float64)
     inputs, grad = random(2, 100, 400, spread=4), random(2, 100, 320, spread=4)
-    tensors = inputs, random(320), random(64, 400) / 8, random(320, 64)
+    tensors = inputs, random(320), random(20, 400) / 8, random(320, 20)
 
     def ours(x, bias, A, B):
-        x, A, B = x.bfloat16(), A.bfloat16(), B.bfloat16()
+        x, A, B = x.bfloat16(), pad(A, (0, 0, 0, 44)).bfloat16(), pad(B, (0, 44)).bfloat16()
         lora = {
-            "stacked": LoraArgs(linear(x.detach(), A), B, A.detach()),
-            "after dropout": LoraArgs(linear(x, A), B, None),
+            "stacked": LoraArgs(linear(x.detach(), A), B, A.detach(), 20),
+            "after dropout": LoraArgs(linear(x, A), B, None, 20),
         }
         assert frozen_fp8.runs_in_fp8(frozen, x)
         return frozen_fp8.frozen_fp8_linear(x, frozen, bias, lora.get(adapter))

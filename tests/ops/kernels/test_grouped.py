@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from finetune.ops.kernels import grouped
+from finetune.ops.kernels.quantization import StoredMatrix, encode_nf4
 from tests.support import DEVICE, relative_error
 
 # Some groups are empty, and the others start and end inside a tile.
@@ -15,28 +16,50 @@ def operands(dtype, k, n):
     return *(torch.randn(shape, device=DEVICE).to(dtype) for shape in shapes), ends
 
 
-def assert_matches_each_group_alone(kernels, dtype, k, n, tolerance):
+def assert_matches_each_group_alone(dtype, k, n, tolerance):
     rows, weights, grad, ends = operands(dtype, k, n)
     inputs, grads = rows.double().split(SIZES), grad.double().split(SIZES)
     expected = torch.cat([x @ w.double().T for x, w in zip(inputs, weights, strict=True)])
-    assert relative_error(kernels.grouped_mm(rows, weights.mT, ends), expected) < tolerance
+    assert relative_error(grouped.grouped_mm(rows, weights.mT, ends), expected) < tolerance
     expected = torch.cat([g @ w.double() for g, w in zip(grads, weights, strict=True)])
-    assert relative_error(kernels.grouped_mm(grad, weights, ends), expected) < tolerance
+    assert relative_error(grouped.grouped_mm(grad, weights, ends), expected) < tolerance
     total = torch.ones(weights.shape, device=DEVICE)
-    kernels.add_grouped_products(total, grad, rows, ends)
+    grouped.add_grouped_products(total, grad, rows, ends)
     expected = torch.stack([1 + g.T @ x for g, x in zip(grads, inputs, strict=True)])
     assert relative_error(total, expected) < tolerance
 
 
 def test_the_plain_loop_multiplies_each_group_by_its_matrix():
-    assert_matches_each_group_alone(grouped, torch.float32, 20, 12, 1e-6)
+    assert_matches_each_group_alone(torch.float32, 20, 12, 1e-6)
 
 
-def test_the_triton_kernels_multiply_each_group_by_its_matrix():
+@pytest.fixture
+def triton_anywhere(monkeypatch):
     pytest.importorskip("triton")
-    from finetune.ops.kernels import grouped_triton
+    monkeypatch.setattr(grouped, "_has_triton", lambda rows: rows.dtype != torch.float32)
 
-    assert_matches_each_group_alone(grouped_triton, torch.float16, 36, 130, 1e-3)
+
+def test_the_triton_kernels_multiply_each_group_by_its_matrix(triton_anywhere):
+    assert_matches_each_group_alone(torch.float16, 36, 130, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_a_large_quantized_stack_is_decoded_a_few_experts_at_a_time(
+    monkeypatch, triton_anywhere, dtype
+):
+    rows, weights, grad, _ = operands(dtype, 40, 24)
+    stack = StoredMatrix(*encode_nf4(weights), "nf4", list(weights.shape))
+    chosen = torch.arange(len(SIZES)).repeat_interleave(torch.tensor(SIZES)).to(DEVICE)
+    monkeypatch.setattr(grouped, "DECODED_SLICE", 4 * 40 * 24)
+    monkeypatch.setattr(grouped, "decode", None)  # This would decode them all.
+    dispatch = grouped.sort_by_expert(chosen[:, None], len(SIZES))
+    outputs = grouped.grouped_linear(rows.requires_grad_(), stack, dispatch, per_token=True)
+    outputs.backward(grad)
+    matrices, tolerance = stack.decoded().double()[chosen], 2 * torch.finfo(dtype).eps
+    assert relative_error(outputs, (matrices @ rows.double()[..., None])[..., 0]) < tolerance
+    assert relative_error(rows.grad, (grad.double()[:, None] @ matrices)[:, 0]) < tolerance
 
 
 def test_sorting_groups_the_choices_by_expert_and_can_be_undone():
@@ -51,7 +74,7 @@ def test_sorting_groups_the_choices_by_expert_and_can_be_undone():
 @pytest.mark.parametrize(("k", "n"), [(256, 136), (4, 130)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_on_a_gpu_is_right_and_never_waits_for_the_host(dtype, k, n):
-    assert_matches_each_group_alone(grouped, dtype, k, n, 5e-3)
+    assert_matches_each_group_alone(dtype, k, n, 5e-3)
     rows, weights, grad, ends = operands(dtype, k, n)
     torch.cuda.set_sync_debug_mode("error")
     try:
