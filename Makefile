@@ -58,7 +58,7 @@ lint: $(READY)
 # Whether the image's pinned packages fit together, on its Python and its libc.
 # The CUDA 12 build of torch is left out, so that only PyPI is needed.
 resolve: $(READY)
-	$(RESOLVE) -c constraints/gpu.txt > /dev/null
+	$(RESOLVE) --extra flash4 -c constraints/gpu.txt > /dev/null
 	echo torch | $(RESOLVE) -c constraints/cuda12.txt --excludes /dev/stdin > /dev/null
 
 install: $(READY)

@@ -46,6 +46,11 @@ def _decoder(
     }
 
 
+def _qwen3(layers: int, widths: tuple[int, int], heads: int) -> dict[str, Any]:
+    config = _decoder("qwen3", 151936, layers, widths, (heads, 8))
+    return config | {"head_dim": 128, "tie_word_embeddings": True, "rope_theta": 1e6}
+
+
 _GEMMA_3_1B = _decoder("gemma3_text", 262144, 26, (1152, 6912), (4, 1)) | {"sliding_window": 512}
 _GEMMA_4_E2B = _decoder("gemma4_text", 262144, 35, (1536, 6144), (8, 1)) | {
     "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
@@ -106,6 +111,9 @@ SHAPES = {
     "gemma-3-1b": _GEMMA_3_1B,
     "gemma-4-e2b": _GEMMA_4_E2B,
     "phi-4-mini": _PHI_4_MINI,
+    "qwen3-0.6b": _qwen3(28, (1024, 3072), 16),
+    "qwen3-1.7b": _qwen3(28, (2048, 6144), 16),
+    "qwen3-4b": _qwen3(36, (2560, 9728), 32),
     "qwen3.5-0.8b": _QWEN_3_5_08B,
     "qwen3-30b-a3b": _QWEN_3_30B_A3B,
     "gpt-oss-20b": _GPT_OSS_20B,

@@ -62,6 +62,8 @@ def _cell(result: dict[str, Any], key: str) -> str:
 def _our_notes(ours: dict[str, Any]) -> list[str]:
     notes = ["ours: {precision}, blocks in {block_precision}; {kernels}".format(**ours)]
     if "reserved_gib" in ours:
+        state = "on" if ours["cuda_graphs"] else "off"
+        notes.append(f"CUDA graphs: {state}, as {ours['cuda_graphs_reason']}")
         memory = (
             "memory: {estimated_gib:.2f} GiB by estimate, {reserved_gib:.2f} reserved, "
             "{driver_allocations} driver allocations, {checkpointing} blocks recomputed"

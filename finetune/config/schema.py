@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-BackendName = Literal["cudnn", "flash", "flex", "xformers", "blockwise", "sdpa", "eager"]
+BackendName = Literal["cudnn", "flash4", "flash", "flex", "xformers", "blockwise", "sdpa", "eager"]
 Auto = Literal["auto"]
 Text = Annotated[str, Field(min_length=1)]
 Positive = Annotated[int, Field(ge=1)]

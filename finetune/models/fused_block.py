@@ -70,6 +70,7 @@ class FusedBlock(Block):
             from finetune.ops.kernels.swiglu_triton import swiglu
 
             self.swiglu = swiglu
+        self.swiglu_in_matmul = bool(self.swiglu) and self._has_swiglu_matmul(kernels.device)
         # Softmax ignores a constant added to the key dimensions that RoPE does not rotate. This
         # mask over the QKV output is 0 there, so that fp16 blocks can drop the constant.
         qkv_size = (layout.num_heads + 2 * layout.num_kv_heads) * layout.head_dim
@@ -139,6 +140,12 @@ class FusedBlock(Block):
         mean = _fp16_mean(normed, sample, self.up)
         if self.gelu_fit:
             return self._gelu_mlp(normed.flatten(0, 1), mean, self.gelu_fit).view(normed.shape)
+        if self.swiglu_in_matmul:
+            from finetune.ops.kernels.swiglu_matmul_triton import swiglu_up
+
+            inputs = self.up.rounded(normed.flatten(0, 1), None)
+            activated = swiglu_up(inputs, self.up.matrix(), self.up.with_gradients)
+            return self.down(activated).view(normed.shape)
         up = self.up(normed, mean)
         if self.swiglu:
             lora_a = self.down.stacked_lora_A()
@@ -173,6 +180,16 @@ class FusedBlock(Block):
         slopes = up.with_gradients(slopes, inputs)
         outputs = gelu_down(slopes, activated, up_bias, down.matrix(), down_bias)
         return down.with_gradients(outputs, activated)
+
+    def _has_swiglu_matmul(self, device: torch.device) -> bool:
+        """Return True if the MLP can run on the kernel that has SwiGLU in its matmul."""
+        from finetune.ops.kernels.gelu_triton import ALIGNMENT
+
+        up, first = self.up, self.up.bases[0]
+        is_plain = up.matmul.dtype == torch.bfloat16 and not up.matmul.fp8 and first.bias is None
+        if not (is_hopper(device) and is_plain and up.is_trained and self.down.is_trained):
+            return False
+        return not any(size % ALIGNMENT for size in self.down.bases[0].weight.shape)
 
     def _gelu_coefficients(self, device: torch.device) -> list[float] | None:
         """Return the fused GELU kernel's coefficients, or None if it cannot run this MLP."""

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,8 @@ def test_on_a_gpu_the_kernels_are_tried(doctor):
     status, findings = doctor()
     tried = ["GPU", "compiler", "4-bit weights", *(f"{name} attention" for name in BACKENDS)]
     tried.append("linear attention")
+    if not find_spec("flash_attn"):
+        tried.remove("flash4 attention")
     assert (status, [findings[name] for name in tried if not findings[name]["works"]]) == (0, [])
 
 

@@ -24,6 +24,7 @@ OPTIONAL_PACKAGES = (
     "bitsandbytes",
     "torchao",
     "fla-core",
+    "flash-attn-4",
 )
 
 

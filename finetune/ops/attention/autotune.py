@@ -225,7 +225,8 @@ def select_fastest(
     refusals: Mapping[str, str],
 ) -> Selection:
     """Select as for `auto`, but cache the winner on disk so that later runs only re-check it."""
-    machine = device_name(spec.device), torch.__version__, bool(find_spec("xformers"))
+    installed = [name for name in ("xformers", "flash_attn") if find_spec(name)]
+    machine = device_name(spec.device), torch.__version__, installed
     key = repr((CACHE_VERSION, machine, list(BACKENDS), spec, sorted(refusals)))
     path = cache_folder() / "attention" / hashlib.sha256(key.encode()).hexdigest()[:40]
     with suppress(OSError, InputError):  # nothing is cached, or the cached backend fails

@@ -35,7 +35,7 @@ def swiglu_backward_kernel(  # type: ignore[no-untyped-def]
 
 
 @torch.library.custom_op("finetune::swiglu_backward", mutates_args=())
-def _backward(grad: Tensor, gate_up: Tensor, recompute: bool) -> tuple[Tensor, Tensor]:
+def swiglu_backward(grad: Tensor, gate_up: Tensor, recompute: bool) -> tuple[Tensor, Tensor]:
     results, size = _empty_outputs(grad, gate_up, recompute), grad.shape[-1]
     swiglu_backward_kernel[(grad.numel() // size * triton.cdiv(size, BLOCK),)](
         grad.contiguous(), gate_up.contiguous(), *results, size, recompute, BLOCK
@@ -47,7 +47,7 @@ def _empty_outputs(grad: Tensor, gate_up: Tensor, recompute: bool) -> tuple[Tens
     return gate_up.new_empty(gate_up.shape), grad.new_empty(grad.shape if recompute else 1)
 
 
-_backward.register_fake(_empty_outputs)
+swiglu_backward.register_fake(_empty_outputs)
 
 
 class _SwiGlu(torch.autograd.Function):
@@ -60,7 +60,7 @@ class _SwiGlu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gate_up_grad, outputs = _backward(grads[0], *ctx.saved_tensors, len(grads) > 1)
+        gate_up_grad, outputs = swiglu_backward(grads[0], *ctx.saved_tensors, len(grads) > 1)
         if len(grads) == 1:
             return gate_up_grad, None
         return gate_up_grad, linear(grads[1].flatten(0, -2).T, outputs.flatten(0, -2).T)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -15,13 +16,17 @@ PACKED = BatchShape(3, 320, 200, 4), rows_of([200, 3, 117], [64, 2, 130, 50])
 UNPACKED = BatchShape(3, 320, 320, 1), rows_of([320], [77])
 
 
+def marks_of(name, needs_gpu=False):
+    marks = [pytest.mark.gpu] if needs_gpu or BACKENDS[name].support.min_capability else []
+    is_missing = name == "flash4" and not find_spec("flash_attn")
+    return [*marks, pytest.mark.skipif(is_missing, reason="needs the flash4 extra")]
+
+
 def cases():
     for name, backend_class in BACKENDS.items():
         for dtype in backend_class.support.dtypes:
-            needs_gpu = backend_class.support.min_capability or dtype == torch.float16
-            yield pytest.param(
-                name, dtype, marks=[pytest.mark.gpu] if needs_gpu else [], id=f"{name}-{dtype}"
-            )
+            marks = marks_of(name, needs_gpu=dtype == torch.float16)
+            yield pytest.param(name, dtype, marks=marks, id=f"{name}-{dtype}")
 
 
 @pytest.mark.parametrize(("shape", "rows"), [PACKED, UNPACKED], ids=["packed", "unpacked"])
@@ -35,13 +40,7 @@ def test_a_backend_matches_the_examples_run_alone(name, dtype, shape, rows):
 
 @pytest.mark.parametrize(("gqa_groups", "window"), [(2, None), (1, 70), (4, 3)])
 @pytest.mark.parametrize(("shape", "rows"), [PACKED, UNPACKED], ids=["packed", "unpacked"])
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.gpu] if backend_class.support.min_capability else [])
-        for name, backend_class in BACKENDS.items()
-    ],
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in BACKENDS])
 def test_a_backend_honours_gqa_and_a_sliding_window(name, shape, rows, gqa_groups, window):
     spec = AttentionSpec(shape, 4, 64, torch.bfloat16, DEVICE, gqa_groups=gqa_groups, window=window)
     assert Autotuner(spec, rows).run(BACKENDS[name], timed=False).failure is None
@@ -70,8 +69,7 @@ def spec_with(options, shape=PACKED[0]):
 def family_cases():
     for family, names in TAKEN_BY.items():
         for name in names:
-            marks = [pytest.mark.gpu] if BACKENDS[name].support.min_capability else []
-            yield pytest.param(name, OPTIONS[family], marks=marks, id=f"{name}-{family}")
+            yield pytest.param(name, OPTIONS[family], marks=marks_of(name), id=f"{name}-{family}")
 
 
 @pytest.mark.parametrize(("name", "options"), list(family_cases()))

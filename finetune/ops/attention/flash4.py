@@ -1,0 +1,123 @@
+"""FlashAttention-4, whose kernels for Hopper and Blackwell are compiled at the first call.
+
+The library's own entry points break a compiled graph. The custom ops here call the same forward and
+backward functions. With cu_seqlens, they take q, k and v with the batch's rows end to end.
+"""
+
+import os
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune.ops.attention import base
+from finetune.ops.attention.base import HALF, AttentionBackend, AttentionSpec, BackendSupport
+from finetune.utils.files import cache_folder
+
+INSTALL = "install this package with its flash4 extra"
+
+
+class Flash4Attention(AttentionBackend):
+    support = BackendSupport(
+        (9, 0), HALF, head_dims=range(8, 257, 8), dropout=False, softcap=False, sinks=False
+    )
+    fix = f"To try it, {INSTALL}."
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec)
+        _interface()
+
+    def layout(self, positions: Tensor) -> Tensor | None:
+        shape = self.spec.shape
+        if shape.packed or shape.max_seqlen < shape.seq_len:
+            return base.cu_seqlens(positions, shape.max_segments)
+        return None
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: Tensor | None,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        spec, (q, k, v) = self.spec, base.pad_heads(q, k, v)
+        qkv = [x if layout is None else x.flatten(0, 1) for x in (q, k, v)]
+        output, _ = _forward(*qkv, layout, spec.shape.max_seqlen, spec.window or 0, spec.scale)
+        return output.view(q.shape)[..., : spec.v_head_dim]
+
+
+@cache
+def _interface() -> Any:
+    # Without these, the library would compile its kernels again at every start.
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(cache_folder() / "flash4"))
+    warnings.filterwarnings("ignore", "Argument aux_data")  # It is said of every kernel.
+    try:
+        from flash_attn.cute import interface
+    except ImportError as error:
+        raise ImportError(f"{error}; {INSTALL}") from error
+    return interface
+
+
+def _options(starts: Tensor | None, max_seqlen: int, window: int, scale: float) -> dict[str, Any]:
+    options: dict[str, Any] = {"causal": True, "softmax_scale": scale}
+    if window:
+        options |= {"window_size_left": window - 1, "window_size_right": 0}
+    if starts is not None:
+        options |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        options |= {"max_seqlen_q": max_seqlen, "max_seqlen_k": max_seqlen}
+    return options
+
+
+def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    *batch, tokens, num_heads, _ = q.shape
+    return q.new_empty(q.shape), q.new_empty(*batch, num_heads, tokens, dtype=torch.float32)
+
+
+def _empty_gradients(tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors[:3]]
+
+
+@torch.library.custom_op("finetune::flash4_forward", mutates_args=())
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    max_seqlen: int,
+    window: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    (output, logsumexp), options = _empty_outputs(q), _options(starts, max_seqlen, window, scale)
+    qkv = (x.detach() for x in (q, k, v))
+    _interface()._flash_attn_fwd(*qkv, return_lse=True, out=output, lse=logsumexp, **options)
+    return output, logsumexp
+
+
+@torch.library.custom_op("finetune::flash4_backward", mutates_args=())
+def _backward(
+    tensors: list[Tensor], starts: Tensor | None, max_seqlen: int, window: int, scale: float
+) -> list[Tensor]:
+    """Return the gradients of q, k and v from [q, k, v, output, grad_output, logsumexp]."""
+    (dq, dk, dv), options = _empty_gradients(tensors), _options(starts, max_seqlen, window, scale)
+    _interface()._flash_attn_bwd(*(x.detach() for x in tensors), dq=dq, dk=dk, dv=dv, **options)
+    return [dq, dk, dv]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.options = inputs[4:]
+
+
+def _autograd_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *qkv, starts, output, logsumexp = ctx.saved_tensors
+    return *_backward([*qkv, output, grad, logsumexp], starts, *ctx.options), *[None] * 4
+
+
+_forward.register_fake(_empty_outputs)
+_backward.register_fake(_empty_gradients)
+_forward.register_autograd(_autograd_backward, setup_context=_setup_context)
