@@ -1,1 +1,1 @@
-"""`finetune bench`: time our trainer against stock transformers and Liger on the same model."""
+"""`finetune bench`: time our trainer against stock transformers, Liger and Unsloth."""

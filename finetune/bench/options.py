@@ -143,6 +143,7 @@ class Peer(NamedTuple):
     bf16_weights: bool = False
     compiled: bool = False
     liger: bool = False
+    unsloth: bool = False
 
 
 PEERS = {
@@ -151,6 +152,7 @@ PEERS = {
     "sdpa-bf16": Peer("SDPA, bf16 weights", bf16_weights=True),
     "sdpa-compiled": Peer("SDPA, compiled", compiled=True),
     "liger": Peer("Liger, bf16 weights", bf16_weights=True, liger=True),
+    "unsloth": Peer("Unsloth", bf16_weights=True, unsloth=True),
 }
 PEER_ATTENTION = ("sdpa", "flex_attention", "eager")  # transformers' own, without Hub kernels
 ATTENTION_LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)

@@ -2,9 +2,16 @@
 
 import argparse
 import logging
+import os
+import pickle
+import sys
 import time
+from contextlib import redirect_stdout
+from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from finetune.artifacts.ownership import is_foreign, require_separate_output
@@ -17,7 +24,7 @@ from finetune.bench.options import (
     WARM_UP_STEPS,
     Peer,
 )
-from finetune.config import Config, apply_overrides
+from finetune.config import Config, apply_overrides, with_values
 from finetune.utils.durable import replace_text, writing
 from finetune.utils.errors import InputError, RunError, first_line
 from finetune.utils.files import expand_path
@@ -42,6 +49,9 @@ def run_benchmark(args: argparse.Namespace) -> dict[str, Any]:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
+    if "unsloth" in (args.peers or ()) and not find_spec("unsloth"):
+        raise InputError("--peers: unsloth is not installed. Install it, or leave it out.")
+
     results = {}
     for name in (OURS, *(PEERS if args.peers is None else args.peers)):
         log.info("bench: %s", name)
@@ -61,6 +71,7 @@ def run_benchmark(args: argparse.Namespace) -> dict[str, Any]:
                 result["memory_ratio"] = ours["allocated_gib"] / result["allocated_gib"]
     packages = ["torch", "transformers"]
     packages += ["liger-kernel"] * ("speed_ratio" in results.get("liger", {}))
+    packages += ["unsloth"] * ("speed_ratio" in results.get("unsloth", {}))
     packages += ["torchao"] * (ours["precision"] == "fp8")
     report: dict[str, Any] = {
         "version": FORMAT_VERSION,
@@ -142,8 +153,14 @@ def _run_ours(
 
 
 def _result_or_failure(peer: Peer, config: Config, work: WorkloadArgs) -> dict[str, Any]:
+    if peer.unsloth and not find_spec("unsloth"):
+        return {"failure": "unsloth is not installed"}
     try:
-        return in_new_process(_run_peer, peer, config, work, time.time())
+        if not peer.unsloth:
+            return in_new_process(_run_peer, peer, config, work, time.time())
+        with TemporaryDirectory(dir=expand_path(config.output, "output")) as folder:
+            saved = in_new_process(_save_for_unsloth, config, work, Path(folder))
+            return in_new_process(_run_unsloth, peer, config, work, time.time(), saved, folder)
     except RunError as error:  # The peer's process died.
         return {"failure": first_line(error)}
 
@@ -154,6 +171,37 @@ def _run_peer(peer: Peer, config: Config, work: WorkloadArgs, launched: float) -
     from finetune.bench.workload import Workload
 
     return run_peer(config, Workload(*work), launched, peer)
+
+
+def _save_for_unsloth(config: Config, work: WorkloadArgs, folder: Path) -> bytes:
+    """Return the `SavedModel` pickled, as unpickling it imports transformers."""
+    _set_up_process(config)
+    from finetune.bench.trainers import NO_MEMORY_OPTIONS
+    from finetune.bench.unsloth_peer import save_model
+    from finetune.bench.workload import Workload
+
+    return pickle.dumps(save_model(with_values(config, NO_MEMORY_OPTIONS), Workload(*work), folder))
+
+
+def _run_unsloth(
+    peer: Peer, config: Config, work: WorkloadArgs, launched: float, saved: bytes, folder: str
+) -> dict[str, Any]:
+    """Import Unsloth before transformers, as it asks, with its telemetry off."""
+    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(Path(folder, "compiled")))
+    if config.memory.preallocate:
+        request_expandable_segments()
+    with redirect_stdout(sys.stderr):  # It prints, and standard output is for the report.
+        try:
+            import unsloth  # noqa: F401
+        except Exception as error:  # It raises on a machine without a GPU.
+            return {"failure": first_line(error)}
+        from finetune.bench.trainers import run_peer
+        from finetune.bench.unsloth_peer import UnslothTrainer
+        from finetune.bench.workload import Workload
+
+        make_trainer = partial(UnslothTrainer, saved=pickle.loads(saved), peer=peer)
+        return run_peer(config, Workload(*work), launched, peer, make_trainer)
 
 
 def _time_attention(

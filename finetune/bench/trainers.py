@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
@@ -165,14 +165,24 @@ class PeerTrainer:
         self.optimizer.zero_grad()
 
 
-def run_peer(config: Config, workload: Workload, launched: float, peer: Peer) -> BenchResult:
-    """Time a peer, or say why it cannot train the model."""
+def run_peer(
+    config: Config,
+    workload: Workload,
+    launched: float,
+    peer: Peer,
+    make_trainer: Callable[[Config], PeerTrainer] | None = None,
+) -> BenchResult:
+    """Time a peer, or say why it cannot train the model. `make_trainer` replaces the stock one."""
     if peer.liger and (reason := liger_unsupported(workload.architecture(config).model_type)):
         return {"failure": reason}
     if peer.bf16_weights and not has_bf16(join_group().device):
         return {"failure": "this GPU has no bf16"}
     try:
-        return _time_peer(with_values(config, NO_MEMORY_OPTIONS), workload, launched, peer)
+        corpus = workload.corpus(config := with_values(config, NO_MEMORY_OPTIONS))
+        if peer.unsloth and corpus.shape(1).packed:
+            return {"failure": "this benchmark gives Unsloth no packed rows"}
+        trainer = make_trainer(config) if make_trainer else PeerTrainer(config, workload, peer)
+        return _time_peer(trainer, corpus, launched)
     except torch.OutOfMemoryError:
         return {"failure": "out of memory"}
     except Exception as error:  # A peer's fault must not cost the other trainers' results.
@@ -180,9 +190,9 @@ def run_peer(config: Config, workload: Workload, launched: float, peer: Peer) ->
         return {"failure": first_line(error)}
 
 
-def _time_peer(config: Config, workload: Workload, launched: float, peer: Peer) -> BenchResult:
+def _time_peer(trainer: PeerTrainer, corpus: Corpus, launched: float) -> BenchResult:
     """Time a peer. Its first step counts from `launched`, less the search for its settings."""
-    corpus, trainer = workload.corpus(config), PeerTrainer(config, workload, peer)
+    config, peer = trainer.config, trainer.peer
     size, search_s = _search_settings(trainer, corpus)
     sampler, shape = Sampler(corpus.train, config.train), corpus.shape(size)
     memory, records, first_step_s = MemoryMeter(trainer.device), [], 0.0

@@ -1,20 +1,23 @@
 import json
+import pickle
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from finetune.artifacts.ownership import is_foreign
 from finetune.bench import runner
 from finetune.bench.options import PEERS
 from finetune.bench.tables import render
 from finetune.bench.trainers import PeerTrainer
-from finetune.bench.workload import architecture
+from finetune.bench.workload import Workload, architecture
 from finetune.cli import main
 from finetune.models.load import empty_model
 from finetune.utils.errors import RunError
-from tests.support import make_config, save_model, tiny_model
+from tests.support import DEVICE, load_stock, make_config, save_model, tiny_model
 
 QUICK = ["train.batch_size=2", "train.compile=false", "train.steps=3", "attention.backend=sdpa"]
 SMALL = ["--shape=pythia-14m", "data.max_length=64", *QUICK]
@@ -108,6 +111,28 @@ def test_a_peer_that_raises_or_dies_does_not_end_the_benchmark(capfd, monkeypatc
     assert raised == {"failure": "an unexpected argument"}
     assert died == {"failure": "a worker process was killed"}
     assert (last["attention"], last["speed_ratio"] > 0) == ("eager", True)
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_unsloth_is_given_our_weights_and_adapters(tmp_path):
+    keys = {"model.name": "random", "data.train": "random", "lora.rank": 4, "lora.alpha": 12}
+    config, workload = make_config(keys), Workload("pythia-14m", "full", 1)
+    saved = pickle.loads(runner._save_for_unsloth(config, workload, tmp_path))
+    ours, theirs = (
+        workload.model(config, DEVICE).bfloat16(),
+        load_stock(saved.folder, torch.bfloat16),
+    )
+    assert all(map(torch.equal, ours.parameters(), theirs.cpu().parameters()))
+    assert saved.lora_targets == ["dense", "dense_4h_to_h", "dense_h_to_4h", "query_key_value"]
+    assert saved.lora_alpha == 12
+
+
+@pytest.mark.skipif(bool(find_spec("unsloth")), reason="needs a machine without Unsloth")
+def test_a_missing_unsloth_is_refused_by_name_and_listed_otherwise(capfd):
+    assert main(["bench", *SMALL, "--peers=unsloth"]) == 2
+    assert "unsloth is not installed" in capfd.readouterr().err
+    result = runner._result_or_failure(PEERS["unsloth"], None, None)
+    assert result == {"failure": "unsloth is not installed"}
 
 
 @pytest.mark.parametrize(

@@ -30,10 +30,11 @@ log = logging.getLogger(__name__)
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 RESULT_NAMES = ("output", "query gradient", "key gradient", "value gradient", "sink gradient")
 TIMING_ROUNDS, SECONDS_PER_ROUND, MAX_CALLS_PER_ROUND = 5, 0.02, 8
+SPIN_CYCLES_PER_S = 3e9  # more than any GPU's clock
 TIE_RATIO = 1.03  # among the backends this close to the best time, the first in BACKENDS wins
 MAX_SCORES = 2**24  # the reference holds this many attention scores at once, or one whole head's
 MAX_SCORE_STD = 12  # beyond this the softmax is one-hot, and its gradient is mostly rounding error
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -97,19 +98,30 @@ class Autotuner:
         ]
 
     def _milliseconds(self, backend: AttentionBackend, layout: object) -> float:
-        def seconds(calls: int) -> float:
-            synchronize(self.spec.device)
-            start = time.perf_counter()
-            for _ in range(calls):  # queued back to back, as a model's layers are
-                self._forward_backward(backend, layout)
-            synchronize(self.spec.device)
-            return (time.perf_counter() - start) / calls
+        """Time the device alone. A CUDA graph has no launches, and a long step hides them."""
+        device = self.spec.device
+        synchronize(device)
+        start = time.perf_counter()
+        self._forward_backward(backend, layout)
+        launch_s = time.perf_counter() - start
+        synchronize(device)
+        first_s = time.perf_counter() - start
+        if device.type != "cuda":
+            return 1000 * first_s
+        calls = min(math.ceil(SECONDS_PER_ROUND / first_s), MAX_CALLS_PER_ROUND)
 
-        first = seconds(1)
-        if self.spec.device.type != "cuda":
-            return 1000 * first
-        calls = min(math.ceil(SECONDS_PER_ROUND / first), MAX_CALLS_PER_ROUND)
-        return 1000 * statistics.median(seconds(calls) for _ in range(TIMING_ROUNDS))
+        def milliseconds() -> float:
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            # The GPU spins until the host has queued all calls.
+            torch.cuda._sleep(int(calls * min(launch_s, SECONDS_PER_ROUND) * SPIN_CYCLES_PER_S))
+            events[0].record()
+            for _ in range(calls):
+                self._forward_backward(backend, layout)
+            events[1].record()
+            synchronize(device)
+            return events[0].elapsed_time(events[1]) / calls
+
+        return statistics.median(milliseconds() for _ in range(TIMING_ROUNDS))
 
 
 def _random_inputs(spec: AttentionSpec) -> list[Tensor]:

@@ -74,7 +74,7 @@ def _options(starts: Tensor | None, max_seqlen: int, window: int, scale: float) 
 
 
 def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    *batch, tokens, num_heads, _ = q.shape
+    *batch, tokens, num_heads = q.shape[:-1]
     return q.new_empty(q.shape), q.new_empty(*batch, num_heads, tokens, dtype=torch.float32)
 
 
