@@ -16,8 +16,9 @@ WARM_UP_STEPS = 4  # until the card's clock has settled
 # A kernel is of the first kind whose pattern matches its name.
 KINDS = {
     "matmuls with GELU": "gelu_matmul",
+    "matmuls with SwiGLU": "swiglu_matmul",
     "attention": "cudnn|flash|flex_attention|fmha",
-    "other matmuls": "nvjet|gemm|cutlass|cublas",
+    "other matmuls": "nvjet|gemm|cutlass|cublas|fp8_matmul",
     "fp8 casts and scales": "fp8_cast|amax",
     "norms": "layer_?norm|rms_norm",
     "activation": "swiglu|silu|gelu",

@@ -43,6 +43,7 @@ def start(config: Config) -> str:
     choices, parity = summary["choices"], summary["parity"]
     # The run's own figures end with its last step. These include the last save and the export.
     allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    allocated = max(allocated, summary["memory"]["allocated_gib"] * GIB)  # with the graphs' memory
     return (
         f"{choices['device']}, to step {summary['steps']}: micro-batches of "
         f"{choices['micro_batch_size']}, {choices['checkpointing']} blocks recomputed; "

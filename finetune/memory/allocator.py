@@ -72,10 +72,14 @@ def reserve_spare(device: torch.device, small_mib: int) -> None:
 
 
 class MemoryMeter:
-    """Reports peak memory since its creation, and driver allocations since its first report."""
+    """Reports peak memory since its creation, and driver allocations since its first report.
 
-    def __init__(self, device: torch.device) -> None:
+    `graph_bytes` is the memory that CUDA graphs hold for their tensors, which counts as allocated.
+    """
+
+    def __init__(self, device: torch.device, graph_bytes: int = 0) -> None:
         self.device = device
+        self._graph_bytes = graph_bytes
         self._initial_allocations: int | None = None
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
@@ -87,7 +91,7 @@ class MemoryMeter:
         if self._initial_allocations is None:
             self._initial_allocations = stats["num_device_alloc"]
         return {
-            "memory/allocated_gib": stats["allocated_bytes.all.peak"] / GIB,
+            "memory/allocated_gib": (stats["allocated_bytes.all.peak"] + self._graph_bytes) / GIB,
             "memory/reserved_gib": stats["reserved_bytes.all.peak"] / GIB,
             "memory/driver_allocations": stats["num_device_alloc"] - self._initial_allocations,
         }

@@ -25,6 +25,7 @@ class CudaGraphs:
     """
 
     def __init__(self, device: torch.device) -> None:
+        self.peak_bytes = 0  # what a replay uses, which the allocator does not count as allocated
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
@@ -41,6 +42,7 @@ class CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream), _own_cublas_workspaces():
+            torch.cuda.reset_peak_memory_stats(self._device)
             # NCCL's watchdog thread makes calls that the default mode would take for errors.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -51,6 +53,8 @@ class CudaGraphs:
                 raise
             graph.capture_end()
         self._graphs.setdefault(name, {})[size] = graph
+        peak = torch.cuda.max_memory_allocated(self._device)
+        self.peak_bytes = max(self.peak_bytes, peak - torch.cuda.memory_allocated(self._device))
 
     def replay(self, name: str, size: int = 0) -> None:
         graphs = self._graphs[name]

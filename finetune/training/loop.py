@@ -71,7 +71,7 @@ class Trainer:
         self.schedule = ParitySchedule(config.parity.every, self.steps, self.history.step + 1)
         flops = peak_flops(runner.device, runner.model.kernels.dtype)
         self.throughput = Throughput(runner.model, flops and flops * runner.group.world_size)
-        self.memory = MemoryMeter(runner.device)
+        self.memory = MemoryMeter(runner.device, runner.graphs.peak_bytes if runner.graphs else 0)
 
     def train(self) -> bool:
         """Train to the last step. Return False if the checkpoint manager stopped the run early."""

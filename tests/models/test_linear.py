@@ -5,7 +5,6 @@ from finetune.config.schema import LoraConfig
 from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.lora import ADAPTER, add_adapters
 from finetune.models.storage import cast_weights
-from finetune.ops.kernels import frozen
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from tests.support import DEVICE, tiny_model
 
@@ -13,12 +12,8 @@ from tests.support import DEVICE, tiny_model
 @pytest.mark.parametrize(
     "compiled", [False, *(pytest.param(value, marks=pytest.mark.gpu) for value in (False, True))]
 )
-@pytest.mark.parametrize(("has_bias", "accumulates"), [(False, False), (False, True), (True, True)])
-def test_a_lora_update_far_below_one_ulp_of_the_output_still_counts(
-    monkeypatch, has_bias, accumulates, compiled
-):
-    on_gpu = DEVICE.type == "cuda"
-    monkeypatch.setattr(frozen, "accumulates", lambda *_: accumulates and on_gpu)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_lora_update_far_below_one_ulp_of_the_output_still_counts(has_bias, compiled):
     model = tiny_model(attention_bias=has_bias)
     cast_weights(model, torch.bfloat16)
     add_adapters(model, LoraConfig(rank=4), seed=0)

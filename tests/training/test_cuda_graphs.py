@@ -8,11 +8,14 @@ import torch
 
 from finetune.data.batch import IGNORE_INDEX, TILE, BatchShape, Example
 from finetune.data.examples import Rows
+from finetune.memory.allocator import release
+from finetune.memory.estimate import CUBLAS_WORKSPACE_BYTES
 from finetune.memory.planner import Planner
 from finetune.models.decoder import FusedCausalLM
 from finetune.parity.check import ParityChecker
 from finetune.training import graph_trial, warm_up
 from finetune.training.cuda_graphs import CudaGraphs, scored_sizes
+from finetune.utils.device import GIB
 from finetune.utils.errors import RunError
 from tests.support import (
     COMPILED_FP16,
@@ -33,7 +36,7 @@ class Replayed(CudaGraphs):
     """Stands in for graphs on a CPU. A replay calls the captured function, with its arguments."""
 
     def __init__(self, _):
-        self._graphs, self.replays = {}, []
+        self._graphs, self.replays, self.peak_bytes = {}, [], 0
 
     def capture(self, name, work, size=0):
         mode = torch.is_grad_enabled()
@@ -229,6 +232,18 @@ def test_a_replayed_run_follows_a_launched_one_without_the_driver(
         torch.cat([w.flatten() for w in t.runner.weights.values()]) for t in (launched, replayed)
     )
     assert relative_error(*weights) < 0.02
+
+
+@pytest.mark.gpu
+def test_the_memory_that_a_replay_uses_counts_as_allocated(base):
+    def allocated_gib(keys):
+        release()
+        trainer = make_trainer(base | keys | {"parity.every": 0, "train.batch_size": 8})
+        trainer.train()
+        return metrics(trainer, "memory/allocated_gib")[-1]
+
+    launched, replayed = allocated_gib(OFF), allocated_gib(ON)
+    assert 0.95 * launched <= replayed <= 1.05 * (launched + CUBLAS_WORKSPACE_BYTES / GIB)
 
 
 @pytest.mark.gpu

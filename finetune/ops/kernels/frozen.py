@@ -1,8 +1,4 @@
-"""Frozen linear layers, plain or quantized (QLoRA), and their LoRA adapters, with one rounding.
-
-Early in training B (A x) is so small that adding it to an already rounded W x would lose it. So a
-pass either joins the layers and the adapter into one matmul, which copies the weights, or has each
-layer's matmul accumulate onto the adapter's product. On a GPU it takes whichever moves fewer bytes.
+"""Frozen linear layers, plain or quantized (QLoRA), and their LoRA adapters, as one matmul.
 
 The weights are dequantized for the forward pass, and again for the backward pass. Both passes are
 custom ops, because the compiler would otherwise save every dequantized weight: a whole model.
@@ -36,12 +32,13 @@ class LoraArgs(NamedTuple):
     used_rank: int  # The rest of the rank is zeros, for alignment.
 
 
-def accumulates(inputs: Tensor, out_sizes: list[int], in_size: int, is_backward: bool) -> bool:
-    """Return True if accumulating is faster than joining. The factors are fitted to an H200."""
-    tokens, out_size = inputs.numel() // inputs.shape[-1], sum(out_sizes)
-    if is_backward:  # Each layer's matmul reads and writes the inputs' gradient.
-        return inputs.is_cuda and tokens * (4 * len(out_sizes) - 1) <= 12 * out_size
-    return inputs.is_cuda and 3 * tokens * out_size <= in_size * (4 * tokens + 6 * out_size)
+def accumulates(grad: Tensor, out_sizes: list[int]) -> bool:
+    """Return True if the backward pass is faster as a matmul a layer than on a copy of the weights.
+
+    Each such matmul reads and writes the inputs' gradient. The factors are fitted to an H200.
+    """
+    tokens = grad.numel() // grad.shape[-1]
+    return grad.is_cuda and tokens * (4 * len(out_sizes) - 1) <= 12 * sum(out_sizes)
 
 
 def _matrices(frozen: Frozen, in_size: int, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -77,17 +74,10 @@ def _forward(
     formats: str,
     lora_B: Tensor | None,
     bias: Tensor | None,
-    xA: Tensor | None,
 ) -> Tensor:
-    """Accumulate onto `xA` times `lora_B`. Without `xA`, it has been appended to the inputs."""
+    in_size = inputs.shape[-1] - (0 if lora_B is None else lora_B.shape[1])
     frozen = Frozen(weights, scales, out_sizes, formats)
-    if xA is None or lora_B is None:
-        in_size = inputs.shape[-1] - (0 if lora_B is None else lora_B.shape[1])
-        return _linear(inputs, _joined(frozen, in_size, inputs.dtype, lora_B), bias)
-    outputs, matrices = _linear(xA, lora_B, None), _matrices(frozen, inputs.shape[-1], inputs.dtype)
-    for part in outputs.flatten(0, -2).split(out_sizes, 1):
-        part.addmm_(inputs.flatten(0, -2), next(matrices).to(inputs.dtype).T)
-    return outputs
+    return _linear(inputs, _joined(frozen, in_size, inputs.dtype, lora_B), bias)
 
 
 @torch.library.custom_op("finetune::frozen_backward", mutates_args=())
@@ -154,22 +144,18 @@ class _FrozenLinear(torch.autograd.Function):
         ctx.save_for_backward(xA, lora_B, lora_A)
         ctx.frozen, ctx.in_size = frozen, inputs.shape[-1]
         ctx.bias_is_trained = bias is not None and bias.requires_grad
-        # A bias would have to be rounded together with the adapter's product, and would swamp it.
-        if bias is None and accumulates(inputs, frozen.out_sizes, ctx.in_size, False):
-            return _forward(inputs, *frozen, lora_B, None, xA)
-        joined = inputs if xA is None else torch.cat([inputs, xA], -1)  # [W, B] times [x, A x]
-        return _forward(joined, *frozen, lora_B, bias, None)
+        # One matmul computes W x + B (A x), as [W, B] times [x, A x]. Early in training B (A x) is
+        # so small that adding it to an already rounded W x would lose it. That rules out `addmm_`
+        # too, as cuBLAS rounds the product before it adds.
+        joined = inputs if xA is None else torch.cat([inputs, xA], -1)
+        return _forward(joined, *frozen, lora_B, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         [grad], (xA, lora_B, lora_A) = grads, ctx.saved_tensors
         xA_grad, lora_B_grad, bias_grad = small_gradients(grad, xA, lora_B, ctx.bias_is_trained)
         adapter = [] if lora_A is None else [lora_B, lora_A]
-        onto = (
-            xA_grad
-            if adapter and accumulates(grad, ctx.frozen.out_sizes, ctx.in_size, True)
-            else None
-        )
+        onto = xA_grad if adapter and accumulates(grad, ctx.frozen.out_sizes) else None
         x_grad = _backward(grad, *ctx.frozen, ctx.in_size, adapter, onto)
         return x_grad, bias_grad, xA_grad, lora_B_grad, None, None
 
