@@ -79,6 +79,7 @@ def misrouting(router: Any, fault: Callable[[Tensor], Tensor]) -> Callable[[Tens
 
 def measure(folder: str, overrides: list[str]) -> str:
     keys = ["train.precision=bf16", "train.compile=false", "data.max_length=512"]
+    keys += ["train.cuda_graphs=false"]  # A graph would keep the routers that it was captured with.
     config = load_config("neox", [f"model.name={folder}", *keys, *overrides])
     inputs = load_inputs(config)
     setup = prepare(config, inputs.corpus, inputs.load_model(), inputs.group)

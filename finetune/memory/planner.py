@@ -19,6 +19,7 @@ RESERVED_PER_ALLOCATED = 1.03  # the caching allocator's overhead
 # After an OOM, the next plan has at most this fraction of the failed one's activations.
 STEP_DOWN = 0.85
 MIN_PARITY_SEQ_LEN = 128
+GRAPHS_DO_NOT_FIT = "their memory does not fit beside the rest of the run's"
 FP8_MULTIPLE = 16  # Every dimension of an fp8 matmul must be a multiple of this.
 
 # A micro-batch whose tokens * hidden_size reaches this keeps a GPU busy while the host launches the
@@ -164,7 +165,7 @@ class Planner:
             fits = RESERVED_PER_ALLOCATED * peak <= (self.hardware.memory_bytes or math.inf)
         else:
             fits = peak <= self._budget
-        return None if fits else "their memory does not fit beside that of the parity check"
+        return None if fits else GRAPHS_DO_NOT_FIT
 
     @cached_property
     def estimator(self) -> MemoryEstimator:

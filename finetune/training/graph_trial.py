@@ -11,6 +11,7 @@ import torch
 from finetune.data.batch import Row
 from finetune.data.packing.corpus import Corpus
 from finetune.memory import allocator
+from finetune.memory.planner import GRAPHS_DO_NOT_FIT
 from finetune.parity.check import ParityChecker
 from finetune.parity.reference import without_dropout
 from finetune.training.cuda_graphs import CudaGraphs, scored_sizes
@@ -21,7 +22,6 @@ from finetune.utils.errors import RunError, first_line
 log = logging.getLogger(__name__)
 
 MAX_TIMED_ROUNDS, TIMED_SECONDS = 5, 0.5  # Timing stops after whichever of these comes first.
-NO_MEMORY = "their memory does not fit beside that of the parity check"
 
 
 def try_cuda_graphs(
@@ -53,7 +53,7 @@ def try_cuda_graphs(
     if not failure and graph_ms <= eager_ms:
         if _fits(reserve_memory, checker, may_fail=runner.strategy.can_retry and not required):
             return timing if timed_rows else ""
-        failure = NO_MEMORY
+        failure = GRAPHS_DO_NOT_FIT
     runner.drop_graphs()
     allocator.release()
     return failure or timing

@@ -85,6 +85,8 @@ def test_two_ranks_stop_resume_and_match_one(cli, base, tokenizer, backend, mode
     log, summary = Path("log").read_text(), json.loads(Path("run/run.json").read_text())["summary"]
     assert (log.count("Stopped by SIGTERM"), "after step 3" in log) == (1, True), log
     assert (summary["choices"]["processes"], summary["choices"]["strategy"]) == (2, strategy)
+    if (backend, strategy) == ("nccl", "ddp"):
+        assert "capture failed" not in log and "the passes take" in log, log
     assert summary["parity"]["checks"] >= 2 and not summary["parity"]["failed"], log
     tolerance = 1e-4 if model == "gemma-lora" else 0.005  # in fp32, and in half precision
     for key in ("train/loss", "eval/loss"):

@@ -10,13 +10,14 @@ from finetune.data.batch import IGNORE_INDEX, TILE, BatchShape, Example
 from finetune.data.examples import Rows
 from finetune.memory.allocator import release
 from finetune.memory.estimate import CUBLAS_WORKSPACE_BYTES
-from finetune.memory.planner import Planner
+from finetune.memory.planner import GRAPHS_DO_NOT_FIT, Planner
 from finetune.models.decoder import FusedCausalLM
 from finetune.parity.check import ParityChecker
 from finetune.training import graph_trial, warm_up
-from finetune.training.cuda_graphs import CudaGraphs, scored_sizes
+from finetune.training.cuda_graphs import scored_sizes
 from finetune.utils.device import GIB
 from finetune.utils.errors import RunError
+from tests.processes import run_ranks, training
 from tests.support import (
     COMPILED_FP16,
     DEVICE,
@@ -28,25 +29,9 @@ from tests.support import (
     series,
     tiny_model,
 )
+from tests.training.replayed import Replayed
 
 ON, OFF = {"train.cuda_graphs": True}, {"train.cuda_graphs": False}
-
-
-class Replayed(CudaGraphs):
-    """Stands in for graphs on a CPU. A replay calls the captured function, with its arguments."""
-
-    def __init__(self, _):
-        self._graphs, self.replays, self.peak_bytes = {}, [], 0
-
-    def capture(self, name, work, size=0):
-        mode = torch.is_grad_enabled()
-
-        def replay():
-            self.replays.append((name, size))
-            with torch.set_grad_enabled(mode):
-                work()
-
-        self._graphs.setdefault(name, {})[size] = type("Graph", (), {"replay": replay})
 
 
 @pytest.fixture
@@ -124,6 +109,37 @@ def test_auto_keeps_the_faster_and_a_resume_keeps_that_choice(cli, stopped, anyw
     assert_same_losses("fast", "slow")
 
 
+TWO_RANKS = """
+import gc, sys
+from torch.nn.parallel import DistributedDataParallel
+from finetune.cli import main
+from finetune.memory.planner import Planner
+from finetune.training import graph_trial
+from tests.training.replayed import Replayed
+class WithoutDDP(Replayed):
+    def capture(self, *arguments):
+        assert not any(type(part) is DistributedDataParallel for part in gc.get_objects())
+        super().capture(*arguments)
+graph_trial.CudaGraphs, Planner._graphs_obstacle = WithoutDDP, None
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_two_ranks_average_their_gradients_without_ddp(cli, base):
+    """Three rows leave one rank a micro-batch of padding."""
+    Path("ranks.py").write_text(TWO_RANKS)
+    keys = training(base, "train.cuda_graphs=true", "--json")
+    status, out, err = run_ranks(["ranks.py", "train", *keys[1:]])
+    assert status == 0, err
+    summary = json.loads(out)
+    assert (summary["choices"]["strategy"], summary["choices"]["cuda_graphs"]) == ("ddp", True)
+    assert summary["parity"]["worst_grad_cosine"] > 0.9999 and not summary["parity"]["failed"]
+    assert cli("train", "output=one")[0] == 0
+    for key in ("train/loss", "train/grad_norm", "eval/loss"):
+        expected = series(read_metrics("one"), key)
+        assert series(read_metrics(), key) == pytest.approx(expected, rel=1e-4)
+
+
 def test_graphs_never_cost_the_parity_check_its_length(base, anywhere, timed, monkeypatch):
 
     compare = ParityChecker._compare
@@ -146,7 +162,7 @@ def test_graphs_never_cost_the_parity_check_its_length(base, anywhere, timed, mo
     trainer = make_trainer(base)
     assert (trainer.plan.cuda_graphs, trainer.plan.cuda_graphs_reason) == (
         False,
-        graph_trial.NO_MEMORY,
+        GRAPHS_DO_NOT_FIT,
     )
     assert trainer.checker.max_seqlen == trainer.runner.shape.max_seqlen
 
