@@ -12,17 +12,20 @@ from finetune.data.packing.corpus import Corpus
 from finetune.distributed import Group, ParallelStrategy
 from finetune.memory import allocator
 from finetune.memory.fit import choose_strategy, plan_run
-from finetune.memory.planner import Planner
+from finetune.memory.planner import FP8_MULTIPLE, Planner
 from finetune.models import CausalLM, wrap_model
+from finetune.models.experts import experts_of
 from finetune.models.generic import GenericCausalLM
 from finetune.models.hf_compat import default_attention
 from finetune.models.lora import add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.multimodal import freeze_non_text
-from finetune.models.precision import centre, choose_block_precision
+from finetune.models.precision import FP16_ATTENTION, centre, choose_block_precision
 from finetune.models.storage import (
     cast_weights,
+    matrix_shape,
     planned_formats,
+    quantizable,
     quantization_of,
     quantize,
     set_planned_formats,
@@ -164,7 +167,24 @@ def _inspect(
         requested = planner.config.train.block_precision
         block_precision, reason = choose_block_precision(model, requested, precision, sample)
     log.info("block precision: %s, %s", block_precision, reason)
+    if planner.config.model.quantization == "fp8":
+        _warn_of_decoded_matrices(model.model, block_precision)
     return Findings(found, centring, block_precision, reason)
+
+
+def _warn_of_decoded_matrices(hf_model: PreTrainedModel, block_precision: str) -> None:
+    """Name the parts of an fp8 base that save memory and no time, as they do not run in fp8."""
+    shapes = (matrix_shape(*slot) for slot in quantizable(hf_model))
+    parts = {
+        "the attention's projections, which need fp16": block_precision == FP16_ATTENTION,
+        "all blocks, which need fp16": block_precision == "fp16",
+        "the experts": bool(experts_of(hf_model)),
+        f"layers whose sizes are no multiple of {FP8_MULTIPLE}": any(
+            size % FP8_MULTIPLE for shape in shapes for size in shape[-2:]
+        ),
+    }
+    if decoded := "; ".join(part for part, applies in parts.items() if applies):
+        log.warning("model.quantization: stored in fp8, but multiplied in 16 bits: %s", decoded)
 
 
 def _log_extra_trainables(hf_model: PreTrainedModel, lora: LoraConfig) -> None:

@@ -94,10 +94,8 @@ def _backward(
     """Accumulate onto `xA_grad` times A. Without it, merge the `adapter`, which is B and A."""
     frozen = Frozen(weights, scales, out_sizes, formats)
     if xA_grad is not None:
-        total, matrices = (
-            _linear(xA_grad, adapter[1].T, None),
-            _matrices(frozen, in_size, grad.dtype),
-        )
+        total = _linear(xA_grad, adapter[1].T, None)
+        matrices = _matrices(frozen, in_size, grad.dtype)
         for part in grad.flatten(0, -2).split(out_sizes, 1):
             total.flatten(0, -2).addmm_(part, next(matrices).to(grad.dtype))
         return total

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from finetune.ops.kernels.gelu_triton import tile_index
+from finetune.ops.kernels.tiles_triton import count_programs, tile_index
 from finetune.utils.device import is_hopper
 
 # These are BLOCK_M, BLOCK_N and BLOCK_K. Ada has under half of Hopper's shared memory.
@@ -59,7 +59,7 @@ def scaled_matmul(
     bias: Tensor | None,
 ) -> None:
     block_m, block_n, block_k = HOPPER_TILES if is_hopper(out.device) else SMALL_TILES
-    num_sms = torch.cuda.get_device_properties(out.device).multi_processor_count
+    num_sms = count_programs(out.device)
 
     def tiled(matrix: Tensor, *tile: int) -> TensorDescriptor:
         is_row_major = matrix.stride(1) == 1

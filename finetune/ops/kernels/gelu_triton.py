@@ -14,6 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from finetune.ops.kernels.matmul import linear
+from finetune.ops.kernels.tiles_triton import count_programs, tile_index
 
 # A `fit` is [a, b, c] in gelu(x) = x * sigmoid(x (a + b x^2 + c x^4)). That defines the tanh form.
 # It approximates the exact form to 3e-5 in value and 1e-4 in slope, and is much cheaper than erf.
@@ -48,15 +49,6 @@ def _epilogue(  # type: ignore[no-untyped-def]
         value, slope = gelu_and_slope(x, A, B, C)
         slopes.store([row, column], slope.to(slopes.dtype))
         out.store([row, column], value.to(out.dtype))
-
-
-@triton.jit
-def tile_index(tile, tiles_m, tiles_n):  # type: ignore[no-untyped-def]
-    """Order the tiles in groups of 16 rows, so that concurrent tiles share operands in L2."""
-    first = tile // (16 * tiles_n) * 16
-    height = tl.minimum(tiles_m - first, 16)
-    within = tile % (16 * tiles_n)
-    return first + within % height, within // height
 
 
 @triton.jit
@@ -95,9 +87,7 @@ def _launch(
     None, `right` is [K, N], `slopes` is read, and [tiles_m, N] column sums are written.
     """
     out, backward = torch.empty_like(slopes), fit is None
-    num_sms = (
-        torch.cuda.get_device_properties(left.device).multi_processor_count if left.is_cuda else 3
-    )
+    num_sms = count_programs(left.device)
     tiles = [BLOCK_M, BLOCK_K], [BLOCK_K, BLOCK_N] if backward else [BLOCK_N, BLOCK_K]
     gelu_matmul_kernel[(num_sms,)](
         *map(TensorDescriptor.from_tensor, (left.contiguous(), right.contiguous()), tiles),

@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from finetune.ops.kernels.gelu_triton import tile_index
 from finetune.ops.kernels.matmul import linear
 from finetune.ops.kernels.swiglu_triton import swiglu_backward
+from finetune.ops.kernels.tiles_triton import count_programs, tile_index
 
 BLOCK_M, BLOCK_N, BLOCK_K = 128, 128, 64  # BLOCK_N counts the columns of one projection.
 
@@ -51,8 +51,7 @@ def _empty_outputs(inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("finetune::swiglu_up", mutates_args=())
 def _up(inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     gate_up, out = _empty_outputs(inputs, weight)
-    device, tiled = inputs.device, TensorDescriptor.from_tensor
-    num_sms = torch.cuda.get_device_properties(device).multi_processor_count if out.is_cuda else 3
+    num_sms, tiled = count_programs(inputs.device), TensorDescriptor.from_tensor
     swiglu_matmul_kernel[(num_sms,)](
         tiled(inputs.contiguous(), [BLOCK_M, BLOCK_K]),
         tiled(weight.contiguous().unflatten(0, (2, -1)), [2, BLOCK_N, BLOCK_K]),

@@ -49,7 +49,7 @@ class Fp8Matmuls(TorchDispatchMode):
     ],
 )
 def test_the_aligned_bf16_matmuls_run_in_fp8(
-    base, tokenizer, anywhere, kind, changes, keys, per_block
+    base, tokenizer, anywhere, caplog, kind, changes, keys, per_block
 ):
     name = save_model(tiny_model(kind, **changes), tokenizer, "model")
     trainer = make_trainer(
@@ -63,6 +63,7 @@ def test_the_aligned_bf16_matmuls_run_in_fp8(
     with Fp8Matmuls() as matmuls:
         trainer.runner.backward(rows)
     assert matmuls.count == 2 * 2 * per_block  # There are two blocks and two passes.
+    assert ("multiplied in 16 bits" in caplog.text) == (per_block == 2)
     trainer.train_step(1)
     parity = trainer.checker.check(rows)
     assert not parity.faults(FP8_LIMITS) and 0.98 < parity.grad_cosine < 0.9999
