@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from finetune.artifacts.report.summary import describe_path
+from finetune.artifacts.report.summary import describe_bits, describe_path
 from finetune.config import Config, with_values
 from finetune.data.batch import Example, Row, count_trained_tokens, first_rows
 from finetune.distributed import ParallelStrategy, join_group
@@ -166,7 +166,7 @@ def render(report: dict[str, Any]) -> str:
     if cost := report.get("quantization"):
         lines[1:2] = [
             ("reference, unquantized", f"{cost['reference_loss']:.4f}", *[""] * 5),
-            line("reference, quantized", cost),
+            line(f"reference, {describe_bits(report['choices'])}", cost),
             ("against that:", *[""] * 6),
         ]
     choices = report["choices"]

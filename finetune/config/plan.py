@@ -19,6 +19,7 @@ class ExecutionPlan:
     precision: str
     compiled: bool
     storage: str | None = None  # describes the dtypes of the weights and the optimizer state
+    quantization: str | None = None  # the format of the frozen matrices, if they are quantized
     centring: str  # describes the offsets that were subtracted from the weights
     block_precision: str
     block_precision_reason: str

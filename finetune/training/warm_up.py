@@ -144,6 +144,7 @@ def fit(
             has_graphs = bool(runner.graphs)
             if device.type == "cuda":
                 log.info("CUDA graphs: %s, as %s", "on" if has_graphs else "off", graphs_reason)
+            quantization = planner.estimator.quantization
             is_lora, names = bool(config.lora.rank), list(model.kernels.backend_names)
             plan = ExecutionPlan(
                 device=group.on_main(lambda: device_name(device)),
@@ -152,6 +153,7 @@ def fit(
                 precision=planner.hardware.precision,
                 compiled=planner.compiled,
                 storage=planner.estimator.describe_storage(),
+                quantization=None if quantization == "none" else quantization,
                 centring=findings.centring,
                 block_precision=findings.block_precision,
                 block_precision_reason=findings.block_precision_reason,

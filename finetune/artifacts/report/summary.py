@@ -130,7 +130,9 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         verdict += f"; {parity['seconds'] / (parity['seconds'] + seconds):.1%} of the time"
     lines.append(("parity", verdict))
     if costs := summary.get("quantization_loss_delta"):
-        meaning = "loss on the quantized weights minus that on the original"
+        meaning = (
+            f"loss on the {describe_bits(summary['choices'])} weights minus that on the original"
+        )
         lines.append(("quantization", f"{meaning}: {_first_to_last(costs, '+.4f')}"))
     if memory := summary.get("memory"):
         usage = (
@@ -170,6 +172,11 @@ def describe_parity(parity: dict[str, Any] | None) -> str:
         f"{format_number(parity['worst_loss_delta'], '+.5f')} and gradient cosine "
         f"{format_number(parity['worst_grad_cosine'], '.5f')}"
     )
+
+
+def describe_bits(choices: dict[str, Any]) -> str:
+    """Name the precision of a quantized run's frozen weights."""
+    return "fp8" if choices.get("quantization") == "fp8" else "4-bit"
 
 
 def describe_path(choices: dict[str, Any]) -> str:

@@ -75,7 +75,8 @@ def test_the_adapter_loads_on_the_stock_base_where_parity_says_its_loss_is(
 ):
     status, out, err = cli("train", *ARGUMENTS, "train.block_precision=bf16", "--json")
     assert status == 0, err
-    assert "on fp8 blocks" in json.loads(out)["choices"]["storage"]
+    assert json.loads(out)["choices"]["quantization"] == "fp8"
+    assert "loss on the fp8 weights minus" in Path("run/report.html").read_text()
     assert len(series(read_metrics(), "parity/quantization_loss_delta")) == 2
     first, last = series(read_metrics(), "eval/loss")
     on_stock = stock_loss(
