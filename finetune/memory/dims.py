@@ -130,7 +130,7 @@ class ModelDims(NamedTuple):
     num_params: int
     vector_params: int  # biases and norms
     storable_params: int  # in matrices that may be stored in a dtype other than fp32
-    quantizable_params: int  # the part of `storable_params` that a quantized run holds as codes
+    quantizable_params: int  # the part of `storable_params` that a quantized run quantizes
     linear_params: int  # in the blocks' linear layers
     max_linear_params: int  # in the largest of the blocks' linear layers
     max_table_params: int  # in the largest embedding

@@ -48,7 +48,7 @@ class MemoryEstimate(NamedTuple):
     optimizer: int
     activations: int
     parity: int  # The check runs between steps, so it reuses the activations' memory.
-    cuda_graphs: int = 0  # what it costs that graphs keep the activations' memory to themselves
+    cuda_graphs: int = 0  # the extra memory of the graphs' pool, which the check cannot reuse
 
     @property
     def peak(self) -> int:

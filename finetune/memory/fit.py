@@ -144,10 +144,7 @@ def _min_available_bytes(group: Group) -> int | None:
 def needed_gib(planner: Planner) -> float:
     """Return the lowest `memory.limit_gib` at which the run fits, rounded up to 0.01."""
     tightest = replace(planner, hardware=planner.hardware._replace(memory_bytes=1))
-    estimate = planner.estimator.estimate(planner.smallest, tightest.parity_seq_len)
-    peak = (
-        estimate.with_cuda_graphs() if planner.config.train.cuda_graphs is True else estimate
-    ).peak
+    peak = planner.estimate(planner.smallest, parity_seq_len=tightest.parity_seq_len).peak
     return math.ceil(100 * RESERVED_PER_ALLOCATED * peak / GIB) / 100
 
 

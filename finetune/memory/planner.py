@@ -12,6 +12,7 @@ from finetune.data.batch import BatchShape
 from finetune.memory.dims import ModelDims
 from finetune.memory.estimate import MemoryEstimate, MemoryEstimator, MicroBatchPlan
 from finetune.models.storage import matrix_dtype
+from finetune.ops.kernels.quantization import FP8_MULTIPLE
 
 # The fraction of memory that a plan may fill by estimate. Several ranks cannot retry after an OOM.
 MAX_FILL, SAFE_FILL = 0.95, 0.9
@@ -20,7 +21,6 @@ RESERVED_PER_ALLOCATED = 1.03  # the caching allocator's overhead
 STEP_DOWN = 0.85
 MIN_PARITY_SEQ_LEN = 128
 GRAPHS_DO_NOT_FIT = "their memory does not fit beside the rest of the run's"
-FP8_MULTIPLE = 16  # Every dimension of an fp8 matmul must be a multiple of this.
 
 # A micro-batch whose tokens * hidden_size reaches this keeps a GPU busy while the host launches the
 # next kernels, and a larger one is no faster. The tokens are clamped to the bounds below.
@@ -182,9 +182,11 @@ class Planner:
             length //= 2
         return length
 
-    def estimate(self, plan: MicroBatchPlan, cuda_graphs: bool = False) -> MemoryEstimate:
+    def estimate(
+        self, plan: MicroBatchPlan, cuda_graphs: bool = False, parity_seq_len: int | None = None
+    ) -> MemoryEstimate:
         """Estimate a plan. CUDA graphs are included if the argument or the config demands them."""
-        estimate = self.estimator.estimate(plan, self.parity_seq_len)
+        estimate = self.estimator.estimate(plan, parity_seq_len or self.parity_seq_len)
         has_graphs = cuda_graphs or self.config.train.cuda_graphs is True
         return estimate.with_cuda_graphs() if has_graphs else estimate
 

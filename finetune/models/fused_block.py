@@ -183,7 +183,7 @@ class FusedBlock(Block):
 
     def _has_swiglu_matmul(self, device: torch.device) -> bool:
         """Return True if the MLP can run on the kernel that has SwiGLU in its matmul."""
-        from finetune.ops.kernels.gelu_triton import ALIGNMENT
+        from finetune.ops.kernels.tiles_triton import ALIGNMENT
 
         up, first = self.up, self.up.bases[0]
         is_plain = up.matmul.dtype == torch.bfloat16 and not up.matmul.fp8 and first.bias is None
@@ -198,7 +198,8 @@ class FusedBlock(Block):
         is_trained = up.is_trained and self.down.is_trained
         if not (has_kernel and self.compiled and is_trained) or self.spec.gated_mlp:
             return None
-        from finetune.ops.kernels.gelu_triton import ALIGNMENT, EXACT, TANH
+        from finetune.ops.kernels.gelu_triton import EXACT, TANH
+        from finetune.ops.kernels.tiles_triton import ALIGNMENT
 
         if matmul.dtype == torch.float32 or up.bases[0].bias is None:
             return None

@@ -37,7 +37,7 @@ class Routing:
         self._top_k = experts_per_token(model.config)
         self._routes: Routes | None = None
         self._chosen = [_wrap(experts, _run_experts) for experts in experts_of(model)]
-        self._choices: list[Tensor] = []
+        self._static_chosen: list[Tensor] = []
         self._logits = []
         for router, index in routers_of(model).items():
             self._logits.append(recorder := _wrap(router, _run_router))
@@ -93,17 +93,17 @@ class Routing:
     def keep_choices(self) -> None:
         """Copy a forward pass's choices of experts to buffers that a CUDA graph can keep using."""
         chosen = [recorder.tensor for recorder in self._chosen if recorder.tensor is not None]
-        if [layer.shape for layer in chosen] != [layer.shape for layer in self._choices]:
-            self._choices = [torch.empty_like(layer) for layer in chosen]
+        if [layer.shape for layer in chosen] != [layer.shape for layer in self._static_chosen]:
+            self._static_chosen = [torch.empty_like(layer) for layer in chosen]
         if chosen:
-            torch._foreach_copy_(self._choices, chosen)
+            torch._foreach_copy_(self._static_chosen, chosen)
 
     def record(self, batch: Batch) -> None:
         """Add the last forward pass's routes to those of `recording`, if that is active."""
-        if self._routes is None or not self._choices:
+        if self._routes is None or not self._static_chosen:
             return
         starts = (batch.positions.flatten() == 0).nonzero().flatten().tolist()[1:]
-        per_token = (batch.input_ids.flatten(), *self._choices)
+        per_token = (batch.input_ids.flatten(), *self._static_chosen)
         for ids, *layers in zip(*(t.cpu().tensor_split(starts) for t in per_token), strict=True):
             self._routes[tuple(ids.tolist())] = [layer.clone() for layer in layers]
 

@@ -248,7 +248,7 @@ def dequantize(model: PreTrainedModel) -> None:
 
 
 def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool) -> None:
-    """Put the `quantizable` matrices on `device` as codes, one at a time, and load the others.
+    """Quantize the `quantizable` matrices onto `device`, one at a time, and load the others.
 
     Those of a 4-bit checkpoint keep their codes. With `keep_originals`, the others can be read
     again unquantized, which takes no memory if they were deferred.

@@ -37,7 +37,7 @@ SLICE_BYTES = 2**28  # A slice has this much in fp32 weights, or else it is a si
 
 
 class Upcaster:
-    """Makes a model compute in fp32 on `device`, where its vectors and its codes must be."""
+    """Makes a model compute in fp32 on `device`, where its vectors and quantized weights are."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -31,19 +31,20 @@ def try_cuda_graphs(
     reserve_memory: Callable[[], None],
     timed_rows: Sequence[Row],
     required: bool,
-) -> str:
+) -> str | None:
     """Leave the runner with CUDA graphs and its memory reserved, or without them. Return why.
 
     The runner must be warmed up. The graphs are kept if they run `timed_rows` faster, or if there
-    are none to time. Unless they are `required`, a capture that fails only drops them.
+    are none to time, in which case the result is None. Unless they are `required`, a capture that
+    fails only drops them.
     """
     group = runner.group
     with fork_rng(runner.device):
         with without_dropout(runner.model):
-            if checks_apart := bool(checker and not runner.model.training):
-                runner.backward(corpus.train[: group.world_size])  # This compiles that graph.
+            if has_dropout := bool(checker and not runner.model.training):
+                runner.backward(corpus.train[: group.world_size])  # This compiles that mode too.
         eager_ms = _milliseconds(runner, timed_rows)
-        failures = group.all_gather(_capture(runner, corpus, checks_apart, required))
+        failures = group.all_gather(_capture(runner, corpus, has_dropout, required))
         failure = next(filter(None, failures), None)
         graph_ms = math.inf if failure else _milliseconds(runner, timed_rows)
     runner.zero_grad()
@@ -52,18 +53,18 @@ def try_cuda_graphs(
     timing = f"the passes take {graph_ms:.1f} ms with them and {eager_ms:.1f} ms without"
     if not failure and graph_ms <= eager_ms:
         if _fits(reserve_memory, checker, may_fail=runner.strategy.can_retry and not required):
-            return timing if timed_rows else ""
+            return timing if timed_rows else None
         failure = GRAPHS_DO_NOT_FIT
     runner.drop_graphs()
     allocator.release()
     return failure or timing
 
 
-def _capture(runner: StepRunner, corpus: Corpus, checks_apart: bool, required: bool) -> str | None:
+def _capture(runner: StepRunner, corpus: Corpus, has_dropout: bool, required: bool) -> str | None:
     """Capture the runner's graphs. Return the reason if that fails."""
     try:
         sizes = scored_sizes(corpus.train, runner.shape)
-        runner.capture_graphs(CudaGraphs(runner.device), sizes, bool(corpus.eval), checks_apart)
+        runner.capture_graphs(CudaGraphs(runner.device), sizes, bool(corpus.eval), has_dropout)
     except torch.OutOfMemoryError:
         if required and runner.strategy.can_retry:
             raise  # A smaller micro-batch may fit.

@@ -12,7 +12,7 @@ from finetune.data.packing.corpus import Corpus
 from finetune.distributed import Group, ParallelStrategy
 from finetune.memory import allocator
 from finetune.memory.fit import choose_strategy, plan_run
-from finetune.memory.planner import FP8_MULTIPLE, Planner
+from finetune.memory.planner import Planner
 from finetune.models import CausalLM, wrap_model
 from finetune.models.experts import experts_of
 from finetune.models.generic import GenericCausalLM
@@ -33,6 +33,7 @@ from finetune.models.storage import (
 from finetune.models.survey import survey
 from finetune.models.upcast import streamed
 from finetune.objectives import Objective, SupervisedObjective
+from finetune.ops.kernels.quantization import FP8_MULTIPLE
 from finetune.parity.reference import Reference
 from finetune.training.inputs import Prompts
 from finetune.training.samples import SampleGenerator

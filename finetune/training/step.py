@@ -133,12 +133,12 @@ class StepRunner:
         return self.objective.eval_metrics(LossOutput(*means))
 
     def capture_graphs(
-        self, graphs: CudaGraphs, scored_sizes: Sequence[int], evaluates: bool, checks_apart: bool
+        self, graphs: CudaGraphs, scored_sizes: Sequence[int], evaluates: bool, has_dropout: bool
     ) -> None:
         """Capture the parts of a step, which must have run before, and replay them from now on.
 
-        `scored_sizes` begins with all of a micro-batch's tokens. `checks_apart` adds a graph
-        without dropout. Until `drop_graphs`, a change to the model's hooks or kernels does nothing.
+        `scored_sizes` begins with all of a micro-batch's tokens. `has_dropout` adds a graph without
+        dropout for parity checks. Until `drop_graphs`, changes to hooks or kernels have no effect.
         """
         self.graphs, self._wrapped = graphs, self.model
         release()  # This also frees DDP's wrapper, whose hooks on the gradients cannot be captured.
@@ -153,9 +153,11 @@ class StepRunner:
 
         capture(TRAIN, self._train_on, scored_sizes)
         with self._eval_mode():
-            capture(TRAIN_WITHOUT_DROPOUT, self._train_on, scored_sizes[:checks_apart])
-            with torch.no_grad():
-                capture(EVALUATE, self._evaluate_on, scored_sizes[: 2 * evaluates])
+            if has_dropout:
+                capture(TRAIN_WITHOUT_DROPOUT, self._train_on, scored_sizes[:1])
+            if evaluates:
+                with torch.no_grad():
+                    capture(EVALUATE, self._evaluate_on, scored_sizes[:2])
         graphs.capture(NORM, self._sum_squared_gradients)
         with capturable(self.optimizer) as is_capturable:
             if is_capturable:
@@ -235,7 +237,7 @@ class StepRunner:
             work()
 
     def _weights_fixed(self, part: str) -> AbstractContextManager[None]:
-        """Return the model's context for a part's passes. A graph was captured inside it."""
+        """Return `CausalLM.weights_fixed`, unless the part is replayed and so needs none."""
         return nullcontext() if self.graphs and part in self.graphs else self.model.weights_fixed()
 
     @contextmanager

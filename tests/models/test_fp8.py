@@ -46,7 +46,7 @@ def test_its_limits_are_its_own_unless_the_config_names_one(base):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"lora.rank": 4}, "set model.quantization=fp8"),
+        ({"lora.rank": 4}, "matrices that are trained.*set model.quantization=fp8"),
         ({"train.fast_path": False}, "a model on the fast path"),
         ({"data.max_length": 100}, "multiples of 16"),
         ({"model.name": PYTHIA}, "no matmul is left for fp8"),

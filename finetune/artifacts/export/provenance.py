@@ -35,7 +35,7 @@ class Base(BaseModel):
     name: str  # a Hub name, or a folder's absolute path
     dtype: Literal["fp32", "bf16", "fp16"]  # the dtype that it was loaded in
     digest: str
-    # This is what it was loaded for. Older runs lack it.
+    # The run's `model.quantization` decides how the base is loaded. Older runs lack this field.
     quantization: Literal["none", "nf4", "fp8"] = "none"
     quantizes_experts: bool = False  # whether `model.quantization` covered the experts, if any
 

@@ -55,7 +55,8 @@ def _interface() -> Any:
     # Without these, the library would compile its kernels again at every start.
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(cache_folder() / "flash4"))
-    warnings.filterwarnings("ignore", "Argument aux_data")  # It is said of every kernel.
+    # Its compiler gives this harmless warning for every kernel.
+    warnings.filterwarnings("ignore", "Argument aux_data")
     try:
         from flash_attn.cute import interface
     except ImportError as error:
@@ -63,12 +64,14 @@ def _interface() -> Any:
     return interface
 
 
-def _options(starts: Tensor | None, max_seqlen: int, window: int, scale: float) -> dict[str, Any]:
+def _options(
+    cu_seqlens: Tensor | None, max_seqlen: int, window: int, scale: float
+) -> dict[str, Any]:
     options: dict[str, Any] = {"causal": True, "softmax_scale": scale}
     if window:
         options |= {"window_size_left": window - 1, "window_size_right": 0}
-    if starts is not None:
-        options |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+    if cu_seqlens is not None:
+        options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
         options |= {"max_seqlen_q": max_seqlen, "max_seqlen_k": max_seqlen}
     return options
 
@@ -87,12 +90,13 @@ def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    starts: Tensor | None,
+    cu_seqlens: Tensor | None,
     max_seqlen: int,
     window: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    (output, logsumexp), options = _empty_outputs(q), _options(starts, max_seqlen, window, scale)
+    output, logsumexp = _empty_outputs(q)
+    options = _options(cu_seqlens, max_seqlen, window, scale)
     qkv = (x.detach() for x in (q, k, v))
     _interface()._flash_attn_fwd(*qkv, return_lse=True, out=output, lse=logsumexp, **options)
     return output, logsumexp
@@ -100,10 +104,11 @@ def _forward(
 
 @torch.library.custom_op("finetune::flash4_backward", mutates_args=())
 def _backward(
-    tensors: list[Tensor], starts: Tensor | None, max_seqlen: int, window: int, scale: float
+    tensors: list[Tensor], cu_seqlens: Tensor | None, max_seqlen: int, window: int, scale: float
 ) -> list[Tensor]:
     """Return the gradients of q, k and v from [q, k, v, output, grad_output, logsumexp]."""
-    (dq, dk, dv), options = _empty_gradients(tensors), _options(starts, max_seqlen, window, scale)
+    dq, dk, dv = _empty_gradients(tensors)
+    options = _options(cu_seqlens, max_seqlen, window, scale)
     _interface()._flash_attn_bwd(*(x.detach() for x in tensors), dq=dq, dk=dk, dv=dv, **options)
     return [dq, dk, dv]
 
@@ -114,8 +119,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 
 def _autograd_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *qkv, starts, output, logsumexp = ctx.saved_tensors
-    return *_backward([*qkv, output, grad, logsumexp], starts, *ctx.options), *[None] * 4
+    *qkv, cu_seqlens, output, logsumexp = ctx.saved_tensors
+    return *_backward([*qkv, output, grad, logsumexp], cu_seqlens, *ctx.options), *[None] * 4
 
 
 _forward.register_fake(_empty_outputs)

@@ -10,7 +10,9 @@ from torch import Tensor
 from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2  # for values, and for gradients
+from finetune.ops.kernels.quantization import E4M3
+
+E5M2 = torch.float8_e5m2  # Gradients have this format, and values E4M3.
 MAX_GELU_SLOPE = 1.13
 Scaled = tuple[Tensor, Tensor]  # fp8 values, and their scale
 

@@ -33,7 +33,7 @@ class LoraArgs(NamedTuple):
 
 
 def accumulates(grad: Tensor, out_sizes: list[int]) -> bool:
-    """Return True if the backward pass is faster as a matmul a layer than on a copy of the weights.
+    """Return True if one backward matmul per layer beats a single one on the stacked weights.
 
     Each such matmul reads and writes the inputs' gradient. The factors are fitted to an H200.
     """

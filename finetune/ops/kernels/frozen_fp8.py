@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from finetune.ops.kernels.frozen import Frozen, LoraArgs, small_gradients
-from finetune.ops.kernels.quantization import E4M3, quantize_rows
-
-MULTIPLE = 16  # Both sides of a weight must be multiples of this, as TMA copies 16-byte units.
+from finetune.ops.kernels.quantization import E4M3, FP8_MULTIPLE, quantize_rows
 
 
 def runs_in_fp8(frozen: Frozen, inputs: Tensor) -> bool:
     """Return False if the weights must be decoded: for fp16 or fp32 inputs, or at odd sizes."""
-    is_aligned = not any(size % MULTIPLE for size in (inputs.shape[-1], *frozen.out_sizes))
+    is_aligned = not any(size % FP8_MULTIPLE for size in (inputs.shape[-1], *frozen.out_sizes))
     is_fp8 = frozen.formats == ",".join(["fp8"] * len(frozen.weights))
     return is_fp8 and is_aligned and inputs.dtype == torch.bfloat16
 
@@ -31,7 +29,7 @@ def scaled_matmul(
     low_rank: list[Tensor],
     bias: Tensor | None,
 ) -> None:
-    """Write `left @ right.T`, of fp8 [m, k] and [n, k] with a scale a row, to `out`, [m, n].
+    """Write `left @ right.T`, of fp8 [m, k] and [n, k] with per-row scales, to `out`, [m, n].
 
     `low_rank` is empty, or [m, rank] and [n, rank], whose product is added like `bias`, [n].
     """
@@ -55,7 +53,8 @@ def _forward(
 ) -> Tensor:
     outputs, start = _empty_outputs(inputs, input_scales, weights), 0
     for codes, its_scales in zip(weights, scales, strict=True):
-        part = slice(start, start := start + len(codes))
+        part = slice(start, start + len(codes))
+        start = part.stop
         low_rank = [adapter[0][:, :rank], adapter[1][part, :rank]] if adapter else []
         operands = inputs, input_scales, codes.view(E4M3), its_scales, low_rank
         _multiply(outputs[:, part], *operands, None if bias is None else bias[part])
@@ -66,7 +65,7 @@ def _forward(
 def _backward(
     grad: Tensor, grad_scales: Tensor, weights: list[Tensor], adapter: list[Tensor], rank: int
 ) -> Tensor:
-    """An fp8 matmul reduces only along rows, so this transposes the weights for the moment."""
+    """Return the inputs' gradient. fp8 operands must be K-major, so the weights are transposed."""
     if grad.is_cuda:
         from finetune.ops.kernels.frozen_fp8_triton import stacked_transpose
 

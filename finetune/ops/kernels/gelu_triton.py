@@ -22,7 +22,6 @@ EXACT = [1.5949674, 0.07397666, -0.00069426]
 TANH = [1.5957691, 0.07135482, 0.0]
 
 BLOCK_M, BLOCK_N, BLOCK_K = 128, 256, 64
-ALIGNMENT = 8  # both sides of a weight must be multiples of this, as TMA copies 16-byte units
 
 
 @triton.jit

@@ -18,8 +18,8 @@ from finetune.utils.device import has_triton
 
 CUTLASS_MULTIPLE = 8  # PyTorch's grouped matmul needs rows that are aligned to 16 bytes.
 CUTLASS_GENERATIONS = (9, 10)  # On other GPUs, it copies the groups' sizes to the host.
-# With at most this many rows an expert, as where memory is short, this many weights are decoded at
-# once. A large stack would take a GiB, but with more rows PyTorch's kernel for all of it is faster.
+# Dequantizing all of a layer's experts can take a GiB. With at most FEW_ROWS rows per expert, they
+# are dequantized DECODED_SLICE weights at a time. With more, one CUTLASS call on all is faster.
 FEW_ROWS, DECODED_SLICE = 512, 2**27
 
 
@@ -97,7 +97,7 @@ class _SumByToken(torch.autograd.Function):
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """Saves the tokens and not their top_k copies, and codes and not the decoded matrices."""
+    """Saves the tokens without their top_k copies, and quantized weights as they are stored."""
 
     @staticmethod
     def forward(

@@ -2,7 +2,7 @@
 
 In 4 bits, a matrix is flattened, and stored as `codes`, uint8 [numel / 2, 1], with one of the
 `scales` for each block of weights. bitsandbytes' scales are fp32. MXFP4's are uint8 exponents,
-biased by 127. In fp8, the codes are e4m3 as uint8 [rows, in_features], with an fp32 scale a row.
+biased by 127. In fp8, the codes are e4m3 as uint8 [rows, in_features], with one fp32 scale per row.
 """
 
 import math
@@ -19,6 +19,7 @@ BYTES_PER_WEIGHT = {
     format: 1 / 2 + SCALE_DTYPES[format].itemsize / block for format, block in BLOCK_SIZES.items()
 } | {"fp8": 1.0}
 E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0
+FP8_MULTIPLE = 16  # Every dimension of an fp8 matmul must be a multiple of this.
 MIN_AMAX = 1e-30  # A row of zeros needs a scale too.
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's fourth bit is its sign.
 MXFP4_BIAS = 127
@@ -83,8 +84,9 @@ def encode_fp8(matrix: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     start = 0
     for part in matrix.split(max(ENCODED_AT_ONCE // matrix[0].numel(), 1)):
         values, its_scales = quantize_rows(part.to(device).flatten(0, -2))
-        rows = slice(start, start := start + len(values))
-        codes[rows], scales[rows] = values.view(torch.uint8), its_scales
+        end = start + len(values)
+        codes[start:end], scales[start:end] = values.view(torch.uint8), its_scales
+        start = end
     return codes, scales
 
 

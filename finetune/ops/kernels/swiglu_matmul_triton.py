@@ -43,9 +43,8 @@ def swiglu_matmul_kernel(  # type: ignore[no-untyped-def]
 
 
 def _empty_outputs(inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return inputs.new_empty(len(inputs), len(weight)), inputs.new_empty(
-        len(inputs), len(weight) // 2
-    )
+    tokens, size = len(inputs), len(weight)
+    return inputs.new_empty(tokens, size), inputs.new_empty(tokens, size // 2)
 
 
 @torch.library.custom_op("finetune::swiglu_up", mutates_args=())

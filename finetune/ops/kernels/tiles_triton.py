@@ -1,9 +1,10 @@
-"""What the persistent matmul kernels share: a program on each SM works through the tiles."""
+"""Helpers for persistent matmul kernels, in which one program per SM loops over the tiles."""
 
 import torch
 import triton
 import triton.language as tl
 
+ALIGNMENT = 8  # both sides of a weight must be multiples of this, as TMA copies 16-byte units
 INTERPRETED_PROGRAMS = 3
 
 
