@@ -1,10 +1,12 @@
 """Time a whole LoRA job, from the command to the saved adapter, beside TRL's `SFTTrainer`.
 
     python benchmarks/whole_job.py qwen3-0.6b RECORDS.jsonl FOLDER [--examples N] [--no-liger]
+        [--trl-attention NAME]
 
 It writes random weights of that shape to FOLDER, and numbered copies of the records as text. Each
 side trains one epoch of packed rows in a new process, from empty token and compile caches. Ours
-also runs its parity checks and writes its checkpoint and report.
+also runs its parity checks and writes its checkpoint and report. `--trl-attention` is TRL's
+`attn_implementation`, which should be the fastest one that is installed.
 """
 
 import argparse
@@ -37,7 +39,7 @@ def write_inputs(shape: str, records: Path, folder: Path, examples: int) -> None
             print(json.dumps({"text": f"{number}. {text}"}), file=file)
 
 
-def train_with_trl(folder: Path, liger: bool) -> None:
+def train_with_trl(folder: Path, liger: bool, attention: str) -> None:
     """Train as TRL's documentation does, but without its default of activation checkpointing."""
     import torch
     from datasets import load_dataset
@@ -46,7 +48,7 @@ def train_with_trl(folder: Path, liger: bool) -> None:
 
     settings = SFTConfig(
         output_dir=str(folder / "trl"),
-        model_init_kwargs={"dtype": torch.bfloat16},
+        model_init_kwargs={"dtype": torch.bfloat16, "attn_implementation": attention},
         num_train_epochs=1,
         per_device_train_batch_size=ROWS,
         max_length=SEQ_LEN,
@@ -66,18 +68,19 @@ def train_with_trl(folder: Path, liger: bool) -> None:
     )
     trainer.train()
     trainer.save_model()
-    print(json.dumps({"tokens": int(trainer.state.log_history[-1]["num_tokens"])}))
+    # TRL's own `num_tokens` includes the padding of packed rows.
+    print(json.dumps({"tokens": sum(map(sum, trainer.train_dataset["seq_lengths"]))}))
 
 
-def timed(name: str, folder: Path, arguments: list[str]) -> float:
-    """Run Python with `arguments`. The last line of its output must be JSON with `tokens`."""
+def timed(name: str, folder: Path, arguments: list[str]) -> tuple[float, int]:
+    """Run Python with `arguments`. Return the seconds, and `tokens` from its last line of JSON."""
     environment = os.environ | {cache: str(folder / f"{name}-caches" / cache) for cache in CACHES}
     start = time.perf_counter()
     output = subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
     seconds = time.perf_counter() - start
     tokens = json.loads(output.splitlines()[-1])["tokens"]
     print(f"{name}: {tokens:,} tokens in {seconds:.1f} s", flush=True)
-    return seconds
+    return seconds, tokens
 
 
 def race(folder: Path, liger: bool) -> None:
@@ -90,8 +93,11 @@ def race(folder: Path, liger: bool) -> None:
         "output": str(folder / "finetune"),
     }
     (path := folder / "config.yaml").write_text(json.dumps(config))
-    ours = timed("finetune", folder, ["-m", "finetune", "train", "--config", str(path), "--json"])
-    theirs = timed("TRL", folder, [__file__, *sys.argv[1:], "--trl-only"])
+    command = ["-m", "finetune", "train", "--config", str(path), "--json"]
+    ours, our_tokens = timed("finetune", folder, command)
+    theirs, their_tokens = timed("TRL", folder, [__file__, *sys.argv[1:], "--trl-only"])
+    if our_tokens != their_tokens:
+        sys.exit("The two sides trained on different tokens, so their times do not compare.")
     print(f"finetune is {theirs / ours:.2f}x as fast as TRL{' with Liger' * liger}")
 
 
@@ -102,10 +108,11 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--examples", type=int, default=30000)
     parser.add_argument("--liger", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--trl-attention", default="sdpa")
     parser.add_argument("--trl-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.trl_only:
-        train_with_trl(args.folder, args.liger)
+        train_with_trl(args.folder, args.liger, args.trl_attention)
     else:
         args.folder.mkdir(parents=True)  # An earlier race's caches would be warm.
         write_inputs(args.shape, args.records, args.folder, args.examples)
