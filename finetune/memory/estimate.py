@@ -19,10 +19,10 @@ from finetune.models.storage import loading_dtype
 from finetune.models.upcast import SLICE_BYTES
 from finetune.ops.kernels.cross_entropy import (
     GPU_CHUNK,
-    KERNEL_CHUNK,
     LogitTransform,
     chunk_tokens,
     copies_head,
+    kernel_chunk,
 )
 from finetune.ops.kernels.grouped import experts_decoded_at_once
 from finetune.ops.kernels.quantization import BYTES_PER_WEIGHT
@@ -364,7 +364,8 @@ class MemoryEstimator:
         dims, element, hidden = self.dims, self._element_size, self._hidden_bytes(tokens)
         head_copy = HALF * dims.lm_head_params * (element == HALF)
         head_grad = FP32 * dims.lm_head_params
-        max_logits = KERNEL_CHUNK if dims.chunked_loss else GPU_CHUNK
+        trained = self._trains("lm_head")
+        max_logits = kernel_chunk(dims.vocab_size, trained) if dims.chunked_loss else GPU_CHUNK
         chunk = dims.vocab_size * chunk_tokens(tokens, dims.vocab_size, max_logits)
         is_extra = dims.extra.includes["lm_head"]
         if not dims.chunked_loss:
@@ -373,7 +374,7 @@ class MemoryEstimator:
             logits = element * tokens * dims.vocab_size
             return 2.5 * hidden + head + max(2 * logits + 10 * chunk, 3 * logits)
         chunk_bytes = chunk * (element + (FP32 + element) * dims.hidden_size / dims.vocab_size)
-        stored, trained = torch.float32 if is_extra else self.matrix_dtype, self._trains("lm_head")
+        stored = torch.float32 if is_extra else self.matrix_dtype
         dtype, transform = dtype_of(self.precision), LogitTransform(softcap=dims.logit_softcap)
         if dims.extra.token_row_params:  # They are written into a copy of the head, even in fp32.
             head_copy = element * dims.lm_head_params

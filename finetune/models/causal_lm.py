@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, BatchShape
+from finetune.models.linear import Projection
 from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, LMHead
 from finetune.models.routing import Routing
 from finetune.ops.attention import AttentionBackend, AttentionSpec
@@ -206,6 +207,10 @@ class CausalLM(nn.Module, ABC):
                     weight.grad = torch.zeros_like(weight)
         with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
             yield
+
+    def cached_projections(self) -> list[Projection]:
+        """Return the projections whose weights are cast only once inside `weights_fixed`."""
+        return []
 
     @abstractmethod
     def hidden_states(self, batch: Batch) -> Tensor:

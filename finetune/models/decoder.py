@@ -13,6 +13,7 @@ from finetune.data.batch import Batch
 from finetune.models.blocks import is_checkpointed
 from finetune.models.causal_lm import AttentionLayer, CausalLM, KernelConfig
 from finetune.models.fused_block import FusedBlock, normalize
+from finetune.models.linear import Projection
 from finetune.models.multimodal import text_backbone
 from finetune.models.specs.base import ModelSpec
 from finetune.models.storage import look_up_in_fp32
@@ -77,27 +78,32 @@ class FusedCausalLM(CausalLM):
             rope_name, split_qkv_rope = "Triton", rope_triton.split_qkv_rope
         for block, layer in zip(self.blocks, self.attention_layers, strict=True):
             block.apply_kernels(kernels, kernels.backend_for(layer), split_qkv_rope)
-        last = self.blocks[-1]
         applied = [f"{rope_name} rotary", *kernels.describe_attention()]
-        applied += ["fused GELU"] if last.gelu_fit else ["fused SwiGLU"] if last.swiglu else []
+        applied += self.blocks[-1].describe_mlp()
         applied += ["grouped experts"] if any(block.experts for block in self.blocks) else []
         return ", ".join([*applied, "chunked loss"])
 
+    def cached_projections(self) -> list[Projection]:
+        """Return the trained projections, if caching their casts costs no memory.
+
+        That is so if every block keeps its cast weights for the backward pass anyway.
+        """
+        is_free = all(block.keeps_casts and not is_checkpointed(block) for block in self.blocks)
+        if not is_free or self.kernels.dtype == torch.float32:
+            return []
+        return [p for block in self.blocks for p in block.projections() if p.is_trained]
+
     @contextmanager
     def weights_fixed(self) -> Iterator[None]:
-        """Cast the fp32 weights to half precision only once for all micro-batches of a step.
-
-        That costs no memory if every block keeps its cast weights for the backward pass anyway.
-        """
-        self._caches_casts = all(b.keeps_casts and not is_checkpointed(b) for b in self.blocks)
+        cached = self.cached_projections()
+        self._caches_casts = bool(cached)
         try:
             with super().weights_fixed():
                 yield
         finally:
             self._caches_casts = False
-            for block in self.blocks:
-                for projection in block.projections():
-                    projection.clear_cache()
+            for projection in cached:
+                projection.clear_cache()
 
     def hidden_states(self, batch: Batch) -> Tensor:
         kernels, spec = self.kernels, self.spec
@@ -117,7 +123,7 @@ class FusedCausalLM(CausalLM):
         for block, rope_type in zip(self.blocks, self._rope_types, strict=True):
             # Casting block by block keeps the GPU busy while the host launches the next casts.
             for projection in block.projections() if self._caches_casts else ():
-                projection.cache_weights(kernels.compiled and kernels.dtype != torch.float32)
+                projection.cache_weights(kernels.compiled)
             hidden = block(hidden, cos_sin[rope_type], masks[block.backend], sample)
         final_norm = self._submodule(spec.final_norm)
         return normalize(final_norm, hidden, spec.zero_centred_norms).flatten(0, 1)

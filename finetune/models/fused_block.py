@@ -15,6 +15,8 @@ from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.specs.base import ModelSpec
 from finetune.ops.attention import AttentionBackend
 from finetune.ops.kernels import rope
+from finetune.ops.kernels.matmul import TMA_ALIGNMENT
+from finetune.ops.kernels.mlp import GELU_FITS, FusedMLP, fastest_library
 from finetune.utils.device import has_triton, is_hopper
 
 
@@ -63,14 +65,13 @@ class FusedBlock(Block):
         self.down = Projection([] if self.experts else [parts.mlp_down], mlp)
         for experts in self.experts:
             experts.matmul = mlp
-        self.gelu_fit = self._gelu_coefficients(kernels.device)
         is_swiglu = self.spec.gated_mlp and activation_name(parts.activation) == "silu"
         self.swiglu = None
         if is_swiglu and kernels.compiled and has_triton(kernels.device):
             from finetune.ops.kernels.swiglu_triton import swiglu
 
             self.swiglu = swiglu
-        self.swiglu_in_matmul = bool(self.swiglu) and self._has_swiglu_matmul(kernels.device)
+        self.fused_mlp = self._select_fused_mlp(kernels.device)
         # Softmax ignores a constant added to the key dimensions that RoPE does not rotate. This
         # mask over the QKV output is 0 there, so that fp16 blocks can drop the constant.
         qkv_size = (layout.num_heads + 2 * layout.num_kv_heads) * layout.head_dim
@@ -138,14 +139,8 @@ class FusedBlock(Block):
             output = self.parts.moe(normed)  # The router gets the fp32 input.
             return output[0] if isinstance(output, tuple) else output
         mean = _fp16_mean(normed, sample, self.up)
-        if self.gelu_fit:
-            return self._gelu_mlp(normed.flatten(0, 1), mean, self.gelu_fit).view(normed.shape)
-        if self.swiglu_in_matmul:
-            from finetune.ops.kernels.swiglu_matmul_triton import swiglu_up
-
-            inputs = self.up.rounded(normed.flatten(0, 1), None)
-            activated = swiglu_up(inputs, self.up.matrix(), self.up.with_gradients)
-            return self.down(activated).view(normed.shape)
+        if self.fused_mlp:
+            return self._fused_mlp(self.fused_mlp, normed.flatten(0, 1), mean).view(normed.shape)
         up = self.up(normed, mean)
         if self.swiglu:
             lora_a = self.down.stacked_lora_A()
@@ -164,48 +159,46 @@ class FusedBlock(Block):
         gate, gated = up.chunk(2, -1)
         return self.down(self.parts.activation(gate) * gated)
 
-    def _gelu_mlp(self, normed: Tensor, mean: Tensor | None, fit: list[float]) -> Tensor:
-        """Run the MLP on [tokens, hidden_size], with GELU fused into the matmuls."""
-        from finetune.ops.kernels.gelu_triton import gelu_down, gelu_up
-
+    def _fused_mlp(self, mlp: FusedMLP, normed: Tensor, mean: Tensor | None) -> Tensor:
+        """Run the MLP on [tokens, hidden_size], with its activation fused into the matmuls."""
         up, down = self.up, self.down
         inputs, up_bias, down_bias = up.rounded(normed, mean), up.bias(mean), down.bias()
-        assert up_bias is not None and down_bias is not None
-        if up.matmul.fp8:
+        if up.matmul.fp8 and mlp.gelu_fit:
             from finetune.ops.kernels.fp8 import fp8_gelu_mlp
 
-            return fp8_gelu_mlp(inputs, up.as_fp8_layer(up_bias), down.as_fp8_layer(down_bias), fit)
-        slopes, activated = gelu_up(inputs, up.matrix(), up_bias, fit)
-        # In the autograd graph, GELU's slopes take the place of the up projection's output.
+            layers = up.as_fp8_layer(up_bias), down.as_fp8_layer(down_bias)
+            return fp8_gelu_mlp(inputs, *layers, mlp.gelu_fit)
+        slopes, activated = mlp.up(inputs, up.matrix(), up_bias)
         slopes = up.with_gradients(slopes, inputs)
-        outputs = gelu_down(slopes, activated, up_bias, down.matrix(), down_bias)
+        outputs = mlp.down(slopes, activated, up_bias, down.matrix(), down_bias)
         return down.with_gradients(outputs, activated)
 
-    def _has_swiglu_matmul(self, device: torch.device) -> bool:
-        """Return True if the MLP can run on the kernel that has SwiGLU in its matmul."""
-        from finetune.ops.kernels.tiles_triton import ALIGNMENT
-
-        up, first = self.up, self.up.bases[0]
-        is_plain = up.matmul.dtype == torch.bfloat16 and not up.matmul.fp8 and first.bias is None
-        if not (is_hopper(device) and is_plain and up.is_trained and self.down.is_trained):
-            return False
-        return not any(size % ALIGNMENT for size in self.down.bases[0].weight.shape)
-
-    def _gelu_coefficients(self, device: torch.device) -> list[float] | None:
-        """Return the fused GELU kernel's coefficients, or None if it cannot run this MLP."""
+    def _select_fused_mlp(self, device: torch.device) -> FusedMLP | None:
+        """Return the kernels that have the activation in their matmuls, if any can run this MLP."""
         up, matmul = self.up, self.up.matmul
         has_kernel = has_triton(device) if matmul.fp8 else is_hopper(device)
         is_trained = up.is_trained and self.down.is_trained
-        if not (has_kernel and self.compiled and is_trained) or self.spec.gated_mlp:
+        if self.experts or not (has_kernel and self.compiled and is_trained):
             return None
-        from finetune.ops.kernels.gelu_triton import EXACT, TANH
-        from finetune.ops.kernels.tiles_triton import ALIGNMENT
+        if any(size % TMA_ALIGNMENT for size in self.down.bases[0].weight.shape):
+            return None
+        has_bias = up.bases[0].bias is not None
+        library = "Triton" if matmul.fp8 else fastest_library()
+        if self.spec.gated_mlp:
+            # An fp16 projection has a bias, which stands for its mean input.
+            is_plain = matmul.dtype == torch.bfloat16 and not (matmul.fp8 or has_bias)
+            return FusedMLP(None, library) if self.swiglu and is_plain else None
+        fit = GELU_FITS.get(activation_name(self.parts.activation) or "")
+        return (
+            FusedMLP(fit, library) if fit and has_bias and matmul.dtype != torch.float32 else None
+        )
 
-        if matmul.dtype == torch.float32 or up.bases[0].bias is None:
-            return None
-        if any(size % ALIGNMENT for size in up.bases[0].weight.shape):
-            return None
-        return {"gelu": EXACT, "gelu_tanh": TANH}.get(activation_name(self.parts.activation) or "")
+    def describe_mlp(self) -> list[str]:
+        """Name the MLP's fused kernel, if it has one, for the log."""
+        if not self.fused_mlp:
+            return ["fused SwiGLU"] if self.swiglu else []
+        activation = "GELU" if self.fused_mlp.gelu_fit else "SwiGLU"
+        return [f"fused {activation} in {self.fused_mlp.library} matmuls"]
 
 
 def normalize(norm: Any, hidden: Tensor, zero_centred: bool) -> Tensor:

@@ -19,14 +19,15 @@ class CudaGraphs:
     """Named graphs that share one memory pool, which nothing outside them can use.
 
     One graph overwrites another's intermediate tensors. So whatever outlives a replay, inputs and
-    results alike, must be allocated before the capture and keep its address.
+    results alike, must be allocated before the capture and keep its address. A tensor that a
+    capture allocates is safe only from the graphs that are captured while it lives.
 
     A name can have graphs of several sizes, each of which also serves every smaller size.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.peak_bytes = 0  # what a replay uses, which the allocator does not count as allocated
-        self._device = device
+        self._device, self._outside_bytes = device, 0
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
         self._graphs: dict[str, dict[int, torch.cuda.CUDAGraph]] = {}
@@ -42,6 +43,7 @@ class CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream), _own_cublas_workspaces():
+            self._outside_bytes = self._outside_bytes or torch.cuda.memory_allocated(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
             # NCCL's watchdog thread makes calls that the default mode would take for errors.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -54,7 +56,7 @@ class CudaGraphs:
             graph.capture_end()
         self._graphs.setdefault(name, {})[size] = graph
         peak = torch.cuda.max_memory_allocated(self._device)
-        self.peak_bytes = max(self.peak_bytes, peak - torch.cuda.memory_allocated(self._device))
+        self.peak_bytes = max(self.peak_bytes, peak - self._outside_bytes)
 
     def replay(self, name: str, size: int = 0) -> None:
         graphs = self._graphs[name]

@@ -24,7 +24,8 @@ from finetune.training.cuda_graphs import CudaGraphs
 CLIP_EPS = 1e-6  # torch's clip_grad_norm_ uses the same.
 # These name the parts of a step that can be CUDA graphs. A parity check of a model with dropout
 # trains it in evaluation mode.
-TRAIN, TRAIN_WITHOUT_DROPOUT, EVALUATE, NORM, UPDATE = "train", "check", "eval", "norm", "update"
+TRAIN, TRAIN_WITHOUT_DROPOUT, EVALUATE = "train", "check", "eval"
+CAST, NORM, UPDATE = "cast", "norm", "update"
 
 
 class StepResult(NamedTuple):
@@ -148,16 +149,19 @@ class StepRunner:
         def capture(part: str, run: Callable[[Batch], None], sizes: Sequence[int]) -> None:
             for size in sizes:
                 batch = batch_views(self._batch_buffer, self.shape, size)
-                with self.model.weights_fixed():
-                    graphs.capture(part, partial(run, batch), size)
+                graphs.capture(part, partial(run, batch), size)
 
-        capture(TRAIN, self._train_on, scored_sizes)
-        with self._eval_mode():
-            if has_dropout:
-                capture(TRAIN_WITHOUT_DROPOUT, self._train_on, scored_sizes[:1])
-            if evaluates:
-                with torch.no_grad():
-                    capture(EVALUATE, self._evaluate_on, scored_sizes[:2])
+        # The cast weights are in the graphs' pool, where no pass overwrites them while they live.
+        with self.model.weights_fixed():
+            if self.model.cached_projections():
+                graphs.capture(CAST, self._cast_weights)
+            capture(TRAIN, self._train_on, scored_sizes)
+            with self._eval_mode():
+                if has_dropout:
+                    capture(TRAIN_WITHOUT_DROPOUT, self._train_on, scored_sizes[:1])
+                if evaluates:
+                    with torch.no_grad():
+                        capture(EVALUATE, self._evaluate_on, scored_sizes[:2])
         graphs.capture(NORM, self._sum_squared_gradients)
         with capturable(self.optimizer) as is_capturable:
             if is_capturable:
@@ -202,6 +206,11 @@ class StepRunner:
                 break
         return loss, aux_loss, norm
 
+    def _cast_weights(self) -> None:
+        for projection in self.model.cached_projections():
+            projection.clear_cache()
+            projection.cache_weights(self.model.kernels.compiled)
+
     def _train_on(self, batch: Batch, is_last: bool = False) -> None:
         with self._cpu_bf16(), self.strategy.accumulating(self._wrapped, is_last):
             output = self._wrapped(batch, self.objective.loss)
@@ -237,8 +246,12 @@ class StepRunner:
             work()
 
     def _weights_fixed(self, part: str) -> AbstractContextManager[None]:
-        """Return `CausalLM.weights_fixed`, unless the part is replayed and so needs none."""
-        return nullcontext() if self.graphs and part in self.graphs else self.model.weights_fixed()
+        """Return `CausalLM.weights_fixed`. A part that is replayed needs only the weights cast."""
+        if not (self.graphs and part in self.graphs):
+            return self.model.weights_fixed()
+        if CAST in self.graphs:
+            self.graphs.replay(CAST)
+        return nullcontext()
 
     @contextmanager
     def _eval_mode(self) -> Iterator[None]:

@@ -64,14 +64,14 @@ def wrong_loss_backward(patch):
     scorer = cross_entropy._scorer
 
     def spoiled(device):
-        right, budget = scorer(device)
+        right = scorer(device)
 
         def halved(logits, targets, differentiate, transform):
             loss = right(logits, targets, differentiate, transform)
             logits /= 1 + differentiate
             return loss
 
-        return halved, budget
+        return halved
 
     patch.setattr(cross_entropy, "_scorer", spoiled)
 

@@ -90,7 +90,7 @@ def test_replaying_on_static_buffers_changes_no_result(base, anywhere):
         assert metrics(replayed, key) == pytest.approx(metrics(plain, key), rel=1e-3)
     if DEVICE.type == "cpu":
         replays = set(replayed.runner.graphs.replays)
-        assert {name for name, _ in replays} == {"train", "eval", "norm", "update"}
+        assert {name for name, _ in replays} == {"cast", "train", "eval", "norm", "update"}
         assert any(name == "train" and size < 512 for name, size in replays)
 
 

@@ -15,14 +15,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from finetune.data.batch import IGNORE_INDEX, TILE
-from finetune.ops.kernels.matmul import add_product
-from finetune.utils.device import has_triton
+from finetune.ops.kernels.matmul import TMA_ALIGNMENT, add_product
+from finetune.utils.device import has_triton, is_hopper
 
 # The number of logits in a chunk. A GPU needs large matmuls to be busy, and a CPU is faster within
 # its caches. The PyTorch code makes several fp32 copies of a chunk, and the Triton kernel none.
 KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
+# Every chunk reads and writes a trained lm_head's whole gradient, which this many tokens amortize.
+TRAINED_HEAD_TOKENS = 4096
 VOCAB_MULTIPLE = 64  # the lm_head's matmul is slower on a GPU at other vocabulary sizes
 LARGE_HEAD = 2**29  # the weights from which a frozen lm_head's centred copy takes too much memory
 
@@ -86,13 +88,24 @@ def chunk_tokens(tokens: int, vocab_size: int, max_logits: int) -> int:
     return limit // TILE * TILE or limit
 
 
-def _scorer(device: torch.device) -> tuple[Callable[..., Tensor], int]:
-    """Return the device's `score_chunk` function, and how many logits to give it at once."""
+def kernel_chunk(vocab_size: int, trains_head: bool) -> int:
+    """Return the most logits in a chunk of the Triton kernels."""
+    return max(KERNEL_CHUNK, TRAINED_HEAD_TOKENS * vocab_size * trains_head)
+
+
+def _scorer(device: torch.device) -> Callable[..., Tensor]:
+    """Return the device's `score_chunk` function."""
     if has_triton(device):
         from finetune.ops.kernels import cross_entropy_triton
 
-        return cross_entropy_triton.score_chunk, KERNEL_CHUNK
-    return score_chunk, GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
+        return cross_entropy_triton.score_chunk
+    return score_chunk
+
+
+def _has_softmax_matmul(lm_head: Tensor, bias: Tensor | None, transform: LogitTransform) -> bool:
+    is_plain = lm_head.dtype == torch.bfloat16 and bias is None and transform == NO_TRANSFORM
+    is_aligned = lm_head.is_contiguous() and not any(n % TMA_ALIGNMENT for n in lm_head.shape)
+    return is_plain and is_aligned and is_hopper(lm_head.device)
 
 
 def _gains_from_centring(dtype: torch.dtype, transform: LogitTransform) -> bool:
@@ -150,21 +163,26 @@ def _prepare_lm_head(
 
 
 def _chunks(
-    hidden: Tensor, lm_head: Tensor, bias: Tensor | None, scored: Tensor, max_logits: int
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield each chunk's token indices, hidden states and logits. All logits reuse one buffer."""
-    chunk_size = chunk_tokens(len(hidden), len(lm_head), max_logits)
+    tokens: int, lm_head: Tensor, scored: Tensor, trains_head: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each chunk's token indices, and room for its logits. All chunks reuse one buffer."""
+    max_logits = GPU_CHUNK if lm_head.is_cuda else CPU_CHUNK
+    if has_triton(lm_head.device):
+        max_logits = kernel_chunk(len(lm_head), trains_head)
+    chunk_size = chunk_tokens(tokens, len(lm_head), max_logits)
     buffer = lm_head.new_empty(chunk_size, len(lm_head))
     for start in range(0, len(scored), chunk_size):
         index = scored[start : start + chunk_size]
-        states, logits = hidden.index_select(0, index).to(lm_head.dtype), buffer[: len(index)]
-        if bias is not None:
-            torch.addmm(bias.to(lm_head.dtype), states, lm_head.T, out=logits)
-        elif lm_head.is_cuda:
-            torch.mm(states, lm_head.T, out=logits)
-        else:
-            logits.copy_(states @ lm_head.T)  # bf16 emulation does not cover `out=`
-        yield index, states, logits
+        yield index, buffer[: len(index)]
+
+
+def _project(states: Tensor, lm_head: Tensor, bias: Tensor | None, logits: Tensor) -> None:
+    if bias is not None:
+        torch.addmm(bias.to(lm_head.dtype), states, lm_head.T, out=logits)
+    elif lm_head.is_cuda:
+        torch.mm(states, lm_head.T, out=logits)
+    else:
+        logits.copy_(states @ lm_head.T)  # bf16 emulation does not cover `out=`
 
 
 class _FusedLinearCrossEntropy(torch.autograd.Function):
@@ -182,18 +200,32 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         """Compute the loss and gradients. `row_values` is `rows.values`, exposed to autograd."""
         lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings)
-        score, max_logits = _scorer(hidden.device)
         loss = hidden.new_zeros((), dtype=torch.float32)
         inputs = hidden, weight, bias, row_values
         hidden_grad, weight_grad, bias_grad, rows_grad = (
             torch.zeros_like(x, dtype=torch.float32) if x is not None and needed else None
             for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         )
-        for index, states, logits in _chunks(hidden, lm_head, lm_bias, scored, max_logits):
-            loss += score(logits, targets[index], True, settings.transform)
+        for index, logits in _chunks(len(hidden), lm_head, scored, weight_grad is not None):
+            # After scoring, the logits' gradient is `logits` times any `factors`, [tokens, 1].
+            states, factors = hidden.index_select(0, index).to(lm_head.dtype), None
+            if _has_softmax_matmul(lm_head, lm_bias, settings.transform):
+                from finetune.ops.kernels.softmax_matmul_triton import unnormalized_gradient
+
+                chunk_loss, factors = unnormalized_gradient(states, lm_head, targets[index], logits)
+                if weight_grad is not None or rows_grad is not None:
+                    torch.mul(hidden.index_select(0, index), factors, out=states)
+            else:
+                _project(states, lm_head, lm_bias, logits)
+                chunk_loss = _scorer(hidden.device)(
+                    logits, targets[index], True, settings.transform
+                )
+            loss += chunk_loss
             if hidden_grad is not None:
                 states_grad = torch.zeros_like(states, dtype=torch.float32)
                 add_product(states_grad, logits, lm_head)
+                if factors is not None:
+                    states_grad *= factors
                 hidden_grad.index_copy_(0, index, states_grad)
             if weight_grad is not None:
                 add_product(weight_grad, logits.T, states)
@@ -243,10 +275,10 @@ class LMHeadLoss:
             inputs = hidden, weight, bias, rows.values if rows else None
             return LossOutput(_FusedLinearCrossEntropy.apply(*inputs, rows, targets, scored, self))
         lm_head, bias = _prepare_lm_head(weight, bias, rows, self)
-        score, max_logits = _scorer(hidden.device)
         loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
-        for index, _, logits in _chunks(hidden, lm_head, bias, scored, max_logits):
-            loss += score(logits, targets[index], False, self.transform)
+        for index, logits in _chunks(len(hidden), lm_head, scored, trains_head=False):
+            _project(hidden.index_select(0, index).to(lm_head.dtype), lm_head, bias, logits)
+            loss += _scorer(hidden.device)(logits, targets[index], False, self.transform)
             correct += (logits.argmax(-1) == targets[index]).sum()
         return LossOutput(loss, correct)
 

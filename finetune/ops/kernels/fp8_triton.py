@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finetune.ops.kernels.gelu_triton import gelu_and_slope
+from finetune.ops.kernels.mlp_triton import gelu_and_slope
 
 BLOCK_M, BLOCK_N, NUM_WARPS = 128, 64, 8  # one program casts a BLOCK_M x BLOCK_N tile
 FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+TMA_ALIGNMENT = 8  # Hopper's copy engine needs rows of half-precision values in multiples of this
+
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Apply `weight`, [out_features, in_features], to [..., in_features] in the inputs' dtype."""

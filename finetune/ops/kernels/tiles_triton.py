@@ -4,8 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-ALIGNMENT = 8  # both sides of a weight must be multiples of this, as TMA copies 16-byte units
 INTERPRETED_PROGRAMS = 3
+# These suit half-precision operands on Hopper.
+BLOCK_M, BLOCK_N, BLOCK_K = 128, 256, 64
+LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3}
 
 
 def count_programs(device: torch.device) -> int:
@@ -22,3 +24,32 @@ def tile_index(tile, tiles_m, tiles_n):  # type: ignore[no-untyped-def]
     height = tl.minimum(tiles_m - first, 16)
     within = tile % (16 * tiles_n)
     return first + within % height, within // height
+
+
+@triton.jit
+def tile_product(  # type: ignore[no-untyped-def]
+    left, right, i, j, K,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, LAYOUT: tl.constexpr,
+):  # fmt: skip
+    """Return tile (i, j) of the product of two tensor descriptors, in fp32. `left` is [M, K].
+
+    `right` is [K, N] for the layout "KN", and [N, K] for "NK". For "2NK" it is two such matrices,
+    and the tile's halves hold the same columns of each.
+    """
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k in range(tl.cdiv(K, BLOCK_K)):
+        inputs = left.load([i * BLOCK_M, k * BLOCK_K])
+        if LAYOUT == "KN":
+            weights = right.load([k * BLOCK_K, j * BLOCK_N])
+        elif LAYOUT == "NK":
+            weights = right.load([j * BLOCK_N, k * BLOCK_K]).T
+        else:
+            weights = right.load([0, j * (BLOCK_N // 2), k * BLOCK_K]).reshape(BLOCK_N, BLOCK_K).T
+        acc = tl.dot(inputs, weights, acc)
+    return acc
+
+
+@triton.jit
+def halves(tile):  # type: ignore[no-untyped-def]
+    """Split a tile by columns. A whole one does not fit in shared memory beside the operands."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), 0, 2, 1))

@@ -20,6 +20,7 @@ TOKENS, HIDDEN_SIZE, VOCAB_SIZE = 1001, 16, 304
 def many_chunks(monkeypatch):
     for name in ("CPU_CHUNK", "GPU_CHUNK", "KERNEL_CHUNK"):
         monkeypatch.setattr(cross_entropy, name, 4 * VOCAB_SIZE)
+    monkeypatch.setattr(cross_entropy, "TRAINED_HEAD_TOKENS", 4)
 
 
 def inputs():

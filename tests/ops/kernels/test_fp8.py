@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, linear
 
+from finetune.ops.kernels.mlp import GELU_FITS
 from tests.support import DEVICE, relative_error
 
 pytest.importorskip("torchao")
@@ -80,11 +81,9 @@ def test_the_triton_cast_matches_the_pytorch_reference(source, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_mlp_with_gelu_in_its_casts_is_within_fp8_rounding(compiled):
-    from finetune.ops.kernels.gelu_triton import EXACT
-
     def fused(inputs, *weights):
         layers = layer_of(*weights[:2]), layer_of(*weights[2:])
-        return fp8.fp8_gelu_mlp(inputs.bfloat16(), *layers, EXACT)
+        return fp8.fp8_gelu_mlp(inputs.bfloat16(), *layers, GELU_FITS["gelu"])
 
     def reference(inputs, *weights):
         return linear(gelu(linear(inputs, *weights[:2])), *weights[2:])

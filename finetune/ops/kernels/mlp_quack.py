@@ -1,0 +1,80 @@
+"""The matmuls of `mlp.FusedMLP` on quack, with the same functions as `mlp_triton`.
+
+quack traces an epilogue, a function of one element, into a kernel at the first call. It finds the
+operands by their names, of which `acc` is the product and `c` a tensor of the product's shape.
+"""
+
+import os
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from finetune.utils.files import cache_folder
+
+os.environ.setdefault("QUACK_CACHE_DIR", str(cache_folder() / "quack"))  # It is read on import.
+
+from cutlass import cute
+from quack.activation import sigmoid
+from quack.epilogue.frontend import gemm_epilogue, unpack
+from quack.epilogue.ops import RowVecLoad, RowVecReduce
+from quack.gemm_config import GemmConfig
+
+# With ping-pong, two warp groups take turns, and one multiplies while the other runs its epilogue.
+CONFIG = GemmConfig(tile_m=128, tile_n=192, cluster_m=2, pingpong=True, is_dynamic_persistent=False)
+
+
+@cache
+def _gelu(a: float, b: float, c: float) -> Any:
+    @gemm_epilogue(outputs=("slope",), ops={"bias": RowVecLoad("bias")})
+    def gelu(acc: Any, bias: Any) -> dict[str, Any]:
+        x = acc + bias
+        square = cute.arch.fmin(x * x, 49.0)  # beyond |x| = 7 the polynomial would turn back
+        gate = sigmoid(x * (a + square * (b + square * c)))
+        value, poly_slope = x * gate, a + square * (3 * b + square * (5 * c))
+        return {"D": value, "slope": gate + (value - value * gate) * poly_slope}
+
+    return gelu
+
+
+@gemm_epilogue(outputs=("value", "gate_slope", "up_slope"), mode="acc_pair")
+def _swiglu(acc: Any) -> dict[str, Any]:
+    gate, up = unpack(acc)
+    s = sigmoid(gate)
+    silu = gate * s
+    return {"value": silu * up, "gate_slope": up * (s + silu - silu * s), "up_slope": silu}
+
+
+@gemm_epilogue(reduces={"total": RowVecReduce("total")})
+def _gelu_backward(acc: Any, c: Any) -> dict[str, Any]:
+    return {"D": acc * c, "total": acc * c}
+
+
+@gemm_epilogue(outputs=("up_grad",))
+def _swiglu_backward(acc: Any, c: Any, up_slope: Any) -> dict[str, Any]:
+    return {"D": acc * c, "up_grad": acc * up_slope}
+
+
+def gelu_up(
+    inputs: Tensor, weight: Tensor, bias: Tensor, fit: list[float], slopes: Tensor, out: Tensor
+) -> None:
+    outputs, operands = {"D": out, "slope": slopes}, (inputs.detach(), weight.detach().T)
+    _gelu(*fit)(*operands, bias=bias.detach()[None], out=outputs, config=CONFIG)
+
+
+def swiglu_up(inputs: Tensor, weight: Tensor, slopes: Tensor, out: Tensor) -> None:
+    gate_slopes, up_slopes = slopes.chunk(2, 1)
+    outputs = {"value": out, "gate_slope": gate_slopes, "up_slope": up_slopes}
+    operands = inputs.detach(), weight.detach().T
+    _swiglu(*operands, out=outputs, store_d=False, concat_layout=("B",), config=CONFIG)
+
+
+def gelu_down_backward(grad: Tensor, weight: Tensor, slopes: Tensor, out: Tensor) -> Tensor:
+    operands = grad.detach(), weight.detach(), slopes.detach()
+    return _gelu_backward(*operands, out={"D": out}, config=CONFIG)["total"]
+
+
+def swiglu_down_backward(grad: Tensor, weight: Tensor, slopes: Tensor, out: Tensor) -> None:
+    (gate_slopes, up_slopes), (gate_grad, up_grad) = slopes.detach().chunk(2, 1), out.chunk(2, 1)
+    operands, outputs = (grad.detach(), weight.detach()), {"D": gate_grad, "up_grad": up_grad}
+    _swiglu_backward(*operands, gate_slopes, up_slope=up_slopes, out=outputs, config=CONFIG)
