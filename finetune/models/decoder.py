@@ -1,7 +1,8 @@
 """The fused decoder: a transformers model whose blocks run our kernels, as its `ModelSpec` says."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -71,14 +72,15 @@ class FusedCausalLM(CausalLM):
     def apply_kernels(self, kernels: KernelConfig) -> str:
         self._set_kernels(kernels)
         self.lm_head = self._make_lm_head(self.logit_transform)
-        rope_name, split_qkv_rope = "PyTorch", rope.split_qkv_rope
-        if has_triton(kernels.device) and not (kernels.reference_rope or self.spec.qk_norms):
-            from finetune.ops.kernels import rope_triton
-
-            rope_name, split_qkv_rope = "Triton", rope_triton.split_qkv_rope
+        triton_rope = has_triton(kernels.device) and not (
+            kernels.reference_rope or self.spec.qk_norms
+        )
         for block, layer in zip(self.blocks, self.attention_layers, strict=True):
-            block.apply_kernels(kernels, kernels.backend_for(layer), split_qkv_rope)
-        applied = [f"{rope_name} rotary", *kernels.describe_attention()]
+            block.apply_kernels(kernels, kernels.backend_for(layer), triton_rope)
+        applied = [
+            f"{'Triton' if triton_rope else 'PyTorch'} rotary",
+            *kernels.describe_attention(),
+        ]
         applied += self.blocks[-1].describe_mlp()
         applied += ["grouped experts"] if any(block.experts for block in self.blocks) else []
         return ", ".join([*applied, "chunked loss"])
@@ -120,13 +122,39 @@ class FusedCausalLM(CausalLM):
         masks = {backend: backend.layout(batch.positions) for backend in kernels.backends}
         # Training moves the activations' mean, so fp16 blocks measure it on every batch.
         sample = batch.sample if kernels.attention_dtype == torch.float16 else None
+        branches = self._first_branches(hidden)
         for block, rope_type in zip(self.blocks, self._rope_types, strict=True):
             # Casting block by block keeps the GPU busy while the host launches the next casts.
             for projection in block.projections() if self._caches_casts else ():
                 projection.cache_weights(kernels.compiled)
-            hidden = block(hidden, cos_sin[rope_type], masks[block.backend], sample)
-        final_norm = self._submodule(spec.final_norm)
-        return normalize(final_norm, hidden, spec.zero_centred_norms).flatten(0, 1)
+            mask = masks[block.backend]
+            hidden, *branches = block(hidden, cos_sin[rope_type], mask, sample, *branches)
+        finish = _compiled_final_norm() if branches else _final_norm
+        return finish(self._submodule(spec.final_norm), spec.zero_centred_norms, hidden, *branches)
+
+    def _first_branches(self, hidden: Tensor) -> list[Tensor]:
+        """Return zeros for the first block to add, if it pays to leave each sum to the next block.
+
+        It does not if a block's inputs are kept for checkpointing, or if the branches are in fp32.
+        """
+        kernels, parts = self.kernels, self.blocks[0].parts
+        dtypes = kernels.attention_dtype, kernels.mlp_dtype
+        if not kernels.compiled or kernels.sharded or parts.post_norms or torch.float32 in dtypes:
+            return []
+        if any(block.experts or is_checkpointed(block) for block in self.blocks):
+            return []
+        # Like the blocks' own, only the second has a gradient. Autograd keeps only its scalar.
+        zero = hidden.new_zeros((), dtype=dtypes[1], requires_grad=True)
+        return [torch.zeros_like(hidden, dtype=dtypes[0]), zero.expand_as(hidden).contiguous()]
 
     def _submodule(self, path: str) -> Any:
         return attrgetter(path)(self.backbone)
+
+
+def _final_norm(norm: Any, zero_centred: bool, hidden: Tensor, *branches: Tensor) -> Tensor:
+    return normalize(norm, sum(branches, hidden), zero_centred).flatten(0, 1)
+
+
+@cache
+def _compiled_final_norm() -> Callable[..., Tensor]:
+    return torch.compile(_final_norm, fullgraph=True, dynamic=False)

@@ -1,6 +1,7 @@
 """The transformer block of the fused decoder, which runs a stock block's modules on our kernels."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,11 +43,18 @@ class FusedBlock(Block):
             use_grouped_matmuls(experts, MatmulConfig(torch.float32))
 
     def apply_kernels(
-        self, kernels: KernelConfig, backend: AttentionBackend, split_qkv_rope: rope.SplitQKVRoPE
+        self, kernels: KernelConfig, backend: AttentionBackend, triton_rope: bool
     ) -> None:
         parts, layout = self.parts, self.qkv_layout
         self.backend = backend
-        self.split_qkv_rope = split_qkv_rope
+        self.split_qkv_rope: rope.SplitQKVRoPE = rope.split_qkv_rope
+        self.rotate_qkv = None
+        if triton_rope:
+            from finetune.ops.kernels import rope_triton
+
+            self.split_qkv_rope = rope_triton.split_qkv_rope
+            if hasattr(backend, "attend_qkvpacked"):
+                self.rotate_qkv = rope_triton.rotate_qkv
         self.compiled = kernels.compiled
         # The cast weights of all blocks add up to a whole model, which sharded and half-precision
         # weights are meant to avoid. Such blocks cast again in the backward pass.
@@ -86,17 +94,38 @@ class FusedBlock(Block):
         return (self.qkv, self.out) if self.experts else (self.qkv, self.out, self.up, self.down)
 
     def forward(
-        self, hidden: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
-    ) -> Tensor:
-        """Map fp32 `hidden`, [batch, seq_len, hidden_size], to the next block's input.
+        self,
+        hidden: Tensor,
+        cos_sin: tuple[Tensor, Tensor],
+        mask: Any,
+        sample: Tensor | None,
+        *branches: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """Map fp32 `hidden`, [batch, seq_len, hidden_size], to the terms of the next block's input.
 
         `cos_sin` are [batch, seq_len, rotary_dim / 2], and `mask` is the backend's `layout`. An
         fp16 projection subtracts the mean input of the tokens at the flat indices `sample`.
+
+        Given `branches`, the outputs of the previous block's attention and MLP, it adds them to
+        `hidden` first, and leaves its own two for the next block to add. The compiler then fuses
+        that sum, and the cast of its gradient, into the norm. Without them, there is one term.
         """
+        hidden = sum(branches, hidden)
         normed = self._input_norms(hidden)
-        hidden = hidden + self._residual(0, self._attention(normed[0], cos_sin, mask, sample))
-        mlp_input = normed[1] if self.parallel_residual else self._norm(self.parts.mlp_norm, hidden)
-        return hidden + self._residual(1, self._mlp(mlp_input, sample))
+        attended = self._residual(0, self._attention(normed[0], cos_sin, mask, sample))
+        # Left to itself, the compiler may save this sum, which is twice the size of `attended`.
+        add = partial(checkpoint, torch.add, use_reentrant=False) if branches else torch.add
+        halfway = add(hidden, attended)
+        mlp_input = (
+            normed[1] if self.parallel_residual else self._norm(self.parts.mlp_norm, halfway)
+        )
+        transformed = self._residual(1, self._mlp(mlp_input, sample))
+        if not branches:
+            return (halfway + transformed,)
+        # The terms of a sum have one gradient, so the next block need not write it for `attended`.
+        if self.parallel_residual and attended.dtype == transformed.dtype:
+            return hidden, attended.detach(), _SharedGradient.apply(transformed, attended)
+        return _SharedGradient.apply(hidden, attended), attended.detach(), transformed
 
     def _norm(self, norm: nn.Module, hidden: Tensor) -> Tensor:
         return normalize(norm, hidden, self.spec.zero_centred_norms)
@@ -122,6 +151,10 @@ class FusedBlock(Block):
     ) -> Tensor:
         parts, layout = self.parts, self.qkv_layout
         qkv = self.qkv(normed, _fp16_mean(normed, sample, self.qkv), self.qkv_bias_mask)
+        if self.rotate_qkv:
+            backend: Any = self.backend
+            rotated = self.rotate_qkv(qkv, *cos_sin, layout)
+            return self.out(backend.attend_qkvpacked(rotated, layout, mask).flatten(2))
         if parts.qk_norms:
             *query_key, value = layout.views(qkv)
             query, key = (
@@ -199,6 +232,20 @@ class FusedBlock(Block):
             return ["fused SwiGLU"] if self.swiglu else []
         activation = "GELU" if self.fused_mlp.gelu_fit else "SwiGLU"
         return [f"fused {activation} in {self.fused_mlp.library} matmuls"]
+
+
+class _SharedGradient(torch.autograd.Function):
+    """Returns its first argument, and gives that one's gradient to the second as well."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        ctx.dtype = second.dtype
+        return first.view_as(first)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        [grad] = grads
+        return grad, grad if grad.dtype == ctx.dtype else grad.to(ctx.dtype)
 
 
 def normalize(norm: Any, hidden: Tensor, zero_centred: bool) -> Tensor:

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from finetune.config.schema import Config, TrainConfig
 from finetune.distributed import local
 from finetune.models.lora import token_rows
 from finetune.optim.low_memory import LowMemoryAdamW
-from finetune.utils.device import synchronize
+from finetune.utils.device import has_triton, synchronize
+
+LARGE_WEIGHT = 2**22  # From this many elements, a weight's update is worth a launch of its own.
 
 
 def make_adamw(model: nn.Module, config: Config) -> torch.optim.Optimizer:
@@ -63,18 +66,65 @@ def capturable(optimizer: torch.optim.Optimizer) -> Iterator[bool]:
 
 
 def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, grad_scale: Tensor) -> None:
-    """Step on the gradients divided by `grad_scale`, unless `skip`. Both are device scalars."""
+    """Step on the gradients divided by `grad_scale`, unless `skip`, and then zero them.
+
+    Both are device scalars.
+    """
     if isinstance(optimizer, LowMemoryAdamW):
         if not skip.item():
             optimizer.grad_scale = grad_scale
             optimizer.step()
-        return
+        return optimizer.zero_grad(set_to_none=False)
+    found_inf = skip.float()
+    done: dict[Tensor, Tensor] = {}  # the gradients of the weights that our kernel updated
+    for group in optimizer.param_groups:
+        if large := [weight for weight in group["params"] if _has_own_kernel(weight, optimizer)]:
+            _step_large(large, optimizer, group, grad_scale, found_inf)
+            done |= {weight: weight.grad for weight in large}
     # Fused AdamW reads these two attributes on the device, as it does under GradScaler.
-    vars(optimizer).update(grad_scale=grad_scale, found_inf=skip.float())
+    vars(optimizer).update(grad_scale=grad_scale, found_inf=found_inf)
     try:
+        for weight in done:
+            weight.grad = None  # The optimizer passes over such a weight.
         optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
     finally:
         vars(optimizer).update(grad_scale=None, found_inf=None)
+        for weight, grad in done.items():
+            weight.grad = grad
+
+
+def _has_own_kernel(weight: Tensor, optimizer: torch.optim.Optimizer) -> bool:
+    """Return True for a large, unsharded weight on a GPU, once it has moments."""
+    if weight.numel() < LARGE_WEIGHT or weight.grad is None or weight not in optimizer.state:
+        return False
+    is_plain = type(weight) is nn.Parameter and weight.dtype == torch.float32
+    is_contiguous = weight.is_contiguous() and weight.grad.is_contiguous()
+    return is_plain and is_contiguous and has_triton(weight.device)
+
+
+def _step_large(
+    weights: list[Any],
+    optimizer: torch.optim.Optimizer,
+    group: dict[str, Any],
+    grad_scale: Tensor,
+    found_inf: Tensor,
+) -> None:
+    from finetune.ops.kernels.adamw_triton import update_and_zero
+
+    states, lr, betas = [optimizer.state[weight] for weight in weights], group["lr"], group["betas"]
+    steps = [state["step"] for state in states]
+    torch._foreach_add_(steps, [1 - found_inf] * len(steps))
+    step = torch.stack(steps).double().clamp(min=1)
+    decay = torch.ones_like(step) * lr * group["weight_decay"]
+    columns = decay, lr / (1 - betas[0] ** step), (1 - betas[1] ** step).sqrt()
+    # A row of four stays aligned, so that Triton compiles one kernel for all of them.
+    rows = pad(torch.stack(columns, 1).float(), (0, 1))
+    for weight, state, factors in zip(weights, states, rows, strict=True):
+        moments = state["exp_avg"], state["exp_avg_sq"]
+        update_and_zero(
+            weight, weight.grad, moments, factors, betas, group["eps"], grad_scale, found_inf
+        )
 
 
 def by_dtype(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:

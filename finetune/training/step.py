@@ -237,7 +237,6 @@ class StepRunner:
         clipping = ((self._results[2] + CLIP_EPS) / self.max_grad_norm).clamp(min=1)
         skip = ~self._results.sum().isfinite()
         step_unless(skip, self.optimizer, (self._grad_scale * clipping).float())
-        self.zero_grad()
 
     def _run(self, part: str, work: Callable[[], None], scored: int = 0) -> None:
         if self.graphs and part in self.graphs:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from finetune.models import linear
 from tests.support import (
     SMOL,
     assert_as_unbroken,
@@ -97,6 +98,21 @@ def test_all_blocks_share_one_graph(keys_for, name):
     trainer = assert_matches_stock(keys_for(name) | {"train.compile": True})
     assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
     assert trainer.runner.shape.packed
+
+
+@pytest.mark.pinned_only
+@pytest.mark.parametrize("name", ["llama", "neox"])
+def test_blocks_that_leave_their_sums_to_the_next_keep_every_gradient(
+    base, keys_for, name, monkeypatch
+):
+    monkeypatch.setattr(linear, "compiled_dithered", lambda: linear.dithered)
+    counters.clear()
+    keys = {"train.compile": True, "train.precision": "bf16", "train.block_precision": "bf16"}
+    model_keys = base if name == "neox" else keys_for(name)
+    trainer = assert_every_gradient_is_near(model_keys | keys, 0.05)
+    assert trainer.runner.model._first_branches(torch.zeros(1))
+    # There is one graph for the blocks, and one for the final norm.
+    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (2, 0)
 
 
 @pytest.mark.parametrize("name", DISTINCT)

@@ -6,6 +6,7 @@ backward functions. With cu_seqlens, they take q, k and v with the batch's rows 
 
 import os
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from finetune.ops.attention import base
 from finetune.ops.attention.base import HALF, AttentionBackend, AttentionSpec, BackendSupport
+from finetune.ops.kernels.rope import QKVLayout
 from finetune.utils.files import cache_folder
 
 INSTALL = "install this package with its flash4 extra"
@@ -48,6 +50,13 @@ class Flash4Attention(AttentionBackend):
         qkv = [x if layout is None else x.flatten(0, 1) for x in (q, k, v)]
         output, _ = _forward(*qkv, layout, spec.shape.max_seqlen, spec.window or 0, spec.scale)
         return output.view(q.shape)[..., : spec.v_head_dim]
+
+    def attend_qkvpacked(self, qkv: Tensor, heads: QKVLayout, layout: Tensor | None) -> Tensor:
+        """Run `attend` on the views of `qkv`, and write their gradients into one such tensor."""
+        spec, rows = self.spec, qkv if layout is None else qkv.flatten(0, 1)
+        options = spec.shape.max_seqlen, spec.window or 0, spec.scale
+        output = _QKVPacked.apply(rows, heads, layout, *options)
+        return output.view(*qkv.shape[:2], heads.num_heads, heads.head_dim)
 
 
 @cache
@@ -107,10 +116,59 @@ def _backward(
     tensors: list[Tensor], cu_seqlens: Tensor | None, max_seqlen: int, window: int, scale: float
 ) -> list[Tensor]:
     """Return the gradients of q, k and v from [q, k, v, output, grad_output, logsumexp]."""
-    dq, dk, dv = _empty_gradients(tensors)
+    gradients = _empty_gradients(tensors)
+    _write_gradients(tensors, gradients, _options(cu_seqlens, max_seqlen, window, scale))
+    return gradients
+
+
+def _empty_qkv_gradient(tensors: list[Tensor], *_: Any) -> Tensor:
+    return tensors[0].new_empty(tensors[0].shape)
+
+
+@torch.library.custom_op("finetune::flash4_qkvpacked_backward", mutates_args=())
+def _qkvpacked_backward(
+    tensors: list[Tensor],
+    heads: list[int],
+    cu_seqlens: Tensor | None,
+    max_seqlen: int,
+    window: int,
+    scale: float,
+) -> Tensor:
+    """Return the gradient of qkv from [qkv, output, grad_output, logsumexp]."""
+    views, gradient = QKVLayout.from_ints(heads).views, _empty_qkv_gradient(tensors)
     options = _options(cu_seqlens, max_seqlen, window, scale)
+    _write_gradients([*views(tensors[0]), *tensors[1:]], views(gradient), options)
+    return gradient
+
+
+def _write_gradients(
+    tensors: Sequence[Tensor], gradients: Sequence[Tensor], options: dict[str, Any]
+) -> None:
+    dq, dk, dv = gradients
     _interface()._flash_attn_bwd(*(x.detach() for x in tensors), dq=dq, dk=dk, dv=dv, **options)
-    return [dq, dk, dv]
+
+
+class _QKVPacked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        heads: QKVLayout,
+        cu_seqlens: Tensor | None,
+        max_seqlen: int,
+        window: int,
+        scale: float,
+    ) -> Tensor:
+        ctx.heads, ctx.options = heads.as_ints(), (max_seqlen, window, scale)
+        output, logsumexp = _forward(*heads.views(qkv), cu_seqlens, *ctx.options)
+        ctx.save_for_backward(qkv, output, logsumexp, cu_seqlens)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, output, logsumexp, cu_seqlens = ctx.saved_tensors
+        tensors = [qkv, output, grads[0], logsumexp]
+        return _qkvpacked_backward(tensors, ctx.heads, cu_seqlens, *ctx.options), *[None] * 5
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -125,4 +183,5 @@ def _autograd_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None
 
 _forward.register_fake(_empty_outputs)
 _backward.register_fake(_empty_gradients)
+_qkvpacked_backward.register_fake(_empty_qkv_gradient)
 _forward.register_autograd(_autograd_backward, setup_context=_setup_context)

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from finetune.data.batch import IGNORE_INDEX, TILE
-from finetune.ops.kernels.matmul import TMA_ALIGNMENT, add_product
+from finetune.ops.kernels.matmul import TMA_ALIGNMENT, add_product, fp32_product
+from finetune.ops.kernels.rows import copy_rows
 from finetune.utils.device import has_triton, is_hopper
 
 # The number of logits in a chunk. A GPU needs large matmuls to be busy, and a CPU is faster within
@@ -24,7 +25,8 @@ KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
 # Every chunk reads and writes a trained lm_head's whole gradient, which this many tokens amortize.
-TRAINED_HEAD_TOKENS = 4096
+TRAINED_HEAD_TOKENS = 8192
+TRAINED_HEAD_CHUNK = 2**30
 VOCAB_MULTIPLE = 64  # the lm_head's matmul is slower on a GPU at other vocabulary sizes
 LARGE_HEAD = 2**29  # the weights from which a frozen lm_head's centred copy takes too much memory
 
@@ -90,7 +92,8 @@ def chunk_tokens(tokens: int, vocab_size: int, max_logits: int) -> int:
 
 def kernel_chunk(vocab_size: int, trains_head: bool) -> int:
     """Return the most logits in a chunk of the Triton kernels."""
-    return max(KERNEL_CHUNK, TRAINED_HEAD_TOKENS * vocab_size * trains_head)
+    amortizing = min(TRAINED_HEAD_TOKENS * vocab_size, TRAINED_HEAD_CHUNK)
+    return max(KERNEL_CHUNK, amortizing * trains_head)
 
 
 def _scorer(device: torch.device) -> Callable[..., Tensor]:
@@ -146,13 +149,14 @@ def _prepare_lm_head(
         copies = copies_head(weight.numel(), weight.dtype, weight.requires_grad, dtype, transform)
         if not (centres and copies):
             return weight.to(dtype), bias
-        return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype)), bias
+        centred = torch.empty_like(weight, dtype=dtype)
+        return copy_rows(weight, centred, offset=weight.mean(0)), bias
     vocab_size, padding = len(weight), -len(weight) % VOCAB_MULTIPLE
     lm_head = weight.new_empty((vocab_size + padding, weight.shape[1]), dtype=dtype)
     lm_head[vocab_size:] = 0
     if centres:
         mean = weight.mean(0)
-        torch.sub(weight, mean, out=lm_head[:vocab_size])
+        copy_rows(weight, lm_head[:vocab_size], offset=mean)
         lm_head[rows.ids] = (rows.values - mean).to(dtype)
     else:
         lm_head[:vocab_size], lm_head[rows.ids] = weight, rows.values.to(dtype)
@@ -163,17 +167,17 @@ def _prepare_lm_head(
 
 
 def _chunks(
-    tokens: int, lm_head: Tensor, scored: Tensor, trains_head: bool
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each chunk's token indices, and room for its logits. All chunks reuse one buffer."""
+    hidden: Tensor, lm_head: Tensor, scored: Tensor, trains_head: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield each chunk's token indices, its hidden states, and room for its logits to reuse."""
     max_logits = GPU_CHUNK if lm_head.is_cuda else CPU_CHUNK
     if has_triton(lm_head.device):
         max_logits = kernel_chunk(len(lm_head), trains_head)
-    chunk_size = chunk_tokens(tokens, len(lm_head), max_logits)
-    buffer = lm_head.new_empty(chunk_size, len(lm_head))
+    chunk_size = chunk_tokens(len(hidden), len(lm_head), max_logits)
+    states, logits = (lm_head.new_empty(chunk_size, size) for size in lm_head.shape[::-1])
     for start in range(0, len(scored), chunk_size):
         index = scored[start : start + chunk_size]
-        yield index, buffer[: len(index)]
+        yield index, copy_rows(hidden, states[: len(index)], gather=index), logits[: len(index)]
 
 
 def _project(states: Tensor, lm_head: Tensor, bias: Tensor | None, logits: Tensor) -> None:
@@ -200,33 +204,29 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         """Compute the loss and gradients. `row_values` is `rows.values`, exposed to autograd."""
         lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings)
+        score, transform = _scorer(hidden.device), settings.transform
         loss = hidden.new_zeros((), dtype=torch.float32)
         inputs = hidden, weight, bias, row_values
         hidden_grad, weight_grad, bias_grad, rows_grad = (
             torch.zeros_like(x, dtype=torch.float32) if x is not None and needed else None
             for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         )
-        for index, logits in _chunks(len(hidden), lm_head, scored, weight_grad is not None):
-            # After scoring, the logits' gradient is `logits` times any `factors`, [tokens, 1].
-            states, factors = hidden.index_select(0, index).to(lm_head.dtype), None
-            if _has_softmax_matmul(lm_head, lm_bias, settings.transform):
+        for index, states, logits in _chunks(hidden, lm_head, scored, weight_grad is not None):
+            # After scoring, the logits' gradient is `logits` times any `factors`, one a token.
+            if _has_softmax_matmul(lm_head, lm_bias, transform):
                 from finetune.ops.kernels.softmax_matmul_triton import unnormalized_gradient
 
                 chunk_loss, factors = unnormalized_gradient(states, lm_head, targets[index], logits)
                 if weight_grad is not None or rows_grad is not None:
-                    torch.mul(hidden.index_select(0, index), factors, out=states)
+                    copy_rows(hidden, states, gather=index, factors=factors)
             else:
                 _project(states, lm_head, lm_bias, logits)
-                chunk_loss = _scorer(hidden.device)(
-                    logits, targets[index], True, settings.transform
-                )
+                chunk_loss, factors = score(logits, targets[index], True, transform), None
             loss += chunk_loss
             if hidden_grad is not None:
-                states_grad = torch.zeros_like(states, dtype=torch.float32)
-                add_product(states_grad, logits, lm_head)
-                if factors is not None:
-                    states_grad *= factors
-                hidden_grad.index_copy_(0, index, states_grad)
+                copy_rows(
+                    fp32_product(logits, lm_head), hidden_grad, scatter=index, factors=factors
+                )
             if weight_grad is not None:
                 add_product(weight_grad, logits.T, states)
             if bias_grad is not None:
@@ -276,8 +276,8 @@ class LMHeadLoss:
             return LossOutput(_FusedLinearCrossEntropy.apply(*inputs, rows, targets, scored, self))
         lm_head, bias = _prepare_lm_head(weight, bias, rows, self)
         loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
-        for index, logits in _chunks(len(hidden), lm_head, scored, trains_head=False):
-            _project(hidden.index_select(0, index).to(lm_head.dtype), lm_head, bias, logits)
+        for index, states, logits in _chunks(hidden, lm_head, scored, trains_head=False):
+            _project(states, lm_head, bias, logits)
             loss += _scorer(hidden.device)(logits, targets[index], False, self.transform)
             correct += (logits.argmax(-1) == targets[index]).sum()
         return LossOutput(loss, correct)

@@ -26,6 +26,13 @@ def _upcast_cpu_fp16(operand: Tensor) -> Tensor:
     return operand.float() if operand.dtype == torch.float16 and not operand.is_cuda else operand
 
 
+def fp32_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, [m, k] by [k, n], without rounding it to the operands' dtype."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right`, [m, k] by [k, n], to `total`, [m, n], which may have a wider dtype."""
     if not left.is_cuda:

@@ -28,6 +28,15 @@ class QKVLayout(NamedTuple):
             q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(counts, -2)
         return q, k, v
 
+    def as_ints(self) -> list[int]:
+        """Return the fields as a list, which a custom op can take."""
+        return [int(field) for field in self]
+
+    @classmethod
+    def from_ints(cls, fields: list[int]) -> "QKVLayout":
+        q_heads, kv_heads, head_dim, rotary_dim, by_head, interleaved = fields
+        return cls(q_heads, kv_heads, head_dim, rotary_dim, bool(by_head), bool(interleaved))
+
 
 SplitQKVRoPE = Callable[[Tensor, Tensor, Tensor, QKVLayout], QKV]
 

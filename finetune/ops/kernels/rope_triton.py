@@ -88,14 +88,16 @@ def _launch(
     )  # fmt: skip
 
 
-def _as_layout(fields: list[int]) -> QKVLayout:
-    q_heads, kv_heads, head_dim, rotary_dim, by_head, interleaved = fields
-    return QKVLayout(q_heads, kv_heads, head_dim, rotary_dim, bool(by_head), bool(interleaved))
-
-
 @torch.library.custom_op("finetune::rotate_", mutates_args=["qkv"])
 def _rotate(qkv: Tensor, cos: Tensor, sin: Tensor, heads: list[int]) -> None:
-    _launch(qkv, cos, sin, _as_layout(heads), grads=())
+    _launch(qkv, cos, sin, QKVLayout.from_ints(heads), grads=())
+
+
+def _rotated(qkv: Tensor, cos: Tensor, sin: Tensor, heads: list[int]) -> Tensor:
+    # The compiler drops this copy, as nothing else reads `qkv`.
+    rotated = qkv.clone(memory_format=torch.contiguous_format)
+    _rotate(rotated, cos, sin, heads)
+    return rotated
 
 
 def _empty_qkv(grads: list[Tensor], *_: Any) -> Tensor:
@@ -106,7 +108,7 @@ def _empty_qkv(grads: list[Tensor], *_: Any) -> Tensor:
 @torch.library.custom_op("finetune::rotary_join", mutates_args=())
 def _join(grads: list[Tensor], cos: Tensor, sin: Tensor, heads: list[int]) -> Tensor:
     qkv = _empty_qkv(grads)
-    _launch(qkv, cos, sin, _as_layout(heads), [grad.contiguous() for grad in grads])
+    _launch(qkv, cos, sin, QKVLayout.from_ints(heads), [grad.contiguous() for grad in grads])
     return qkv
 
 
@@ -117,15 +119,30 @@ class _SplitQKVRoPE(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> QKV:
         ctx.save_for_backward(cos, sin)
-        ctx.heads = [int(number) for number in heads]
-        # The compiler drops this copy, as nothing else reads the projection.
-        rotated = qkv.clone(memory_format=torch.contiguous_format)
-        _rotate(rotated, cos, sin, ctx.heads)
-        return heads.views(rotated)
+        ctx.heads = heads.as_ints()
+        return heads.views(_rotated(qkv, cos, sin, ctx.heads))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return _join(list(grads), *ctx.saved_tensors, ctx.heads), None, None, None
+
+
+class _RotateQKV(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.heads = heads.as_ints()
+        return _rotated(qkv, cos, sin, ctx.heads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(grads[0], cos, -sin, ctx.heads), None, None, None
+
+
+def rotate_qkv(qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> Tensor:
+    """Apply RoPE without the split. The backward pass then also touches only what it rotates."""
+    return _RotateQKV.apply(qkv, cos, sin, heads)
 
 
 def split_qkv_rope(qkv: Tensor, cos: Tensor, sin: Tensor, heads: QKVLayout) -> QKV:

@@ -81,7 +81,7 @@ def softmax_matmul_kernel(  # type: ignore[no-untyped-def]
 def unnormalized_gradient(
     states: Tensor, lm_head: Tensor, targets: Tensor, out: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the summed loss, and factors, [tokens, 1], that turn `out` into the logits' gradient.
+    """Return the summed loss, and factors, [tokens], that turn `out` into the logits' gradient.
 
     states: [tokens, hidden_size]. lm_head: [vocab_size, hidden_size]. targets: [tokens].
     out: [tokens, vocab_size], which is written.
@@ -112,4 +112,4 @@ def unnormalized_gradient(
     others = sums.sum(0)
     out.scatter_(1, targets.clamp(min=0)[:, None], (-others).to(out.dtype)[:, None])
     totals = others + torch.exp2(-excess)
-    return (totals.log2() + excess).sum() * math.log(2), totals.reciprocal()[:, None]
+    return (totals.log2() + excess).sum() * math.log(2), totals.reciprocal()

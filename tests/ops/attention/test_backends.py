@@ -10,6 +10,7 @@ from finetune.data.batch import BatchShape, collate
 from finetune.ops.attention import BACKENDS, AttentionSpec, blockwise
 from finetune.ops.attention.autotune import Autotuner
 from finetune.ops.attention.base import BackendSupport, attention_mask, cu_seqlens
+from finetune.ops.kernels.rope import QKVLayout
 from tests.support import DEVICE, relative_error, rows_of
 
 PACKED = BatchShape(3, 320, 200, 4), rows_of([200, 3, 117], [64, 2, 130, 50])
@@ -44,6 +45,25 @@ def test_a_backend_matches_the_examples_run_alone(name, dtype, shape, rows):
 def test_a_backend_honours_gqa_and_a_sliding_window(name, shape, rows, gqa_groups, window):
     spec = AttentionSpec(shape, 4, 64, torch.bfloat16, DEVICE, gqa_groups=gqa_groups, window=window)
     assert Autotuner(spec, rows).run(BACKENDS[name], timed=False).failure is None
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("heads", [QKVLayout(4, 4, 64, 16, by_head=True), QKVLayout(4, 2, 64, 64)])
+@pytest.mark.parametrize(("shape", "rows"), [PACKED, UNPACKED], ids=["packed", "unpacked"])
+@pytest.mark.parametrize("name", [pytest.param("flash4", marks=marks_of("flash4"))])
+def test_packed_qkv_gives_what_its_views_give(name, shape, rows, heads, compiled):
+    groups = heads.num_heads // heads.num_kv_heads
+    backend = BACKENDS[name](AttentionSpec(shape, 4, 64, torch.bfloat16, DEVICE, gqa_groups=groups))
+    layout = backend.layout(collate(rows, shape, DEVICE).positions)
+    torch.manual_seed(0)
+    sizes = (3, 320, (4 + 2 * heads.num_kv_heads) * 64), (3, 320, 4, 64)
+    qkv, grad = (torch.randn(size, device=DEVICE).bfloat16().requires_grad_() for size in sizes)
+    attend = torch.compile(backend.attend_qkvpacked, fullgraph=True, disable=not compiled)
+    actual, expected = (
+        (output, *torch.autograd.grad(output, qkv, grad))
+        for output in (attend(qkv, heads, layout), backend.attend(*heads.views(qkv), layout, 0.0))
+    )
+    assert max(map(relative_error, actual, expected)) < 2**-10  # Only the order of sums varies.
 
 
 OPTIONS = {

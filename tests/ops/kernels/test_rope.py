@@ -71,12 +71,19 @@ def values_and_gradient(split, qkv, *rest):
     return *parts, *torch.autograd.grad(parts, qkv, grads)
 
 
-@pytest.mark.parametrize("module", [rope, rope_triton], ids=["pytorch", "triton"])
+SPLITS = {
+    "pytorch": rope.split_qkv_rope,
+    "triton": rope_triton.split_qkv_rope,
+    "packed": lambda *args: args[-1].views(rope_triton.rotate_qkv(*args)),
+}
+
+
+@pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_values_and_gradient_match_transformers(module, layout, dtype, tolerance):
+def test_values_and_gradient_match_transformers(split, layout, dtype, tolerance):
     qkv, *rest = inputs(LAYOUTS[layout], dtype)
-    actual = values_and_gradient(module.split_qkv_rope, qkv, *rest)
+    actual = values_and_gradient(SPLITS[split], qkv, *rest)
     expected = values_and_gradient(hf_split, qkv.float(), *rest)
     assert all(part.dtype == dtype for part in actual)
     assert max(map(relative_error, actual, expected)) < tolerance

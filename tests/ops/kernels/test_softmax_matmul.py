@@ -42,7 +42,7 @@ def test_every_tokens_gradient_is_within_one_rounding(tokens, vocab_size, spread
     out = torch.full_like(logits.detach(), torch.nan, dtype=DTYPE)
     loss, factors = unnormalized_gradient(states, lm_head, targets, out)
     assert loss.item() == pytest.approx(losses.sum().item(), rel=1e-5)
-    errors = (out.double() * factors - expected).norm(dim=1)
+    errors = (out.double() * factors[:, None] - expected).norm(dim=1)
     assert (errors <= TOLERANCE * expected.norm(dim=1) + 1e-14).all()
     assert not out[::3].any()
 
@@ -59,7 +59,7 @@ def test_a_logit_that_is_not_finite_shows_in_the_loss():
 def test_the_chunked_loss_applies_the_factors(tokens, vocab_size, trains_rows, monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(cross_entropy, "_has_softmax_matmul", lambda *_: True)
-    monkeypatch.delattr(cross_entropy, "_scorer")
+    monkeypatch.delattr(cross_entropy, "_project")
     states, lm_head, targets = inputs(tokens, vocab_size, 1)
     hidden, weight, rows = states.float().requires_grad_(), lm_head.float(), None
     trained = merged = weight.requires_grad_(not trains_rows)

@@ -1,0 +1,41 @@
+import copy
+
+import pytest
+import torch
+
+from finetune.config import apply_overrides
+from finetune.optim import adamw
+from tests.support import DEVICE, relative_error
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("size", [40, pytest.param(3001, marks=pytest.mark.gpu)])
+def test_our_kernel_follows_pytorchs_adamw_through_skipped_steps(size, monkeypatch):
+    monkeypatch.setattr(adamw, "has_triton", lambda _: True)
+    monkeypatch.setattr(adamw, "LARGE_WEIGHT", 1000)
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(*(torch.nn.Linear(size, n) for n in (size, 3, size))).to(DEVICE)
+    stock, start = copy.deepcopy(ours), [weight.detach().clone() for weight in ours.parameters()]
+    config = apply_overrides({"model.name": "m", "data.train": "d", "train.weight_decay": 0.1})
+    optimizer, reference = (adamw.make_adamw(model, config) for model in (ours, stock))
+    adamw.allocate_state(optimizer)
+    assert adamw._has_own_kernel(ours[0].weight, optimizer)
+    assert not adamw._has_own_kernel(ours[0].bias[:3], optimizer)
+
+    pairs = list(zip(ours.parameters(), stock.parameters(), strict=True))
+    for lr, scale, skip in [(1, 1, True), (0.1, 8, False), (1, 1, True), (0.2, 3, False)] * 2:
+        for weight, other in pairs:
+            other.grad = torch.randn_like(weight) * 10 ** (-9 * torch.rand_like(weight))
+            weight.grad += other.grad * (torch.nan if skip else scale)
+        for each in (optimizer, reference):
+            adamw.set_learning_rate(each, lr)
+        scalars = torch.tensor([skip, scale], dtype=torch.float32, device=DEVICE)
+        adamw.step_unless(scalars[0].bool(), optimizer, scalars[1].clone())
+        if not skip:
+            reference.step()
+        assert not any(weight.grad.any() for weight, _ in pairs)
+    for (weight, other), first in zip(pairs, start, strict=True):
+        assert relative_error(weight - first, other - first) < 1e-5
+        for key, value in reference.state[other].items():
+            assert relative_error(optimizer.state[weight][key], value) < 1e-5
