@@ -15,16 +15,16 @@ from finetune.utils.text import table
 WARM_UP_STEPS = 4  # until the card's clock has settled
 # A kernel is of the first kind whose pattern matches its name.
 KINDS = {
+    "the matmul with the softmax": "softmax_matmul|GemmMod__exponentials",
     "matmuls with GELU or SwiGLU": "mlp_matmul|GemmMod",
-    "the matmul with the softmax": "softmax_matmul",
     "attention": "cudnn|flash|flex_attention|fmha",
     "other matmuls": "nvjet|gemm|cutlass|cublas|fp8_matmul",
     "fp8 casts and scales": "fp8_cast|amax",
     "norms": "layer_?norm|rms_norm",
     "activation": "swiglu|silu|gelu",
     "rotary": "rotary",
-    "cross entropy": "cross_entropy|target_logit",
-    "AdamW, clipping, zeroing": "multi_tensor",
+    "cross entropy": "cross_entropy|target_logit|copy_rows",
+    "AdamW, clipping, zeroing": "multi_tensor|adamw",
     "residuals, casts, biases": "",
 }
 

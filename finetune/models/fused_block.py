@@ -16,8 +16,9 @@ from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.specs.base import ModelSpec
 from finetune.ops.attention import AttentionBackend
 from finetune.ops.kernels import rope
+from finetune.ops.kernels.epilogues import fastest_library
 from finetune.ops.kernels.matmul import TMA_ALIGNMENT
-from finetune.ops.kernels.mlp import GELU_FITS, FusedMLP, fastest_library
+from finetune.ops.kernels.mlp import GELU_FITS, FusedMLP
 from finetune.utils.device import has_triton, is_hopper
 
 
@@ -125,7 +126,7 @@ class FusedBlock(Block):
         # The terms of a sum have one gradient, so the next block need not write it for `attended`.
         if self.parallel_residual and attended.dtype == transformed.dtype:
             return hidden, attended.detach(), _SharedGradient.apply(transformed, attended)
-        return _SharedGradient.apply(hidden, attended), attended.detach(), transformed
+        return _SharedGradient.apply(hidden.detach(), halfway), attended.detach(), transformed
 
     def _norm(self, norm: nn.Module, hidden: Tensor) -> Tensor:
         return normalize(norm, hidden, self.spec.zero_centred_norms)

@@ -17,7 +17,9 @@ def test_our_kernel_follows_pytorchs_adamw_through_skipped_steps(size, monkeypat
     torch.manual_seed(0)
     ours = torch.nn.Sequential(*(torch.nn.Linear(size, n) for n in (size, 3, size))).to(DEVICE)
     stock, start = copy.deepcopy(ours), [weight.detach().clone() for weight in ours.parameters()]
-    config = apply_overrides({"model.name": "m", "data.train": "d", "train.weight_decay": 0.1})
+    # PyTorch's GPU kernel rounds the betas to fp32, which moves 1 - 0.999 by 1e-5.
+    keys = {"train.weight_decay": 0.1, "train.betas": [1 - 2**-3, 1 - 2**-10]}
+    config = apply_overrides({"model.name": "m", "data.train": "d"} | keys)
     optimizer, reference = (adamw.make_adamw(model, config) for model in (ours, stock))
     adamw.allocate_state(optimizer)
     assert adamw._has_own_kernel(ours[0].weight, optimizer)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from finetune.data.batch import IGNORE_INDEX, TILE
+from finetune.ops.kernels.epilogues import fastest_library
 from finetune.ops.kernels.matmul import TMA_ALIGNMENT, add_product, fp32_product
 from finetune.ops.kernels.rows import copy_rows
 from finetune.utils.device import has_triton, is_hopper
@@ -216,7 +217,9 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
             if _has_softmax_matmul(lm_head, lm_bias, transform):
                 from finetune.ops.kernels.softmax_matmul_triton import unnormalized_gradient
 
-                chunk_loss, factors = unnormalized_gradient(states, lm_head, targets[index], logits)
+                chunk_loss, factors = unnormalized_gradient(
+                    states, lm_head, targets[index], logits, fastest_library()
+                )
                 if weight_grad is not None or rows_grad is not None:
                     copy_rows(hidden, states, gather=index, factors=factors)
             else:

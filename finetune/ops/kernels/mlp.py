@@ -8,7 +8,7 @@ The references are `gelu(linear(x))` and `silu(gate) * up`. Each library in `LIB
 four kernels.
 """
 
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -23,15 +23,7 @@ GELU_FITS = {
     "gelu_tanh": [1.5957691, 0.07135482, 0.0],
 }
 
-LIBRARIES = {"Triton": "mlp_triton", "quack": "mlp_quack"}
-# The flash4 extra installs this version. quack's interface for epilogues is not stable.
-QUACK_VERSION = "0.6.4"
-
-
-def fastest_library() -> str:
-    """Return quack, whose matmuls run on during an epilogue, if it is installed, or else Triton."""
-    versions = [package.version for package in metadata.distributions(name="quack-kernels")]
-    return "quack" if versions[:1] == [QUACK_VERSION] else "Triton"
+LIBRARIES = {"Triton": "mlp_triton", "quack": "epilogues_quack"}
 
 
 class FusedMLP(NamedTuple):

@@ -79,7 +79,7 @@ def softmax_matmul_kernel(  # type: ignore[no-untyped-def]
 
 
 def unnormalized_gradient(
-    states: Tensor, lm_head: Tensor, targets: Tensor, out: Tensor
+    states: Tensor, lm_head: Tensor, targets: Tensor, out: Tensor, library: str
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss, and factors, [tokens], that turn `out` into the logits' gradient.
 
@@ -104,12 +104,19 @@ def unnormalized_gradient(
 
     block = triton.next_power_of_2(hidden_size)
     target_logit_kernel[(tokens,)](states, lm_head, targets, shifts, hidden_size, block)
-    multiply(targets.new_ones((), dtype=torch.bool))
-    excess = torch.threshold(maxima.amax(0), MAX_EXPONENT, 0)
+    # The device decides what runs again, so that all of this can be part of a CUDA graph.
+    runs, quack_sums = targets.new_ones((), dtype=torch.bool), None
+    if library == "quack":  # Our kernel then runs only after an overflow.
+        from finetune.ops.kernels.epilogues_quack import exponentials
+
+        quack_sums = exponentials(states, lm_head, targets, shifts, out)
+        runs = (quack_sums > 2.0**MAX_EXPONENT).any()
+    multiply(runs)
+    excess = torch.threshold(maxima.amax(0), MAX_EXPONENT, 0).where(runs, 0)
     shifts += excess
-    multiply(excess.any())  # The device decides, so that this can be part of a CUDA graph.
+    multiply(excess.any())
+    others = sums.sum(0) if quack_sums is None else sums.sum(0).where(runs, quack_sums)
     # The target's gradient is its probability less 1, which is minus the others' probability.
-    others = sums.sum(0)
     out.scatter_(1, targets.clamp(min=0)[:, None], (-others).to(out.dtype)[:, None])
     totals = others + torch.exp2(-excess)
     return (totals.log2() + excess).sum() * math.log(2), totals.reciprocal()

@@ -3,8 +3,9 @@ import torch
 from torch.nn.functional import gelu, linear, silu
 
 from finetune.ops.kernels import mlp
+from finetune.ops.kernels.epilogues import QUACK_VERSION, fastest_library
 from finetune.ops.kernels.matmul import with_weight_gradients
-from finetune.ops.kernels.mlp import GELU_FITS, FusedMLP, fastest_library
+from finetune.ops.kernels.mlp import GELU_FITS, FusedMLP
 from finetune.utils.device import is_hopper
 from tests.support import DEVICE, relative_error
 
@@ -73,9 +74,9 @@ def test_values_and_gradients_match_an_unfused_mlp(library, dtype, sizes, activa
         assert max(map(relative_error, actual, expected)) < torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize(("version", "library"), [(mlp.QUACK_VERSION, "quack"), ("9.0", "Triton")])
+@pytest.mark.parametrize(("version", "library"), [(QUACK_VERSION, "quack"), ("9.0", "Triton")])
 def test_only_the_pinned_quack_is_used(version, library, tmp_path, monkeypatch):
     (folder := tmp_path / f"quack_kernels-{version}.dist-info").mkdir()
     (folder / "METADATA").write_text(f"Name: quack-kernels\nVersion: {version}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert fastest_library() == library
+    assert fastest_library.__wrapped__() == library

@@ -16,7 +16,13 @@ if DEVICE.type == "cuda" and not is_hopper(DEVICE):
 # Triton's interpreter has no bf16, and fp32 has the same range.
 DTYPE, TOLERANCE = (torch.bfloat16, 2**-8) if DEVICE.type == "cuda" else (torch.float32, 1e-4)
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
-SIZES = [(130, 320), pytest.param(2500, 50304, marks=pytest.mark.gpu)]
+SIZES = [(130, 320), pytest.param(2500, 50368, marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["Triton", pytest.param("quack", marks=pytest.mark.gpu)])
+def library(request):
+    pytest.importorskip(request.param.lower())
+    return request.param
 
 
 def inputs(tokens, vocab_size, spread):
@@ -32,7 +38,7 @@ def inputs(tokens, vocab_size, spread):
 
 @pytest.mark.parametrize("spread", [1, 8, 40], ids=["flat", "sharp", "overflowing"])
 @pytest.mark.parametrize(("tokens", "vocab_size"), SIZES)
-def test_every_tokens_gradient_is_within_one_rounding(tokens, vocab_size, spread):
+def test_every_tokens_gradient_is_within_one_rounding(tokens, vocab_size, spread, library):
     states, lm_head, targets = inputs(tokens, vocab_size, spread)
     logits = (states.double() @ lm_head.double().T).requires_grad_()
     losses = reference_loss(logits, targets, reduction="none")
@@ -40,17 +46,17 @@ def test_every_tokens_gradient_is_within_one_rounding(tokens, vocab_size, spread
     assert (losses.max() > 100) == (spread == 40)
 
     out = torch.full_like(logits.detach(), torch.nan, dtype=DTYPE)
-    loss, factors = unnormalized_gradient(states, lm_head, targets, out)
+    loss, factors = unnormalized_gradient(states, lm_head, targets, out, library)
     assert loss.item() == pytest.approx(losses.sum().item(), rel=1e-5)
     errors = (out.double() * factors[:, None] - expected).norm(dim=1)
     assert (errors <= TOLERANCE * expected.norm(dim=1) + 1e-14).all()
     assert not out[::3].any()
 
 
-def test_a_logit_that_is_not_finite_shows_in_the_loss():
+def test_a_logit_that_is_not_finite_shows_in_the_loss(library):
     states, lm_head, targets = inputs(6, 16, 1)
     lm_head[7] = torch.nan
-    loss, _ = unnormalized_gradient(states, lm_head, targets, states.new_empty(6, 16))
+    loss, _ = unnormalized_gradient(states, lm_head, targets, states.new_empty(6, 16), library)
     assert loss.isnan()
 
 

@@ -1,23 +1,26 @@
-"""The matmuls of `mlp.FusedMLP` on quack, with the same functions as `mlp_triton`.
+"""Matmuls with epilogues on quack: the functions of `mlp_triton`, and the softmax's exponentials.
 
 quack traces an epilogue, a function of one element, into a kernel at the first call. It finds the
 operands by their names, of which `acc` is the product and `c` a tensor of the product's shape.
 """
 
+import math
 import os
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from finetune.utils.files import cache_folder
 
 os.environ.setdefault("QUACK_CACHE_DIR", str(cache_folder() / "quack"))  # It is read on import.
 
-from cutlass import cute
+import cutlass
+from cutlass import Float32, cute
 from quack.activation import sigmoid
 from quack.epilogue.frontend import gemm_epilogue, unpack
-from quack.epilogue.ops import RowVecLoad, RowVecReduce
+from quack.epilogue.ops import ColVecLoad, ColVecReduce, RowVecLoad, RowVecReduce
 from quack.gemm_config import GemmConfig
 
 # With ping-pong, two warp groups take turns, and one multiplies while the other runs its epilogue.
@@ -53,6 +56,34 @@ def _gelu_backward(acc: Any, c: Any) -> dict[str, Any]:
 @gemm_epilogue(outputs=("up_grad",))
 def _swiglu_backward(acc: Any, c: Any, up_slope: Any) -> dict[str, Any]:
     return {"D": acc * c, "up_grad": acc * up_slope}
+
+
+@gemm_epilogue(
+    ops={
+        "shift": ColVecLoad("shift"),
+        "target": ColVecLoad("target"),
+        "token": RowVecLoad("token"),
+    },
+    reduces={"total": ColVecReduce("total")},
+)
+def _exponentials(acc: Any, shift: Any, target: Any, token: Any) -> dict[str, Any]:
+    """`target` and `token` count from 1, because a tile's columns past the vocabulary read as 0."""
+    value = cute.math.exp2(acc * math.log2(math.e) - shift, fastmath=True)
+    value = Float32(cutlass.select_((token - target) * token == 0.0, Float32(0.0), value))
+    return {"D": value, "total": value}
+
+
+def exponentials(
+    states: Tensor, lm_head: Tensor, targets: Tensor, shifts: Tensor, out: Tensor
+) -> Tensor:
+    """Write what `softmax_matmul_triton`'s kernel writes, and return each row's sum."""
+    tokens = len(states)
+    shift, target = shifts.new_empty(2, 1, tokens + -tokens % 4)[..., :tokens]  # 16-byte rows
+    shift[:], target[:] = shifts.masked_fill(targets < 0, math.inf), targets + 1
+    token = torch.arange(1, len(lm_head) + 1, dtype=torch.float32, device=out.device)[None]
+    vectors = {"shift": shift, "target": target, "token": token}
+    operands = states.detach(), lm_head.detach().T
+    return _exponentials(*operands, **vectors, out={"D": out}, config=CONFIG)["total"]
 
 
 def gelu_up(
