@@ -365,7 +365,7 @@ class MemoryEstimator:
         head_copy = HALF * dims.lm_head_params * (element == HALF)
         head_grad = FP32 * dims.lm_head_params
         trained = self._trains("lm_head")
-        max_logits = kernel_chunk(dims.vocab_size, trained) if dims.chunked_loss else GPU_CHUNK
+        max_logits = kernel_chunk(dims.lm_head_params * trained) if dims.chunked_loss else GPU_CHUNK
         chunk = dims.vocab_size * chunk_tokens(tokens, dims.vocab_size, max_logits)
         is_extra = dims.extra.includes["lm_head"]
         if not dims.chunked_loss:

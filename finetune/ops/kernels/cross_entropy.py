@@ -25,9 +25,9 @@ from finetune.utils.device import has_triton, is_hopper
 KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
-# Every chunk reads and writes a trained lm_head's whole gradient, which this many tokens amortize.
-TRAINED_HEAD_TOKENS = 8192
-TRAINED_HEAD_CHUNK = 2**30
+# Every chunk reads and writes a trained lm_head's whole gradient. To amortize that, it has this
+# many logits for each of the head's weights, up to the second number.
+LOGITS_PER_TRAINED_WEIGHT, TRAINED_HEAD_CHUNK = 4, 2**30
 VOCAB_MULTIPLE = 64  # the lm_head's matmul is slower on a GPU at other vocabulary sizes
 LARGE_HEAD = 2**29  # the weights from which a frozen lm_head's centred copy takes too much memory
 
@@ -91,10 +91,9 @@ def chunk_tokens(tokens: int, vocab_size: int, max_logits: int) -> int:
     return limit // TILE * TILE or limit
 
 
-def kernel_chunk(vocab_size: int, trains_head: bool) -> int:
-    """Return the most logits in a chunk of the Triton kernels."""
-    amortizing = min(TRAINED_HEAD_TOKENS * vocab_size, TRAINED_HEAD_CHUNK)
-    return max(KERNEL_CHUNK, amortizing * trains_head)
+def kernel_chunk(trained_weights: int) -> int:
+    """Return the most logits in a chunk of the Triton kernels. A frozen lm_head passes 0."""
+    return max(KERNEL_CHUNK, min(LOGITS_PER_TRAINED_WEIGHT * trained_weights, TRAINED_HEAD_CHUNK))
 
 
 def _scorer(device: torch.device) -> Callable[..., Tensor]:
@@ -173,7 +172,7 @@ def _chunks(
     """Yield each chunk's token indices, its hidden states, and room for its logits to reuse."""
     max_logits = GPU_CHUNK if lm_head.is_cuda else CPU_CHUNK
     if has_triton(lm_head.device):
-        max_logits = kernel_chunk(len(lm_head), trains_head)
+        max_logits = kernel_chunk(lm_head.numel() * trains_head)
     chunk_size = chunk_tokens(len(hidden), len(lm_head), max_logits)
     states, logits = (lm_head.new_empty(chunk_size, size) for size in lm_head.shape[::-1])
     for start in range(0, len(scored), chunk_size):

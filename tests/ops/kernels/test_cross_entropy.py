@@ -18,9 +18,8 @@ TOKENS, HIDDEN_SIZE, VOCAB_SIZE = 1001, 16, 304
 
 @pytest.fixture(autouse=True)
 def many_chunks(monkeypatch):
-    for name in ("CPU_CHUNK", "GPU_CHUNK", "KERNEL_CHUNK"):
+    for name in ("CPU_CHUNK", "GPU_CHUNK", "KERNEL_CHUNK", "TRAINED_HEAD_CHUNK"):
         monkeypatch.setattr(cross_entropy, name, 4 * VOCAB_SIZE)
-    monkeypatch.setattr(cross_entropy, "TRAINED_HEAD_TOKENS", 4)
 
 
 def inputs():
