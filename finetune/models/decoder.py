@@ -72,16 +72,11 @@ class FusedCausalLM(CausalLM):
     def apply_kernels(self, kernels: KernelConfig) -> str:
         self._set_kernels(kernels)
         self.lm_head = self._make_lm_head(self.logit_transform)
-        triton_rope = has_triton(kernels.device) and not (
-            kernels.reference_rope or self.spec.qk_norms
-        )
+        plain_rope = kernels.reference_rope or self.spec.qk_norms or not has_triton(kernels.device)
         for block, layer in zip(self.blocks, self.attention_layers, strict=True):
-            block.apply_kernels(kernels, kernels.backend_for(layer), triton_rope)
-        applied = [
-            f"{'Triton' if triton_rope else 'PyTorch'} rotary",
-            *kernels.describe_attention(),
-        ]
-        applied += self.blocks[-1].describe_mlp()
+            block.apply_kernels(kernels, kernels.backend_for(layer), triton_rope=not plain_rope)
+        applied = [f"{'PyTorch' if plain_rope else 'Triton'} rotary", *kernels.describe_attention()]
+        applied += mlp.describe() if (mlp := self.blocks[-1].dense_mlp) else []
         applied += ["grouped experts"] if any(block.experts for block in self.blocks) else []
         return ", ".join([*applied, "chunked loss"])
 

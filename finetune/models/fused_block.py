@@ -10,16 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from finetune.models.blocks import Block
 from finetune.models.causal_lm import KernelConfig
+from finetune.models.dense_mlp import DenseMLP
 from finetune.models.experts import experts_of, use_grouped_matmuls
-from finetune.models.hf_compat import activation_name
 from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.specs.base import ModelSpec
 from finetune.ops.attention import AttentionBackend
 from finetune.ops.kernels import rope
-from finetune.ops.kernels.epilogues import fastest_library
-from finetune.ops.kernels.matmul import TMA_ALIGNMENT
-from finetune.ops.kernels.mlp import GELU_FITS, FusedMLP
-from finetune.utils.device import has_triton, is_hopper
 
 
 class FusedBlock(Block):
@@ -70,17 +66,11 @@ class FusedBlock(Block):
         )
         self.qkv = Projection(parts.qkv, attention)
         self.out = Projection([parts.attention_out], attention)
-        self.up = Projection(parts.mlp_up, mlp)
-        self.down = Projection([] if self.experts else [parts.mlp_down], mlp)
+        self.dense_mlp = (
+            None if self.experts else DenseMLP(parts, self.spec.gated_mlp, mlp, kernels)
+        )
         for experts in self.experts:
             experts.matmul = mlp
-        is_swiglu = self.spec.gated_mlp and activation_name(parts.activation) == "silu"
-        self.swiglu = None
-        if is_swiglu and kernels.compiled and has_triton(kernels.device):
-            from finetune.ops.kernels.swiglu_triton import swiglu
-
-            self.swiglu = swiglu
-        self.fused_mlp = self._select_fused_mlp(kernels.device)
         # Softmax ignores a constant added to the key dimensions that RoPE does not rotate. This
         # mask over the QKV output is 0 there, so that fp16 blocks can drop the constant.
         qkv_size = (layout.num_heads + 2 * layout.num_kv_heads) * layout.head_dim
@@ -92,7 +82,8 @@ class FusedBlock(Block):
             self.compile(fullgraph=True, dynamic=False)
 
     def projections(self) -> tuple[Projection, ...]:
-        return (self.qkv, self.out) if self.experts else (self.qkv, self.out, self.up, self.down)
+        mlp = self.dense_mlp
+        return (self.qkv, self.out, mlp.up, mlp.down) if mlp else (self.qkv, self.out)
 
     def forward(
         self,
@@ -117,9 +108,8 @@ class FusedBlock(Block):
         # Left to itself, the compiler may save this sum, which is twice the size of `attended`.
         add = partial(checkpoint, torch.add, use_reentrant=False) if branches else torch.add
         halfway = add(hidden, attended)
-        mlp_input = (
-            normed[1] if self.parallel_residual else self._norm(self.parts.mlp_norm, halfway)
-        )
+        mlp_norm = self.parts.mlp_norm
+        mlp_input = normed[1] if self.parallel_residual else self._norm(mlp_norm, halfway)
         transformed = self._residual(1, self._mlp(mlp_input, sample))
         if not branches:
             return (halfway + transformed,)
@@ -169,70 +159,10 @@ class FusedBlock(Block):
         return self.out(self.backend.attend(query, key, value, mask, dropout, *sinks).flatten(2))
 
     def _mlp(self, normed: Tensor, sample: Tensor | None) -> Tensor:
-        if self.experts:
-            output = self.parts.moe(normed)  # The router gets the fp32 input.
-            return output[0] if isinstance(output, tuple) else output
-        mean = _fp16_mean(normed, sample, self.up)
-        if self.fused_mlp:
-            return self._fused_mlp(self.fused_mlp, normed.flatten(0, 1), mean).view(normed.shape)
-        up = self.up(normed, mean)
-        if self.swiglu:
-            lora_a = self.down.stacked_lora_A()
-            activated, *low_rank = self.swiglu(up, lora_a)
-            if lora_a is None:
-                return self.down(activated)
-            return self.down.call_with_xA(activated, lora_a, *low_rank)
-        if self.compiled and not self.down.is_trained:
-            # Only LoRA's small A matrix needs the activations again, so they are recomputed.
-            return checkpoint(self._activate_and_project, up, use_reentrant=False)
-        return self._activate_and_project(up)
-
-    def _activate_and_project(self, up: Tensor) -> Tensor:
-        if not self.spec.gated_mlp:
-            return self.down(self.parts.activation(up))
-        gate, gated = up.chunk(2, -1)
-        return self.down(self.parts.activation(gate) * gated)
-
-    def _fused_mlp(self, mlp: FusedMLP, normed: Tensor, mean: Tensor | None) -> Tensor:
-        """Run the MLP on [tokens, hidden_size], with its activation fused into the matmuls."""
-        up, down = self.up, self.down
-        inputs, up_bias, down_bias = up.rounded(normed, mean), up.bias(mean), down.bias()
-        if up.matmul.fp8 and mlp.gelu_fit:
-            from finetune.ops.kernels.fp8 import fp8_gelu_mlp
-
-            layers = up.as_fp8_layer(up_bias), down.as_fp8_layer(down_bias)
-            return fp8_gelu_mlp(inputs, *layers, mlp.gelu_fit)
-        slopes, activated = mlp.up(inputs, up.matrix(), up_bias)
-        slopes = up.with_gradients(slopes, inputs)
-        outputs = mlp.down(slopes, activated, up_bias, down.matrix(), down_bias)
-        return down.with_gradients(outputs, activated)
-
-    def _select_fused_mlp(self, device: torch.device) -> FusedMLP | None:
-        """Return the kernels that have the activation in their matmuls, if any can run this MLP."""
-        up, matmul = self.up, self.up.matmul
-        has_kernel = has_triton(device) if matmul.fp8 else is_hopper(device)
-        is_trained = up.is_trained and self.down.is_trained
-        if self.experts or not (has_kernel and self.compiled and is_trained):
-            return None
-        if any(size % TMA_ALIGNMENT for size in self.down.bases[0].weight.shape):
-            return None
-        has_bias = up.bases[0].bias is not None
-        library = "Triton" if matmul.fp8 else fastest_library()
-        if self.spec.gated_mlp:
-            # An fp16 projection has a bias, which stands for its mean input.
-            is_plain = matmul.dtype == torch.bfloat16 and not (matmul.fp8 or has_bias)
-            return FusedMLP(None, library) if self.swiglu and is_plain else None
-        fit = GELU_FITS.get(activation_name(self.parts.activation) or "")
-        return (
-            FusedMLP(fit, library) if fit and has_bias and matmul.dtype != torch.float32 else None
-        )
-
-    def describe_mlp(self) -> list[str]:
-        """Name the MLP's fused kernel, if it has one, for the log."""
-        if not self.fused_mlp:
-            return ["fused SwiGLU"] if self.swiglu else []
-        activation = "GELU" if self.fused_mlp.gelu_fit else "SwiGLU"
-        return [f"fused {activation} in {self.fused_mlp.library} matmuls"]
+        if self.dense_mlp is not None:
+            return self.dense_mlp(normed, _fp16_mean(normed, sample, self.dense_mlp.up))
+        output = self.parts.moe(normed)  # The router gets the fp32 input.
+        return output[0] if isinstance(output, tuple) else output
 
 
 class _SharedGradient(torch.autograd.Function):
