@@ -61,19 +61,8 @@ def wrong_attention_backward(patch):
 
 
 def wrong_loss_backward(patch):
-    scorer = cross_entropy._scorer
-
-    def spoiled(device):
-        right = scorer(device)
-
-        def halved(logits, targets, differentiate, transform):
-            loss = right(logits, targets, differentiate, transform)
-            logits /= 1 + differentiate
-            return loss
-
-        return halved
-
-    patch.setattr(cross_entropy, "_scorer", spoiled)
+    product = cross_entropy.fp32_product
+    patch.setattr(cross_entropy, "fp32_product", lambda *operands: product(*operands) / 2)
 
 
 def no_centring(patch):

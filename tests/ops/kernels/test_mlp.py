@@ -75,8 +75,10 @@ def test_values_and_gradients_match_an_unfused_mlp(library, dtype, sizes, activa
 
 
 @pytest.mark.parametrize(("version", "library"), [(QUACK_VERSION, "quack"), ("9.0", "Triton")])
-def test_only_the_pinned_quack_is_used(version, library, tmp_path, monkeypatch):
+def test_only_the_pinned_quack_is_used(version, library, tmp_path, monkeypatch, caplog):
     (folder := tmp_path / f"quack_kernels-{version}.dist-info").mkdir()
     (folder / "METADATA").write_text(f"Name: quack-kernels\nVersion: {version}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert fastest_library.__wrapped__() == library
+    with caplog.at_level("INFO", "finetune"):
+        assert fastest_library.__wrapped__() == library
+    assert f"fused matmuls: {library}" in caplog.text
