@@ -128,9 +128,10 @@ class FusedCausalLM(CausalLM):
         return finish(self._submodule(spec.final_norm), spec.zero_centred_norms, hidden, *branches)
 
     def _first_branches(self, hidden: Tensor) -> list[Tensor]:
-        """Return zeros for the first block to add, if it pays to leave each sum to the next block.
+        """Return zeros as the first block's `branches`, so that blocks defer residual adds.
 
-        It does not if a block's inputs are kept for checkpointing, or if the branches are in fp32.
+        Return none where that gains nothing: uncompiled, under FSDP, with activation checkpointing,
+        which would save the branches too, and where the branches are fp32.
         """
         kernels, parts = self.kernels, self.blocks[0].parts
         dtypes = kernels.attention_dtype, kernels.mlp_dtype
@@ -138,7 +139,8 @@ class FusedCausalLM(CausalLM):
             return []
         if any(block.experts or is_checkpointed(block) for block in self.blocks):
             return []
-        # Like the blocks' own, only the second has a gradient. Autograd keeps only its scalar.
+        # As after any block, only the MLP's branch has a gradient, so all blocks share one graph.
+        # Its leaf is a scalar, because autograd keeps a leaf alive until the backward pass.
         zero = hidden.new_zeros((), dtype=dtypes[1], requires_grad=True)
         return [torch.zeros_like(hidden, dtype=dtypes[0]), zero.expand_as(hidden).contiguous()]
 

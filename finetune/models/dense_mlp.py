@@ -31,9 +31,7 @@ class DenseMLP:
 
     def describe(self) -> list[str]:
         """Name the fused kernel, if there is one, for the log."""
-        if not self.fused:
-            return ["fused SwiGLU"] if self.swiglu else []
-        return [f"fused {'SwiGLU' if self.gated else 'GELU'} in {self.fused.library} matmuls"]
+        return ["fused SwiGLU"] if self.swiglu else ["fused GELU"] if self.fused else []
 
     def __call__(self, normed: Tensor, mean: Tensor | None) -> Tensor:
         """Map [batch, seq_len, hidden_size] to that shape. `Projection.bias` explains `mean`."""
@@ -79,7 +77,7 @@ class DenseMLP:
         if any(size % TMA_ALIGNMENT for size in self.down.bases[0].weight.shape):
             return None
         has_bias = up.bases[0].bias is not None
-        library = "Triton" if matmul.fp8 else fastest_library()
+        library = "Triton" if matmul.fp8 else fastest_library()  # fp8 has kernels of its own.
         if self.gated:
             # An fp16 projection has a bias, which stands for its mean input.
             is_plain = matmul.dtype == torch.bfloat16 and not (matmul.fp8 or has_bias)

@@ -93,30 +93,32 @@ class FusedBlock(Block):
         sample: Tensor | None,
         *branches: Tensor,
     ) -> tuple[Tensor, ...]:
-        """Map fp32 `hidden`, [batch, seq_len, hidden_size], to the terms of the next block's input.
+        """Return tensors whose sum is the residual stream, [batch, seq_len, hidden_size].
 
-        `cos_sin` are [batch, seq_len, rotary_dim / 2], and `mask` is the backend's `layout`. An
-        fp16 projection subtracts the mean input of the tokens at the flat indices `sample`.
+        `hidden` is fp32, `cos_sin` are [batch, seq_len, rotary_dim / 2], and `mask` is the
+        backend's `layout`. An fp16 projection subtracts the mean input of the tokens at the flat
+        indices `sample`.
 
-        Given `branches`, the outputs of the previous block's attention and MLP, it adds them to
-        `hidden` first, and leaves its own two for the next block to add. The compiler then fuses
-        that sum, and the cast of its gradient, into the norm. Without them, there is one term.
+        `branches` are the previous block's attention and MLP outputs, which are not yet added to
+        `hidden`. Given them, this block defers its own residual adds likewise, so that the compiler
+        fuses those, and the cast of their gradient, into the next block's norm. Without them, it
+        returns the residual stream alone.
         """
         hidden = sum(branches, hidden)
         normed = self._input_norms(hidden)
-        attended = self._residual(0, self._attention(normed[0], cos_sin, mask, sample))
-        # Left to itself, the compiler may save this sum, which is twice the size of `attended`.
+        attn_out = self._residual(0, self._attention(normed[0], cos_sin, mask, sample))
+        # Left to itself, the compiler may save this sum, which is twice the size of `attn_out`.
         add = partial(checkpoint, torch.add, use_reentrant=False) if branches else torch.add
-        halfway = add(hidden, attended)
+        residual = add(hidden, attn_out)
         mlp_norm = self.parts.mlp_norm
-        mlp_input = normed[1] if self.parallel_residual else self._norm(mlp_norm, halfway)
-        transformed = self._residual(1, self._mlp(mlp_input, sample))
+        mlp_input = normed[1] if self.parallel_residual else self._norm(mlp_norm, residual)
+        mlp_out = self._residual(1, self._mlp(mlp_input, sample))
         if not branches:
-            return (halfway + transformed,)
-        # The terms of a sum have one gradient, so the next block need not write it for `attended`.
-        if self.parallel_residual and attended.dtype == transformed.dtype:
-            return hidden, attended.detach(), _SharedGradient.apply(transformed, attended)
-        return _SharedGradient.apply(hidden.detach(), halfway), attended.detach(), transformed
+            return (residual + mlp_out,)
+        # The terms of a sum have one gradient, so the next block need not write it for `attn_out`.
+        if self.parallel_residual and attn_out.dtype == mlp_out.dtype:
+            return hidden, attn_out.detach(), _SharedGradient.apply(mlp_out, attn_out)
+        return _SharedGradient.apply(hidden.detach(), residual), attn_out.detach(), mlp_out
 
     def _norm(self, norm: nn.Module, hidden: Tensor) -> Tensor:
         return normalize(norm, hidden, self.spec.zero_centred_norms)

@@ -68,7 +68,7 @@ def capturable(optimizer: torch.optim.Optimizer) -> Iterator[bool]:
 def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer, grad_scale: Tensor) -> None:
     """Step on the gradients divided by `grad_scale`, unless `skip`, and then zero them.
 
-    Both are device scalars.
+    `skip` and `grad_scale` are device scalars. A skipped step zeroes the gradients too.
     """
     if isinstance(optimizer, LowMemoryAdamW):
         if not skip.item():
@@ -110,6 +110,7 @@ def _step_large(
     grad_scale: Tensor,
     found_inf: Tensor,
 ) -> None:
+    """Update `weights`, all of one parameter group, on the Triton kernel, and count their step."""
     from finetune.ops.kernels.adamw_triton import update_and_zero
 
     states, lr, betas = [optimizer.state[weight] for weight in weights], group["lr"], group["betas"]

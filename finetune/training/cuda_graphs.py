@@ -27,7 +27,8 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         self.peak_bytes = 0  # what a replay uses, which the allocator does not count as allocated
-        self._device, self._outside_bytes = device, 0
+        self._device = device
+        self._outside_bytes = 0  # what was allocated outside the pool at the first capture
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
         self._graphs: dict[str, dict[int, torch.cuda.CUDAGraph]] = {}

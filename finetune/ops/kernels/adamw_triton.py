@@ -13,20 +13,21 @@ BLOCK = 1024
 @triton.jit
 def adamw_kernel(  # type: ignore[no-untyped-def]
     weights, grads, exp_avg, exp_avg_sq, factors, grad_scale, skip, size,
-    RATE_1: tl.constexpr, RATE_2: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
+    ONE_MINUS_BETA1: tl.constexpr, ONE_MINUS_BETA2: tl.constexpr,
+    EPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Update one block of elements. A rate is 1 - beta."""
+    """Update one block of elements."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    updates = index < tl.where(tl.load(skip) == 0, size, 0)
-    grad = tl.load(grads + index, updates, 0) / tl.load(grad_scale)
-    m, v = tl.load(exp_avg + index, updates, 0), tl.load(exp_avg_sq + index, updates, 0)
-    weight = tl.load(weights + index, updates, 0)
-    m += RATE_1 * (grad - m)
-    v += RATE_2 * (grad * grad - v)
+    mask = index < tl.where(tl.load(skip) == 0, size, 0)
+    grad = tl.load(grads + index, mask, 0) / tl.load(grad_scale)
+    m, v = tl.load(exp_avg + index, mask, 0), tl.load(exp_avg_sq + index, mask, 0)
+    weight = tl.load(weights + index, mask, 0)
+    m += ONE_MINUS_BETA1 * (grad - m)
+    v += ONE_MINUS_BETA2 * (grad * grad - v)
     change = tl.load(factors + 1) * m / (tl.sqrt_rn(v) / tl.load(factors + 2) + EPS)
-    tl.store(weights + index, weight - tl.load(factors) * weight - change, updates)
-    tl.store(exp_avg + index, m, updates)
-    tl.store(exp_avg_sq + index, v, updates)
+    tl.store(weights + index, weight - tl.load(factors) * weight - change, mask)
+    tl.store(exp_avg + index, m, mask)
+    tl.store(exp_avg_sq + index, v, mask)
     tl.store(grads + index, 0.0, index < size)
 
 

@@ -25,9 +25,9 @@ from finetune.utils.device import has_triton, is_hopper
 KERNEL_CHUNK = 2**28
 GPU_CHUNK = 2**26
 CPU_CHUNK = 2**22
-# Every chunk reads and writes a trained lm_head's whole gradient. To amortize that, it has this
-# many logits for each of the head's weights, up to the second number.
-LOGITS_PER_TRAINED_WEIGHT, TRAINED_HEAD_CHUNK = 4, 2**30
+# Every chunk reads and writes a trained lm_head's whole gradient. Larger chunks amortize that.
+LOGITS_PER_TRAINED_WEIGHT = 4  # a chunk's logits for each weight of a trained lm_head
+TRAINED_HEAD_CHUNK = 2**30  # the most logits in such a chunk
 VOCAB_MULTIPLE = 64  # the lm_head's matmul is slower on a GPU at other vocabulary sizes
 LARGE_HEAD = 2**29  # the weights from which a frozen lm_head's centred copy takes too much memory
 
@@ -92,7 +92,7 @@ def chunk_tokens(tokens: int, vocab_size: int, max_logits: int) -> int:
 
 
 def kernel_chunk(trained_weights: int) -> int:
-    """Return the most logits in a chunk of the Triton kernels. A frozen lm_head passes 0."""
+    """Return the most logits in a chunk on Triton, for an lm_head with `trained_weights`."""
     return max(KERNEL_CHUNK, min(LOGITS_PER_TRAINED_WEIGHT * trained_weights, TRAINED_HEAD_CHUNK))
 
 
@@ -169,7 +169,7 @@ def _prepare_lm_head(
 def _chunks(
     hidden: Tensor, lm_head: Tensor, scored: Tensor, trains_head: bool
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield each chunk's token indices, its hidden states, and room for its logits to reuse."""
+    """Yield each chunk's token indices, hidden states and unfilled logits, in reused buffers."""
     max_logits = GPU_CHUNK if lm_head.is_cuda else CPU_CHUNK
     if has_triton(lm_head.device):
         max_logits = kernel_chunk(lm_head.numel() * trains_head)
@@ -211,9 +211,11 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
             torch.zeros_like(x, dtype=torch.float32) if x is not None and needed else None
             for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         )
+        fuses_softmax = _has_softmax_matmul(lm_head, lm_bias, transform)
         for index, states, logits in _chunks(hidden, lm_head, scored, weight_grad is not None):
-            # After scoring, the logits' gradient is `logits` times any `factors`, one a token.
-            if _has_softmax_matmul(lm_head, lm_bias, transform):
+            # Both branches leave the logits' gradient in `logits`. The first leaves each token's
+            # row unnormalized, so its factor is applied to the hidden states and their gradient.
+            if fuses_softmax:
                 from finetune.ops.kernels.softmax_matmul_triton import unnormalized_gradient
 
                 chunk_loss, factors = unnormalized_gradient(
@@ -277,10 +279,11 @@ class LMHeadLoss:
             inputs = hidden, weight, bias, rows.values if rows else None
             return LossOutput(_FusedLinearCrossEntropy.apply(*inputs, rows, targets, scored, self))
         lm_head, bias = _prepare_lm_head(weight, bias, rows, self)
+        score = _scorer(hidden.device)
         loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
         for index, states, logits in _chunks(hidden, lm_head, scored, trains_head=False):
             _project(states, lm_head, bias, logits)
-            loss += _scorer(hidden.device)(logits, targets[index], False, self.transform)
+            loss += score(logits, targets[index], False, self.transform)
             correct += (logits.argmax(-1) == targets[index]).sum()
         return LossOutput(loss, correct)
 

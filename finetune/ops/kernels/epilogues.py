@@ -1,4 +1,4 @@
-"""Choose the library for Hopper's matmuls with epilogues, which apply a function to each result."""
+"""Choose the library that runs matmuls with fused epilogues on Hopper."""
 
 import logging
 from functools import cache
@@ -12,7 +12,10 @@ QUACK_VERSION = "0.6.4"
 
 @cache
 def fastest_library() -> str:
-    """Return quack, whose matmuls run on during an epilogue, if it is installed, or else Triton."""
+    """Return "quack" if its pinned version is installed, or else "Triton", and log the choice.
+
+    quack is faster because it overlaps one tile's epilogue with another tile's matmul.
+    """
     versions = [package.version for package in metadata.distributions(name="quack-kernels")]
     if versions[:1] == [QUACK_VERSION]:
         log.info("fused matmuls: quack")

@@ -62,26 +62,32 @@ def _swiglu_backward(acc: Any, c: Any, up_slope: Any) -> dict[str, Any]:
     ops={
         "shift": ColVecLoad("shift"),
         "target": ColVecLoad("target"),
-        "token": RowVecLoad("token"),
+        "vocab_id": RowVecLoad("vocab_id"),
     },
     reduces={"total": ColVecReduce("total")},
 )
-def _exponentials(acc: Any, shift: Any, target: Any, token: Any) -> dict[str, Any]:
-    """`target` and `token` count from 1, because a tile's columns past the vocabulary read as 0."""
+def _exponentials(acc: Any, shift: Any, target: Any, vocab_id: Any) -> dict[str, Any]:
+    """Return the shifted exponential of a logit, or 0 for the target and past the vocabulary.
+
+    `target` and `vocab_id` count from 1, because a tile's columns past the vocabulary read as 0.
+    """
     value = cute.math.exp2(acc * math.log2(math.e) - shift, fastmath=True)
-    value = Float32(cutlass.select_((token - target) * token == 0.0, Float32(0.0), value))
+    value = Float32(cutlass.select_((vocab_id - target) * vocab_id == 0.0, Float32(0.0), value))
     return {"D": value, "total": value}
 
 
 def exponentials(
     states: Tensor, lm_head: Tensor, targets: Tensor, shifts: Tensor, out: Tensor
 ) -> Tensor:
-    """Write what `softmax_matmul_triton`'s kernel writes, and return each row's sum."""
+    """Write 2 ** (logit * log2(e) - shift) to `out`, and return each row's sum.
+
+    The target's entry is 0, and so is the whole row of an untrained token.
+    """
     tokens = len(states)
     shift, target = shifts.new_empty(2, 1, tokens + -tokens % 4)[..., :tokens]  # 16-byte rows
     shift[:], target[:] = shifts.masked_fill(targets < 0, math.inf), targets + 1
-    token = torch.arange(1, len(lm_head) + 1, dtype=torch.float32, device=out.device)[None]
-    vectors = {"shift": shift, "target": target, "token": token}
+    vocab_id = torch.arange(1, len(lm_head) + 1, dtype=torch.float32, device=out.device)[None]
+    vectors = {"shift": shift, "target": target, "vocab_id": vocab_id}
     operands = states.detach(), lm_head.detach().T
     return _exponentials(*operands, **vectors, out={"D": out}, config=CONFIG)["total"]
 

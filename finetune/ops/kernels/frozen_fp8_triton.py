@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from finetune.ops.kernels.tiles_triton import count_programs, tile_index
+from finetune.ops.kernels.tiles_triton import count_programs, tile_index, tile_product
 from finetune.utils.device import is_hopper
 
 # These are BLOCK_M, BLOCK_N and BLOCK_K. Ada has under half of Hopper's shared memory.
@@ -27,10 +27,7 @@ def fp8_matmul_kernel(  # type: ignore[no-untyped-def]
     overlaps: tl.constexpr = RANK <= 4 * BLOCK_RANK  # More tiles would not fit in shared memory.
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, NUM_SMS, flatten=overlaps):
         i, j = tile_index(tile, tiles_m, tiles_n)
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for k in range(tl.cdiv(K, BLOCK_K)):
-            inputs = left.load([i * BLOCK_M, k * BLOCK_K])
-            acc = tl.dot(inputs, right.load([j * BLOCK_N, k * BLOCK_K]).T, acc)
+        acc = tile_product(left, right, i, j, K, BLOCK_M, BLOCK_N, BLOCK_K, "NK")
         stored_tile += NUM_SMS
         i, j = tile_index(stored_tile, tiles_m, tiles_n)
         row, column = i * BLOCK_M, j * BLOCK_N

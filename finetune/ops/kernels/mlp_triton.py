@@ -64,7 +64,13 @@ def mlp_matmul_kernel(  # type: ignore[no-untyped-def]
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, EPILOGUE: tl.constexpr, LAYOUT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NUM_SMS: tl.constexpr,
 ):  # fmt: skip
-    """With SwiGLU, `slopes` and `out` are the gate's. `vector` is GELU's bias, or its gradient."""
+    """Multiply `left` by `right`, and apply the epilogue named `EPILOGUE` to each tile.
+
+    Forward, it writes the activations to `out`, and their slopes. Backward, it reads the slopes and
+    writes the up projection's gradient to `out`. SwiGLU has the gate's part in `slopes` and `out`,
+    and the other in `up_slopes` and `up_out`. `vector` is GELU's bias forward, and gets the partial
+    sums of its gradient backward.
+    """
     COLUMNS: tl.constexpr = BLOCK_N // 2 if EPILOGUE == "swiglu" else BLOCK_N
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, COLUMNS)
     # The epilogue has its own counter, so that it can overlap the next tile's first loads.
@@ -123,7 +129,7 @@ def swiglu_up(inputs: Tensor, weight: Tensor, slopes: Tensor, out: Tensor) -> No
 
 
 def gelu_down_backward(grad: Tensor, weight: Tensor, slopes: Tensor, out: Tensor) -> Tensor:
-    """Also return the sum of `out` over the tokens, in fp32."""
+    """Write `grad @ weight * slopes` to `out`, and return its sum over the tokens in fp32."""
     sums = out.new_empty(triton.cdiv(len(out), BLOCK_M), out.shape[1], dtype=torch.float32)
     _launch("gelu_backward", grad, weight, [slopes], [out], sums)
     return sums.sum(0)

@@ -45,8 +45,8 @@ def target_logit_kernel(states, lm_head, targets, out, K: tl.constexpr, BLOCK: t
 def _exponentiate(logits, out, targets, ends, shifts, row, column):  # type: ignore[no-untyped-def]
     """Store the exponentials, and return each row's sum and largest exponent."""
     columns = column + tl.arange(0, logits.shape[1])[None, :]
-    counts = (columns != targets[:, None]) & (columns < ends[:, None])
-    exponents = tl.where(counts, logits * LOG2_E - shifts[:, None], float("-inf"))
+    is_other = (columns != targets[:, None]) & (columns < ends[:, None])
+    exponents = tl.where(is_other, logits * LOG2_E - shifts[:, None], float("-inf"))
     values = tl.exp2(exponents)
     out.store([row, column], values.to(out.dtype))
     return tl.sum(values, 1), tl.max(exponents, 1)
@@ -57,7 +57,11 @@ def softmax_matmul_kernel(  # type: ignore[no-untyped-def]
     states, lm_head, out, target_ids, row_shifts, sums, maxima, is_needed, M, N, K,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NUM_SMS: tl.constexpr,
 ):  # fmt: skip
-    """Write 0 for the target and for an untrained token. `sums` and `maxima` are [tiles_n, M]."""
+    """Write the logits' shifted exponentials, unless the device scalar `is_needed` is false.
+
+    The target's entry is 0, and so is the whole row of an untrained token. `sums` and `maxima`,
+    both [tiles_n, M], get each row's sum and largest exponent in each tile.
+    """
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     tiles = tiles_m * tiles_n * tl.load(is_needed).to(tl.int32)
     # The epilogue has its own counter, so that it can overlap the next tile's first loads.
@@ -105,17 +109,19 @@ def unnormalized_gradient(
     block = triton.next_power_of_2(hidden_size)
     target_logit_kernel[(tokens,)](states, lm_head, targets, shifts, hidden_size, block)
     # The device decides what runs again, so that all of this can be part of a CUDA graph.
-    runs, quack_sums = targets.new_ones((), dtype=torch.bool), None
-    if library == "quack":  # Our kernel then runs only after an overflow.
+    needs_triton, quack_sums = targets.new_ones((), dtype=torch.bool), None
+    if library == "quack":  # The Triton kernel then runs only after an overflow.
         from finetune.ops.kernels.epilogues_quack import exponentials
 
         quack_sums = exponentials(states, lm_head, targets, shifts, out)
-        runs = (quack_sums > 2.0**MAX_EXPONENT).any()
-    multiply(runs)
-    excess = torch.threshold(maxima.amax(0), MAX_EXPONENT, 0).where(runs, 0)
+        needs_triton = (quack_sums > 2.0**MAX_EXPONENT).any()
+    multiply(needs_triton)
+    excess = torch.threshold(maxima.amax(0), MAX_EXPONENT, 0).where(needs_triton, 0)
     shifts += excess
     multiply(excess.any())
-    others = sums.sum(0) if quack_sums is None else sums.sum(0).where(runs, quack_sums)
+    others = sums.sum(0)  # the sum over the vocabulary, without the target
+    if quack_sums is not None:
+        others = others.where(needs_triton, quack_sums)
     # The target's gradient is its probability less 1, which is minus the others' probability.
     out.scatter_(1, targets.clamp(min=0)[:, None], (-others).to(out.dtype)[:, None])
     totals = others + torch.exp2(-excess)

@@ -14,10 +14,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
     "swiglu": lambda x: silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
 }
-
-
-def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
+GPU_SIZES = [(5, 8, 24), (2500, 200, 2056), (20000, 72, 136)]  # tokens, hidden, intermediate
 
 
 @pytest.mark.parametrize(
@@ -37,7 +34,7 @@ def test_the_polynomial_fit_is_within_its_stated_error(name, value, slope):
     [
         ("Triton", torch.float16, [(130, 72, 136)]),
         *(
-            on_gpu(library, dtype, [(5, 8, 24), (2500, 200, 2056), (20000, 72, 136)])
+            pytest.param(library, dtype, GPU_SIZES, marks=pytest.mark.gpu)
             for library in mlp.LIBRARIES
             for dtype in (torch.bfloat16, torch.float16)
         ),
