@@ -108,6 +108,7 @@ SHAPES = {
     "neox-20b": _neox(6144, 44, 64),
     "llama-3.2-1b": _llama(2048, 8192, 16, tied=True),
     "llama-3.1-8b": _llama(4096, 14336, 32, tied=False),
+    "llama-3.1-70b": _llama(8192, 28672, 80, tied=False) | {"num_attention_heads": 64},
     "gemma-3-1b": _GEMMA_3_1B,
     "gemma-4-e2b": _GEMMA_4_E2B,
     "phi-4-mini": _PHI_4_MINI,
