@@ -10,7 +10,8 @@ import torch
 from finetune.config import Config
 from finetune.data.batch import BatchShape
 from finetune.memory.dims import ModelDims
-from finetune.memory.estimate import MemoryEstimate, MemoryEstimator, MicroBatchPlan
+from finetune.memory.estimate import MemoryEstimate, MemoryEstimator
+from finetune.memory.settings import MicroBatchPlan
 from finetune.models.storage import matrix_dtype
 from finetune.ops.kernels.quantization import FP8_MULTIPLE
 

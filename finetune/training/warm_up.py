@@ -13,8 +13,8 @@ from finetune.data.batch import Row, first_rows
 from finetune.data.packing.corpus import Corpus
 from finetune.distributed import ParallelStrategy
 from finetune.memory import allocator
-from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.planner import Planner
+from finetune.memory.settings import MicroBatchPlan
 from finetune.models import CausalLM
 from finetune.models.blocks import set_checkpointing
 from finetune.models.lora import trained_tokens

@@ -10,8 +10,8 @@ from torch.profiler import profile
 
 from finetune.bench.workload import architecture
 from finetune.cli.plan import worst_case_planner
-from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.planner import Hardware, Planner
+from finetune.memory.settings import MicroBatchPlan
 from finetune.memory.trace import Tracer
 from finetune.training.inputs import load_inputs
 from tests.models.checkpoints import tiny_checkpoint

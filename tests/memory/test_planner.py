@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from finetune.bench.workload import architecture
 from finetune.cli.plan import worst_case_planner
 from finetune.config import with_values
-from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.fit import needed_gib, suggestions
 from finetune.memory.planner import Hardware
+from finetune.memory.settings import MicroBatchPlan
 from finetune.utils.errors import InputError
 from tests.support import make_config
 

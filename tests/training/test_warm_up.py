@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from finetune.memory.estimate import MicroBatchPlan
 from finetune.memory.planner import Planner
+from finetune.memory.settings import MicroBatchPlan
 from finetune.training import warm_up
 from finetune.utils.errors import RunError
 from tests.support import DEVICE, make_trainer, save_model, series, tiny_model
