@@ -1,9 +1,9 @@
 """The parity check that runs between training steps, and its schedule."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from finetune.parity.routing import RouteFollower
 from finetune.utils.device import fork_rng
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MIN_CHECKED_SEQLEN = 16
 # Under `parity.every: auto`, checks are this many steps apart and take this share of the time.
@@ -48,17 +50,23 @@ class ParityChecker:
         self.runner = runner
         self.reference = reference
         self._may_shorten = runner.strategy.can_retry
-        self.max_seqlen = runner.model.kernels.shape.max_seqlen
-        if max_seqlen < self.max_seqlen:
-            self._shorten(max_seqlen)
+        self.max_seqlen = min(max_seqlen, runner.model.kernels.shape.max_seqlen)
 
     def check(self, rows: Sequence[Row]) -> ParityResult:
         """Run between steps. The check leaves the gradients zero, and changes nothing else."""
+        return self._run(self._compare, rows)
+
+    def warm_up(self, rows: Sequence[Row]) -> None:
+        """Run only the reference's passes of a check, to reserve their memory or shorten checks."""
+        self._run(self._run_reference, rows)
+
+    def _run(self, function: Callable[[Sequence[Row]], T], rows: Sequence[Row]) -> T:
+        """Call `function` on the truncated rows, and halve their length until it fits in memory."""
         strategy = self.runner.strategy
         while True:
             try:
                 with fork_rng(strategy.device), without_dropout(self.runner.model):
-                    return self._compare(truncate_left(rows, self.max_seqlen))
+                    return function(truncate_left(rows, self.max_seqlen))
             except torch.OutOfMemoryError:
                 if self.max_seqlen <= MIN_CHECKED_SEQLEN or not self._may_shorten:
                     raise
@@ -81,6 +89,10 @@ class ParityChecker:
         log.warning(
             "parity: to fit in memory, checks use the last %d tokens of each example", max_seqlen
         )
+
+    def _run_reference(self, rows: Sequence[Row]) -> None:
+        examples = [example for row in rows for example in row]
+        self.reference.differentiate(examples, into=self.runner.gradients())
 
     def _compare(self, rows: Sequence[Row]) -> ParityResult:
         """Compare every weight's gradient without holding a second copy of the gradients.

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from finetune.config.schema import ParityLimits
 from finetune.memory.allocator import release
-from finetune.parity.check import ParitySchedule
+from finetune.parity.check import ParityChecker, ParitySchedule
 from tests.support import (
     PYTHIA,
     flat_gradient,
@@ -117,6 +117,26 @@ def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base,
     assert 0 < truncated.tokens < full.tokens
     assert truncated.faults(ParityLimits(max_loss_delta=1e-5, min_grad_cosine=0.99999)) == []
     assert f"the last {trainer.checker.max_seqlen} tokens of each example" in caplog.text
+    assert not flat_gradient(trainer.runner.model.model).any()
+
+
+def test_a_warm_up_runs_only_the_reference_and_finds_the_length_that_fits(base, caplog):
+    trainer, lengths = make_trainer(base), []
+    rows = trainer.sampler.rows(1)
+    trainer.runner.backward(rows)
+    checker = ParityChecker(trainer.runner, trainer.checker.reference, 60)
+    assert "to fit in memory" not in caplog.text
+
+    def run_out_of_memory(module, inputs):
+        lengths.append(inputs[0].shape[1])
+        if lengths[-1] > 40:
+            raise torch.OutOfMemoryError
+
+    checker.reference.model.gpt_neox.embed_in.register_forward_pre_hook(run_out_of_memory)
+    trainer.runner.model.register_forward_pre_hook(lambda *_: pytest.fail("the fast path ran"))
+    checker.warm_up(rows)
+    assert checker.max_seqlen == lengths[-1] == 30
+    assert "the last 30 tokens of each example" in caplog.text
     assert not flat_gradient(trainer.runner.model.model).any()
 
 
