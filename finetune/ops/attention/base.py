@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,11 @@ class AttentionSpec:
         """Return True if packing or a sliding window hides more than the causal mask does."""
         return self.shape.packed or self.window is not None
 
+    @property
+    def num_pairs(self) -> int:
+        """Return the pairs of a query and a key in a micro-batch, the size of a dense mask."""
+        return self.shape.batch_size * self.shape.seq_len**2
+
     def describe(self) -> str:
         """Return the heads and each option in use, for the log."""
         options = {
@@ -72,10 +77,16 @@ class BackendSupport:
 
     def refusal(self, spec: AttentionSpec) -> str | None:
         """Return the reason why the backend cannot run `spec`, or None if it can."""
+        on_gpu = spec.device.type == "cuda"
+        capability = torch.cuda.get_device_capability(spec.device) if on_gpu else None
+        return self.refusal_on(spec, capability)
+
+    def refusal_on(self, spec: AttentionSpec, capability: tuple[int, int] | None) -> str | None:
+        """Return the refusal on a GPU of that compute capability, or on a CPU if it is None."""
         if self.min_capability:
-            if spec.device.type != "cuda":
+            if capability is None:
                 return "needs a CUDA GPU"
-            if torch.cuda.get_device_capability(spec.device) < self.min_capability:
+            if capability < self.min_capability:
                 return "needs compute capability {}.{} or later".format(*self.min_capability)
         if spec.dtype not in self.dtypes:
             return f"does not run in {str(spec.dtype).removeprefix('torch.')}"
@@ -91,6 +102,14 @@ class BackendSupport:
         return None
 
 
+class QuadraticBytes(NamedTuple):
+    """A backend's memory for one micro-batch that grows with the square of seq_len."""
+
+    shared: int = 0  # once for all layers of one kind
+    saved: int = 0  # kept for the backward pass by each layer
+    temporary: int = 0  # on top of those while one layer runs
+
+
 class AttentionBackend(ABC):
     """Causal attention that stays within each packed example, and within the sliding window."""
 
@@ -101,6 +120,11 @@ class AttentionBackend(ABC):
     def __init__(self, spec: AttentionSpec) -> None:
         """Load the backend's dependencies. Raising here rules it out, with the error as reason."""
         self.spec = spec
+
+    @classmethod
+    def quadratic_bytes(cls, spec: AttentionSpec) -> QuadraticBytes:
+        """Return the size of any dense mask and attention scores, without touching the device."""
+        return QuadraticBytes()
 
     @abstractmethod
     def layout(self, positions: Tensor) -> Any:
@@ -156,4 +180,4 @@ def attention_mask(positions: Tensor, window: int | None) -> Tensor:
     """Map position ids, [batch, seq_len], to [batch, 1, seq_len, seq_len], True where attended."""
     index = torch.arange(positions.shape[1], device=positions.device)
     first = first_visible(positions, window)
-    return (index <= index.unsqueeze(1)) & (index >= first[:, None, :, None])
+    return (index >= first[:, None, :, None]).tril_()

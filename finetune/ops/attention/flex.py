@@ -4,12 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import (
-    AuxRequest,
-    BlockMask,
-    create_block_mask,
-    flex_attention,
-)
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.functional import pad
 
 from finetune.ops.attention import base
 from finetune.ops.attention.base import AttentionBackend, AttentionSpec, BackendSupport
@@ -17,6 +13,7 @@ from finetune.ops.attention.base import AttentionBackend, AttentionSpec, Backend
 # Outside compiled blocks, each kind of layer needs a graph for each batch shape, with and without
 # gradients. That can be more than the 8 graphs that the compiler allows a function by default.
 RECOMPILE_LIMIT = 64
+BLOCK = 128  # tokens on each side of a block of the mask
 
 
 class FlexAttention(AttentionBackend):
@@ -36,8 +33,22 @@ class FlexAttention(AttentionBackend):
         def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
             return (kv_idx <= q_idx) & (kv_idx >= starts[b, q_idx])
 
-        batch, seq_len = positions.shape
-        return create_block_mask(mask_mod, batch, None, seq_len, seq_len, positions.device)
+        # `starts` never decreases, so a block's first and last query decide what it sees. The
+        # padding keeps a ragged last block from counting as full.
+        seq_len = positions.shape[1]
+        by_block = pad(starts, (0, -seq_len % BLOCK), value=seq_len).unflatten(1, (-1, BLOCK))
+        first, last = by_block[:, None, :, :1], by_block[:, None, :, -1:]
+        kv_start = torch.arange(0, seq_len, BLOCK, device=positions.device)
+        q_start = kv_start[:, None]
+        visible = (kv_start <= q_start) & (kv_start + BLOCK > first)  # [batch, 1, blocks, blocks]
+        full = (kv_start < q_start) & (kv_start >= last)
+        return BlockMask.from_kv_blocks(
+            *_counts_and_indices(visible & ~full),
+            *_counts_and_indices(full),
+            BLOCK_SIZE=(BLOCK, BLOCK),
+            mask_mod=mask_mod,
+            seq_lengths=(seq_len, seq_len),
+        )
 
     def attend(
         self,
@@ -54,6 +65,13 @@ class FlexAttention(AttentionBackend):
                 return _attend(*arguments)
             with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
                 return self._compiled(*arguments)
+
+
+def _counts_and_indices(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how many blocks of each row are set, and the row's indices with those first."""
+    indices = blocks.int().argsort(dim=-1, descending=True, stable=True)
+    counts = blocks.sum(-1, dtype=torch.int32)
+    return counts, indices.to(torch.int32, memory_format=torch.contiguous_format)
 
 
 def _attend(

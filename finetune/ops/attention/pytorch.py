@@ -9,7 +9,13 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from finetune.ops.attention import base
-from finetune.ops.attention.base import HALF, AttentionBackend, BackendSupport
+from finetune.ops.attention.base import (
+    HALF,
+    AttentionBackend,
+    AttentionSpec,
+    BackendSupport,
+    QuadraticBytes,
+)
 from finetune.ops.attention.sinks import attend_with_sinks
 
 
@@ -17,6 +23,12 @@ class EagerAttention(AttentionBackend):
     """Two matmuls and a softmax. This runs anywhere, in memory that is quadratic in seq_len."""
 
     support = BackendSupport()
+
+    @classmethod
+    def quadratic_bytes(cls, spec: AttentionSpec) -> QuadraticBytes:
+        scores = 4 * spec.num_heads * spec.num_pairs
+        saved = 1 + bool(spec.softcap) + 2 * bool(spec.dropout)
+        return QuadraticBytes(spec.num_pairs, saved * scores, 2 * scores)
 
     def layout(self, positions: Tensor) -> Tensor:
         return ~base.attention_mask(positions, self.spec.window)
@@ -50,6 +62,18 @@ class EagerAttention(AttentionBackend):
 class SdpaAttention(AttentionBackend):
     support = BackendSupport(softcap=False, sinks=False)
 
+    @classmethod
+    def quadratic_bytes(cls, spec: AttentionSpec) -> QuadraticBytes:
+        if spec.device.type == "cuda":
+            is_fused = spec.head_dim % 8 == spec.v_head_dim % 8 == 0
+        else:
+            is_fused = not spec.dropout and spec.head_dim == spec.v_head_dim
+        if not is_fused:  # PyTorch falls back to its math kernel.
+            return EagerAttention.quadratic_bytes(spec)
+        # Each call turns the boolean mask into an additive one, and saves that.
+        mask = spec.num_pairs * spec.needs_mask
+        return QuadraticBytes(mask, mask * spec.dtype.itemsize)
+
     def layout(self, positions: Tensor) -> Tensor | None:
         return base.attention_mask(positions, self.spec.window) if self.spec.needs_mask else None
 
@@ -80,6 +104,11 @@ class CudnnAttention(AttentionBackend):
     """
 
     support = BackendSupport((8, 0), HALF, head_dims=range(8, 257, 8), dropout=False, softcap=False)
+
+    @classmethod
+    def quadratic_bytes(cls, spec: AttentionSpec) -> QuadraticBytes:
+        mask = spec.num_pairs * spec.needs_mask
+        return QuadraticBytes(mask * spec.dtype.itemsize, 0, mask)
 
     def layout(self, positions: Tensor) -> Tensor | None:
         if not self.spec.needs_mask:
