@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.ops.kernels.matmul import linear
-from finetune.ops.kernels.quantization import decode
+from finetune.ops.kernels.quantization import decode, decode_into
 
 
 class Frozen(NamedTuple):
@@ -53,13 +53,16 @@ def _joined(
     frozen: Frozen, in_size: int, dtype: torch.dtype, extra: Tensor | None = None
 ) -> Tensor:
     """Dequantize and stack the weights, and append the columns `extra`, [sum(out_sizes), rank]."""
-    matrices = _matrices(frozen, in_size, dtype)
     if len(frozen.weights) == 1 and extra is None:
-        return next(matrices).to(dtype)
+        return next(_matrices(frozen, in_size, dtype)).to(dtype)
     columns = in_size + (0 if extra is None else extra.shape[1])
     stacked = frozen.weights[0].new_empty((sum(frozen.out_sizes), columns), dtype=dtype)
-    for rows in stacked[:, :in_size].split(frozen.out_sizes):
-        rows.copy_(next(matrices))
+    scales, parts = iter(frozen.scales), stacked[:, :in_size].split(frozen.out_sizes)
+    for weight, format, rows in zip(frozen.weights, frozen.formats.split(","), parts, strict=True):
+        if format:
+            decode_into(weight, next(scales), format, rows)
+        else:
+            rows.copy_(weight)
     if extra is not None:
         stacked[:, in_size:] = extra
     return stacked
@@ -103,7 +106,12 @@ def _backward(
     if adapter:
         # Rounding W + B A can lose a small adapter, but by less than the gradient's own rounding.
         B, A = adapter
-        matrix = matrix.addmm(B, A) if grad.is_cuda else matrix + B.float() @ A.float()
+        if not grad.is_cuda:
+            matrix = matrix + B.float() @ A.float()
+        elif matrix is weights[0]:
+            matrix = matrix.addmm(B, A)
+        else:
+            matrix.addmm_(B, A)
     return _linear(grad, matrix.T, None)
 
 

@@ -24,7 +24,6 @@ MIN_AMAX = 1e-30  # A row of zeros needs a scale too.
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's fourth bit is its sign.
 MXFP4_BIAS = 127
 ENCODED_AT_ONCE = 2**25  # weights
-DECODED_AT_ONCE = 2**30  # bitsandbytes counts weights in an int32
 
 
 class StoredMatrix(NamedTuple):
@@ -102,20 +101,25 @@ def decode(
         from finetune.ops.kernels import quantization_triton
 
         return quantization_triton.decode_mxfp4(codes, scales, dtype).view(shape)
+    if has_triton(codes.device):
+        return decode_into(codes, scales, format, codes.new_empty(shape, dtype=dtype))
     import bitsandbytes  # noqa: F401
 
-    block, dequantize = BLOCK_SIZES[format], torch.ops.bitsandbytes.dequantize_4bit
-    count = math.prod(shape)
-    if not codes.is_cuda:  # The AVX-512 kernel takes the wrong scale where a block spans two rows.
-        rows = [1, count] if count % block else [count // block, block]
-        return dequantize(codes, scales, block, format, rows, dtype).view(shape)
-    if count <= DECODED_AT_ONCE:
-        return dequantize(codes, scales, block, format, shape, dtype)
-    matrix = codes.new_empty(shape, dtype=dtype)
-    inputs = codes.split(DECODED_AT_ONCE // 2), scales.split(DECODED_AT_ONCE // block)
-    for part, *its_inputs in zip(matrix.view(-1).split(DECODED_AT_ONCE), *inputs, strict=True):
-        dequantize.out(*its_inputs, block, format, part.shape, dtype, out=part)
-    return matrix
+    # The CPU's AVX-512 kernel takes the wrong scale where a block spans two rows.
+    block, count = BLOCK_SIZES[format], math.prod(shape)
+    rows = [1, count] if count % block else [count // block, block]
+    values = torch.ops.bitsandbytes.dequantize_4bit(codes, scales, block, format, rows, dtype)
+    return values.view(shape)
+
+
+def decode_into(codes: Tensor, scales: Tensor, format: str, out: Tensor) -> Tensor:
+    """Dequantize into `out`, which is contiguous or some columns of a wider matrix."""
+    if format in ("nf4", "fp4") and has_triton(codes.device):
+        from finetune.ops.kernels import quantization_triton
+
+        quantization_triton.decode_4bit(codes, scales, format, out)
+        return out
+    return out.copy_(decode(codes, scales, format, list(out.shape), out.dtype))
 
 
 def decode_rows(

@@ -1,11 +1,59 @@
-"""Dequantize MXFP4 in one pass. bitsandbytes' FP4 has other values, so its kernel cannot."""
+"""Dequantize NF4, FP4 and MXFP4 in one pass over memory."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCKS = 128  # Each program decodes this many blocks of 32 weights.
+BLOCKS = 128  # Each program decodes this many blocks of 32 MXFP4 weights.
+NF4_BLOCKS = 64  # Each program decodes this many blocks of 64 NF4 or FP4 weights.
+# The value of each code, as in bitsandbytes' CUDA kernels.
+NF4_LEVELS = tl.constexpr((
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+))  # fmt: skip
+FP4_MAGNITUDES = tl.constexpr((0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4))
+
+
+@triton.jit
+def code_levels(IS_NF4: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Build the fp32 value of each code, [16], from constants, so no table has to be uploaded."""
+    code, levels = tl.arange(0, 16), tl.zeros([16], tl.float32)
+    if IS_NF4:
+        for index in tl.static_range(16):
+            levels = tl.where(code == index, NF4_LEVELS[index], levels)
+    else:
+        for index in tl.static_range(8):
+            levels = tl.where(code % 8 == index, FP4_MAGNITUDES[index], levels)
+        levels *= tl.where(code < 8, 1.0, -1.0)
+    return levels
+
+
+@triton.jit
+def decode_4bit_kernel(  # type: ignore[no-untyped-def]
+    codes, scales, out, num_bytes, count, COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    IS_NF4: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """Decode blocks of the flattened matrix. A byte's high four bits are its first weight."""
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    byte = block * 32 + tl.arange(0, 32)[None, :]
+    packed = tl.load(codes + byte, byte < num_bytes, 0).to(tl.int32)
+    code = tl.interleave(packed >> 4, packed & 15).reshape(BLOCKS * 64)
+    values = tl.gather(code_levels(IS_NF4), code, 0).reshape(BLOCKS, 64)
+    values *= tl.load(scales + block, block * 64 < count, 0.0)
+    index = block * 64 + tl.arange(0, 64)[None, :]
+    tl.store(out + index // COLUMNS * ROW_STRIDE + index % COLUMNS, values, index < count)
+
+
+def decode_4bit(codes: Tensor, scales: Tensor, format: str, out: Tensor) -> None:
+    """Fill `out` with NF4 or FP4 weights. It is contiguous, or a matrix with a row stride."""
+    count = out.numel()
+    layout = (64, 64) if out.is_contiguous() else (out.shape[1], out.stride(0))
+    decode_4bit_kernel[(-(-count // (64 * NF4_BLOCKS)),)](
+        codes, scales, out, codes.numel(), count, *layout, format == "nf4", NF4_BLOCKS
+    )
 
 
 @triton.jit

@@ -33,3 +33,17 @@ def test_joining_and_accumulating_both_match_the_formula(monkeypatch, accumulate
     expected = results(lambda x, A, B: linear(x, weight + B @ A), torch.float64)
     errors = map(relative_error, results(ours, dtype), expected)
     assert all(error < max(torch.finfo(dtype).eps, 1e-6) for error in errors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["", "nf4"])
+def test_merging_the_adapter_leaves_the_stored_weight_alone(format):
+    torch.manual_seed(0)
+    grad, weight, B, A = torch.randn(4, 64, 64, device=DEVICE).bfloat16()
+    stored, *scales = encode_nf4(weight) if format else [weight]
+    weight = decode(stored, *scales, format, [64, 64], grad.dtype) if format else weight.clone()
+    before = stored.clone()
+    result = frozen._backward(grad, [stored], scales, [64], format, 64, [B, A], None)
+    expected = grad.double() @ (weight.double() + B.double() @ A.double())
+    assert relative_error(result, expected) < torch.finfo(grad.dtype).eps
+    assert torch.equal(stored, before)
