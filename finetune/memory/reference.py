@@ -2,13 +2,43 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 from finetune.memory.dims import BlockDims
 from finetune.memory.settings import FP32, RunSettings
 from finetune.memory.trace import TraceSettings
+from finetune.models.hf_compat import has_standard_loss, own_attention_function
+from finetune.models.load import empty_model
+from finetune.models.survey import survey_architecture
 from finetune.models.upcast import SLICE_BYTES
+
+MAX_UNCHUNKED_TOKENS = 512  # An example of up to this many tokens runs whole.
+MIN_CHUNK_ELEMENTS = 2**24
+MAX_CHUNK_QUERIES = 512  # Few queries at a time leave out most of the keys that are masked.
+
+
+def chunk_elements(input_elements: int) -> int:
+    """Return the most scores, logits or MLP activations in one chunk of a layer with that input."""
+    return max(MIN_CHUNK_ELEMENTS, input_elements // 4)
+
+
+class ChunkedParts(NamedTuple):
+    """Which parts of a model the reference can run in chunks."""
+
+    attention: bool
+    loss: bool
+
+
+def chunked_parts(architecture: PreTrainedConfig) -> ChunkedParts:
+    survey, model = survey_architecture(architecture, True), empty_model(architecture)
+    layers = [model.get_submodule(path) for path in survey.attention]
+    return ChunkedParts(
+        bool(layers) and all(own_attention_function(layer, "eager") for layer in layers),
+        survey.logit_transform is not None and has_standard_loss(model),
+    )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 After an upgrade, look here first, and for chat templates in `data.chat.render`.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -10,8 +11,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -126,6 +128,41 @@ def set_attention(model: nn.Module, name: str) -> None:
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             config._attn_implementation = name
+
+
+def attention_name(model: PreTrainedModel) -> str:
+    """Return the entry of transformers' AttentionInterface that the text model runs."""
+    return model.config.get_text_config()._attn_implementation or "eager"
+
+
+def own_attention_function(module: nn.Module, name: str) -> Any:
+    """Return what an attention module calls for `name`, or None. Each family has its own eager."""
+    if name != "eager":
+        return AttentionInterface()[name]
+    return inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
+
+
+def has_standard_loss(model: PreTrainedModel) -> bool:
+    """Return True if the model hands its logits to `loss_function`, the usual cross-entropy."""
+    names = inspect.unwrap(type(model).forward).__code__.co_names
+    return "loss_function" in names and LOSS_MAPPING.get(model.loss_type) in (None, ForCausalLMLoss)
+
+
+def token_wise_modules(model: nn.Module) -> list[nn.Module]:
+    """Return the dense MLPs and the RMS norms outside them, which treat each token alone."""
+    routers, found = routers_of(model), []
+    covered: set[nn.Module] = set()
+    for module in model.modules():
+        name = type(module).__name__
+        max_ndim = 2 if name.endswith("MLP") else 1 if name.endswith("RMSNorm") else 0
+        if not max_ndim or module in covered:
+            continue
+        has_routing = any(is_experts(part) or part in routers for part in module.modules())
+        # A weight with more dimensions is a convolution's, or differs from head to head.
+        if not has_routing and all(weight.ndim <= max_ndim for weight in module.parameters()):
+            found.append(module)
+            covered.update(module.modules())
+    return found
 
 
 def is_stateful(model: Any) -> bool:

@@ -1,7 +1,8 @@
 """The reference for every number: the transformers model, eager attention, fp32, no packing.
 
 It uses no kernel, loss or module of the fast path. Adapters run through PEFT's own forward pass,
-and weights that are stored in fewer bits are upcast while they are needed.
+and weights that are stored in fewer bits are upcast while they are needed. A long example runs
+through the same code in chunks.
 """
 
 import copy
@@ -19,6 +20,7 @@ from finetune.models.blocks import blocks_of, set_checkpointing
 from finetune.models.storage import original_bytes
 from finetune.models.upcast import Upcaster
 from finetune.objectives import Objective, SupervisedObjective
+from finetune.parity.chunked import chunk_long_examples
 from finetune.utils.device import without_tf32
 
 MAX_ORIGINAL_BYTES_READ = 2**37  # in one parity check
@@ -35,6 +37,7 @@ class Reference:
         self._original_bytes = original_bytes(model)
         # Eager attention would otherwise keep every layer's scores.
         set_checkpointing(self.model, len(blocks_of(model)))
+        chunk_long_examples(self.model)
 
     def share_weights(self, model: PreTrainedModel, strategy: ParallelStrategy) -> None:
         """Follow the weights to where `strategy` placed them. The ranks then split the examples."""

@@ -1,0 +1,47 @@
+"""Make a stock model's memory linear in an example's length, without changing what it computes."""
+
+import logging
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from finetune.memory import reference as sizes
+from finetune.parity.attention import chunk_attention
+from finetune.parity.loss import ChunkedLoss
+from finetune.parity.tiles import tile_layers
+
+log = logging.getLogger(__name__)
+
+
+def chunk_long_examples(model: PreTrainedModel) -> None:
+    """Have this one instance run its attention, MLPs, norms and loss in chunks on long examples.
+
+    Nothing changes until the first long example, and short ones run whole even after it. The
+    `logits` that a long example returns beside its loss are meaningless.
+    """
+    model.register_forward_pre_hook(_Chunker().before_forward, with_kwargs=True)
+
+
+class _Chunker:
+    def __init__(self) -> None:
+        self._is_applied = False
+        self._loss: ChunkedLoss | None = None
+
+    def before_forward(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        input_ids = args[0] if args else kwargs["input_ids"]
+        if not self._is_applied and input_ids.shape[1] > sizes.MAX_UNCHUNKED_TOKENS:
+            self._apply(model)
+        if self._loss:
+            self._loss.has_labels = kwargs.get("labels") is not None
+
+    def _apply(self, model: PreTrainedModel) -> None:
+        self._is_applied, parts = True, sizes.chunked_parts(model.config)
+        tile_layers(model)
+        if parts.attention:
+            chunk_attention(model)
+        else:
+            log.info("parity: this model's own attention takes memory quadratic in the length")
+        if parts.loss:
+            self._loss = ChunkedLoss(model)
+        else:
+            log.info("parity: this model's own loss takes an example's whole logits")
