@@ -46,7 +46,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         )
         sub.set_defaults(overrides=[])
         if name in _CONFIG_COMMANDS:
-            sub.add_argument("--config", required=True, help="a path, or a shipped config's name")
+            sub.add_argument(
+                "--config", required=name != "plan", help="a path, or a shipped config's name"
+            )
         if name in OVERRIDE_COMMANDS:
             sub.add_argument(
                 "overrides", nargs="*", metavar="KEY=VALUE", help="as in train.lr=2e-5"
@@ -83,7 +85,7 @@ def expand_paths(args: argparse.Namespace) -> None:
         if (text := getattr(args, name, None)) is not None:
             path = expand_path(text, option)
             setattr(args, name, path.absolute() if "run" in args else path)
-    if getattr(args, "config", "").startswith("~"):
+    if (getattr(args, "config", None) or "").startswith("~"):
         args.config = str(expand_path(args.config, "--config"))
     if getattr(args, "base_model", None):
         args.base_model = expand_model_name(args.base_model, "--base-model")

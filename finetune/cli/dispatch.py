@@ -131,7 +131,11 @@ def _data(args: Namespace) -> Outcome:
 
 
 def _plan(args: Namespace) -> Outcome:
-    config = load_config(args.config, args.overrides)
+    defaults = {"data.train": "unused"}  # The schema requires it, but a plan reads no data.
+    if args.config is None:
+        config = apply_overrides(defaults, args.overrides)
+    else:
+        config = load_config(args.config, args.overrides, defaults=defaults)
     with importing():
         from finetune.cli.plan import plan_report, render
 

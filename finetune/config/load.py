@@ -45,10 +45,12 @@ def load_config(
     overrides: Sequence[str] = (),
     default_output: str = "runs/{}",
     values: Values | None = None,
+    defaults: Values | None = None,
 ) -> Config:
     """Load the config file `name`: a path, a file under configs/, or a shipped config.
 
     `overrides` win over `values`, and those over the file, whose stem fills `default_output`.
+    `defaults` apply to the keys that none of them sets.
     """
     path = _find_config(name)
     settings: Settings = {}
@@ -60,6 +62,7 @@ def load_config(
     if path.resolve().parent == shipped_folder() / "configs":
         _locate_sample_data(settings)
     settings.setdefault("output", Setting(default_output.format(path.stem), str(path)))
+    settings = _from_values(defaults or {}) | settings
     merged = _merge(settings, _from_values(values or {}), _parse_overrides(overrides))
     return _resolve(merged, str(path))
 

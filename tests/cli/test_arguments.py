@@ -42,3 +42,14 @@ def test_terminal_escapes_in_names_are_shown_as_text(cli, command, orders):
     for status, out, err in (cli("train", *keys), command("export", name, f"--to={name}-out")):
         assert (status, r"a\x1b[2J\x07" in out, name in out + err) == (0, True, False)
     assert "\x1b" not in Path(name, "report.html").read_text()
+
+
+def test_only_a_plan_needs_no_data(command, tiny):
+    Path("c.yaml").write_text(f"model:\n  name: {tiny}\n")
+    from_file, from_key = command("plan", "--config=c.yaml"), command("plan", f"model.name={tiny}")
+    assert from_file[:2] == from_key[:2] and from_file[0] == 0
+    status, _, err = command("plan")
+    assert (status, "model.name is required" in err) == (2, True)
+    for name in ("train", "data", "parity", "compare"):
+        status, _, err = command(name, "--config=c.yaml")
+        assert (status, "c.yaml: data.train is required" in err) == (2, True)
