@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -145,6 +146,9 @@ class Peer(NamedTuple):
     compiled: bool = False
     liger: bool = False
     unsloth: bool = False
+    limit_gib: float | None = None
+    nf4: bool = False  # Only Unsloth has this and the next.
+    checkpointing: bool = False
 
 
 PEERS = {
@@ -159,6 +163,7 @@ PEER_ATTENTION = ("sdpa", "flex_attention", "eager")  # transformers' own, witho
 ATTENTION_LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
 WARM_UP_STEPS = 2
 RANDOM = "random"
+OUT_OF_MEMORY = "out of memory"  # a peer's `failure`
 DEFAULTS = {
     "model.name": RANDOM,
     "data.train": RANDOM,
@@ -192,6 +197,12 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         help="the attention of every peer but eager (the fastest that it has for the model)",
     )
     parser.add_argument(
+        "--peer-limit-gib",
+        type=_gib,
+        metavar="GIB",
+        help="the GPU memory that each peer may reserve (all of it; memory.limit_gib is only ours)",
+    )
+    parser.add_argument(
         "--attention",
         type=partial(_comma_list, _length),
         metavar="LIST",
@@ -209,6 +220,16 @@ def _peer(name: str) -> str:
     if name not in PEERS:
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)}")
     return name
+
+
+def _gib(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB above 0")
+    return value
 
 
 def _length(text: str) -> int:

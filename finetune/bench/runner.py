@@ -18,6 +18,7 @@ from finetune.artifacts.ownership import is_foreign, require_separate_output
 from finetune.bench.options import (
     DEFAULT_SHAPE,
     DEFAULTS,
+    OUT_OF_MEMORY,
     PEERS,
     RANDOM,
     SHAPES,
@@ -60,6 +61,7 @@ def run_benchmark(args: argparse.Namespace) -> dict[str, Any]:
             results[name] = in_new_process(_run_ours, config, work, time.time(), needs_liger)
         else:
             peer = PEERS[name]._replace(attention=PEERS[name].attention or args.peer_attention)
+            peer = peer._replace(limit_gib=args.peer_limit_gib)
             results[name] = _result_or_failure(peer, config, work)
         if "failure" not in results[name]:
             log.info("bench: %s, %s tokens/s", name, f"{results[name]['tokens_per_s']:,.0f}")
@@ -160,8 +162,15 @@ def _result_or_failure(peer: Peer, config: Config, work: WorkloadArgs) -> dict[s
             return in_new_process(_run_peer, peer, config, work, time.time())
         with TemporaryDirectory(dir=expand_path(config.output, "output")) as folder:
             saved = in_new_process(_save_for_unsloth, config, work, Path(folder))
-            return in_new_process(_run_unsloth, peer, config, work, time.time(), saved, folder)
-    except RunError as error:  # The peer's process died.
+            nf4 = config.model.quantization == "nf4"
+            for checkpointing in (True,) if nf4 else (False, True):
+                peer = peer._replace(nf4=nf4, checkpointing=checkpointing)
+                arguments = peer, config, work, time.time(), saved, folder
+                result = in_new_process(_run_unsloth, *arguments)
+                if result.get("failure") != OUT_OF_MEMORY:
+                    break
+            return result
+    except RunError as error:  # The peer's process died, or its model cannot be saved.
         return {"failure": first_line(error)}
 
 

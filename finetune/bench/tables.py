@@ -44,7 +44,11 @@ def render(report: dict[str, Any]) -> str:
         else:
             rows.append((title_of(name), *(_cell(result, key) for key in COLUMNS)))
             if name in PEERS:
-                notes.append(f"{title_of(name)}: {result['kernels']}")
+                limit = result.get("limit_gib")
+                within = (
+                    f"; {result['reserved_gib']:.2f} of {limit:g} GiB reserved" if limit else ""
+                )
+                notes.append(f"{title_of(name)}: {result['kernels']}{within}")
     versions = ", ".join(" ".join(pair) for pair in report["versions"].items())
     lines = [f"{describe_work(report)} ({versions})", table(rows), *notes]
     lines += _our_notes(next(iter(results.values())))

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from finetune.artifacts.history import Metrics
-from finetune.bench.options import WARM_UP_STEPS, Peer
+from finetune.bench.options import OUT_OF_MEMORY, WARM_UP_STEPS, Peer
 from finetune.bench.workload import Workload
 from finetune.config import Config, with_values
 from finetune.data.batch import BatchShape, Row, batch_buffer, count_trained_tokens, micro_batches
 from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
-from finetune.memory.allocator import MemoryMeter, probe_allocator, release
+from finetune.memory.allocator import MemoryMeter, enforce_limit, probe_allocator, release
 from finetune.models import CausalLM, wrap_model
 from finetune.models.hf_compat import default_attention, is_experts
 from finetune.models.linear_attention import use_fla_kernel
@@ -164,6 +164,11 @@ class PeerTrainer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def forget_search(self) -> None:
+        """Free what the trials of other settings left, so that it does not count as the peak."""
+        self.optimizer.zero_grad()
+        release()
+
 
 def run_peer(
     config: Config,
@@ -175,16 +180,20 @@ def run_peer(
     """Time a peer, or say why it cannot train the model. `make_trainer` replaces the stock one."""
     if peer.liger and (reason := liger_unsupported(workload.architecture(config).model_type)):
         return {"failure": reason}
-    if peer.bf16_weights and not has_bf16(join_group().device):
+    device = join_group().device
+    if peer.bf16_weights and not has_bf16(device):
         return {"failure": "this GPU has no bf16"}
+    limit = {"limit_gib": peer.limit_gib} if peer.limit_gib and device.type == "cuda" else {}
+    if limit:
+        enforce_limit(device, limit["limit_gib"])
     try:
         corpus = workload.corpus(config := with_values(config, NO_MEMORY_OPTIONS))
         if peer.unsloth and corpus.shape(1).packed:
             return {"failure": "this benchmark gives Unsloth no packed rows"}
         trainer = make_trainer(config) if make_trainer else PeerTrainer(config, workload, peer)
-        return _time_peer(trainer, corpus, launched)
+        return _time_peer(trainer, corpus, launched) | limit
     except torch.OutOfMemoryError:
-        return {"failure": "out of memory"}
+        return {"failure": OUT_OF_MEMORY}
     except Exception as error:  # A peer's fault must not cost the other trainers' results.
         log.warning("bench: %s failed", peer.title, exc_info=True)
         return {"failure": first_line(error)}
@@ -242,8 +251,7 @@ def _search_settings(trainer: PeerTrainer, corpus: Corpus) -> tuple[int, float]:
                 break
             first_pass_s.setdefault(name, warm_up_s)
             step_s[name, size] = micro_batch_s * math.ceil(rows / size)
-    trainer.optimizer.zero_grad()
-    release()
+    trainer.forget_search()
     log.info("step seconds: %s", {f"{n} x{size}": round(s, 3) for (n, size), s in step_s.items()})
     name, size = min(step_s, key=lambda settings: step_s[settings], default=(choices[0], least))
     trainer.use_attention(name)

@@ -3,6 +3,8 @@
 So one process saves the benchmark's model, and another trains it.
 """
 
+import shutil
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +19,13 @@ from finetune.bench.workload import Workload
 from finetune.config import Config
 from finetune.distributed import join_group
 from finetune.models import wrap_model
+from finetune.models.load import empty_model
 from finetune.models.lora import ADAPTER, add_adapters
 from finetune.optim.adamw import allocate_state, make_adamw
 from finetune.training.throughput import Throughput
-from finetune.utils.device import peak_flops
+from finetune.utils.device import GIB, peak_flops
+from finetune.utils.errors import RunError
+from finetune.utils.host_memory import free_host_bytes
 
 SPECIAL_TOKENS = ("unk_token", "bos_token", "eos_token", "pad_token")
 
@@ -34,6 +39,7 @@ class SavedModel(NamedTuple):
 
 def save_model(config: Config, workload: Workload, folder: Path) -> SavedModel:
     """Save the model in bf16, with a stand-in for the tokenizer that Unsloth insists on loading."""
+    _require_room(2 * empty_model(workload.architecture(config)).num_parameters(), folder)
     device = join_group().device
     model = workload.model(config, device)
     for weight in model.parameters():  # Random weights overlap in memory, and safetensors refuses.
@@ -53,21 +59,31 @@ def save_model(config: Config, workload: Workload, folder: Path) -> SavedModel:
     )
 
 
+def _require_room(size: int, folder: Path) -> None:
+    for place, free in (("disk", shutil.disk_usage(folder).free), ("memory", free_host_bytes())):
+        if size > free:
+            raise RunError(
+                f"its copy of the model needs {size / GIB:.1f} GiB of the host's {place}, and "
+                f"{free / GIB:.1f} are free. Keep fewer --layers."
+            )
+
+
 class UnslothTrainer(PeerTrainer):
-    """Trains Unsloth's model at its fastest: in bf16, and without activation checkpointing."""
+    """Trains Unsloth's model in bf16, with 4-bit weights and checkpointing if the peer has them."""
 
     def __init__(self, config: Config, saved: SavedModel, peer: Peer) -> None:
         from unsloth import FastLanguageModel
 
         self.config, self.peer, self.device = config, peer, join_group().device
         self.dtype, self.autocasts, self.throughput = torch.bfloat16, True, saved.throughput
+        checkpointing = "unsloth" if peer.checkpointing else False
         model, _ = FastLanguageModel.from_pretrained(
             saved.folder,
             max_seq_length=config.data.max_length,
             dtype=self.dtype,
-            load_in_4bit=False,
+            load_in_4bit=peer.nf4,
             full_finetuning=not config.lora.rank,
-            use_gradient_checkpointing=False,
+            use_gradient_checkpointing=checkpointing,
         )
         if config.lora.rank:
             model = FastLanguageModel.get_peft_model(
@@ -76,10 +92,10 @@ class UnslothTrainer(PeerTrainer):
                 target_modules=saved.lora_targets,
                 lora_alpha=saved.lora_alpha,
                 lora_dropout=config.lora.dropout,
-                use_gradient_checkpointing=False,
+                use_gradient_checkpointing=checkpointing,
                 random_state=config.train.seed,
             )
-        FastLanguageModel.for_training(model, use_gradient_checkpointing=False)
+        FastLanguageModel.for_training(model, use_gradient_checkpointing=checkpointing)
         self.model = self._forward = model
         self.attention_choices = ["unsloth"]
         self.use_attention("unsloth")
@@ -90,4 +106,12 @@ class UnslothTrainer(PeerTrainer):
         self.attention = name
 
     def describe_kernels(self) -> str:
-        return "its own kernels and attention, without activation checkpointing"
+        weights = "4-bit" if self.peer.nf4 else "bf16"
+        checkpointing = "with its offloaded" if self.peer.checkpointing else "without activation"
+        return f"its own kernels and attention, {weights} weights, {checkpointing} checkpointing"
+
+    def forget_search(self) -> None:
+        if self.peer.checkpointing:  # Its buffers have grown to the largest micro-batch.
+            buffers = import_module("unsloth_zoo.gradient_checkpointing")
+            buffers.reset_unsloth_gradient_checkpointing_buffers()
+        super().forget_search()

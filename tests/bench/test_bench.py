@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from finetune.artifacts.ownership import is_foreign
-from finetune.bench import runner
-from finetune.bench.options import PEERS
+from finetune.bench import runner, unsloth_peer
+from finetune.bench.options import DEFAULTS, PEERS
 from finetune.bench.tables import render
 from finetune.bench.trainers import PeerTrainer
 from finetune.bench.workload import Workload, architecture
@@ -127,6 +127,52 @@ def test_unsloth_is_given_our_weights_and_adapters(tmp_path):
     assert saved.lora_alpha == 12
 
 
+@pytest.mark.parametrize(
+    ("quantization", "fits", "expected"),
+    [
+        ("none", True, [(False, False)]),
+        ("none", False, [(False, False), (False, True)]),
+        ("nf4", True, [(True, True)]),
+    ],
+)
+def test_unsloth_checkpoints_in_4_bits_or_when_out_of_memory(
+    monkeypatch, tmp_path, quantization, fits, expected
+):
+    peers = []
+
+    def run(work, peer, *_):
+        if work is runner._save_for_unsloth:
+            return b""
+        peers.append(peer)
+        return {"tokens_per_s": 1} if fits or peer.checkpointing else {"failure": "out of memory"}
+
+    monkeypatch.setattr(runner, "in_new_process", run)
+    monkeypatch.setattr(runner, "find_spec", bool)
+    keys = {"model.quantization": quantization, "output": str(tmp_path)}
+    config = make_config(DEFAULTS | keys)
+    assert runner._result_or_failure(PEERS["unsloth"], config, None) == {"tokens_per_s": 1}
+    assert [(peer.nf4, peer.checkpointing) for peer in peers] == expected
+
+
+def test_a_copy_for_unsloth_that_has_no_room_is_not_made(monkeypatch, tmp_path):
+    monkeypatch.setattr(unsloth_peer, "free_host_bytes", lambda: 2**20)
+    with pytest.raises(RunError, match="Keep fewer --layers"):
+        unsloth_peer.save_model(make_config(DEFAULTS), Workload("pythia-14m", "full"), tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("forked_workers")
+@pytest.mark.parametrize("limit", [0.01, 1])
+def test_the_peers_have_a_memory_limit_of_their_own(capfd, limit):
+    keys = "--peers=sdpa", "--attention=none", "parity.every=0", f"--peer-limit-gib={limit}"
+    report = bench(capfd, *SMALL, "--layers=1", *keys)
+    peer = report["results"]["sdpa"]
+    if limit < 1:
+        assert peer == {"failure": "out of memory"}
+    else:
+        assert f"{peer['reserved_gib']:.2f} of 1 GiB reserved" in render(report)
+
+
 @pytest.mark.skipif(bool(find_spec("unsloth")), reason="needs a machine without Unsloth")
 def test_a_missing_unsloth_is_refused_by_name_and_listed_otherwise(capfd):
     assert main(["bench", *SMALL, "--peers=unsloth"]) == 2
@@ -138,6 +184,7 @@ def test_a_missing_unsloth_is_refused_by_name_and_listed_otherwise(capfd):
 @pytest.mark.parametrize(
     ("shape", "weights"),
     [
+        ("llama-3.1-70b", 70_553_706_496),
         ("gemma-3-1b", 999_885_952),
         ("gemma-4-e2b", 4_628_569_344),
         ("phi-4-mini", 3_836_021_760),
@@ -186,8 +233,17 @@ def test_what_cannot_be_timed_is_refused(capfd, arguments, message):
     assert message in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("option", ["--peers=sdpa,other", "--attention=8", "--attention=²"])
-def test_a_bad_list_is_refused(capfd, option):
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--peers=sdpa,other",
+        "--attention=8",
+        "--attention=²",
+        "--peer-limit-gib=0",
+        "--peer-limit-gib=nan",
+    ],
+)
+def test_a_bad_option_is_refused(capfd, option):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", option])
     assert " is not " in capfd.readouterr().err
