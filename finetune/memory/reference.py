@@ -1,18 +1,14 @@
 """Estimate what the parity reference needs beside the weights and their state, in bytes."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedConfig
 
 from finetune.memory.dims import BlockDims
 from finetune.memory.settings import FP32, RunSettings
-from finetune.memory.trace import TraceSettings
-from finetune.models.hf_compat import has_standard_loss, own_attention_function
-from finetune.models.load import empty_model
-from finetune.models.survey import survey_architecture
+from finetune.memory.trace import TracedBytes, TraceSettings
 from finetune.models.upcast import SLICE_BYTES
 
 MAX_UNCHUNKED_TOKENS = 512  # An example of up to this many tokens runs whole.
@@ -25,77 +21,113 @@ def chunk_elements(input_elements: int) -> int:
     return max(MIN_CHUNK_ELEMENTS, input_elements // 4)
 
 
-class ChunkedParts(NamedTuple):
-    """Which parts of a model the reference can run in chunks."""
-
-    attention: bool
-    loss: bool
-
-
-def chunked_parts(architecture: PreTrainedConfig) -> ChunkedParts:
-    survey, model = survey_architecture(architecture, True), empty_model(architecture)
-    layers = [model.get_submodule(path) for path in survey.attention]
-    return ChunkedParts(
-        bool(layers) and all(own_attention_function(layer, "eager") for layer in layers),
-        survey.logit_transform is not None and has_standard_loss(model),
-    )
+def _tile_tokens(seq_len: int, input_size: int, width: int) -> float:
+    """Return how many tokens run at once in a layer whose widest tensor has `width` a token."""
+    if seq_len <= MAX_UNCHUNKED_TOKENS:
+        return seq_len
+    return seq_len / math.ceil(seq_len / max(chunk_elements(seq_len * input_size) // width, 1))
 
 
 @dataclass(frozen=True)
 class ReferenceEstimator:
+    """Describes `finetune.parity.chunked`. Sizes are in fp32 elements unless they say bytes."""
+
     run: RunSettings
 
     def peak(self, seq_len: int, offloaded: bool) -> float:
-        """Return the reference's peak: one example in fp32, eager attention, all checkpointed.
+        """Return the reference's peak in bytes: one example in fp32, all blocks checkpointed.
 
         If the blocks' inputs are `offloaded`, the device has only the current one and the next.
         """
-        dims, hidden = self.run.dims, self.run.hidden_bytes(seq_len)
-        mask, logits = FP32 * seq_len**2, FP32 * seq_len * dims.vocab_size
-        blocks = set(zip(dims.blocks or [BlockDims(0, ())], self._reference_bytes, strict=False))
-        block = max(self._parity_block_bytes(*block, seq_len) for block in blocks)
-        lm_head = FP32 * dims.lm_head_params
-        table = FP32 * dims.max_table_params * self.run.trains("embedding")
-        gradient = max(lm_head * self.run.trains("lm_head"), table)
-        loss = max((4 if dims.logit_softcap else 3) * logits, logits + gradient)
-        if self.run.strategy == "fsdp":
-            loss += lm_head
-        elif self.run.matrix_dtype != torch.float32:
-            loss += min(lm_head, SLICE_BYTES)
+        dims, hidden = self.run.dims, seq_len * self.run.dims.hidden_size
+        blocks = set(zip(dims.blocks or [BlockDims(0, ())], self._traced, strict=False))
+        block = max(self._block(*block, seq_len) for block in blocks)
         live_blocks = 1 if dims.num_blocks else dims.num_layers
-        outside = seq_len * self.run.outside_bytes
-        inputs = 2 if offloaded and dims.num_blocks else dims.num_layers
-        return (inputs + 2) * hidden + outside + mask + max(live_blocks * block, loss)
+        inputs = min(dims.num_layers, 2) if offloaded and dims.num_blocks else dims.num_layers
+        outside = seq_len * (self.run.outside_bytes / FP32 + 2 * dims.q_size / dims.num_heads)
+        outside += seq_len**2 * (not self._chunks_attention(seq_len))  # the mask
+        table = dims.max_table_params * self.run.trains("embedding")
+        if self.run.strategy == "fsdp":
+            outside += dims.lm_head_params
+        phases = hidden + live_blocks * block, self._loss(seq_len), table
+        return FP32 * (inputs * hidden + outside + max(phases))
+
+    def _chunks_attention(self, seq_len: int) -> bool:
+        dims = self.run.dims
+        is_large = dims.num_heads * seq_len**2 > chunk_elements(seq_len * dims.q_size)
+        return seq_len > MAX_UNCHUNKED_TOKENS and is_large and not dims.own_attention
+
+    def _loss(self, seq_len: int) -> float:
+        dims, head = self.run.dims, self.run.dims.lm_head_params
+        tokens = _tile_tokens(seq_len, dims.hidden_size, dims.vocab_size)
+        tokens = tokens if dims.chunked_loss else seq_len
+        logits, gradient = tokens * dims.vocab_size, head * self.run.trains("lm_head")
+        # The chunks' gradients are summed in a tensor of their own.
+        size = 3 * seq_len * dims.hidden_size + gradient * (tokens < seq_len)
+        if self.run.matrix_dtype != torch.float32:
+            gradient += min(head, SLICE_BYTES // FP32)
+        return size + max((4 if dims.logit_softcap else 3) * logits, logits + gradient)
 
     @cached_property
-    def _reference_bytes(self) -> list[float]:
-        """Return each of the reference's blocks' bytes per token, less its scores and experts."""
+    def _traced(self) -> list[TracedBytes | None]:
+        """Return what each block saves for a token if nothing is tiled, less scores and experts."""
         dims = self.run.dims
         trained, attention = self.run.trains("norms"), dims.own_attention
         settings = TraceSettings(torch.float32, self.run.seq_len, trained, attention, stock=True)
         if dims.tracer and self.run.trace and (trace := dims.tracer(settings)):
-            return [saved + 2 * largest for saved, largest in trace.eager]
-        inner = FP32 * (4 if dims.gated_mlp else 2) * dims.intermediate_size
-        return [9 * self.run.hidden_bytes(1) + inner] * max(dims.num_blocks, 1)
+            return list(trace.eager)
+        return [None] * max(dims.num_blocks, 1)
 
-    def _parity_block_bytes(self, block: BlockDims, per_token: float, seq_len: int) -> float:
-        dims, is_fp32 = (
-            self.run.dims,
-            self.run.matrix_dtype == torch.float32 and not self.run.quantized,
-        )
-        size = seq_len * per_token + FP32 * block.dense_params * (not is_fp32)
-        if self.run.strategy == "fsdp":
-            size += FP32 * block.params
-        gradients: float = FP32 * dims.max_linear_params * self.run.trains("linears")
+    def _block(self, block: BlockDims, traced: TracedBytes | None, seq_len: int) -> float:
+        """Return the peak of a block's backward pass, less its input and its output's gradient."""
+        run, dims = self.run, self.run.dims
+        hidden, inner = dims.hidden_size, dims.intermediate_size * (not block.experts)
+        qkv, trains = dims.q_size + 2 * dims.kv_size, run.trains("linears")
+        # These are what the two halves of the block save for a token, without the MLP's own.
+        norm = hidden * (1 + (dims.gated_mlp and run.trains("norms")))
+        attention, mlp = norm + qkv + dims.q_size, norm + hidden * (not dims.parallel_residual)
+        activations, largest = (4 if dims.gated_mlp else 2) * inner, max(hidden, dims.q_size)
+        if traced:
+            attention = int(traced.saved / FP32) - hidden - mlp - activations
+            largest = int(traced.largest / FP32) if traced.largest > FP32 * inner else largest
+        if _tile_tokens(seq_len, hidden, hidden) < seq_len:
+            attention, mlp = attention - (norm - hidden), mlp - (norm - hidden)
+        saved, gradient = seq_len * (attention + mlp), dims.max_linear_params * trains
+
+        tokens = _tile_tokens(seq_len, hidden, max(inner, hidden))
+        in_mlp = tokens * (activations + 2 * inner) + gradient
+        if tokens < seq_len:  # Each weight has a tile's gradient, and the sum of those.
+            in_mlp += (
+                seq_len * hidden + 2 * (2 + dims.gated_mlp) * hidden * inner * trains - gradient
+            )
+        in_mlp = max(in_mlp + self._experts(block, seq_len), 2 * seq_len * largest + gradient)
+
+        if self._chunks_attention(seq_len):
+            groups = dims.q_size // dims.kv_size
+            most = chunk_elements(seq_len * dims.q_size)
+            scores = min(most, dims.num_heads * MAX_CHUNK_QUERIES * seq_len)
+            queries = min(most / (groups * seq_len), MAX_CHUNK_QUERIES)
+            # A chunk has its mask, and its keys and values for each query head, with gradients.
+            in_attention = seq_len * (qkv + queries) + 3 * scores
+            in_attention += 3 * scores / queries * dims.q_size / dims.num_heads
+        else:
+            scores = dims.num_heads * seq_len**2
+            saved += scores + seq_len * (3 * dims.q_size - qkv)
+            in_attention = 3 * scores
+        is_upcast = run.matrix_dtype != torch.float32 or run.quantized
+        weights = block.dense_params * is_upcast + block.params * (run.strategy == "fsdp")
+        return weights + max(saved + in_mlp, seq_len * attention + in_attention)
+
+    def _experts(self, block: BlockDims, seq_len: int) -> float:
+        is_fp32, size = self.run.matrix_dtype == torch.float32 and not self.run.quantized, 0.0
         for experts in block.experts:
-            trained, matrices = self.run.trains("experts"), FP32 * experts.params
+            trained, matrices = self.run.trains("experts"), experts.params
             row = experts.activation_size + experts.inner_size + experts.up_size
             if is_fp32 and not experts.adapted:  # transformers runs all experts at once.
                 one_slice: float = matrices
             else:
-                one_slice = max(min(matrices, SLICE_BYTES), matrices / experts.num_experts)
-                gradients += one_slice * (4 if experts.adapted else 3 if trained else 1)
-            per_row = FP32 * (3 * experts.hidden_size + row * one_slice / matrices)
-            gradients += matrices * trained + seq_len * experts.top_k * per_row
-        scores = FP32 * dims.num_heads * seq_len**2
-        return max(size + scores + gradients, size // 2 + 4 * scores)
+                one_slice = max(min(matrices, SLICE_BYTES / FP32), matrices / experts.num_experts)
+                size += one_slice * (4 if experts.adapted else 3 if trained else 1)
+            per_row = 3 * experts.hidden_size + row * one_slice / matrices
+            size += matrices * trained + seq_len * experts.top_k * per_row
+        return size

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +21,15 @@ from finetune.models.causal_lm import AttentionLayer
 from finetune.models.dummy import skip_experts, with_short_chunks
 from finetune.models.hf_compat import (
     default_attention,
+    has_standard_loss,
     is_linear,
     is_stateful,
+    own_attention_function,
     set_attention,
     without_router_logits,
 )
 from finetune.models.linear_attention import LinearAttention
-from finetune.models.load import filled_model
+from finetune.models.load import empty_model, filled_model
 from finetune.models.lora import features
 from finetune.ops.attention.pytorch import EagerAttention
 from finetune.ops.kernels.cross_entropy import LogitTransform
@@ -68,6 +70,22 @@ def survey_architecture(architecture: PreTrainedConfig, fast_path: bool) -> Surv
             except Exception:  # Some models run only on a GPU, where the real one is surveyed.
                 _of_dummies[key] = Survey({}, None, packs=True)
     return _of_dummies[key]
+
+
+class ChunkedParts(NamedTuple):
+    """Which parts of a model the parity reference can run in chunks."""
+
+    attention: bool
+    loss: bool
+
+
+def chunked_parts(architecture: PreTrainedConfig) -> ChunkedParts:
+    survey, model = survey_architecture(architecture, True), empty_model(architecture)
+    layers = [model.get_submodule(path) for path in survey.attention]
+    return ChunkedParts(
+        bool(layers) and all(own_attention_function(layer, "eager") for layer in layers),
+        survey.logit_transform is not None and has_standard_loss(model),
+    )
 
 
 @torch.no_grad()

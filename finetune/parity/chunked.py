@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from finetune.memory import reference as sizes
+from finetune.models.survey import chunked_parts
 from finetune.parity.attention import chunk_attention
 from finetune.parity.loss import ChunkedLoss
 from finetune.parity.tiles import tile_layers
@@ -35,7 +36,7 @@ class _Chunker:
             self._loss.has_labels = kwargs.get("labels") is not None
 
     def _apply(self, model: PreTrainedModel) -> None:
-        self._is_applied, parts = True, sizes.chunked_parts(model.config)
+        self._is_applied, parts = True, chunked_parts(model.config)
         tile_layers(model)
         if parts.attention:
             chunk_attention(model)
