@@ -116,7 +116,9 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         report["culprits"] = ["graphs"] if report["trials"][0]["passed"] else []
     if report["faults"] and not report["culprits"]:
         offload = config.memory.offloads("activations")
-        report["culprits"], trials = find_culprits(runner.model, rows, measure, limits, offload)
+        report["culprits"], trials = find_culprits(
+            runner.model, rows, measure, limits, offload, runner.strategy.can_retry
+        )
         report["trials"] += [{"swapped": parts} | describe(result) for parts, result in trials]
     return report
 

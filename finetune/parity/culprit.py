@@ -14,7 +14,9 @@ from finetune.data.packing.corpus import Corpus
 from finetune.models import CausalLM
 from finetune.models.blocks import blocks_of, is_checkpointed, set_checkpointing
 from finetune.models.causal_lm import KernelConfig
-from finetune.ops.attention import BACKENDS
+from finetune.ops.attention import BACKENDS, AttentionBackend, AttentionSpec
+from finetune.ops.attention.backends import is_last_resort
+from finetune.ops.attention.pytorch import ChunkedEagerAttention
 from finetune.parity.metrics import ParityResult
 
 log = logging.getLogger(__name__)
@@ -39,11 +41,13 @@ def find_culprits(
     measure: Callable[[Sequence[Row]], ParityResult],
     limits: ParityLimits,
     offload: bool,
+    can_retry: bool,
 ) -> tuple[list[str], list[tuple[list[str], ParityResult]]]:
     """Return the parts that must be swapped for parity to hold, and each trial's swaps and result.
 
     No part is named if swapping them all does not help. `measure` compares `model` with the
-    reference. The model is left with the kernels of the last trial.
+    reference. The model is left with the kernels of the last trial. With `can_retry`, a trial that
+    runs out of memory is left out.
     """
     kernels, checkpointed = model.kernels, sum(map(is_checkpointed, blocks_of(model)))
     trials = []
@@ -55,8 +59,14 @@ def find_culprits(
         # Eager attention would otherwise keep every layer's scores.
         blocks = model.num_layers if "eager" in trial_kernels.backend_names else checkpointed
         set_checkpointing(model, blocks, offload)
-        with torch.compiler.set_stance("force_eager") if kernels.compiled else nullcontext():
-            trials.append((parts, measure(trial_rows)))
+        try:
+            with torch.compiler.set_stance("force_eager") if kernels.compiled else nullcontext():
+                trials.append((parts, measure(trial_rows)))
+        except torch.OutOfMemoryError:
+            if not can_retry:
+                raise
+            log.warning("parity: that does not fit in memory. Lower data.max_length to try it")
+            return False
         return not trials[-1][1].faults(limits)
 
     # Ruling out the compiler first lets all later trials run without compiling.
@@ -88,6 +98,11 @@ def _parts_in_use(model: CausalLM) -> list[str]:
     return [part for part in SWAPS if in_use.get(part)]
 
 
+def _backend(name: str, spec: AttentionSpec) -> AttentionBackend:
+    is_too_large = name == "eager" and is_last_resort(name, spec)
+    return ChunkedEagerAttention(spec) if is_too_large else BACKENDS[name](spec)
+
+
 def _swap(
     kernels: KernelConfig, rows: Sequence[Row], parts: Collection[str]
 ) -> tuple[KernelConfig, Sequence[Row]]:
@@ -105,6 +120,6 @@ def _swap(
         "eager" if "attention" in parts or BACKENDS[name].support.refusal(spec) else name
         for name, spec in zip(kernels.backend_names, specs, strict=True)
     )
-    backends = tuple(BACKENDS[name](spec) for name, spec in zip(names, specs, strict=True))
+    backends = tuple(map(_backend, names, specs))
     kernels = replace(kernels, backend_names=names, backends=backends, compiled=False)
     return replace(kernels, reference_rope="rotary" in parts, reference_loss="loss" in parts), rows

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from finetune.models.decoder import FusedBlock, FusedCausalLM
-from finetune.ops.attention.pytorch import SdpaAttention
+from finetune.models.lm_head import FullLogitsLMHead
+from finetune.ops.attention.pytorch import EagerAttention, SdpaAttention
 from finetune.ops.kernels import cross_entropy
 from finetune.training.step import StepRunner
 from tests.support import PYTHIA, SAMPLE
@@ -126,6 +127,21 @@ def test_two_faults_at_once_are_both_named(audit, monkeypatch):
     wrong_rope_theta(monkeypatch)
     wrong_loss_backward(monkeypatch)
     assert audit()[1]["culprits"] == ["rotary", "loss"]
+
+
+def test_a_swap_that_does_not_fit_is_left_out_and_eager_attention_runs_in_chunks(
+    audit, monkeypatch
+):
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    wrong_attention_backward(monkeypatch)
+    monkeypatch.setattr("finetune.ops.attention.backends.TINY_BYTES", 0)
+    monkeypatch.setattr(EagerAttention, "layout", run_out_of_memory)
+    monkeypatch.setattr(FullLogitsLMHead, "cross_entropy", run_out_of_memory)
+    report = audit("attention.backend=sdpa")[1]
+    assert report["culprits"] == ["attention"]
+    assert ["loss"] not in [trial["swapped"] for trial in report["trials"]]
 
 
 def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from finetune.ops.attention import base
 from finetune.ops.attention.base import (
@@ -57,6 +58,39 @@ class EagerAttention(AttentionBackend):
                 weights = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
             weights = torch.nn.functional.dropout(weights, dropout)
             return torch.einsum("bhqk,bkhd->bqhd", weights, v.float()).to(v.dtype)
+
+
+class ChunkedEagerAttention(EagerAttention):
+    """Eager attention in linear memory, on chunks of queries that the backward pass recomputes."""
+
+    @classmethod
+    def quadratic_bytes(cls, spec: AttentionSpec) -> QuadraticBytes:
+        return QuadraticBytes()
+
+    def layout(self, positions: Tensor) -> Tensor:
+        return base.first_visible(positions, self.spec.window)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: Tensor,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        def attend_chunk(start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            end = start + q.shape[1]
+            keys = torch.arange(end, device=q.device)
+            masked = (keys > keys[start:, None]) | (keys < layout[:, None, start:end, None])
+            return EagerAttention.attend(self, q, k[:, :end], v[:, :end], masked, dropout, sinks)
+
+        size = max(self.spec.head_dim // 2, 1)  # A chunk's scores are then half the size of q.
+        outputs = [
+            checkpoint(attend_chunk, index * size, chunk, k, v, use_reentrant=False)
+            for index, chunk in enumerate(q.split(size, 1))
+        ]
+        return torch.cat(outputs, 1)
 
 
 class SdpaAttention(AttentionBackend):

@@ -15,7 +15,9 @@ from finetune.ops.attention import (
     reference,
 )
 from finetune.ops.attention.autotune import Autotuner, TrialResult, select_backend
+from finetune.ops.attention.pytorch import ChunkedEagerAttention
 from tests.memory.test_estimate import peak_bytes
+from tests.models.test_upcast import ShapesMade
 from tests.support import DEVICE, rows_of
 
 CPU, CUDA, HOPPER = torch.device("cpu"), torch.device("cuda"), (9, 0)
@@ -153,3 +155,12 @@ def test_a_graph_of_the_block_mask_follows_the_positions():
     positions.copy_(positions.flip(0))
     graph.replay()
     assert torch.equal(captured.to_dense(), backend.layout(positions).to_dense())
+
+
+@pytest.mark.parametrize("options", [{"window": 70, "sinks": True}, {"softcap": 5.0}], ids=str)
+def test_eager_attention_in_chunks_is_exact_and_forms_no_whole_scores(options):
+    spec = AttentionSpec(SHAPE, 2, 128, torch.float32, DEVICE, gqa_groups=2, **options)
+    autotuner = Autotuner(spec, ROWS)
+    with ShapesMade() as made:
+        assert autotuner.run(ChunkedEagerAttention, False).error < 1e-5
+    assert not any(shape.count(SHAPE.seq_len) == 2 for shape in made.shapes)
