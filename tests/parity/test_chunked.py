@@ -1,8 +1,13 @@
 import copy
+import math
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from finetune.bench.workload import architecture
 from finetune.config.schema import LoraConfig, ParityLimits
 from finetune.data.batch import IGNORE_INDEX, Example
 from finetune.distributed import Group, ParallelStrategy
@@ -12,20 +17,25 @@ from finetune.models.hf_compat import set_attention
 from finetune.models.lora import add_adapters
 from finetune.parity import reference as reference_module
 from finetune.parity.reference import Reference
+from tests.distributed.test_training import training
 from tests.memory.test_estimate import peak_bytes
 from tests.models.families import FAMILIES, GROUPED, family_model
 from tests.models.test_upcast import ShapesMade
+from tests.processes import run_ranks
 from tests.support import (
     DEVICE,
     VOCABULARY,
+    make_config,
     make_trainer,
+    read_metrics,
     relative_error,
     rows_of,
     save_model,
+    series,
     tiny_model,
 )
 
-TOKENS = 45
+TOKENS, FULL_CHUNK_ELEMENTS = 45, sizes.MIN_CHUNK_ELEMENTS
 OTHERS = {
     "llama": GROUPED | {"tie_word_embeddings": True},
     "gpt_neox": {},
@@ -148,3 +158,48 @@ def test_memory_is_linear_in_the_length(monkeypatch):
     )
     assert long < 2 * short
     assert long < 4 * 4 * 1024**2 / 2  # half of one layer's scores
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "max_gib"), [(2048, 1.75), (32768, 7)])
+def test_llama_8b_with_qlora_checks_a_whole_example_in_little_memory(tokens, max_gib, monkeypatch):
+    monkeypatch.setattr(sizes, "MIN_CHUNK_ELEMENTS", FULL_CHUNK_ELEMENTS)
+    config = make_config({"model.name": "m", "data.train": "d", "data.max_length": tokens})
+    # Two blocks have as many inputs on the GPU as all of them have with offloading.
+    with DEVICE:
+        model = AutoModelForCausalLM.from_config(
+            architecture("llama-3.1-8b", config, layers=2),
+            dtype=torch.float32,
+            attn_implementation="eager",
+        )
+    storage.cast_weights(model.cpu(), torch.bfloat16)
+    storage.quantize(model, DEVICE, keep_originals=False)
+    add_adapters(model, LoraConfig(rank=16), 0)
+    reference = reference_of(model.to(DEVICE))
+    ids = np.arange(tokens, dtype=np.int32)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loss, _ = reference.differentiate([Example(ids, ids)])
+    assert torch.cuda.max_memory_allocated() - before < max_gib * 2**30
+    assert loss == pytest.approx(math.log(model.config.vocab_size), abs=2)
+
+
+CHUNKED_RUN = """
+import runpy
+from finetune.memory import reference
+
+reference.MAX_UNCHUNKED_TOKENS, reference.MIN_CHUNK_ELEMENTS = 80, 4000
+runpy.run_module("finetune", run_name="__main__")
+"""
+
+
+@pytest.mark.pinned_only
+def test_sharded_ranks_agree_when_only_some_of_their_examples_run_in_chunks(base, tokenizer):
+    Path("chunked.py").write_text(CHUNKED_RUN)
+    base |= {"model.name": save_model(family_model("gemma2"), tokenizer, Path("gemma"))}
+    base |= {"attention.backend": "eager"}
+    keys = training(base, "distributed.strategy=fsdp", "train.steps=1", "parity.tokens=300")[1:]
+    status, _, err = run_ranks(["chunked.py", "train", *keys])
+    assert status == 0, err
+    assert abs(series(read_metrics(), "parity/loss_delta")[0]) < 1e-5
+    assert series(read_metrics(), "parity/grad_cosine")[0] > 0.99999
