@@ -60,8 +60,8 @@ def run_parity(config: Config, tokens: int, expandable_requested: bool) -> dict[
 def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
-    max_seqlen = inputs.plan().parity_seq_len
-    rows = truncate_left(first_rows(corpus.train, tokens, group.world_size), max_seqlen)
+    planner, rows = inputs.plan(), first_rows(corpus.train, tokens, group.world_size)
+    rows = truncate_left(rows, planner.parity_seq_len(planner.best), planner.parity_tokens)
     examples, tokens = [example for row in rows for example in row], count_trained_tokens(rows)
     half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
@@ -115,9 +115,8 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         report["trials"].append({"swapped": ["graphs"]} | describe(measure(rows)))
         report["culprits"] = ["graphs"] if report["trials"][0]["passed"] else []
     if report["faults"] and not report["culprits"]:
-        offload = config.memory.offloads("activations")
         report["culprits"], trials = find_culprits(
-            runner.model, rows, measure, limits, offload, runner.strategy.can_retry
+            runner.model, rows, measure, limits, runner.strategy.can_retry
         )
         report["trials"] += [{"swapped": parts} | describe(result) for parts, result in trials]
     return report

@@ -26,7 +26,8 @@ def worst_case_planner(config: Config, architecture: Any, hardware: Hardware) ->
     max_seqlen = min(seq_len, max_positions(architecture) or seq_len)
     shape = BatchShape(1, seq_len, max_seqlen, math.ceil(seq_len / max_seqlen))
     dims = ModelDims.of(empty_model(architecture), config)
-    planner = Planner(config, dims, architecture.dtype, hardware, shape, config.train.batch_size)
+    rows, steps = config.train.batch_size, config.train.steps
+    planner = Planner(config, dims, architecture.dtype, hardware, shape, rows, steps)
     fit.require_supported(planner)
     return planner
 
@@ -35,15 +36,18 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
     """Plan for a GPU of `memory.limit_gib` if that is set, whatever GPU this machine has."""
     budget = fit.cap_at_limit(None, config)
     precision: str = "bf16" if config.train.precision == "auto" else config.train.precision
-    flops = None
+    hardware = Hardware(budget, True, precision, processes, local_world_size=processes)
     if torch.cuda.is_available():
         device = torch.device("cuda", 0)
         fit.require_fp8_hardware(config, device)
-        precision, flops = resolve_precision(config.train.precision, device), peak_flops(device)
-        budget = budget or available_bytes(device)
-    hardware = Hardware(budget or ASSUMED_GPU_GIB * GIB, True, precision, processes, flops=flops)
+        precision = resolve_precision(config.train.precision, device)
+        budget, capability = budget or available_bytes(device), torch.cuda.get_device_capability(0)
+        hardware = hardware._replace(
+            precision=precision, flops=peak_flops(device), capability=capability
+        )
+    hardware = hardware._replace(memory_bytes=budget or ASSUMED_GPU_GIB * GIB)
     planner = worst_case_planner(config, load_hf_config(config.model.name), hardware)
-    plan, estimator = planner.plans()[0], planner.estimator
+    plan, estimator = planner.best, planner.estimator
     why_no_graphs = planner.why_no_graphs(plan)
     estimate = planner.estimate(plan, cuda_graphs=not why_no_graphs)
     sizes = estimate._asdict() | {"peak": estimate.peak}
@@ -63,10 +67,12 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         "blocks": planner.dims.num_blocks,
         **plan._asdict(),
         "cuda_graphs_reason": why_no_graphs or "they keep the activations' memory to themselves",
-        "checked_length": planner.parity_seq_len if config.parity.every else 0,
+        "checked_length": planner.parity_seq_len(plan) if config.parity.every else 0,
         "estimate_gib": {name: size / GIB for name, size in sizes.items()},
         "needed_gib": fit.needed_gib(planner),
         "offloaded_gib": estimator.offloaded_bytes(plan) / GIB,
+        "host_gib": planner.host_bytes(plan) / GIB,
+        "more_memory": fit.more_memory(planner),
         "checkpoint_gib": estimator.checkpoint_bytes / GIB,
         "suggestions": [] if planner.fits else [s._asdict() for s in fit.suggestions(planner)],
     }
@@ -81,6 +87,8 @@ def render(report: dict[str, Any]) -> str:
         "cuda_graphs": "{cuda_graphs_reason}",
         "peak": "{memory_reason}",
     }
+    if report["tiles"] > 1:
+        notes["activations"] += ", in {tiles} tiles"
     parts = [
         (name, f"{gib:7.2f}", notes.get(name, "").format(**report))
         for name, gib in report["estimate_gib"].items()
@@ -88,10 +96,14 @@ def render(report: dict[str, Any]) -> str:
     title = "{model}: {weights:,} weights, {trained_weights:,} trained, in {precision}" + per_gpu
     lines = [printable(title.format(**report)), table([("", "    GiB", ""), *parts])]
     lines.append("A checkpoint takes {checkpoint_gib:.2f} GiB of disk.".format(**report))
+    host = "The host needs {host_gib:.2f} GiB of free memory".format(**report)
     if report["offloaded_gib"]:
-        lines.append("Offloading takes {offloaded_gib:.2f} GiB of host memory.".format(**report))
+        parts_offloaded = " and ".join(report["offload"])
+        host += f". Each process offloads {report['offloaded_gib']:.2f} GiB: {parts_offloaded}"
+    lines.append(f"{host}.")
     if report["fits"]:
         lines.append("It fits, and needs at least {needed_gib:.2f} GiB.".format(**report))
+        lines.append(f"By estimate, {fit.describe_gain(report['more_memory'])}.")
     else:
         lines.append(f"It does NOT fit. {fit.format_suggestions(report['suggestions'])}")
     return "\n".join(lines)

@@ -37,6 +37,9 @@ class ExecutionPlan:
     estimated_gib: float | None = None
     micro_batch_size: int
     checkpointing: int  # the number of blocks with activation checkpointing
+    tiles: int | None = None  # how many parts those blocks cut a micro-batch into for their MLP
+    offload: list[str] | None = None  # what is kept in host memory
+    checked_length: int | None = None  # how many tokens of an example a parity check compares
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

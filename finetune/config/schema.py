@@ -179,9 +179,10 @@ class MemoryConfig(Section):
     preallocate: bool = True
     limit_gib: Annotated[float, Field(gt=0, le=2**20)] | None = None
     checkpointing: Annotated[Auto | bool | Count, BeforeValidator(_digits_as_number)] = "auto"
-    offload: Literal["none", "optimizer", "activations", "all"] = "none"
+    offload: Literal["auto", "none", "optimizer", "activations", "all"] = "auto"
 
     def offloads(self, part: Literal["optimizer", "activations"]) -> bool:
+        """Return True if the config demands it. What `auto` offloads is in the run's plan."""
         return self.offload in (part, "all")
 
 

@@ -13,6 +13,7 @@ from finetune.config.schema import LoraConfig
 from finetune.memory.trace import Tracer
 from finetune.models import CausalLM, lora, wrap_model
 from finetune.models.blocks import blocks_of
+from finetune.models.causal_lm import AttentionLayer
 from finetune.models.decoder import FusedCausalLM
 from finetune.models.experts import experts_of
 from finetune.models.generic import GenericCausalLM
@@ -22,6 +23,7 @@ from finetune.models.hf_compat import (
     expert_matrices,
     experts_per_token,
 )
+from finetune.models.host_embedding import untied_tables
 from finetune.models.lora.also_train import also_trained, weights_of
 from finetune.models.multimodal import non_text_weights, text_modules
 from finetune.models.published import published_format
@@ -117,6 +119,7 @@ class ModelDims(NamedTuple):
     tracer: Tracer | None  # measures the blocks that the estimate has no formula for
     num_layers: int
     blocks: tuple[BlockDims, ...]  # the layers that can be checkpointed or sharded
+    attention_layers: tuple[AttentionLayer, ...]
     hidden_size: int
     num_heads: int
     q_size: int  # num_heads * head_dim
@@ -124,6 +127,8 @@ class ModelDims(NamedTuple):
     intermediate_size: int
     gated_mlp: bool
     parallel_residual: bool  # In a fused block, attention and the MLP read the same input.
+    qk_norms: bool  # A fused block normalizes each query and key head.
+    post_norms: bool  # It normalizes the outputs of attention and of the MLP.
     vocab_size: int
     logit_softcap: float | None
     published_format: str  # the checkpoint's own 4-bit format, or "none"
@@ -134,6 +139,7 @@ class ModelDims(NamedTuple):
     linear_params: int  # in the blocks' linear layers
     max_linear_params: int  # in the largest of the blocks' linear layers
     max_table_params: int  # in the largest embedding
+    frozen_table_params: int  # in the embeddings that LoRA freezes, and that are not the LM head
     tower_params: int
     tower_matrix_params: int  # the part of `tower_params` that stays in the dtype it is loaded in
     lora_params_per_rank: int  # in_features + out_features, summed over LoRA's targets
@@ -154,6 +160,7 @@ class ModelDims(NamedTuple):
         trained_in_full = weights_of(also_trained(hf_model, config.lora).values())
         matrices = storable(hf_model) - trained_in_full
         tables = [m.weight for m in text_modules(hf_model).values() if isinstance(m, nn.Embedding)]
+        spec = model.spec if isinstance(model, FusedCausalLM) else None
 
         def block_dims(block: nn.Module) -> BlockDims:
             experts = tuple(
@@ -171,13 +178,16 @@ class ModelDims(NamedTuple):
             tracer=Tracer(hf_model.config) if _needs_tracing(model) else None,
             num_layers=model.num_layers,
             blocks=tuple(map(block_dims, blocks_of(hf_model))),
+            attention_layers=tuple(model.attention_layers),
             hidden_size=model.hidden_size,
             num_heads=model.num_heads,
             q_size=model.num_heads * model.head_dim,
             kv_size=model.num_kv_heads * model.head_dim,
             intermediate_size=inner if isinstance(inner, int) else 4 * model.hidden_size,
             gated_mlp=any("gate" in path for path in linears),
-            parallel_residual=isinstance(model, FusedCausalLM) and model.spec.parallel_residual,
+            parallel_residual=bool(spec and spec.parallel_residual),
+            qk_norms=bool(spec and spec.qk_norms),
+            post_norms=bool(spec and spec.post_norms),
             vocab_size=hf_config.vocab_size,
             logit_softcap=getattr(hf_config, "final_logit_softcapping", None),
             published_format=published_format(hf_model.config),
@@ -188,6 +198,7 @@ class ModelDims(NamedTuple):
             linear_params=sum(linears.values()),
             max_linear_params=max(linears.values(), default=0),
             max_table_params=max((table.numel() for table in tables), default=0),
+            frozen_table_params=_count(matrices.intersection(untied_tables(hf_model))),
             tower_params=_count(towers),
             tower_matrix_params=_count(matrices & towers),
             lora_params_per_rank=sum(map(sum, features))
@@ -200,6 +211,10 @@ class ModelDims(NamedTuple):
     @property
     def num_blocks(self) -> int:
         return len(self.blocks)
+
+    def is_tiled(self, block: int) -> bool:
+        """Return True if checkpointing the block runs its MLP in tiles."""
+        return self.fused and not self.blocks[block].experts
 
     @property
     def block_params(self) -> int:

@@ -4,8 +4,9 @@ peak = weights + gradients + optimizer state + max(activations, parity check) + 
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from finetune.memory.activations import ActivationEstimator
@@ -45,16 +46,17 @@ class MemoryEstimate(NamedTuple):
 class MemoryEstimator(RunSettings):
     def estimate(self, plan: MicroBatchPlan, parity_seq_len: int) -> MemoryEstimate:
         weights, gradients = self._weight_bytes / self.shards, self.trained_bytes / self.shards
+        weights -= self._offloaded_table_bytes(plan)
         if self.strategy == "fsdp":
             weights += FP32 * self.dims.non_block_params  # They stay gathered for the whole pass.
         elif self.strategy == "ddp":
             gradients *= 2  # Until the first all-reduce, they exist beside DDP's buckets.
-        optimizer = self._optimizer_bytes(on_device=True) / self.shards
+        optimizer = self._optimizer_bytes(offloaded="optimizer" in plan.offload) / self.shards
         workspace = CUBLAS_WORKSPACE_BYTES * self.on_gpu
         activations = workspace + self._activations.peak(plan)
         parity = 0.0
         if self.config.parity.every:
-            parity = workspace + self._reference.peak(parity_seq_len, "activations" in plan.offload)
+            parity = workspace + self._reference_peak(parity_seq_len, "activations" in plan.offload)
         return MemoryEstimate(*map(math.ceil, (weights, gradients, optimizer, activations, parity)))
 
     @property
@@ -81,13 +83,42 @@ class MemoryEstimator(RunSettings):
         return HALF * self.dims.block_params * self.saves_casts
 
     def offloaded_bytes(self, plan: MicroBatchPlan) -> int:
-        """Return the host memory that one rank needs for `memory.offload`."""
-        optimizer = self._optimizer_bytes() - self._optimizer_bytes(on_device=True)
-        inputs = plan.checkpointing * self.hidden_bytes(plan.micro_batch_size * self.seq_len)
-        inputs *= self.config.memory.offloads("activations")
-        return math.ceil(optimizer / self.shards + inputs)
+        """Return the pinned host memory that one rank needs for what the plan offloads."""
+        inputs = self.offloaded_inputs(plan)
+        size = self.offloaded_optimizer_bytes(plan) + self._offloaded_table_bytes(plan)
+        return math.ceil(size + sum(inputs))
 
-    def describe_storage(self) -> str:
+    def offloaded_inputs(self, plan: MicroBatchPlan) -> list[int]:
+        """Return the size of each block's host buffer. The reference checkpoints every block."""
+        if "activations" not in plan.offload:
+            return []
+        others = (self.dims.num_blocks - plan.checkpointing) * bool(self.config.parity.every)
+        ours = [self.hidden_bytes(plan.micro_batch_size * self.seq_len)] * plan.checkpointing
+        return ours + [self.hidden_bytes(self.shape.max_seqlen)] * others
+
+    def offloaded_optimizer_bytes(self, plan: MicroBatchPlan) -> float:
+        on_device = self._optimizer_bytes(offloaded="optimizer" in plan.offload)
+        return (self._optimizer_bytes() - on_device) / self.shards
+
+    @property
+    def loading_bytes(self) -> int:
+        """Return the host memory in which rank 0 loads the model for a GPU.
+
+        Weights that keep the checkpoint's dtype are mapped from its files, and take none. Matrices
+        that are quantized, or sent to other ranks, are read one at a time.
+        """
+        dims, dtype = self.dims, loading_dtype(self.config, self.checkpoint_dtype)
+        if not self.on_gpu or dtype == self.checkpoint_dtype:
+            return 0
+        is_deferred = self.quantized or self.world_size > 1
+        return dtype.itemsize * (dims.num_params - dims.quantizable_params * is_deferred)
+
+    @property
+    def export_bytes(self) -> int:
+        """Return the host memory through which rank 0 saves the trained weights from a GPU."""
+        return self.trained_bytes * self.on_gpu
+
+    def describe_storage(self, offload: Sequence[str] = ()) -> str:
         config, parts = self.config, [f"{DTYPE_NAMES[self.matrix_dtype]} weights"]
         if self.lora_params:
             base = f"{self.quantization} blocks" if self.quantized else parts[0]
@@ -95,8 +126,8 @@ class MemoryEstimator(RunSettings):
             if others := self.trained_params - self.lora_params:
                 parts.append(f"{others:,} other trained weights in fp32")
         parts.append(f"{config.moments} moments")
-        if config.memory.offload != "none":
-            parts.append(f"offloading {config.memory.offload}")
+        if offload:
+            parts.append(f"offloading {' and '.join(offload)}")
         return ", ".join(parts)
 
     @property
@@ -114,10 +145,13 @@ class MemoryEstimator(RunSettings):
         dims, dtype = self.dims, loading_dtype(self.config, self.checkpoint_dtype)
         return FP32 * dims.tower_params - (FP32 - dtype.itemsize) * dims.tower_matrix_params
 
-    def _optimizer_bytes(self, on_device: bool = False) -> float:
-        """Return the optimizer state's size. Biases and norms keep theirs on the GPU, in fp32."""
+    def _offloaded_table_bytes(self, plan: MicroBatchPlan) -> int:
+        size = self.matrix_dtype.itemsize * self.dims.frozen_table_params
+        return size * ("embedding" in plan.offload)
+
+    def _optimizer_bytes(self, offloaded: bool = False) -> float:
+        """Return the optimizer state's size on the device. Biases and norms keep fp32 there."""
         vectors = self.dims.extra.vector_params if self.lora_params else self.dims.vector_params
-        offloaded = on_device and self.config.memory.offloads("optimizer")
         others = 0 if offloaded else self.trained_params - vectors
         return ADAMW_STATE["fp32"] * vectors + ADAMW_STATE[self.config.moments] * others
 
@@ -126,5 +160,5 @@ class MemoryEstimator(RunSettings):
         return ActivationEstimator(self)
 
     @cached_property
-    def _reference(self) -> ReferenceEstimator:
-        return ReferenceEstimator(self)
+    def _reference_peak(self) -> Callable[[int, bool], float]:
+        return cache(ReferenceEstimator(self).peak)

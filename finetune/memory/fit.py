@@ -12,11 +12,12 @@ from transformers import PreTrainedModel
 
 from finetune.config import Config, with_values
 from finetune.data.packing.corpus import Corpus
+from finetune.data.packing.sampler import Sampler
 from finetune.distributed import Group, ParallelStrategy
 from finetune.distributed.strategy import DDPStrategy, FSDPStrategy
 from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
-from finetune.memory.planner import MIN_PARITY_SEQ_LEN, RESERVED_PER_ALLOCATED, Hardware, Planner
+from finetune.memory.planner import MIN_PARITY_SEQ_LEN, Hardware, Planner
 from finetune.utils.device import GIB, has_bf16, missing_fp8_hardware, peak_flops, resolve_precision
 from finetune.utils.errors import InputError, RunError
 from finetune.utils.host_memory import free_host_bytes, local_world_size
@@ -28,12 +29,12 @@ STRATEGIES = {kind.name: kind for kind in (ParallelStrategy, DDPStrategy, FSDPSt
 LORA = {"lora.rank": 16}
 QLORA = LORA | {"model.quantization": "nf4"}
 BF16, EIGHT_BIT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
-OFFLOAD = {"memory.offload": "all"}
+OFFLOAD = {"memory.offload": "auto"}
+MAX_HOST_FILL = 0.9
 # The settings to suggest, with their effects. The ones that change the result least come first.
 MEMORY_OPTIONS: tuple[tuple[dict[str, Any], str], ...] = (
     ({}, "the same result"),
     ({"distributed.strategy": "fsdp"}, "the same result"),
-    ({"memory.offload": "optimizer"}, "the same result, slower"),
     (OFFLOAD, "the same result, slower"),
     (EIGHT_BIT, "rounds the optimizer's state"),
     (BF16, "rounds the weights"),
@@ -71,18 +72,36 @@ def plan_run(
         group.world_size,
         parse_flag_from_env("ACCELERATE_USE_FSDP"),
         group.on_main(lambda: peak_flops(device)),
+        local_world_size=group.on_main(local_world_size),
     )
-    dims = ModelDims.of(hf_model, config)
+    if hardware.on_gpu:
+        capability = min(group.all_gather(torch.cuda.get_device_capability(device)))
+        hardware = hardware._replace(capability=capability)
+    dims, shape = ModelDims.of(hf_model, config), corpus.shape(1)
     rows = min(config.train.batch_size, len(corpus.train))
-    planner = Planner(config, dims, checkpoint_dtype, hardware, corpus.shape(1), rows)
+    steps = Sampler(corpus.train, config.train).steps
+    planner = Planner(config, dims, checkpoint_dtype, hardware, shape, rows, steps)
+    # Weights that are loaded already will leave the host's memory again.
+    is_loaded = not any(weight.is_meta for weight in hf_model.parameters())
+    free = free_host_bytes() + planner.estimator.loading_bytes * is_loaded
+    planner = with_host_memory(planner, min(group.all_gather(free)))
     require_supported(planner)
+    require_fit(planner)
+    return planner
+
+
+def require_fit(planner: Planner) -> None:
     if not planner.fits:
         advice = format_suggestions([suggestion._asdict() for suggestion in suggestions(planner)])
         raise RunError(
             f"out of memory: this run needs at least {needed_gib(planner):.2f} GiB, and "
-            f"{describe_memory_limit(planner)}. {advice}"
+            f"{describe_memory_limit(planner)}. {describe_host_limit(planner)}{advice}"
         ).shared()
-    return planner
+
+
+def with_host_memory(planner: Planner, free_bytes: int) -> Planner:
+    usable = max(int(MAX_HOST_FILL * free_bytes), 1)
+    return replace(planner, hardware=planner.hardware._replace(host_bytes=usable))
 
 
 def require_fp8_hardware(config: Config, device: torch.device) -> None:
@@ -110,13 +129,30 @@ def require_supported(planner: Planner) -> None:
         raise InputError(reason).shared()
 
 
+def describe_host_limit(planner: Planner) -> str:
+    """Say how much host memory would let a run fit that does not, or return an empty string."""
+    ample = replace(planner, hardware=planner.hardware._replace(host_bytes=None))
+    if planner.fits or not ample.fits:
+        return ""
+    needed = ample.host_bytes(ample.best) / MAX_HOST_FILL
+    return f"It would fit by offloading, with {needed / GIB:.1f} GiB of free host memory. "
+
+
 def require_host_memory(planner: Planner) -> None:
-    needed = planner.estimator.offloaded_bytes(planner.plans()[0]) * local_world_size()
-    if needed > (free := free_host_bytes()):
-        raise RunError(
-            f"memory.offload: it needs {needed / GIB:.1f} GiB of host memory, and "
-            f"{free / GIB:.1f} are free. Set train.optimizer_state=8bit, or use a larger machine."
-        )
+    needed, usable = planner.host_bytes(planner.best), planner.hardware.host_bytes or math.inf
+    if needed <= usable:
+        return
+    estimator = planner.estimator
+    if needed == estimator.loading_bytes:
+        cause, fix = "model.name: loading it", "Set lora.rank=16"
+    elif estimator.offloaded_bytes(planner.best):
+        cause, fix = "memory.offload: it", "Set memory.offload=auto or train.optimizer_state=8bit"
+    else:
+        cause, fix = "model.name: saving it", "Set lora.rank=16 or train.weight_dtype=bf16"
+    raise RunError(
+        f"{cause} needs {needed / MAX_HOST_FILL / GIB:.1f} GiB of host memory, and "
+        f"{usable / MAX_HOST_FILL / GIB:.1f} are free. {fix}, or use a larger machine."
+    )
 
 
 def choose_strategy(planner: Planner, group: Group) -> ParallelStrategy:
@@ -143,9 +179,20 @@ def _min_available_bytes(group: Group) -> int | None:
 
 def needed_gib(planner: Planner) -> float:
     """Return the lowest `memory.limit_gib` at which the run fits, rounded up to 0.01."""
-    tightest = replace(planner, hardware=planner.hardware._replace(memory_bytes=1))
-    peak = planner.estimate(planner.smallest, parity_seq_len=tightest.parity_seq_len).peak
-    return math.ceil(100 * RESERVED_PER_ALLOCATED * peak / GIB) / 100
+    return math.ceil(100 * planner.least_bytes(planner.smallest) / GIB) / 100
+
+
+def more_memory(planner: Planner) -> dict[str, float] | None:
+    """Return the memory in which the run would be fastest and its speed there, if that is more."""
+    gain = planner.more_memory() if planner.fits else None
+    return gain and {"gib": gain[0] / GIB, "speed_ratio": gain[1]}
+
+
+def describe_gain(gain: Mapping[str, float] | None) -> str:
+    """Put the result of `more_memory` in words."""
+    if not gain:
+        return "more memory would gain less than 1%"
+    return f"{gain['gib']:.1f} GiB would make it {gain['speed_ratio'] - 1:.0%} faster"
 
 
 def suggestions(planner: Planner) -> list[Suggestion]:

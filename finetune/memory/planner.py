@@ -1,38 +1,44 @@
-"""Choose the parallel strategy, the micro-batch size and activation checkpointing, by estimate."""
+"""Choose the parallel strategy and the micro-batch plan, by estimates of memory and of time."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
 
 from finetune.config import Config
 from finetune.data.batch import BatchShape
+from finetune.memory import support
 from finetune.memory.dims import ModelDims
 from finetune.memory.estimate import MemoryEstimate, MemoryEstimator
-from finetune.memory.settings import MicroBatchPlan
+from finetune.memory.settings import MicroBatchPlan, OffloadedPart
+from finetune.memory.timing import TimeEstimator
 from finetune.models.storage import matrix_dtype
-from finetune.ops.kernels.quantization import FP8_MULTIPLE
 
-# The fraction of memory that a plan may fill by estimate. Several ranks cannot retry after an OOM.
+# The fraction of memory that a plan may fill by estimate, with and without a warm-up to try it.
 MAX_FILL, SAFE_FILL = 0.95, 0.9
 RESERVED_PER_ALLOCATED = 1.03  # the caching allocator's overhead
 # After an OOM, the next plan has at most this fraction of the failed one's activations.
 STEP_DOWN = 0.85
-MIN_PARITY_SEQ_LEN = 128
+MAX_SLOWDOWN = 1.01  # The smallest plan that is this close to the fastest is chosen.
 GRAPHS_DO_NOT_FIT = "their memory does not fit beside the rest of the run's"
 
 # A micro-batch whose tokens * hidden_size reaches this keeps a GPU busy while the host launches the
 # next kernels, and a larger one is no faster. The tokens are clamped to the bounds below.
 BUSY_ELEMENTS = 2**26
 MIN_BUSY_TOKENS, MAX_TOKENS = 16384, 65536
-# A micro-batch takes as long as the slower of two: the host, which launches each block's kernels,
-# and the GPU, which also reads the weights once. That read is counted as extra tokens.
-LAUNCH_S_PER_BLOCK, LORA_LAUNCH_S_PER_BLOCK = 0.003, 0.006
-TOKENS_PER_WEIGHT_BYTE = 150
-DEFAULT_FLOPS = 150e12  # for a GPU whose peak rate is unknown
-TYPICAL_MFU = 0.5
+MIN_TILE_TOKENS = 1024
+
+# The first and the last parity check together may take this share of the training time.
+MAX_PARITY_SHARE = 0.1
+# A check is never cut below the first of these tokens for time, nor below the second for memory.
+ALWAYS_AFFORDED_TOKENS, MIN_PARITY_SEQ_LEN = 2048, 128
+
+Offload = tuple[OffloadedPart, ...]
 
 
 class Hardware(NamedTuple):
@@ -42,6 +48,9 @@ class Hardware(NamedTuple):
     world_size: int
     launcher_fsdp: bool = False  # `accelerate launch` asks for FSDP.
     flops: float | None = None
+    capability: tuple[int, int] = (8, 0)  # the GPU's compute capability
+    host_bytes: int | None = None  # the host memory that a machine's ranks may take together
+    local_world_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -54,20 +63,13 @@ class Planner:
     hardware: Hardware
     shape: BatchShape  # with a batch size of 1
     batch_size: int  # rows per step, over all ranks
+    steps: int | None = None  # None if the data is not known
+    attention_backends: tuple[str, ...] = ()  # what the attention trial has chosen, if it has run
 
     @property
     def compiled(self) -> bool:
         requested = self.config.train.compile
         return self.hardware.on_gpu and self.dims.compiles if requested == "auto" else requested
-
-    @property
-    def _fsdp_blocker(self) -> str | None:
-        """Return the config key, if any, that rules out FSDP by giving a block mixed dtypes."""
-        if self.dims.published_format != "none":
-            return "model.name"
-        if self.config.model.quantization != "none":
-            return "model.quantization"
-        return "train.weight_dtype" if self.config.train.weight_dtype == "bf16" else None
 
     @cached_property
     def strategy(self) -> tuple[str, str]:
@@ -78,89 +80,41 @@ class Planner:
             return "fsdp", "the launcher asks"
         if self.hardware.world_size == 1:
             return "single", "there is one process"
-        if self._fsdp_blocker:
-            return "ddp", f"{self._fsdp_blocker} rules fsdp out"
-        peak = self._make_estimator("ddp").estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak
-        if peak <= self._budget:
+        ddp = self._make_estimator("ddp")
+        if blocker := support.fsdp_blocker(ddp):
+            return "ddp", f"{blocker} rules fsdp out"
+        if ddp.estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak <= self._budget:
             return "ddp", "the model fits on one device"
         return "fsdp", "the model does not fit on one device"
 
     @property
     def unsupported_reason(self) -> str | None:
-        """Return why the settings cannot work on this model, whatever the memory, or None."""
-        config, dims = self.config, self.dims
-        checkpointing = config.memory.checkpointing
-        if config.model.quantization != "none" and not config.lora.rank:
-            weights = "fp8" if config.model.quantization == "fp8" else "4-bit"
-            return f"model.quantization: {weights} weights cannot be trained. Set lora.rank=16."
-        if config.model.quantization == "fp8" and dims.published_format != "none":
-            return "model.quantization: a 4-bit checkpoint cannot be put in fp8. Use none."
-        if config.model.quantization == "fp8" and self.hardware.precision in ("fp16", "fp32"):
-            return "model.quantization: fp8 runs only with bf16. Set train.precision=bf16."
-        if config.lora.rank and self.hardware.precision == "fp8":
-            return (
-                "train.precision: fp8 needs matrices that are trained, which LoRA's base is not. "
-                "Use auto, and set model.quantization=fp8."
-            )
-        if config.train.weight_dtype == "bf16" and not dims.storable_params:
-            return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
-        if self.hardware.precision == "fp8" and (need := self._unmet_fp8_requirement):
-            return f"train.precision: fp8 needs {need}. Use auto."
-        if self.strategy[0] == "fsdp" and dims.published_format != "none":
-            return (
-                "model.name: fsdp cannot shard a 4-bit checkpoint. Set distributed.strategy=ddp, "
-                "or give the unquantized model."
-            )
-        if self.strategy[0] == "fsdp" and self._fsdp_blocker:
-            return (
-                f"{self._fsdp_blocker}: fsdp needs all of a block's weights in one dtype, and "
-                "biases and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
-            )
-        if checkpointing != "auto" and checkpointing > dims.num_blocks:
-            return (
-                f"memory.checkpointing: the model has {dims.num_blocks} blocks to recompute. "
-                "Use auto, or at most that number."
-            )
-        if config.train.cuda_graphs is True and (obstacle := self._graphs_obstacle):
-            return f"train.cuda_graphs: they cannot be used, as {obstacle}. Use auto."
-        if config.memory.offload == "activations" and not (checkpointing and dims.num_blocks):
-            return (
-                "memory.offload: the activations that it moves are the inputs of recomputed "
-                "blocks, and there are none. Set memory.checkpointing=auto, or memory.offload=none."
-            )
-        return None
+        return support.unsupported_reason(self.estimator)
 
-    @property
-    def _unmet_fp8_requirement(self) -> str | None:
-        dims = self.dims
-        if not dims.fast:
-            return "a model on the fast path, and this one runs its own forward"
-        if not dims.fused:
-            return "our fused blocks, and this model runs its own"
-        if dims.experts:
-            return "a dense model, as the experts' grouped matmuls have no fp8 kernel"
-        sizes = dims.hidden_size, dims.intermediate_size, dims.q_size, dims.kv_size
-        if any(size % FP8_MULTIPLE for size in (*sizes, self.shape.seq_len)):
-            return f"data.max_length and the model's widths to be multiples of {FP8_MULTIPLE}"
-        return None
+    @cached_property
+    def estimator(self) -> MemoryEstimator:
+        return self._make_estimator(self.strategy[0])
 
-    @property
-    def _graphs_obstacle(self) -> str | None:
-        if not self.hardware.on_gpu:
-            return "there is no GPU"
-        if self.strategy[0] == "fsdp":
-            return "fsdp gathers and frees each block's weights from the host"
-        if self.config.memory.offloads("activations"):
-            return "memory.offload moves activations to the host"
-        return None
+    def estimate(
+        self, plan: MicroBatchPlan, cuda_graphs: bool = False, parity_seq_len: int | None = None
+    ) -> MemoryEstimate:
+        """Estimate a plan. CUDA graphs are included if the argument or the config demands them."""
+        estimate = self._estimate(plan, parity_seq_len or self.parity_seq_len(plan))
+        has_graphs = cuda_graphs or self.config.train.cuda_graphs is True
+        return estimate.with_cuda_graphs() if has_graphs else estimate
+
+    def step_seconds(self, plan: MicroBatchPlan) -> float:
+        """Estimate a step's time. Only our own blocks are sure to be captured in CUDA graphs."""
+        return self._timing.step_seconds(plan, self.dims.fused and not self.why_no_graphs(plan))
 
     def why_no_graphs(self, plan: MicroBatchPlan) -> str | None:
         """Return why a run with this plan does not try CUDA graphs, or None if it does."""
         train = self.config.train
         if train.cuda_graphs != "auto":
             return None if train.cuda_graphs else "train.cuda_graphs is false"
-        if self._graphs_obstacle or not train.fast_path:
-            return self._graphs_obstacle or "train.fast_path is false"
+        obstacle = support.graphs_obstacle(self.estimator, "activations" in plan.offload)
+        if obstacle or not train.fast_path:
+            return obstacle or "train.fast_path is false"
         peak = self.estimate(plan, cuda_graphs=True).peak
         if self.hardware.world_size == 1:  # If the estimate is too low, the graphs are dropped.
             fits = RESERVED_PER_ALLOCATED * peak <= (self.hardware.memory_bytes or math.inf)
@@ -169,67 +123,146 @@ class Planner:
         return None if fits else GRAPHS_DO_NOT_FIT
 
     @cached_property
-    def estimator(self) -> MemoryEstimator:
-        return self._make_estimator(self.strategy[0])
+    def parity_tokens(self) -> int:
+        """Return how many tokens of a row a parity check has the time to compare."""
+        tokens, least = self.shape.seq_len, max(self.config.parity.tokens, ALWAYS_AFFORDED_TOKENS)
+        step_s = self._timing.step_seconds(MicroBatchPlan(1, 0), cuda_graphs=True)
+        allowed_s = MAX_PARITY_SHARE * step_s * (self.steps or math.inf)
+        while tokens > least and 2 * self._timing.reference_seconds(tokens) > allowed_s:
+            tokens = max(tokens // 2, least)
+        return tokens
 
-    @cached_property
-    def parity_seq_len(self) -> int:
-        """Return how many tokens of an example the parity check has the memory to compare."""
-        length = self.shape.max_seqlen
-        while length // 2 >= MIN_PARITY_SEQ_LEN:
-            estimate = self.estimator.estimate(MicroBatchPlan(1, 0), length)
-            if estimate._replace(activations=0).peak <= self._budget:
+    def parity_seq_len(self, plan: MicroBatchPlan) -> int:
+        """Return how many tokens of an example a check has the time and the memory to compare."""
+        bare = MicroBatchPlan(1, 0, offload=plan.offload)
+        for length in self._parity_lengths:
+            if self._estimate(bare, length)._replace(activations=0).peak <= self._budget:
                 break
-            length //= 2
         return length
 
-    def estimate(
-        self, plan: MicroBatchPlan, cuda_graphs: bool = False, parity_seq_len: int | None = None
-    ) -> MemoryEstimate:
-        """Estimate a plan. CUDA graphs are included if the argument or the config demands them."""
-        estimate = self.estimator.estimate(plan, parity_seq_len or self.parity_seq_len)
-        has_graphs = cuda_graphs or self.config.train.cuda_graphs is True
-        return estimate.with_cuda_graphs() if has_graphs else estimate
+    def least_bytes(self, plan: MicroBatchPlan) -> float:
+        """Return the memory in which a plan runs, with the shortest parity check."""
+        peak = self.estimate(plan, parity_seq_len=self._parity_lengths[-1]).peak
+        return RESERVED_PER_ALLOCATED * peak
+
+    def host_bytes(self, plan: MicroBatchPlan) -> int:
+        """Return the host memory that the first machine needs, to load or to train and save."""
+        estimator = self.estimator
+        offloaded = self.hardware.local_world_size * estimator.offloaded_bytes(plan)
+        return max(estimator.loading_bytes, offloaded + estimator.export_bytes)
 
     @cached_property
     def smallest(self) -> MicroBatchPlan:
-        return MicroBatchPlan(min(self._batch_sizes()), max(self._checkpoint_counts()))
+        return self._smallest_of([each for group in self._offload_groups for each in group])
 
     @property
     def fits(self) -> bool:
-        reserved = RESERVED_PER_ALLOCATED * self.estimate(self.smallest).peak
-        return reserved <= (self.hardware.memory_bytes or math.inf)
+        return self._is_accepted(self.smallest)
 
-    def plans(self) -> list[MicroBatchPlan]:
-        """Return the plans for the warm-up to try: the fastest that fits, then smaller ones."""
-        sizes, counts = self._batch_sizes(), self._checkpoint_counts()
-        candidates = [MicroBatchPlan(size, count) for size in sizes for count in counts]
-        chosen, limit = [], math.inf
-        for plan in sorted(candidates, key=self.step_seconds):
-            estimate = self.estimate(plan)
-            if estimate._replace(parity=0).peak <= self._budget and estimate.activations <= limit:
-                chosen.append(plan)
-                limit = STEP_DOWN * estimate.activations
-        return list(dict.fromkeys([*chosen, self.smallest]))
+    @cached_property
+    def best(self) -> MicroBatchPlan:
+        return next(self.plans())
 
-    def step_seconds(self, plan: MicroBatchPlan) -> float:
-        """Estimate a step's time. A short last micro-batch is padded, so it counts as full."""
-        dims, frozen = self.dims, bool(self.config.lora.rank)
-        passes = dims.num_layers + plan.checkpointing
-        host = passes * (LORA_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK)
-        tokens = plan.micro_batch_size * self.shape.seq_len
+    def plans(self) -> Iterator[MicroBatchPlan]:
+        """Yield the plans for the warm-up to try, the best first and `smallest` last."""
+        plan = None
+        for offloads in self._offload_groups:
+            limit, last_resort = math.inf, self._smallest_of(offloads)
+            if plan:  # Offloading is worth a try only if it beats the plan that has failed.
+                limit = STEP_DOWN * self.estimate(plan).activations
+            while following := self._best_of(offloads, limit):
+                yield (plan := following)
+                limit = STEP_DOWN * self.estimate(plan).activations
+            if plan != last_resort and self._is_accepted(last_resort):
+                yield (plan := last_resort)
+        if plan is None:
+            yield self.smallest
 
-        def flops_per_token(block_params: int) -> int:
-            params = dims.num_layers * block_params + dims.lm_head_params
-            return (4 if frozen else 6) * params + 2 * plan.checkpointing * block_params
+    def more_memory(self) -> tuple[float, float] | None:
+        """Return the bytes in which the run is fastest and its speed-up there, if it has one."""
+        ample = replace(self, hardware=self.hardware._replace(memory_bytes=None))
+        speed_up = self.step_seconds(self.best) / ample.step_seconds(ample.best)
+        if speed_up <= MAX_SLOWDOWN or not self.hardware.on_gpu:
+            return None
+        return ample._peak(ample.best) / MAX_FILL, speed_up
 
-        # A token meets only its own experts, but every micro-batch reads all of them.
-        flops = tokens * flops_per_token(max((b.active_params for b in dims.blocks), default=0))
-        read_tokens = TOKENS_PER_WEIGHT_BYTE * self.estimator.matrix_dtype.itemsize
-        flops += read_tokens * flops_per_token(dims.block_params)
-        device = flops / (TYPICAL_MFU * (self.hardware.flops or DEFAULT_FLOPS))
-        # The host and the GPU never overlap fully, so this is a little more than their maximum.
-        return math.ceil(self._rows_per_rank / plan.micro_batch_size) * math.hypot(host, device)
+    def _best_of(self, offloads: list[Offload], max_activations: float) -> MicroBatchPlan | None:
+        """Return the smallest plan that fits and is about as fast as the fastest that does."""
+
+        def fits(plan: MicroBatchPlan, needs_graphs: bool) -> bool:
+            estimate = self.estimate(plan)._replace(parity=0)
+            if estimate.peak > self._budget or estimate.activations > max_activations:
+                return False
+            return not (needs_graphs and self.why_no_graphs(plan))
+
+        counts, seconds = self._checkpoint_counts(), {}
+        for size, offload, graphs in product(self._batch_sizes(), offloads, (False, True)):
+            for tiles in self._tile_counts(size):
+                # Each further checkpointed block takes time and saves memory, so the fewest win.
+                plans = [MicroBatchPlan(size, n, tiles if n else 1, offload) for n in counts]
+                first = 0
+                if not fits(plans[0], graphs):
+                    first = bisect_left(plans, True, 1, key=partial(fits, needs_graphs=graphs))
+                # With all blocks checkpointed, only one kind of them has to be compiled.
+                for plan in (plans[first], plans[-1]) if first < len(plans) else ():
+                    if self._fits_host(plan) and fits(plan, graphs):
+                        seconds[plan] = self.step_seconds(plan)
+        allowed = MAX_SLOWDOWN * min(seconds.values(), default=0)
+        return min(
+            (plan for plan in seconds if seconds[plan] <= allowed),
+            key=lambda plan: (self._peak(plan), self.estimate(plan).activations, seconds[plan]),
+            default=None,
+        )
+
+    def _smallest_of(self, offloads: list[Offload]) -> MicroBatchPlan:
+        size, count = min(self._batch_sizes()), max(self._checkpoint_counts())
+        tile_counts = self._tile_counts(size) if count else [1]
+        plans = [MicroBatchPlan(size, count, *rest) for rest in product(tile_counts, offloads)]
+        return min([p for p in plans if self._fits_host(p)] or plans[:1], key=self.least_bytes)
+
+    def _is_accepted(self, plan: MicroBatchPlan) -> bool:
+        return self.least_bytes(plan) <= (self.hardware.memory_bytes or math.inf)
+
+    def _fits_host(self, plan: MicroBatchPlan) -> bool:
+        return self.host_bytes(plan) <= (self.hardware.host_bytes or math.inf)
+
+    def _peak(self, plan: MicroBatchPlan) -> int:
+        return self.estimate(plan, cuda_graphs=not self.why_no_graphs(plan)).peak
+
+    @cached_property
+    def _offload_groups(self) -> list[list[Offload]]:
+        """Return the choices of what to offload. A group is used only if none before it fits."""
+        config, dims, requested = self.config, self.dims, self.config.memory.offload
+        is_frozen = config.lora.rank and dims.frozen_table_params and self.strategy[0] != "fsdp"
+        table: Offload = ("embedding",) if is_frozen and self.hardware.on_gpu else ()
+        if requested == "all":
+            return [[(*table, "activations", "optimizer")]]
+        if requested != "auto":
+            return [[() if requested == "none" else (requested,)]]
+        if not self.hardware.on_gpu:  # The host's memory is the device's.
+            return [[()]]
+        inputs: list[Offload] = [()]
+        if max(self._checkpoint_counts()) and config.train.cuda_graphs is not True:
+            inputs.append(("activations",))
+        hidden_by_compute = [table + each for each in inputs if table + each]
+        with_moments: list[Offload] = [(*table, *each, "optimizer") for each in inputs]
+        groups: list[list[Offload]] = [[()], hidden_by_compute, with_moments]
+        return [group for group in groups if group]
+
+    @cached_property
+    def _parity_lengths(self) -> list[int]:
+        lengths = [min(self.shape.max_seqlen, self.parity_tokens)]
+        while lengths[-1] // 2 >= MIN_PARITY_SEQ_LEN:
+            lengths.append(lengths[-1] // 2)
+        return lengths
+
+    @cached_property
+    def _estimate(self) -> Callable[[MicroBatchPlan, int], MemoryEstimate]:
+        return cache(self.estimator.estimate)
+
+    @cached_property
+    def _timing(self) -> TimeEstimator:
+        return TimeEstimator(self.estimator, self._rows_per_rank, self.hardware.flops)
 
     @property
     def _rows_per_rank(self) -> int:
@@ -241,19 +274,27 @@ class Planner:
         return (MAX_FILL if can_retry else SAFE_FILL) * (self.hardware.memory_bytes or math.inf)
 
     def _make_estimator(self, strategy: str) -> MemoryEstimator:
-        dtype = matrix_dtype(self.config, self.checkpoint_dtype)
+        dtype, hardware = matrix_dtype(self.config, self.checkpoint_dtype), self.hardware
         return MemoryEstimator(
             self.config,
             self.dims,
             torch.float32 if strategy == "fsdp" else dtype,
             self.checkpoint_dtype,
-            self.shape.seq_len,
-            self.hardware.precision,
+            self.shape,
+            hardware.precision,
             self.compiled,
-            self.hardware.on_gpu,
+            hardware.on_gpu,
             strategy,
-            self.hardware.world_size,
+            hardware.world_size,
+            hardware.capability if hardware.on_gpu else None,
+            self.attention_backends,
         )
+
+    def _tile_counts(self, micro_batch_size: int) -> list[int]:
+        if not any(map(self.dims.is_tiled, range(self.dims.num_blocks))):
+            return [1]
+        most = max(micro_batch_size * self.shape.seq_len // MIN_TILE_TOKENS, 1)
+        return [2**power for power in range(most.bit_length())]
 
     def _batch_sizes(self) -> list[int]:
         rows = self._rows_per_rank

@@ -1,14 +1,17 @@
 """The settings that decide a run's memory, and the plans that the planner chooses among."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
 
 from finetune.config import Config
+from finetune.data.batch import BatchShape
 from finetune.memory.dims import LayerKind, ModelDims
 from finetune.memory.trace import Trace, TraceSettings
+from finetune.ops.attention import AttentionSpec, expected_backend, quadratic_bytes
 from finetune.utils.device import dtype_of
 
 FP32, HALF, FP8, INDEX = 4, 2, 1, 8  # bytes per element
@@ -23,6 +26,14 @@ class MicroBatchPlan(NamedTuple):
     offload: tuple[OffloadedPart, ...] = ()  # what is kept in host memory
 
 
+class QuadraticPerToken(NamedTuple):
+    """Attention's bytes for each token that grow with the row's length: dense masks and scores."""
+
+    shared: float = 0  # once for all layers
+    saved: float = 0  # by the average layer
+    temporary: float = 0  # while a layer runs
+
+
 @dataclass(frozen=True)
 class RunSettings:
     """What every plan for a run has in common."""
@@ -31,12 +42,18 @@ class RunSettings:
     dims: ModelDims
     matrix_dtype: torch.dtype  # the dtype in which weight matrices are stored
     checkpoint_dtype: torch.dtype | None
-    seq_len: int
+    shape: BatchShape
     precision: str  # the matmuls' dtype
     compiled: bool
     on_gpu: bool
     strategy: str
     world_size: int
+    capability: tuple[int, int] | None  # the GPU's compute capability
+    attention_backends: tuple[str, ...] = ()  # one for each kind of layer, once they are chosen
+
+    @property
+    def seq_len(self) -> int:
+        return self.shape.seq_len
 
     @property
     def lora_params(self) -> int:
@@ -78,11 +95,37 @@ class RunSettings:
     def trace(self) -> Trace | None:
         if not (self.dims.tracer and self.dims.blocks):
             return None
-        attention = self.dims.own_attention
-        if self.config.attention.backend == "eager" and attention:
-            attention = "eager"
+        attention = self.dims.own_attention and next(iter(self._backends.values()))
         dtype, trained = dtype_of(self.precision), self.trains("norms")
         return self.dims.tracer(TraceSettings(dtype, self.seq_len, trained, attention))
+
+    @cached_property
+    def quadratic(self) -> QuadraticPerToken:
+        shared = saved = temporary = 0.0
+        for spec, name in self._backends.items():
+            size = quadratic_bytes(name, spec)
+            shared, temporary = shared + size.shared, max(temporary, size.temporary)
+            if not (self.dims.own_attention and self.trace and name == "eager"):  # It has them.
+                saved += size.saved * self._attention_specs[spec] / self.dims.num_layers
+        return QuadraticPerToken(*(size / self.seq_len for size in (shared, saved, temporary)))
+
+    @cached_property
+    def _attention_specs(self) -> dict[AttentionSpec, int]:
+        """Return each kind of layer's spec for one row, with its count, the most common first."""
+        shape, dtype = replace(self.shape, batch_size=1), dtype_of(self.precision)
+        device = torch.device("cuda" if self.on_gpu else "cpu")
+        specs = (layer.spec(shape, dtype, device) for layer in self.dims.attention_layers)
+        return dict(Counter(specs).most_common())
+
+    @cached_property
+    def _backends(self) -> dict[AttentionSpec, str]:
+        """Return each kind's backend, or before the trial, the largest that it may end on."""
+        specs, requested = self._attention_specs, self.config.attention.backend
+        if len(self.attention_backends) == len(specs):
+            return dict(zip(specs, self.attention_backends, strict=True))
+        if own := self.dims.own_attention:
+            return dict.fromkeys(specs, "eager" if requested in ("eager", ["eager"]) else own)
+        return {spec: expected_backend(requested, spec, {}, self.capability) for spec in specs}
 
     @property
     def outside_bytes(self) -> float:

@@ -3,22 +3,35 @@
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from finetune.models.hf_compat import is_hf_block
 from finetune.models.multimodal import text_modules
+from finetune.models.offload import ActivationOffloader
+
+# This is dynamo's recompile limit. Each kind of block needs a graph for training, one for
+# evaluation and one for the parity check, and Gemma 4 has six kinds.
+MAX_GRAPHS = 64
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    offloader: ActivationOffloader | None  # keeps the blocks' inputs in host memory
+    tiles: int  # A dense fused block runs its MLP on this many parts of the micro-batch in turn.
 
 
 class Block(nn.Module):
     """The base class of our own transformer blocks."""
+
+    checkpoints_itself = False  # If True, `forward` takes a `Checkpointing` as `checkpointing`.
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -42,8 +55,10 @@ def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
     module.forward = MethodType(function, module)
 
 
-def set_checkpointing(model: nn.Module, count: int, offload: bool = False) -> None:
-    """Checkpoint the first `count` blocks. With `offload`, their inputs wait in host memory.
+def set_checkpointing(
+    model: nn.Module, count: int, offloader: ActivationOffloader | None = None, tiles: int = 1
+) -> None:
+    """Checkpoint the first `count` blocks. `Checkpointing` explains the other arguments.
 
     The first blocks are chosen because the later ones have freed their activations by the time
     that these are recomputed. Compiling a block undoes this, so compile first.
@@ -51,12 +66,17 @@ def set_checkpointing(model: nn.Module, count: int, offload: bool = False) -> No
     for index, block in enumerate(blocks_of(model)):
         call = block._compiled_call_impl
         compiled = call.compiled if isinstance(call, _CheckpointedCall) else call
-        checkpointed = _CheckpointedCall(block, compiled, offload)
+        checkpointed = _CheckpointedCall(block, compiled, Checkpointing(offloader, tiles))
         block._compiled_call_impl = checkpointed if index < count else compiled
 
 
+def checkpointing_of(block: nn.Module) -> Checkpointing | None:
+    call = block._compiled_call_impl
+    return call.how if isinstance(call, _CheckpointedCall) else None
+
+
 def is_checkpointed(block: nn.Module) -> bool:
-    return isinstance(block._compiled_call_impl, _CheckpointedCall)
+    return checkpointing_of(block) is not None
 
 
 class _CheckpointedCall:
@@ -67,16 +87,18 @@ class _CheckpointedCall:
     wraps `forward` alone. A block may have an `after_recomputing` function, which is then called.
     """
 
-    def __init__(self, block: nn.Module, compiled: Callable[..., Any] | None, offload: bool):
+    def __init__(self, block: nn.Module, compiled: Callable[..., Any] | None, how: Checkpointing):
         self.block = weakref.proxy(block)  # A cycle would delay freeing the weights.
         self.compiled = compiled
-        self.offload = offload
+        self.how = how
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.block, Block) and self.block.checkpoints_itself:
+            return self.block._call_impl(*args, checkpointing=self.how)
         call = partial(self.compiled or self.block._call_impl, **kwargs)
         if not torch.is_grad_enabled():
             return call(*args)
-        with saved_tensors_hooks(_to_host, _from_host) if self.offload else nullcontext():
+        with self.how.offloader.saving() if self.how.offloader else nullcontext():
             return checkpoint(call, *args, use_reentrant=False, context_fn=self._contexts)
 
     def _contexts(self) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
@@ -85,15 +107,3 @@ class _CheckpointedCall:
         if callback := getattr(self.block, "after_recomputing", None):
             recomputing.callback(callback)
         return nullcontext(), recomputing
-
-
-def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
-    if not tensor.requires_grad:  # All blocks share the attention mask and the RoPE tables.
-        return tensor, None
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-    return copy.copy_(tensor.detach(), non_blocking=True), tensor.device
-
-
-def _from_host(saved: tuple[Tensor, torch.device | None]) -> Tensor:
-    tensor, device = saved
-    return tensor.to(device, non_blocking=True) if device else tensor

@@ -107,7 +107,8 @@ class FusedCausalLM(CausalLM):
         hidden = embed(self.backbone.get_input_embeddings(), batch.input_ids, kernels.in_place)
         if spec.embedding_dropout:
             hidden = self._submodule(spec.embedding_dropout)(hidden)
-        if torch.is_grad_enabled():
+        first = self.blocks[0]
+        if torch.is_grad_enabled() and not (first.checkpoints_itself and is_checkpointed(first)):
             # After a frozen embedding, block 0 would otherwise compile a graph of its own.
             hidden.requires_grad_()
         cos_sin = {

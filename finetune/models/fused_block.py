@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from finetune.models.blocks import Block
+from finetune.models.blocks import Block, Checkpointing
 from finetune.models.causal_lm import KernelConfig
 from finetune.models.dense_mlp import DenseMLP
 from finetune.models.experts import experts_of, use_grouped_matmuls
 from finetune.models.linear import MatmulConfig, Projection
 from finetune.models.specs.base import ModelSpec
+from finetune.models.tiling import run_tiled
 from finetune.ops.attention import AttentionBackend
 from finetune.ops.kernels import rope
 
@@ -36,6 +37,7 @@ class FusedBlock(Block):
         self.parallel_residual = spec.parallel_residual
         self.qkv_layout = qkv_layout
         self.experts = experts_of(hf_block)
+        self.checkpoints_itself = not self.experts  # Routing is recorded for whole micro-batches.
         for experts in self.experts:
             use_grouped_matmuls(experts, MatmulConfig(torch.float32))
 
@@ -53,6 +55,8 @@ class FusedBlock(Block):
             if hasattr(backend, "attend_qkvpacked"):
                 self.rotate_qkv = rope_triton.rotate_qkv
         self.compiled = kernels.compiled
+        rates = [module.p for module in self.modules() if isinstance(module, nn.Dropout)]
+        self.has_dropout = any([backend.spec.dropout, *rates])
         # The cast weights of all blocks add up to a whole model, which sharded and half-precision
         # weights are meant to avoid. Such blocks cast again in the backward pass.
         has_half_weights = any(weight.dtype != torch.float32 for weight in self.parameters())
@@ -92,6 +96,7 @@ class FusedBlock(Block):
         mask: Any,
         sample: Tensor | None,
         *branches: Tensor,
+        checkpointing: Checkpointing | None = None,
     ) -> tuple[Tensor, ...]:
         """Return tensors whose sum is the residual stream, [batch, seq_len, hidden_size].
 
@@ -104,6 +109,8 @@ class FusedBlock(Block):
         fuses those, and the cast of their gradient, into the next block's norm. Without them, it
         returns the residual stream alone.
         """
+        if checkpointing is not None:
+            return (run_tiled(self, hidden, (cos_sin, mask, sample), checkpointing),)
         hidden = sum(branches, hidden)
         normed = self._input_norms(hidden)
         attn_out = self._residual(0, self._attention(normed[0], cos_sin, mask, sample))
@@ -119,6 +126,30 @@ class FusedBlock(Block):
         if self.parallel_residual and attn_out.dtype == mlp_out.dtype:
             return hidden, attn_out.detach(), _SharedGradient.apply(mlp_out, attn_out)
         return _SharedGradient.apply(hidden.detach(), residual), attn_out.detach(), mlp_out
+
+    def attention_half(
+        self, hidden: Tensor, cos_sin: tuple[Tensor, Tensor], mask: Any, sample: Tensor | None
+    ) -> Tensor:
+        """Return what attention adds to the residual stream."""
+        normed = self._norm(self.parts.attention_norm, hidden)
+        return self._residual(0, self._attention(normed, cos_sin, mask, sample))
+
+    def mlp_half(self, hidden: Tensor, attn_out: Tensor, mean: Tensor | None) -> Tensor:
+        """Return a dense block's output for any of its tokens. `mean` comes from `mlp_mean`."""
+        assert self.dense_mlp is not None
+        residual = hidden + attn_out
+        normed = self._norm(self.parts.mlp_norm, hidden if self.parallel_residual else residual)
+        return residual + self._residual(1, self.dense_mlp(normed, mean))
+
+    def mlp_mean(self, hidden: Tensor, attn_out: Tensor, sample: Tensor | None) -> Tensor | None:
+        """Return the mean input, [hidden_size], that a dense MLP in fp16 subtracts."""
+        assert self.dense_mlp is not None
+        if sample is None or self.dense_mlp.up.matmul.dtype != torch.float16:
+            return None
+        inputs = hidden.flatten(0, 1)[sample]
+        if not self.parallel_residual:
+            inputs = inputs + attn_out.flatten(0, 1)[sample]
+        return self._norm(self.parts.mlp_norm, inputs).mean(0)
 
     def _norm(self, norm: nn.Module, hidden: Tensor) -> Tensor:
         return normalize(norm, hidden, self.spec.zero_centred_norms)

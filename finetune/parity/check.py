@@ -1,8 +1,11 @@
 """The parity check that runs between training steps, and its schedule."""
 
 import logging
+import math
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Literal, Protocol, TypeVar
 
 import torch
@@ -44,9 +47,13 @@ class ParityChecker:
     """Compares the fast path's loss and gradient with the reference's, in the memory of a step.
 
     Examples are cut to their last `max_seqlen` tokens, and further if the check runs out of memory.
+    A row is cut to the examples that have `row_tokens` tokens together.
     """
 
-    def __init__(self, runner: FastPath, reference: Reference, max_seqlen: int) -> None:
+    def __init__(
+        self, runner: FastPath, reference: Reference, max_seqlen: int, row_tokens: float = math.inf
+    ) -> None:
+        self._row_tokens = row_tokens
         self.runner = runner
         self.reference = reference
         self._may_shorten = runner.strategy.can_retry
@@ -66,7 +73,7 @@ class ParityChecker:
         while True:
             try:
                 with fork_rng(strategy.device), without_dropout(self.runner.model):
-                    return function(truncate_left(rows, self.max_seqlen))
+                    return function(truncate_left(rows, self.max_seqlen, self._row_tokens))
             except torch.OutOfMemoryError:
                 if self.max_seqlen <= MIN_CHECKED_SEQLEN or not self._may_shorten:
                     raise
@@ -126,15 +133,22 @@ class ParityChecker:
         return result._replace(quantization_loss_delta=delta)
 
 
-def truncate_left(rows: Sequence[Row], max_seqlen: int) -> list[Row]:
-    """Keep the last `max_seqlen` tokens of each example, since its end is what is trained."""
+def truncate_left(rows: Sequence[Row], max_seqlen: int, row_tokens: float = math.inf) -> list[Row]:
+    """Keep the last `max_seqlen` tokens of each example, since its end is what is trained.
+
+    A row keeps its first examples, as many as have `row_tokens` tokens together, and at least one.
+    """
 
     def truncate(example: Example) -> Example:
         labels = example.labels[-max_seqlen:].copy()
         labels[0] = IGNORE_INDEX
         return Example(example.input_ids[-max_seqlen:], labels)
 
-    return [[truncate(example) for example in row] for row in rows]
+    def shorten(row: Row) -> Row:
+        ends = list(accumulate(min(len(example.labels), max_seqlen) for example in row))
+        return [truncate(example) for example in row[: max(bisect(ends, row_tokens), 1)]]
+
+    return [shorten(row) for row in rows]
 
 
 class ParitySchedule:

@@ -12,7 +12,13 @@ from finetune.data.batch import Row
 from finetune.data.examples import Rows
 from finetune.data.packing.corpus import Corpus
 from finetune.models import CausalLM
-from finetune.models.blocks import blocks_of, is_checkpointed, set_checkpointing
+from finetune.models.blocks import (
+    Checkpointing,
+    blocks_of,
+    checkpointing_of,
+    is_checkpointed,
+    set_checkpointing,
+)
 from finetune.models.causal_lm import KernelConfig
 from finetune.ops.attention import BACKENDS, AttentionBackend, AttentionSpec
 from finetune.ops.attention.backends import is_last_resort
@@ -40,7 +46,6 @@ def find_culprits(
     rows: Sequence[Row],
     measure: Callable[[Sequence[Row]], ParityResult],
     limits: ParityLimits,
-    offload: bool,
     can_retry: bool,
 ) -> tuple[list[str], list[tuple[list[str], ParityResult]]]:
     """Return the parts that must be swapped for parity to hold, and each trial's swaps and result.
@@ -50,6 +55,7 @@ def find_culprits(
     runs out of memory is left out.
     """
     kernels, checkpointed = model.kernels, sum(map(is_checkpointed, blocks_of(model)))
+    how = next(filter(None, map(checkpointing_of, blocks_of(model))), Checkpointing(None, 1))
     trials = []
 
     def passes(parts: list[str]) -> bool:
@@ -58,7 +64,7 @@ def find_culprits(
         model.apply_kernels(trial_kernels)
         # Eager attention would otherwise keep every layer's scores.
         blocks = model.num_layers if "eager" in trial_kernels.backend_names else checkpointed
-        set_checkpointing(model, blocks, offload)
+        set_checkpointing(model, blocks, how.offloader, how.tiles)
         try:
             with torch.compiler.set_stance("force_eager") if kernels.compiled else nullcontext():
                 trials.append((parts, measure(trial_rows)))

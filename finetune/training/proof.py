@@ -62,7 +62,7 @@ def fallbacks(planner: Planner) -> Iterator[tuple[list[str], Planner]]:
     config = planner.config
     in_use = {
         "compiling": config.train.compile == "auto" and planner.compiled,
-        "recomputing": config.memory.checkpointing == "auto" and planner.plans()[0].checkpointing,
+        "recomputing": config.memory.checkpointing == "auto" and planner.best.checkpointing,
         "half precision": config.train.precision == "auto" and planner.hardware.precision != "fp32",
     }
     parts = [part for part in PARTS if in_use[part]]

@@ -2,22 +2,26 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
 import torch
 
+from finetune.config import with_values
 from finetune.config.plan import ExecutionPlan
 from finetune.data.batch import Row, first_rows
 from finetune.data.packing.corpus import Corpus
 from finetune.distributed import ParallelStrategy
 from finetune.memory import allocator
-from finetune.memory.planner import Planner
+from finetune.memory.fit import describe_gain, more_memory, require_fit
+from finetune.memory.planner import MAX_PARITY_SHARE, Planner
 from finetune.memory.settings import MicroBatchPlan
 from finetune.models import CausalLM
-from finetune.models.blocks import set_checkpointing
+from finetune.models.blocks import blocks_of, set_checkpointing
+from finetune.models.host_embedding import offload_embeddings
 from finetune.models.lora import trained_tokens
+from finetune.models.offload import ActivationOffloader
 from finetune.models.survey import Survey
 from finetune.objectives import Objective
 from finetune.optim.adamw import allocate_state, make_adamw
@@ -86,7 +90,7 @@ def fit_what_works(placed: PlacedModel, planner: Planner) -> TrainingSetup:
             log.info("fast path: that fails: %s", failure)
             if not parts:
                 reason, ran = str(failure), failure.ran
-        _discard_plan(placed.model)
+        _discard_plan(placed)
     if ran:  # Nothing cures it, so the check of step 1 reports it, as `parity.on_fail` says.
         return fit(placed, planner)
     raise RunError(
@@ -103,82 +107,155 @@ def fit(
     proves: bool = False,
 ) -> TrainingSetup:
     """Apply the kernels and warm up, with the first of the planner's plans that really fits."""
-    model, objective, strategy, corpus, reference, sample_generator, findings, previous = placed
-    config, device, group = planner.config, strategy.device, strategy.group
     if planner.hardware.precision == "fp32":
-        findings = findings._replace(block_precision="fp32")
+        placed = placed._replace(findings=placed.findings._replace(block_precision="fp32"))
     for candidate in planner.plans():
-        shape, checker = corpus.shape(candidate.micro_batch_size), None
-        runner = StepRunner(
-            model, objective, make_adamw(model, config), strategy, shape, config.train.max_grad_norm
-        )
-        log.info(
-            "micro-batch: %d x %d tokens, %d of %d blocks recomputed; %.2f GiB by estimate",
-            *(shape.batch_size, shape.seq_len, candidate.checkpointing, model.num_layers),
-            planner.estimate(candidate).peak / GIB,
-        )
         try:
-            attention, kernels = apply_kernels(
-                runner,
-                planner,
-                corpus,
-                shape,
-                findings.block_precision,
-                previous.attention_backends,
-            )
-            set_checkpointing(model, candidate.checkpointing, config.memory.offloads("activations"))
-            if reference and config.parity.every:
-                checker = ParityChecker(runner, reference, planner.parity_seq_len)
-            if proves:
-                rows = first_rows(corpus.train, config.parity.tokens, group.world_size)
-                prove(runner, checker, rows, config)
-            graphs_reason = _capture_and_reserve(runner, checker, placed, planner, candidate)
+            return _try_plan(placed, planner, candidate, failed or {}, proves)
+        except _LargerAttention as chosen:
+            planner = replace(planner, attention_backends=chosen.args)
+            log.info("memory: planning again, as %s attention needs more", "/".join(chosen.args))
+            require_fit(planner)
+            break
         except torch.OutOfMemoryError:
             log.warning("memory: that plan does not fit")
-            if not strategy.can_retry:
-                break
-        else:
-            left_out = {**(findings.survey.left_out if findings.survey else {}), **(failed or {})}
-            for part, reason in left_out.items():
-                log.warning("fast path: this model runs without %s: %s", part, reason)
-            has_graphs = bool(runner.graphs)
-            if device.type == "cuda":
-                log.info("CUDA graphs: %s, as %s", "on" if has_graphs else "off", graphs_reason)
-            quantization = planner.estimator.quantization
-            is_lora, names = bool(config.lora.rank), list(model.kernels.backend_names)
-            plan = ExecutionPlan(
-                device=group.on_main(lambda: device_name(device)),
-                processes=group.world_size,
-                strategy=strategy.name,
-                precision=planner.hardware.precision,
-                compiled=planner.compiled,
-                storage=planner.estimator.describe_storage(),
-                quantization=None if quantization == "none" else quantization,
-                centring=findings.centring,
-                block_precision=findings.block_precision,
-                block_precision_reason=findings.block_precision_reason,
-                token_rows=trained_tokens(model.model) if is_lora else None,
-                embedding_rows=len(model.model.get_input_embeddings().weight) if is_lora else None,
-                fast_path=model.fast,
-                left_out=left_out or None,
-                attention=attention.name,
-                attention_reason=attention.reason,
-                attention_trials=attention.trials,
-                attention_backends=names if len(names) > 1 else None,
-                kernels=kernels,
-                cuda_graphs=has_graphs,
-                cuda_graphs_reason=graphs_reason,
-                estimated_gib=planner.estimate(candidate, has_graphs).peak / GIB,
-                micro_batch_size=candidate.micro_batch_size,
-                checkpointing=candidate.checkpointing,
-            )
-            return TrainingSetup(runner, checker, sample_generator, plan)
-        del runner, checker
-        _discard_plan(model)
-    raise RunError(
-        f"out of memory on {device_name(device)}, although the estimate fitted. `finetune plan` "
-        "with a lower memory.limit_gib names settings that take less."
+            if not placed.strategy.can_retry:
+                raise _out_of_memory(placed) from None
+        _discard_plan(placed)
+    else:
+        raise _out_of_memory(placed)
+    _discard_plan(placed)
+    return fit(placed, planner, failed, proves)
+
+
+class _LargerAttention(Exception):
+    """The trial chose the backends in `args`, which need more memory than the plan allows for."""
+
+
+def _out_of_memory(placed: PlacedModel) -> RunError:
+    return RunError(
+        f"out of memory on {device_name(placed.strategy.device)}, although the estimate fitted. "
+        "`finetune plan` with a lower memory.limit_gib names settings that take less."
     )
+
+
+def _try_plan(
+    placed: PlacedModel,
+    planner: Planner,
+    plan: MicroBatchPlan,
+    failed: Mapping[str, str],
+    proves: bool,
+) -> TrainingSetup:
+    model, objective, strategy, corpus, reference, sample_generator, findings, previous = placed
+    config, device, group = planner.config, strategy.device, strategy.group
+    _log_plan(planner, plan)
+    offloader = _start_offloading(placed, planner, plan)
+    moments = {"memory.offload": "optimizer" if "optimizer" in plan.offload else "none"}
+    optimizer, shape = (
+        make_adamw(model, with_values(config, moments)),
+        corpus.shape(plan.micro_batch_size),
+    )
+    runner = StepRunner(model, objective, optimizer, strategy, shape, config.train.max_grad_norm)
+    attention, kernels = apply_kernels(
+        runner, planner, corpus, shape, findings.block_precision, previous.attention_backends
+    )
+    names = model.kernels.backend_names
+    chosen = replace(planner, attention_backends=names)
+    if chosen.estimate(plan).activations > planner.estimate(plan).activations:
+        raise _LargerAttention(*names)
+    set_checkpointing(model, plan.checkpointing, offloader, plan.tiles)
+    checker = None
+    if reference and config.parity.every:
+        checker = ParityChecker(
+            runner, reference, planner.parity_seq_len(plan), planner.parity_tokens
+        )
+    if proves:
+        rows = first_rows(corpus.train, config.parity.tokens, group.world_size)
+        prove(runner, checker, rows, config)
+    graphs_reason = _capture_and_reserve(runner, checker, placed, planner, plan)
+
+    left_out = {**(findings.survey.left_out if findings.survey else {}), **failed}
+    for part, reason in left_out.items():
+        log.warning("fast path: this model runs without %s: %s", part, reason)
+    has_graphs, checked_length = bool(runner.graphs), checker.max_seqlen if checker else None
+    if device.type == "cuda":
+        log.info("CUDA graphs: %s, as %s", "on" if has_graphs else "off", graphs_reason)
+    quantization, is_lora = planner.estimator.quantization, bool(config.lora.rank)
+    choices = ExecutionPlan(
+        device=group.on_main(lambda: device_name(device)),
+        processes=group.world_size,
+        strategy=strategy.name,
+        precision=planner.hardware.precision,
+        compiled=planner.compiled,
+        storage=planner.estimator.describe_storage(plan.offload),
+        quantization=None if quantization == "none" else quantization,
+        centring=findings.centring,
+        block_precision=findings.block_precision,
+        block_precision_reason=findings.block_precision_reason,
+        token_rows=trained_tokens(model.model) if is_lora else None,
+        embedding_rows=len(model.model.get_input_embeddings().weight) if is_lora else None,
+        fast_path=model.fast,
+        left_out=left_out or None,
+        attention=attention.name,
+        attention_reason=attention.reason,
+        attention_trials=attention.trials,
+        attention_backends=list(names) if len(names) > 1 else None,
+        kernels=kernels,
+        cuda_graphs=has_graphs,
+        cuda_graphs_reason=graphs_reason,
+        estimated_gib=chosen.estimate(plan, has_graphs, checked_length).peak / GIB,
+        micro_batch_size=plan.micro_batch_size,
+        checkpointing=plan.checkpointing,
+        tiles=plan.tiles if plan.tiles > 1 else None,
+        offload=list(plan.offload) or None,
+        checked_length=checked_length,
+    )
+    return TrainingSetup(runner, checker, sample_generator, choices)
+
+
+def _log_plan(planner: Planner, plan: MicroBatchPlan) -> None:
+    shape, length = planner.shape, planner.parity_seq_len(plan)
+    log.info(
+        "micro-batch: %d x %d tokens, %d of %d blocks recomputed%s; %.2f GiB by estimate",
+        *(plan.micro_batch_size, shape.seq_len, plan.checkpointing, planner.dims.num_layers),
+        f" in {plan.tiles} tiles" * (plan.tiles > 1),
+        planner.estimate(plan).peak / GIB,
+    )
+    if plan.offload:
+        log.info(
+            "memory.offload: %s, in %.2f GiB of host memory%s",
+            *(" and ".join(plan.offload), planner.estimator.offloaded_bytes(plan) / GIB),
+            ", as nothing else fits" * (planner.config.memory.offload == "auto"),
+        )
+    if planner.hardware.on_gpu and plan == planner.best:
+        log.info("memory: by estimate, %s", describe_gain(more_memory(planner)))
+    if not planner.config.parity.every:
+        return
+    if length < min(shape.max_seqlen, planner.parity_tokens):
+        log.warning(
+            "parity: to fit in memory, checks use the last %d tokens of each example", length
+        )
+    elif planner.parity_tokens < shape.seq_len:
+        log.warning(
+            "parity: to take at most %.0f%% of this run's time, checks use %d tokens of a row. "
+            "parity.tokens=%d checks whole rows",
+            *(100 * MAX_PARITY_SHARE, planner.parity_tokens, shape.seq_len),
+        )
+
+
+def _start_offloading(
+    placed: PlacedModel, planner: Planner, plan: MicroBatchPlan
+) -> ActivationOffloader | None:
+    """Offload the embedding and the reference's activations, if the plan does, and pin buffers."""
+    device, reference = placed.strategy.device, placed.reference
+    if "embedding" in plan.offload:
+        offload_embeddings(placed.model.model, device, reference and reference.model)
+    if "activations" not in plan.offload:
+        return None
+    offloader = ActivationOffloader(device, planner.estimator.offloaded_inputs(plan))
+    if reference:
+        set_checkpointing(reference.model, len(blocks_of(reference.model)), offloader)
+    return offloader
 
 
 def _capture_and_reserve(
@@ -198,7 +275,10 @@ def _capture_and_reserve(
 
     def reserve_memory() -> None:
         if preallocates:
-            _preallocate(runner, checker, placed.sample_generator, corpus)
+            rows_at_once = plan.micro_batch_size * runner.group.world_size
+            # A second micro-batch finds the first one's gradients, buckets and cast weights.
+            is_alone = planner.batch_size <= rows_at_once and runner.strategy.name == "single"
+            _preallocate(runner, checker, placed.sample_generator, corpus, 1 if is_alone else 2)
         elif runner.strategy.name != "single":
             # DDP rebuilds its buckets after the first backward pass, which moves the gradients
             # and reorders their sums. Parity checks and exact resumes need the final layout.
@@ -216,8 +296,11 @@ def _capture_and_reserve(
     return reason or given_reason
 
 
-def _discard_plan(model: CausalLM) -> None:
-    model.zero_grad()
+def _discard_plan(placed: PlacedModel) -> None:
+    placed.model.zero_grad()
+    set_checkpointing(placed.model, 0)  # This and the next free an offloader's host memory.
+    if reference := placed.reference:
+        set_checkpointing(reference.model, len(blocks_of(reference.model)))
     torch.compiler.reset()  # Otherwise every plan's graphs count towards the recompile limit.
     allocator.release()
 
@@ -237,7 +320,7 @@ def warm_up(
     if corpus.eval:
         runner.evaluate(corpus.eval[:rows])
     if checker:
-        checker.check([longest_example(corpus)])
+        checker.warm_up([longest_example(corpus)])
 
 
 def _preallocate(
@@ -245,6 +328,7 @@ def _preallocate(
     checker: ParityChecker | None,
     sample_generator: SampleGenerator | None,
     corpus: Corpus,
+    micro_batches: int,
 ) -> None:
     """Reserve the whole run's GPU memory now, so that no later step allocates from the driver."""
     # The compiler's scratch memory is released, and so is the memory of any parity check that ran
@@ -253,7 +337,7 @@ def _preallocate(
         max_seqlen = checker and checker.max_seqlen
         runner.model.zero_grad(set_to_none=not runner.graphs)
         allocator.release()
-        warm_up(runner, checker, corpus)
+        warm_up(runner, checker, corpus, micro_batches)
         if not checker or checker.max_seqlen == max_seqlen:
             break
     if sample_generator:

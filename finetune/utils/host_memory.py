@@ -127,7 +127,7 @@ class PinnedArena:
         except (MemoryError, OSError, RuntimeError) as error:
             raise RunError(
                 f"{key}: the host has no room for {sum(sizes) / GIB:.1f} GiB "
-                f"({first_line(error)}). Set train.optimizer_state=8bit, or use a larger machine."
+                f"({first_line(error)}). `finetune plan` names settings that take less."
             ) from None
 
     def release(self) -> None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from finetune.bench.workload import architecture
 from finetune.cli.plan import worst_case_planner
 from finetune.config import with_values
-from finetune.memory.fit import needed_gib, suggestions
+from finetune.memory.fit import describe_host_limit, needed_gib, suggestions
 from finetune.memory.planner import Hardware
 from finetune.memory.settings import MicroBatchPlan
 from finetune.utils.errors import InputError
@@ -21,13 +21,13 @@ QLORA = {"lora.rank": 16, "model.quantization": "nf4"}
 
 
 @functools.cache
-def unlimited(shape):
-    config = make_config({"model.name": "m", "data.train": "d"})
+def unlimited(shape, length):
+    config = make_config({"model.name": "m", "data.train": "d", "data.max_length": length})
     return worst_case_planner(config, architecture(shape, config), Hardware(None, True, "bf16", 1))
 
 
-def planner(gib, keys=(), shape="pythia-1.4b", batch_size=32, **hardware):
-    plain = unlimited(shape)
+def planner(gib, keys=(), shape="pythia-1.4b", batch_size=32, length=2048, **hardware):
+    plain = unlimited(shape, length)
     hardware = plain.hardware._replace(memory_bytes=gib and int(gib * GIB), **hardware)
     return replace(
         plain,
@@ -38,7 +38,7 @@ def planner(gib, keys=(), shape="pythia-1.4b", batch_size=32, **hardware):
 
 
 def test_less_memory_means_a_smaller_micro_batch_and_then_activation_checkpointing():
-    large, medium, small = (planner(gib).plans()[0] for gib in (78, 40, 24.5))
+    large, medium, small = (planner(gib).best for gib in (78, 40, 24.5))
     assert large == MicroBatchPlan(16, 0)
     assert medium == MicroBatchPlan(4, 0)
     assert 0 < small.checkpointing < 24
@@ -48,45 +48,115 @@ def test_less_memory_means_a_smaller_micro_batch_and_then_activation_checkpointi
     ("shape", "rows"), [("pythia-14m", 32), ("pythia-410m", 32), ("pythia-1.4b", 16)]
 )
 def test_a_smaller_hidden_size_gets_a_larger_micro_batch(shape, rows):
-    assert planner(78, shape=shape, batch_size=64).plans()[0] == MicroBatchPlan(rows, 0)
+    assert planner(78, shape=shape, batch_size=64).best == MicroBatchPlan(rows, 0)
 
 
 @pytest.mark.parametrize(("rows", "micro_batch_size"), [(20, 10), (28, 14), (3, 3)])
 def test_a_step_is_split_evenly(rows, micro_batch_size):
-    assert planner(78, batch_size=rows).plans()[0] == MicroBatchPlan(micro_batch_size, 0)
+    assert planner(78, batch_size=rows).best == MicroBatchPlan(micro_batch_size, 0)
 
 
 @given(st.floats(24, 80), st.integers(1, 70), st.sampled_from([{}, COMPACT, QLORA]))
-def test_the_first_plan_is_the_fastest_that_fits_and_each_next_one_is_smaller(gib, rows, keys):
-    fitted = planner(gib, keys, batch_size=rows)
-    plans = fitted.plans()
-    assert plans[-1] == MicroBatchPlan(1, 24)
-    assert all(fitted.estimate(plan).peak <= gib * GIB for plan in plans)
-    sizes = [fitted.estimate(plan).activations for plan in plans]
-    assert all(later < earlier for earlier, later in pairwise(sizes))
+def test_the_best_plan_is_the_smallest_within_a_percent_of_the_fastest(gib, rows, keys):
+    fitted = planner(gib, keys | {"train.cuda_graphs": False}, batch_size=rows)
+    best = fitted.best
     others = [
-        MicroBatchPlan(size, blocks) for size in range(1, min(rows, 8) + 1) for blocks in range(25)
+        MicroBatchPlan(n, blocks) for n in range(1, min(rows, 16) + 1) for blocks in range(25)
     ]
-    faster = [plan for plan in others if fitted.step_seconds(plan) < fitted.step_seconds(plans[0])]
-    assert all(fitted.estimate(plan).peak > 0.95 * gib * GIB for plan in faster)
+    fitting = [plan for plan in others if fitted.estimate(plan).peak <= 0.95 * gib * GIB]
+    allowed = 1.01 * min(map(fitted.step_seconds, fitting))
+    assert fitted.step_seconds(best) <= allowed
+    as_fast = [p for p in fitting if fitted.step_seconds(p) <= allowed and not p.checkpointing]
+    assert all(fitted.estimate(best).peak <= fitted.estimate(plan).peak for plan in as_fast)
+
+
+@pytest.mark.parametrize(("gib", "keys"), [(30, {}), (16, {}), (9, QLORA)])
+def test_each_next_plan_is_smaller_and_the_last_is_the_smallest(gib, keys):
+    fitted = planner(gib, keys)
+    plans = list(fitted.plans())
+    assert (plans[0], plans[-1]) == (fitted.best, fitted.smallest)
+    sizes = [fitted.estimate(plan)._replace(parity=0).peak for plan in plans]
+    assert all(later < earlier <= gib * GIB for earlier, later in pairwise(sizes))
+
+
+def test_the_plan_says_what_more_memory_would_gain():
+    tight = planner(30)
+    needed, speed_up = tight.more_memory()
+    ample = planner(needed / GIB + 0.01)
+    assert tight.step_seconds(tight.best) == pytest.approx(
+        speed_up * ample.step_seconds(ample.best)
+    )
+    assert speed_up > 1.01
+    assert ample.more_memory() is None
+
+
+@pytest.mark.parametrize(
+    ("gib", "keys", "shape", "parts"),
+    [
+        (24, {}, "pythia-1.4b", set()),
+        (16, {}, "pythia-1.4b", {"optimizer"}),
+        (12, QLORA, "llama-3.1-8b", set()),
+        (7.5, QLORA, "llama-3.1-8b", {"embedding", "activations"}),
+    ],
+)
+def test_auto_offloads_only_when_nothing_else_fits(gib, keys, shape, parts):
+    assert set(planner(gib, keys, shape).best.offload) == parts
+    assert planner(gib, keys, shape).fits
+    assert planner(gib, keys | {"memory.offload": "none"}, shape).fits == (not parts)
+
+
+@pytest.mark.parametrize(("length", "gib"), [(2048, 7.5), (32768, 13), (131072, 40)])
+def test_qlora_of_llama_8b_fits_in_memory_that_is_linear_in_the_length(length, gib):
+    long = planner(gib, QLORA, "llama-3.1-8b", batch_size=1, length=length)
+    assert long.fits
+    assert long.parity_seq_len(long.best) >= length // 2
+
+
+def test_offloading_needs_the_hosts_memory():
+    def long(host_gib):
+        return planner(13, QLORA, "llama-3.1-8b", 1, 32768, host_bytes=host_gib * GIB)
+
+    assert (long(20).fits, long(15).fits) == (True, False)
+    assert 17 * GIB < long(20).host_bytes(long(20).best) < 18 * GIB
+    assert "19.0 GiB of free host memory" in describe_host_limit(long(15))
+
+
+def test_eager_attention_is_in_the_estimate_if_auto_has_no_other():
+    def activations(**hardware):
+        sinks = planner(None, QLORA, "gpt-oss-20b", length=8192, **hardware)
+        return sinks.estimate(sinks.smallest).activations
+
+    scores = 4 * 64 * 8192**2
+    assert activations(capability=(9, 0)) < scores / 2
+    assert activations(capability=(7, 5)) > 2 * scores
+
+
+def test_a_short_run_checks_part_of_a_long_row_unless_parity_tokens_asks_for_all():
+    def checked(steps, **keys):
+        long = replace(planner(78, QLORA | keys, "llama-3.1-8b", 1, 32768), steps=steps)
+        return long.parity_seq_len(long.best)
+
+    assert checked(5) == 2048 < checked(200) < checked(2000) == 32768
+    assert checked(5, **{"parity.tokens": 32768}) == 32768
 
 
 @pytest.mark.parametrize(("checkpointing", "blocks"), [(False, 0), (True, 24), ("1", 1), ("7", 7)])
 def test_explicit_settings_are_never_changed(checkpointing, blocks):
     keys = {"train.micro_batch_size": 16, "memory.checkpointing": checkpointing}
-    assert planner(16, keys).plans() == [MicroBatchPlan(16, blocks)]
+    assert {plan[:2] for plan in planner(78, keys).plans()} == {(16, blocks)}
 
 
 def test_a_gpu_that_outruns_its_host_trades_checkpointing_for_a_larger_micro_batch():
-    slow, fast = (planner(16, COMPACT, flops=flops).plans()[0] for flops in (30e12, 989e12))
+    keys = COMPACT | {"train.cuda_graphs": False}
+    slow, fast = (planner(16, keys, flops=flops).best for flops in (30e12, 989e12))
     assert slow.micro_batch_size < fast.micro_batch_size
     assert slow.checkpointing < fast.checkpointing
 
 
 def test_the_default_micro_batch_on_a_cpu_is_one_row():
-    assert planner(None, on_gpu=False).plans()[0] == MicroBatchPlan(1, 0)
+    assert planner(None, on_gpu=False).best == MicroBatchPlan(1, 0)
     explicit = planner(None, {"train.micro_batch_size": 3}, on_gpu=False)
-    assert explicit.plans()[0] == MicroBatchPlan(3, 0)
+    assert explicit.best == MicroBatchPlan(3, 0)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +164,7 @@ def test_the_default_micro_batch_on_a_cpu_is_one_row():
     [("pythia-1.4b", 12, COMPACT), ("pythia-6.9b", 48, COMPACT), ("pythia-6.9b", 8, QLORA)],
 )
 def test_a_memory_option_is_suggested_and_never_taken_unasked(shape, gib, keys):
-    plain = planner(gib, shape=shape)
+    plain = planner(gib, {"memory.offload": "none"}, shape)
     assert not plain.fits
     assert planner(gib, keys, shape).fits
     assert any(suggestion.settings.items() <= keys.items() for suggestion in suggestions(plain))
@@ -115,8 +185,9 @@ def test_the_memory_needed_is_the_least_that_is_accepted():
 
 
 def test_the_parity_check_is_shortened_before_a_run_is_refused():
-    assert planner(24, QLORA, "pythia-6.9b").parity_seq_len == 2048
-    assert 128 <= planner(8, QLORA, "pythia-6.9b").parity_seq_len < 2048
+    ample = planner(24, QLORA, "pythia-6.9b")
+    tight = planner(needed_gib(ample), QLORA, "pythia-6.9b")
+    assert 128 <= tight.parity_seq_len(tight.best) < ample.parity_seq_len(ample.best) == 2048
 
 
 @pytest.mark.parametrize(
@@ -143,7 +214,7 @@ def test_qlora_of_a_whole_mixture_of_experts_fits_a_small_gpu(shape, gib):
 def test_experts_take_a_larger_micro_batch_than_a_dense_model_of_their_width():
     dense, sparse = (planner(500, QLORA, shape, 64) for shape in ("pythia-1.4b", "qwen3-30b-a3b"))
     assert dense.dims.hidden_size == sparse.dims.hidden_size
-    assert (dense.plans()[0], sparse.plans()[0]) == ((16, 0), (32, 0))
+    assert (dense.best, sparse.best) == (MicroBatchPlan(16, 0), MicroBatchPlan(32, 0))
 
 
 def test_a_4_bit_checkpoint_is_planned_in_its_own_format():

@@ -5,15 +5,11 @@ import shutil
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from finetune.data.batch import collate
-from finetune.models.blocks import blocks_of
 from tests.support import (
     COMPILED_FP16,
     MEMORY_OPTIONS,
     assert_as_unbroken,
-    assert_matches_stock,
     assert_same_losses,
     curves,
     flat_gradient,
@@ -39,36 +35,6 @@ def test_a_checkpoint_is_not_resumed_with_another_meaning(cli, stopped, key):
     stopped(1, "lora.rank=4")
     status, _, err = cli("train", "lora.rank=4", key, "checkpoint.allow_changes=true")
     assert (status, f"{key.partition('=')[0]} was" in err) == (2, True)
-
-
-@pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
-@pytest.mark.parametrize(("blocks", "offload"), [(1, "none"), (2, "activations")])
-def test_checkpointed_blocks_give_the_stock_gradient(
-    base, tokenizer, tmp_path, kind, blocks, offload
-):
-    name = save_model(tiny_model(kind, num_hidden_layers=3), tokenizer, tmp_path / "model")
-    keys = {"model.name": name, "memory.checkpointing": blocks, "memory.offload": offload}
-    runner, runs = assert_matches_stock(base | keys).runner, []
-    for index, block in enumerate(blocks_of(runner.model)):
-        block.parts.activation.register_forward_hook(lambda *_, index=index: runs.append(index))
-    runner.backward(make_trainer(base).sampler.rows(1)[:1])
-    assert runs == [0, 1, 2, *reversed(range(blocks))]
-
-
-def test_an_offloaded_input_is_not_kept_on_the_device(base):
-    def inputs_alive(offload):
-        trainer = make_trainer(base | {"memory.checkpointing": True, "memory.offload": offload})
-        runner, seen = trainer.runner, []
-        for block in blocks_of(runner.model):
-            block.register_forward_pre_hook(
-                lambda _, inputs: seen.append(StorageWeakRef(inputs[0].untyped_storage()))
-            )
-        batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
-        loss = runner.model(batch, runner.objective.loss).loss
-        assert loss.requires_grad
-        return sum(not storage.expired() for storage in seen)
-
-    assert (inputs_alive("none"), inputs_alive("activations")) == (2, 0)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

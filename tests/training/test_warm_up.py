@@ -42,6 +42,6 @@ def test_a_plan_that_runs_out_of_memory_gives_way_to_the_next(base, monkeypatch)
     trainer = make_trainer(base | {"train.compile": True})
     trainer.train()
     assert (trainer.runner.shape.batch_size, trainer.history.failed_checks) == (1, 0)
-    monkeypatch.setattr(Planner, "plans", lambda _: [MicroBatchPlan(3, 0)])
+    monkeypatch.setattr(Planner, "plans", lambda _: iter([MicroBatchPlan(3, 0)]))
     with pytest.raises(RunError, match="out of memory"):
         make_trainer(base)

@@ -29,7 +29,7 @@ CPU_CHUNK = 2**22
 LOGITS_PER_TRAINED_WEIGHT = 4  # a chunk's logits for each weight of a trained lm_head
 TRAINED_HEAD_CHUNK = 2**30  # the most logits in such a chunk
 VOCAB_MULTIPLE = 64  # the lm_head's matmul is slower on a GPU at other vocabulary sizes
-LARGE_HEAD = 2**29  # the weights from which a frozen lm_head's centred copy takes too much memory
+LARGE_HEAD = 3 * 2**27  # From this many weights, a frozen lm_head's centred copy is too large.
 
 
 class TokenRows(NamedTuple):
