@@ -106,7 +106,9 @@ class UnslothTrainer(PeerTrainer):
         self.attention = name
 
     def describe_kernels(self) -> str:
-        weights = "4-bit" if self.peer.nf4 else "bf16"
+        # On a CPU, Unsloth may load in bf16 although it is asked for 4 bits.
+        in_4_bits = any(weight.dtype == torch.uint8 for weight in self.model.parameters())
+        weights = "4-bit" if in_4_bits else "bf16"
         checkpointing = "with its offloaded" if self.peer.checkpointing else "without activation"
         return f"its own kernels and attention, {weights} weights, {checkpointing} checkpointing"
 
