@@ -1,6 +1,6 @@
 """The parallel strategies, which place the weights and reduce the gradients: single, DDP, FSDP."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import zip_longest
 from typing import Any, ClassVar
@@ -8,16 +8,15 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune.distributed.group import Group, ensure_process_group
+from finetune.distributed.sharding import Sharding
 from finetune.models import CausalLM
 from finetune.models.blocks import blocks_of
-from finetune.models.storage import substitute_weights, weight_slots
-from finetune.utils.errors import InputError, RunError
+from finetune.models.storage import load_deferred
+from finetune.utils.errors import InputError, RunError, first_line
 
 GRADIENT_ALIGNMENT = 8  # elements, so that kernels can load 16 bytes at once
 
@@ -32,27 +31,69 @@ def weight_aliases(model: nn.Module) -> dict[int, nn.Parameter]:
     return {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in model.parameters()}
 
 
+class SharedOutOfMemory(torch.OutOfMemoryError):
+    """Some rank ran out of memory in a trial. Every rank raises this, so all can try again."""
+
+    is_shared = True
+
+
 class ParallelStrategy:
     """The strategy of a single process, and the base class of the others."""
 
     name: ClassVar[str] = "single"
     sharded: ClassVar[bool] = False
-    # Only a single process can retry after running out of memory: other ranks would wait for it.
+    # Outside `try_on_all_ranks`, only a single process can retry after running out of memory.
     can_retry: ClassVar[bool] = True
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.device = group.device
+        self.is_trying = False  # Inside `try_on_all_ranks`, passes must not communicate.
 
     def place(self, model: CausalLM) -> None:
-        """Put rank 0's weights on every rank's device. The other ranks pass a meta-device model."""
+        """Put rank 0's weights on every rank's device. The other ranks pass a meta-device model.
+
+        Deferred matrices are read a block at a time.
+        """
         _require_same_tensors(model, self.group)
-        self._broadcast([*model.parameters(), *model.buffers()])
+        blocks = blocks_of(model)
+        for block in blocks:
+            load_deferred(block)
+            self._broadcast(list(block.parameters()))
+        load_deferred(model)
+        placed = {weight for block in blocks for weight in block.parameters()}
+        self._broadcast([*(w for w in model.parameters() if w not in placed), *model.buffers()])
+
+    def try_on_all_ranks(self, work: Callable[[], None]) -> None:
+        """Run `work`, and raise torch.OutOfMemoryError on every rank or on none.
+
+        `work` may run a `StepRunner`'s passes and allocate the optimizer's state, but not the
+        parity reference. With several ranks, the passes take their usual memory and communicate
+        nothing, so no rank waits for one that has failed. Their losses and gradients are therefore
+        meaningless: zero the gradients afterwards.
+        """
+        if self.name == "single":
+            return work()
+        failure, self.is_trying = None, True
+        try:
+            with self._without_collectives():
+                work()
+        except torch.OutOfMemoryError as error:
+            failure = first_line(error)
+        finally:
+            self.is_trying = False
+        for rank, message in enumerate(self.group.all_gather(failure)):
+            if message is not None:
+                raise SharedOutOfMemory(f"process {rank}: {message}")
+
+    def _without_collectives(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def share_weights(self, model: nn.Module, copy: nn.Module) -> None:
         """Point the weights of `copy`, which was made before `place`, at the model's memory."""
         alias_of = weight_aliases(model)
         for path, module in copy.named_modules():
+            vars(module).pop("deferred", None)
             for name, _ in list(module.named_parameters(recurse=False)):
                 weight = getattr(model.get_submodule(path), name)
                 module.register_parameter(name, alias_of[id(weight)])
@@ -78,7 +119,7 @@ class ParallelStrategy:
 
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """Sum `tensor` over the ranks, in place."""
-        if self.group.world_size > 1:
+        if self.group.world_size > 1 and not self.is_trying:
             dist.all_reduce(tensor)
         return tensor
 
@@ -144,10 +185,7 @@ class DDPStrategy(ParallelStrategy):
 
 
 class FSDPStrategy(ParallelStrategy):
-    """FSDP2: each rank holds some rows of every weight, and all-gathers a block to run it.
-
-    The weights are gathered in fp32, so a block computes exactly what it would on one GPU.
-    """
+    """FSDP2: each rank holds some rows of every weight, and all-gathers a block to run it."""
 
     name = "fsdp"
     sharded = True
@@ -156,28 +194,23 @@ class FSDPStrategy(ParallelStrategy):
     def place(self, model: CausalLM) -> None:
         _require_same_tensors(model, self.group)
         ensure_process_group(self.device)
-        mesh = init_device_mesh(self.device.type, (self.group.world_size,))
-        if not (blocks := blocks_of(model)):
+        if not blocks_of(model):
             raise InputError(
                 f"distributed.strategy: fsdp finds no blocks to shard in a "
                 f"{model.model.config.model_type} model. Use ddp."
             )
-        for unit in (*blocks, model):
-            unsharded = [weight for weight in unit.parameters() if not isinstance(weight, DTensor)]
-            self._broadcast([*unsharded, *unit.buffers()])
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        self._sharding = Sharding(model, self.group, self._broadcast)
 
     def share_weights(self, model: nn.Module, copy: nn.Module) -> None:
         """Have `copy` all-gather the shards without FSDP, so that parity checks FSDP too."""
         super().share_weights(model, copy)
-        covered: set[nn.Module] = set()
-        for unit in (*blocks_of(copy), copy):
-            slots = [slot for slot in weight_slots(unit) if slot[0] not in covered]
-            substitute_weights(unit, slots, _all_gather)
-            covered.update(unit.modules())
+        self._sharding.gather_in(copy)
+
+    def _without_collectives(self) -> AbstractContextManager[None]:
+        return self._sharding.without_collectives()
 
     def reduce_gradients(self, gradients: Iterable[Tensor]) -> None:
-        """Do nothing, since the backward pass of `_all_gather` has already reduced them."""
+        """Do nothing, since the backward pass of each all-gather has already reduced them."""
 
     @torch.no_grad()
     def gather_state_dict(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -186,10 +219,6 @@ class FSDPStrategy(ParallelStrategy):
             full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             on_host[key] = full.detach().to("cpu" if self.group.is_main else "meta")
         return {name: on_host[id(tensor)] for name, tensor in state.items()}
-
-
-def _all_gather(_: nn.Module, shard: Any) -> Tensor:
-    return shard.full_tensor(grad_placements=[Partial()])
 
 
 def _require_same_tensors(model: nn.Module, group: Group) -> None:

@@ -26,7 +26,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from finetune.models.hf_compat import Conv1D, is_experts
-from finetune.models.storage import frozen_block_matrices, transposed_like
+from finetune.models.storage import frozen_block_matrices, placeholder, transposed_like
 from finetune.ops.kernels.quantization import BLOCK_SIZES, StoredMatrix
 from finetune.utils.text import join_names
 
@@ -164,6 +164,9 @@ class Source:
         merged = self._convert(codes).view(-1, 1), self._convert(scales).view(-1)
         return StoredMatrix(*merged, self.format, shape)
 
+    def __deepcopy__(self, _: Any) -> "Source":
+        return self
+
     def is_finite(self) -> bool:
         for values, scales, format, _ in self.files.read(self.entries):
             extremes = torch.stack(torch.aminmax(values if scales is None else scales))
@@ -266,7 +269,7 @@ class Checkpoint:
         }
         for name, source in deferred.items():
             source.require_shape()
-            state[name] = torch.tensor(torch.nan, dtype=self.dtype).expand(self._state[name].shape)
+            state[name] = placeholder(self._state[name], self.dtype)
         model, report = type(self.model).from_pretrained(
             None,
             config=self.model.config,

@@ -121,28 +121,32 @@ def _reload_from_json(source: str, loaded: PreTrainedTokenizerBase) -> PreTraine
 
 
 def load_model(
-    name: str, dtype: torch.dtype = torch.float32, quantization: str = "none"
+    name: str, dtype: torch.dtype = torch.float32, quantization: str = "none", defer: bool = False
 ) -> PreTrainedModel:
     """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32.
 
     With a `quantization`, or from a 4-bit checkpoint, the matrices that are to be quantized are
     deferred: they stay in the files until `storage.quantize` or `storage.dequantize` reads them.
+    With `defer`, so are the blocks' other matrices.
     """
     with _loading("config", name) as source:
         architecture = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     is_published = published_format(architecture) != "none"
     with _loading("weights", name):
-        paths = safetensors_files(source) if is_published or quantization != "none" else []
+        defers = defer or is_published or quantization != "none"
+        paths = safetensors_files(source) if defers else []
     if paths:
         empty = empty_model(architecture)
         with _loading("weights", name):
-            model, report = _load_deferring(source, paths, empty, dtype, quantization)
+            model, report = _load_deferring(source, paths, empty, dtype, quantization, defer)
     elif is_published:
         raise InputError(
             f"model.name: {name!r} has no safetensors files, which a 4-bit checkpoint needs. Save "
             "it again with transformers, or give the unquantized model."
         )
     else:
+        if defer:
+            log.info("model.name: it has no safetensors files, so process 0 loads it whole")
         with _loading("weights", name):
             model, report = auto_class(architecture).from_pretrained(
                 source,
@@ -170,9 +174,14 @@ def load_model(
 
 
 def _load_deferring(
-    source: str, paths: list[str], empty: PreTrainedModel, dtype: torch.dtype, quantization: str
+    source: str,
+    paths: list[str],
+    empty: PreTrainedModel,
+    dtype: torch.dtype,
+    quantization: str,
+    defer: bool,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """Load all but the matrices that are to be quantized, and return the loading report too.
+    """Load all but the matrices that `load_model` defers, and return the loading report too.
 
     In a 4-bit checkpoint, `quantization` applies to what is neither in 4 bits nor in its skip list.
     """
@@ -183,8 +192,9 @@ def _load_deferring(
         if not (is_skipped(published, key) or checkpoint.is_quantized(key)):
             formats[key] = quantization
     remove_quantization_config(empty.config)  # Or transformers would put in its own layers.
-    model, report = checkpoint.load({k: v for k, v in deferrable.items() if k in formats})
-    set_planned_formats(model, formats)
+    model, report = checkpoint.load({k: v for k, v in deferrable.items() if defer or k in formats})
+    if quantization != "none" or published_format(published) != "none":
+        set_planned_formats(model, formats)
     copy_quantization_config(published, model.config)
     model.name_or_path = model.config.name_or_path = source
     try:

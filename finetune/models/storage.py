@@ -130,8 +130,10 @@ def cast_weights(model: PreTrainedModel, dtype: torch.dtype, text_only: bool = T
     matrices = storable(model)
     kept = matrices & non_text_weights(model) if text_only else set()
     for module, name, weight in weight_slots(model):
-        if weight.is_floating_point() and weight not in kept and name not in deferred(module):
-            weight.data = weight.data.to(dtype if weight in matrices else torch.float32)
+        if weight.is_floating_point() and weight not in kept:
+            target = dtype if weight in matrices else torch.float32
+            is_deferred = name in deferred(module)
+            weight.data = placeholder(weight, target) if is_deferred else weight.data.to(target)
 
 
 def look_up_in_fp32(model: nn.Module) -> None:
@@ -163,6 +165,11 @@ def stored_matrix(module: Any, name: str) -> StoredMatrix:
         return StoredMatrix(weight, scales, quantized.format, quantized.shape)
     values = transposed_like(module, weight)
     return StoredMatrix(values, None, "", list(values.shape))
+
+
+def read_matrix(module: nn.Module, name: str) -> StoredMatrix:
+    """Return the `stored_matrix`. A deferred one is read for the caller, and stays deferred."""
+    return read() if (read := deferred(module).get(name)) else stored_matrix(module, name)
 
 
 def matrix_shape(module: nn.Module, name: str) -> list[int]:
@@ -227,18 +234,33 @@ def quantizable(model: PreTrainedModel) -> list[Slot]:
 
 
 def deferred(module: nn.Module) -> dict[str, Any]:
-    """Return the `Source`s of a module's matrices that are still in the checkpoint, by name.
+    """Return the readers of a module's matrices that are not loaded or not quantized yet, by name.
 
-    Such a parameter has its final shape and dtype, but is one NaN, expanded.
+    A reader is a checkpoint's `Source` or an `_Encoder`. The parameter is a `placeholder`.
     """
     return getattr(module, "deferred", {})
 
 
+def placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return one NaN, or one zero if `dtype` has no NaN, expanded to the shape of `like`."""
+    return torch.tensor(torch.nan if dtype.is_floating_point else 0, dtype=dtype).expand(like.shape)
+
+
 def load_deferred(root: nn.Module) -> None:
-    """Read the deferred matrices in `root` into host memory. Those in 4 bits become fp32."""
+    """Read the deferred matrices in `root`, one at a time.
+
+    Those of `defer_quantization` are quantized onto its device. The others go to host memory, in
+    fp32 if the checkpoint has them in 4 bits.
+    """
     for module, name, weight in weight_slots(root):
-        if read := deferred(module).pop(name, None):
-            weight.data = transposed_like(module, read().decoded()).contiguous()
+        if not (read := deferred(module).pop(name, None)):
+            continue
+        matrix = read()
+        if isinstance(read, _Encoder):
+            weight.data, getattr(module, _scales_name(name)).data = matrix.values, matrix.scales
+        else:
+            values = matrix.decoded() if matrix.format else matrix.values.to(weight.dtype)
+            weight.data = transposed_like(module, values).contiguous()
 
 
 def dequantize(model: PreTrainedModel) -> None:
@@ -253,29 +275,51 @@ def quantize(model: PreTrainedModel, device: torch.device, keep_originals: bool)
     Those of a 4-bit checkpoint keep their codes. With `keep_originals`, the others can be read
     again unquantized, which takes no memory if they were deferred.
     """
+    defer_quantization(model, device, keep_originals)
+    load_deferred(model)
+
+
+def defer_quantization(model: PreTrainedModel, device: torch.device, keep_originals: bool) -> None:
+    """Put in the parameters that `quantize` would, and leave the work to `load_deferred`."""
     slots = frozen_block_matrices(model)
     module: Any
     for key, format in planned_formats(model).items():
         module, name = slots[key]
         if (stored := stored_matrix(module, name)).format:
             continue
+        codes, scales = empty_codes(format, stored.shape, torch.device("meta"))
         original = None
-        if stored.values.is_meta:
-            codes, scales = empty_codes(format, stored.shape, stored.values.device)
-        else:
+        if not stored.values.is_meta:
             resident = partial(StoredMatrix, stored.values.detach(), *stored[1:])
-            read = deferred(module).pop(name, resident)
-            matrix = read()
-            if matrix.scales is None:
-                encode = encode_fp8 if format == "fp8" else encode_nf4
-                codes, scales = encode(matrix.values, device)
-                original = read if keep_originals else None
-            else:
-                codes, scales = (t.to(device, copy=True) for t in (matrix.values, matrix.scales))
+            read = deferred(module).get(name, resident)
+            vars(module).setdefault("deferred", {})[name] = _Encoder(read, format, device)
+            codes, scales = placeholder(codes, codes.dtype), placeholder(scales, scales.dtype)
+            original = read if keep_originals and not getattr(read, "format", "") else None
         setattr(module, name, nn.Parameter(codes, requires_grad=False))
         setattr(module, _scales_name(name), nn.Parameter(scales, requires_grad=False))
         vars(module).setdefault("quantized", {})[name] = Quantized(format, stored.shape, original)
-    load_deferred(model)
+
+
+@dataclass(frozen=True, eq=False)
+class _Encoder:
+    """Reads a matrix, and returns it quantized on `device`."""
+
+    read: Reader
+    format: str
+    device: torch.device
+
+    def __call__(self) -> StoredMatrix:
+        values, scales, _, shape = self.read()
+        if scales is None:
+            codes, scales = (encode_fp8 if self.format == "fp8" else encode_nf4)(
+                values, self.device
+            )
+        else:
+            codes, scales = (tensor.to(self.device, copy=True) for tensor in (values, scales))
+        return StoredMatrix(codes, scales, self.format, shape)
+
+    def __deepcopy__(self, _: Any) -> "_Encoder":
+        return self
 
 
 def original_bytes(model: nn.Module) -> int:
@@ -287,16 +331,21 @@ def original_bytes(model: nn.Module) -> int:
 def substitute_weights(part: nn.Module, slots: list[WeightSlot], transform: Transform) -> ExitStack:
     """Replace each slot's weight with its differentiable `transform` whenever `part` runs.
 
-    Closing the returned stack removes the hooks that do so.
+    Closing the returned stack removes the hooks that do so. If a weight is substituted twice, the
+    second `transform` gets the result of the first.
     """
+    replaced: list[Any] = []
 
     def substitute(*_: Any) -> None:
-        for module, name, weight in slots:
-            module._parameters[name] = transform(module, weight)  # type: ignore[assignment]
+        for module, name, _weight in slots:
+            replaced.append(current := getattr(module, name))
+            module._parameters[name] = transform(module, current)  # type: ignore[assignment]
 
     def restore(*_: Any) -> None:
-        for module, name, weight in slots:
-            module._parameters[name] = weight
+        for (module, name, weight), previous in zip(slots, replaced, strict=False):
+            if getattr(module, name) is not weight:  # An earlier hook may have restored it.
+                module._parameters[name] = previous
+        replaced.clear()
 
     hooks = ExitStack()
     if slots:

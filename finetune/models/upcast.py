@@ -25,8 +25,10 @@ from finetune.models.hf_compat import expert_matrices, is_experts
 from finetune.models.lora.experts import expert_adapter
 from finetune.models.storage import (
     WeightSlot,
+    deferred,
     is_look_up,
     look_up,
+    read_matrix,
     stored_matrix,
     substitute_weights,
     transposed_like,
@@ -52,7 +54,8 @@ class Upcaster:
         lm_head = _hf_model(model).get_output_embeddings()
         for module in model.modules():
             weights = dict(module.named_parameters(recurse=False))
-            weights = {name: w for name, w in weights.items() if self._needs_upcast(w)}
+            unread = deferred(module)
+            weights = {n: w for n, w in weights.items() if n in unread or self._needs_upcast(w)}
             if is_experts(module):
                 names = expert_matrices(module)
                 if any(name in weights or expert_adapter(module, name) for name in names):
@@ -74,11 +77,12 @@ class Upcaster:
         return weight.dtype != torch.float32 or weight.device.type != self.device.type
 
     def _upcast(self, module: Any, weight: Tensor) -> Tensor:
-        if weight.is_floating_point():
+        is_unread = weight.ndim > 1 and "weight" in deferred(module)
+        if weight.is_floating_point() and not is_unread:
             return weight.to(self.device).float()
         if weight.ndim == 1:  # MXFP4's scales
             return weight
-        matrix = (self._original(module, "weight") or partial(stored_matrix, module, "weight"))()
+        matrix = (self._original(module, "weight") or partial(read_matrix, module, "weight"))()
         return transposed_like(module, matrix.decoded().to(self.device).float())
 
     def _original(self, module: nn.Module, name: str) -> Any:
@@ -121,14 +125,15 @@ class Upcaster:
         """
         tensors = dict(zip(keys, args[3:], strict=True))
         for name in expert_matrices(experts):
+            codes, scales = (tensors.pop(f"{name}.{part}", None) for part in ("codes", "scales"))
             if name in tensors:
                 matrix = tensors[name].to(self.device).float()
             elif read := self._original(experts, name):
                 matrix = self.read_experts(read).values[rows.start : rows.stop]
                 matrix = matrix.to(self.device).float()
             else:
-                codes, scales, format, shape = stored_matrix(experts, name)
-                assert scales is not None
+                _, _, format, shape = stored_matrix(experts, name)
+                assert codes is not None and scales is not None
                 matrix = decode_rows(codes, scales, format, shape, torch.float32, rows)
             if f"{name}.A" in tensors:
                 with torch.autocast(self.device.type, enabled=False):
@@ -149,16 +154,23 @@ def _stock_forward(experts: nn.Module) -> Callable[..., Tensor]:
 
 
 def _sliced_tensors(experts: Any, count: int) -> dict[str, tuple[Tensor, ...]]:
-    """Split the unquantized matrices, the biases and the adapters into `count` experts a slice."""
-    tensors = {}
+    """Split the unquantized matrices, the biases and the adapters into `count` experts a slice.
+
+    Every slice gets all the codes and scales of a quantized matrix.
+    """
+    tensors, whole = {}, dict[str, tuple[Tensor, ...]]()
     for name in expert_matrices(experts):
-        if not (matrix := stored_matrix(experts, name)).format:
-            tensors[name] = matrix.values
+        values, scales, _, shape = read_matrix(experts, name)
+        if scales is None:
+            tensors[name] = values
+        else:
+            slices = math.ceil(shape[0] / count)
+            whole |= {f"{name}.codes": (values,) * slices, f"{name}.scales": (scales,) * slices}
         if experts.has_bias:
             tensors[f"{name}_bias"] = getattr(experts, f"{name}_bias")
         if adapter := expert_adapter(experts, name):
             tensors[f"{name}.A"], tensors[f"{name}.B"] = adapter
-    return {key: tensor.split(count) for key, tensor in tensors.items()}
+    return {key: tensor.split(count) for key, tensor in tensors.items()} | whole
 
 
 def _checkpointed(function: Callable[..., Tensor], *args: Tensor | None) -> Tensor:
@@ -179,9 +191,11 @@ def _override(module: nn.Module, forward: Callable[..., Tensor], changes: ExitSt
 def streamed(model: nn.Module, device: torch.device) -> ExitStack:
     """Return a context in which a model of any size runs on `device` in fp32, without gradients.
 
-    Its vectors and buffers move there for good. Its matrices are copied there as they are needed.
+    Its vectors and buffers move there for good. Its matrices are copied there as they are needed,
+    and deferred ones are read each time.
     """
-    vectors = [weight for weight in model.parameters() if weight.ndim <= 1]
+    # The scales of a deferred matrix are an expanded placeholder, which moving would allocate.
+    vectors = [w for w in model.parameters() if w.ndim <= 1 and w.is_contiguous()]
     for tensor in (*vectors, *model.buffers()):
         tensor.data = tensor.data.to(device)
     # Gemma 4 takes a row from the embedding without calling it.

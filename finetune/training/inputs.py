@@ -64,7 +64,10 @@ class Inputs(NamedTuple):
         return planner
 
     def load_base(self) -> PreTrainedModel | None:
-        """Load the unmodified model on rank 0. The other ranks get None."""
+        """Load the unmodified model on rank 0. The other ranks get None.
+
+        With several ranks, the blocks' matrices are deferred until the strategy places them.
+        """
         with self.group.sharing_errors():
             return self._load() if self.group.is_main else None
 
@@ -119,7 +122,8 @@ class Inputs(NamedTuple):
 
     def _load(self) -> PreTrainedModel:
         name, dtype = self.config.model.name, loading_dtype(self.config, self.architecture.dtype)
-        model = load.load_model(name, dtype, self.config.model.quantization)
+        defer = self.group.world_size > 1
+        model = load.load_model(name, dtype, self.config.model.quantization, defer)
         _require_unquantized(also_trained(model, self.config.lora))
         load.require_finite_weights(model, name)
         return self._as_begun(model)

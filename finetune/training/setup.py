@@ -23,11 +23,13 @@ from finetune.models.multimodal import freeze_non_text
 from finetune.models.precision import FP16_ATTENTION, centre, choose_block_precision
 from finetune.models.storage import (
     cast_weights,
+    defer_quantization,
+    deferred,
+    load_deferred,
     matrix_shape,
     planned_formats,
     quantizable,
     quantization_of,
-    quantize,
     set_planned_formats,
 )
 from finetune.models.survey import survey
@@ -71,7 +73,13 @@ def prepare(
     device, planner = group.device, plan_memory(config, corpus, hf_model, group)
     objective, strategy = SupervisedObjective(), choose_strategy(planner, group)
     model = wrap_model(hf_model, config.train.fast_path).eval()
-    quantize_base(hf_model, config, device, keep_originals=bool(config.parity.every))
+    is_quantized = quantization_of(config, hf_model.config) != "none"
+    # Only rank 0 can read the originals, and it cannot run a sharded model alone.
+    quantize_base(hf_model, config, device, bool(config.parity.every) and not strategy.sharded)
+    if is_quantized and not strategy.sharded:
+        load_deferred(hf_model)
+    elif config.model.quantization != "none" and config.parity.every:
+        log.info("parity: under fsdp, checks do not measure what quantization adds to the loss")
     findings = group.on_main(lambda: _inspect(model, planner, strategy, corpus))
     if findings.survey and isinstance(model, GenericCausalLM):
         model.survey = findings.survey
@@ -112,12 +120,15 @@ def plan_memory(config: Config, corpus: Corpus, hf_model: PreTrainedModel, group
 def quantize_base(
     hf_model: PreTrainedModel, config: Config, device: torch.device, keep_originals: bool
 ) -> None:
-    """Apply `model.quantization`, except to the modules of `lora.also_train`, which become fp32."""
+    """Apply `model.quantization`, except to the modules of `lora.also_train`, which become fp32.
+
+    The matrices are quantized by `load_deferred`, or else when the strategy places them.
+    """
     keep_in_fp32(also_trained(hf_model, config.lora).values())
     if config.model.quantization == "fp8":
         set_planned_formats(hf_model, dict.fromkeys(planned_formats(hf_model), "fp8"))
     if quantization_of(config, hf_model.config) != "none":
-        quantize(hf_model, device, keep_originals)
+        defer_quantization(hf_model, device, keep_originals)
 
 
 def place_model(
@@ -152,7 +163,8 @@ def _inspect(
     input_ids = longest_example(corpus)[0].input_ids[None, :CALIBRATION_TOKENS]
     sample = torch.tensor(input_ids, device=device).long()
     loaded_dtype = model.model.get_input_embeddings().weight.dtype
-    if loaded_dtype == planner.estimator.matrix_dtype and not strategy.sharded:
+    is_whole = not (strategy.sharded or any(map(deferred, model.modules())))
+    if loaded_dtype == planner.estimator.matrix_dtype and is_whole:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
     with streamed(model, device):
         found, shape = None, corpus.shape(1)

@@ -213,7 +213,8 @@ class StepRunner:
 
     def _train_on(self, batch: Batch, is_last: bool = False) -> None:
         with self._cpu_bf16(), self.strategy.accumulating(self._wrapped, is_last):
-            output = self._wrapped(batch, self.objective.loss)
+            module = self.model if self.strategy.is_trying else self._wrapped
+            output = module(batch, self.objective.loss)
             loss = output.loss / self._normalizer
             self._losses[0] += loss.detach()
             if output.aux_loss is not None:

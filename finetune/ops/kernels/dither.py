@@ -16,12 +16,16 @@ DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 ROW_STEP, COLUMN_STEP = 49471, 37345
 
 
-def dithered(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round [rows, columns] to `dtype`, with no gradient. Representable values stay as they are."""
+def dithered(matrix: Tensor, dtype: torch.dtype, first_row: int = 0) -> Tensor:
+    """Round [rows, columns] to `dtype`, with no gradient. Representable values stay as they are.
+
+    A shard that starts at `first_row` is rounded as it would be in the whole matrix.
+    """
     if matrix.dtype != torch.float32 or dtype == torch.float32:
         return matrix.to(dtype)
     rows, columns = (torch.arange(side, device=matrix.device) for side in matrix.shape)
-    rows, columns = (rows * ROW_STEP & 0xFFFF).int(), (columns * COLUMN_STEP & 0xFFFF).int()
+    rows = ((rows + first_row) * ROW_STEP & 0xFFFF).int()
+    columns = (columns * COLUMN_STEP & 0xFFFF).int()
     dropped = DROPPED_BITS[dtype]
     noise = ((rows[:, None] + columns) & 0xFFFF) >> (16 - dropped)
     return stochastic_round(noise, matrix, dtype)
@@ -34,6 +38,6 @@ def stochastic_round(noise: Tensor, values: Tensor, dtype: torch.dtype) -> Tenso
 
 
 @cache
-def compiled_dithered() -> Callable[[Tensor, torch.dtype], Tensor]:
+def compiled_dithered() -> Callable[..., Tensor]:
     """Return `dithered` compiled into one kernel, for use outside a compiled block."""
     return torch.compile(dithered, fullgraph=True, dynamic=True)
