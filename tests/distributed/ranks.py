@@ -12,7 +12,7 @@ from finetune.ops.kernels.dither import dithered
 from finetune.optim.adamw import allocate_state
 from finetune.parity.culprit import _swap
 from finetune.training import setup
-from tests.support import make_trainer
+from tests.support import make_trainer, relative_error
 
 
 def train(runs):
@@ -68,7 +68,8 @@ def retry_one(trainer):
 
     def results():
         runner.zero_grad()
-        return runner.backward(rows), [local(g).clone() for g in runner.gradients().values()]
+        loss = runner.backward(rows)
+        return loss, torch.cat([local(grad).flatten() for grad in runner.gradients().values()])
 
     def run_out(*_):
         if runner.device.type == "cuda":
@@ -80,7 +81,7 @@ def retry_one(trainer):
         if inputs[0].requires_grad:
             inputs[0].register_hook(run_out)
 
-    expected = results()
+    expected_loss, expected = results()
     for fault in (torch.compiler.disable(run_out), run_out_in_backward):
         hook = block.register_forward_pre_hook(fault if runner.group.rank else lambda *_: None)
         with hook, pytest.raises(torch.OutOfMemoryError, match="process 1"):
@@ -88,4 +89,7 @@ def retry_one(trainer):
         is_sharded = {isinstance(weight, DTensor) for weight in runner.model.parameters()}
         assert is_sharded == {runner.strategy.sharded}
         runner.strategy.try_on_all_ranks(work)
-        torch.testing.assert_close(results(), expected)
+        loss, gradient = results()
+        assert loss == pytest.approx(expected_loss)
+        # A GPU's backward pass of attention sums in an order that varies.
+        assert relative_error(gradient, expected) <= (0.005 if gradient.is_cuda else 0)

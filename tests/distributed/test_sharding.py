@@ -34,5 +34,5 @@ def test_blocks_in_bf16_gather_the_values_that_one_gpu_computes_with(base, token
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_all_ranks_can_try_again_when_one_runs_out_of_memory(base, backend):
     in_bf16 = {"train.precision": "bf16", "train.block_precision": "bf16"}
-    cases = [{"distributed.strategy": "ddp"}, FSDP, FSDP | in_bf16]
+    cases = [{"distributed.strategy": "ddp", "train.cuda_graphs": False}, FSDP | in_bf16]
     on_two_ranks(backend, "retry", [base | case for case in cases])

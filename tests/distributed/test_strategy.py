@@ -42,6 +42,7 @@ def saved_weight_copies(base, keys):
     batch = collate(trainer.sampler.rows(1)[:1], runner.shape, runner.device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         runner.model(batch, runner.objective.loss)
+    saved = [t for t in saved if t.untyped_storage().nbytes()]  # FSDP frees what it has gathered.
     return [t for t in saved if t.element_size() == 2 and tuple(sorted(t.shape)) in shapes]
 
 
