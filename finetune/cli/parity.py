@@ -13,9 +13,11 @@ from finetune.distributed import ParallelStrategy, join_group
 from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_strategy
+from finetune.models.blocks import set_checkpointing
 from finetune.models.experts import experts_of
 from finetune.models.hf_compat import default_attention
 from finetune.models.hf_model import HFCausalLM
+from finetune.models.offload import ActivationOffloader
 from finetune.objectives import SupervisedObjective
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.parity.check import truncate_left
@@ -44,7 +46,9 @@ WORKAROUNDS = {
 
 def run_parity(config: Config, tokens: int, expandable_requested: bool) -> dict[str, Any]:
     """Return the report for the first training rows that hold at least `tokens` trained tokens."""
-    config = with_values(config, {"memory.preallocate": False, "parity.every": 1})
+    whole_rows = max(config.parity.tokens, config.data.max_length)  # however short the run is
+    settings = {"memory.preallocate": False, "parity.every": 1, "parity.tokens": whole_rows}
+    config = with_values(config, settings)
     try:
         with (group := join_group()).reporting_lost_ranks():
             check_launcher_options(config, group)
@@ -61,7 +65,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
     planner, rows = inputs.plan(), first_rows(corpus.train, tokens, group.world_size)
-    rows = truncate_left(rows, planner.parity_seq_len(planner.best), planner.parity_tokens)
+    rows = truncate_left(rows, planner.parity_seq_len(planner.best))
     examples, tokens = [example for row in rows for example in row], count_trained_tokens(rows)
     half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
@@ -132,6 +136,10 @@ def _run_stock_half(
     quantize_base(hf_model, config, strategy.device, keep_originals=False)
     stock = place_model(HFCausalLM(hf_model), planner, strategy, SupervisedObjective())
     assert stock
+    if "activations" in planner.best.offload:
+        set_checkpointing(
+            stock.model, planner.dims.num_blocks, ActivationOffloader(strategy.device)
+        )
     stock.model.set_attn_implementation(default_attention(hf_model))
     grad_scale = STOCK_FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
     with emulate_cpu_bf16(dtype, strategy.device):

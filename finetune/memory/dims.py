@@ -28,6 +28,7 @@ from finetune.models.lora.also_train import also_trained, weights_of
 from finetune.models.multimodal import non_text_weights, text_modules
 from finetune.models.published import published_format
 from finetune.models.storage import block_linears, matrix_shape, quantizable, storable
+from finetune.models.survey import ChunkedParts, chunked_parts
 
 LayerKind = Literal["embedding", "lm_head", "linears", "experts", "norms"]
 
@@ -116,6 +117,7 @@ class ModelDims(NamedTuple):
     chunked_loss: bool
     compiles: bool  # whether `train.compile=auto` compiles it on a GPU
     own_attention: str | None  # the implementation that it runs in place of our backends
+    chunked_reference: ChunkedParts
     tracer: Tracer | None  # measures the blocks that the estimate has no formula for
     num_layers: int
     blocks: tuple[BlockDims, ...]  # the layers that can be checkpointed or sharded
@@ -175,6 +177,7 @@ class ModelDims(NamedTuple):
             chunked_loss=model.chunked_loss,
             compiles=model.compiles,
             own_attention=default_attention(hf_model) if model.own_attention else None,
+            chunked_reference=chunked_parts(hf_model.config),
             tracer=Tracer(hf_model.config) if _needs_tracing(model) else None,
             num_layers=model.num_layers,
             blocks=tuple(map(block_dims, blocks_of(hf_model))),

@@ -55,12 +55,12 @@ class ReferenceEstimator:
     def _chunks_attention(self, seq_len: int) -> bool:
         dims = self.run.dims
         is_large = dims.num_heads * seq_len**2 > chunk_elements(seq_len * dims.q_size)
-        return seq_len > MAX_UNCHUNKED_TOKENS and is_large and not dims.own_attention
+        return seq_len > MAX_UNCHUNKED_TOKENS and is_large and dims.chunked_reference.attention
 
     def _loss(self, seq_len: int) -> float:
         dims, head = self.run.dims, self.run.dims.lm_head_params
         tokens = _tile_tokens(seq_len, dims.hidden_size, dims.vocab_size)
-        tokens = tokens if dims.chunked_loss else seq_len
+        tokens = tokens if dims.chunked_reference.loss else seq_len
         logits, gradient = tokens * dims.vocab_size, head * self.run.trains("lm_head")
         # The chunks' gradients are summed in a tensor of their own.
         size = 3 * seq_len * dims.hidden_size + gradient * (tokens < seq_len)

@@ -13,7 +13,9 @@ from finetune.models.causal_lm import AttentionLayer
 # and the GPU, which also reads the weights once. That read is counted as extra tokens.
 LAUNCH_S_PER_BLOCK, LORA_LAUNCH_S_PER_BLOCK = 0.003, 0.006
 TOKENS_PER_WEIGHT_BYTE = 150
-IDLE_S_PER_BLOCK = 0.0001  # The GPU is partly idle as each kernel starts and ends.
+# Trained dense matrices are neither decoded nor stacked first, and their matmuls hide more of it.
+TOKENS_PER_TRAINED_DENSE_BYTE = 60
+IDLE_S_PER_BLOCK = 0.00005  # The GPU is partly idle as each kernel starts and ends.
 # With any block checkpointed, weights are cast for each micro-batch, and residual sums not fused.
 CHECKPOINTING_SLOWDOWN = 1.02
 MLP_SHARE = 0.7  # of a block's weights, which each tile reads again
@@ -47,7 +49,7 @@ class TimeEstimator:
         attention *= 3.5 * dims.num_layers + recomputed
         flops = tokens * (matmul_flops(self._active_params) + attention)
         reads = 1 + MLP_SHARE * (plan.tiles - 1) * recomputed / dims.num_layers
-        read_tokens = reads * TOKENS_PER_WEIGHT_BYTE * run.matrix_dtype.itemsize
+        read_tokens = reads * self._tokens_per_read
         device = (flops + read_tokens * matmul_flops(self._block_params)) / self._rate
         device = device * (CHECKPOINTING_SLOWDOWN if recomputed else 1) + calls * IDLE_S_PER_BLOCK
         if "activations" in plan.offload:  # They leave during the forward pass, a third of it all.
@@ -78,6 +80,12 @@ class TimeEstimator:
     def _attention_shares(self) -> list[tuple[AttentionLayer, float]]:
         dims = self.run.dims
         return [(layer, n / dims.num_layers) for layer, n in Counter(dims.attention_layers).items()]
+
+    @cached_property
+    def _tokens_per_read(self) -> int:
+        is_trained_dense = not (self.run.config.lora.rank or self.run.dims.experts)
+        per_byte = TOKENS_PER_TRAINED_DENSE_BYTE if is_trained_dense else TOKENS_PER_WEIGHT_BYTE
+        return per_byte * self.run.matrix_dtype.itemsize
 
     @cached_property
     def _active_params(self) -> int:

@@ -75,10 +75,11 @@ class ActivationOffloader:
     def saving(self) -> AbstractContextManager[None]:
         """Return a context that offloads what autograd saves, if that has a gradient.
 
-        The rest is the attention mask and the RoPE tables, which all blocks share.
+        The rest is the attention mask and the RoPE tables, which all blocks share, and in PyTorch
+        2.11 an empty CPU tensor that `checkpoint` makes.
         """
         return saved_tensors_hooks(
-            lambda tensor: self.store(tensor) if tensor.requires_grad else tensor,
+            lambda x: self.store(x) if x.requires_grad and x.numel() else x,
             lambda saved: self.load(saved) if isinstance(saved, OffloadedTensor) else saved,
         )
 
