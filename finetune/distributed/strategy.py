@@ -1,5 +1,6 @@
 """The parallel strategies, which place the weights and reduce the gradients: single, DDP, FSDP."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import zip_longest
@@ -24,6 +25,15 @@ GRADIENT_ALIGNMENT = 8  # elements, so that kernels can load 16 bytes at once
 def local(tensor: Tensor) -> Tensor:
     """Return a detached view of this rank's shard of `tensor`, or of all of an unsharded one."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def local_offset(tensor: Tensor) -> int:
+    """Return the flat index in `tensor` at which this rank's shard starts."""
+    if not isinstance(tensor, DTensor):
+        return 0
+    mesh = tensor.device_mesh
+    rows = math.ceil(len(tensor) / mesh.size())
+    return mesh.get_local_rank() * rows * math.prod(tensor.shape[1:])
 
 
 def weight_aliases(model: nn.Module) -> dict[int, nn.Parameter]:

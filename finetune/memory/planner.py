@@ -81,8 +81,6 @@ class Planner:
         if self.hardware.world_size == 1:
             return "single", "there is one process"
         ddp = self._make_estimator("ddp")
-        if blocker := support.fsdp_blocker(ddp):
-            return "ddp", f"{blocker} rules fsdp out"
         if ddp.estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak <= self._budget:
             return "ddp", "the model fits on one device"
         return "fsdp", "the model does not fit on one device"
@@ -278,7 +276,7 @@ class Planner:
         return MemoryEstimator(
             self.config,
             self.dims,
-            torch.float32 if strategy == "fsdp" else dtype,
+            dtype,
             self.checkpoint_dtype,
             self.shape,
             hardware.precision,

@@ -24,16 +24,6 @@ def unsupported_reason(run: RunSettings) -> str | None:
         return "train.weight_dtype: this model has no plain layers to store in bf16. Use auto."
     if run.precision == "fp8" and (need := _unmet_fp8_requirement(run)):
         return f"train.precision: fp8 needs {need}. Use auto."
-    if run.strategy == "fsdp" and dims.published_format != "none":
-        return (
-            "model.name: fsdp cannot shard a 4-bit checkpoint. Set distributed.strategy=ddp, "
-            "or give the unquantized model."
-        )
-    if run.strategy == "fsdp" and fsdp_blocker(run):
-        return (
-            f"{fsdp_blocker(run)}: fsdp needs all of a block's weights in one dtype, and "
-            "biases and norms are fp32. Set distributed.strategy=ddp, or leave this key out."
-        )
     if checkpointing != "auto" and checkpointing > dims.num_blocks:
         return (
             f"memory.checkpointing: the model has {dims.num_blocks} blocks to recompute. "
@@ -72,12 +62,3 @@ def graphs_obstacle(run: RunSettings, offloads_activations: bool) -> str | None:
     if offloads_activations:
         return "memory.offload moves activations to the host"
     return None
-
-
-def fsdp_blocker(run: RunSettings) -> str | None:
-    """Return the config key, if any, that rules out FSDP by giving a block mixed dtypes."""
-    if run.dims.published_format != "none":
-        return "model.name"
-    if run.config.model.quantization != "none":
-        return "model.quantization"
-    return "train.weight_dtype" if run.config.train.weight_dtype == "bf16" else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from finetune.config.schema import TrainConfig
-from finetune.distributed import local
+from finetune.distributed import local, local_offset
 from finetune.ops.kernels.adamw import block_size, update
 from finetune.utils.host_memory import PinnedArena
 
@@ -102,7 +102,8 @@ class LowMemoryAdamW(torch.optim.Optimizer):
         streams: Iterator[Any] = cycle(self._streams or [None])
         for index, (weight, step) in enumerate(zip(weights, steps, strict=True)):
             seeds = np.random.SeedSequence([self._config.seed, step, group_id, index])
-            seed = int(seeds.generate_state(1)[0])
+            # With its offset, a shard is rounded as it would be in the whole matrix.
+            seed = int(seeds.generate_state(1)[0]) + local_offset(weight)
             for start, (values, grad, *stored) in self._chunks(weight):
                 with torch.cuda.StreamContext(next(streams)):
                     moments = [

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from finetune.config.plan import ExecutionPlan
 from finetune.data.batch import Row, first_rows
 from finetune.data.packing.corpus import Corpus
 from finetune.distributed import ParallelStrategy
+from finetune.distributed.strategy import SharedOutOfMemory
 from finetune.memory import allocator
 from finetune.memory.fit import describe_gain, more_memory, require_fit
 from finetune.memory.planner import MAX_PARITY_SHARE, Planner
@@ -117,9 +119,9 @@ def fit(
             log.info("memory: planning again, as %s attention needs more", "/".join(chosen.args))
             require_fit(planner)
             break
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             log.warning("memory: that plan does not fit")
-            if not placed.strategy.can_retry:
+            if not (placed.strategy.can_retry or isinstance(error, SharedOutOfMemory)):
                 raise _out_of_memory(placed) from None
         _discard_plan(placed)
     else:
@@ -172,6 +174,8 @@ def _try_plan(
     if proves:
         rows = first_rows(corpus.train, config.parity.tokens, group.world_size)
         prove(runner, checker, rows, config)
+    if strategy.name != "single":
+        strategy.try_on_all_ranks(partial(warm_up, runner, None, corpus))
     graphs_reason = _capture_and_reserve(runner, checker, placed, planner, plan)
 
     left_out = {**(findings.survey.left_out if findings.survey else {}), **failed}

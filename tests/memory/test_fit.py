@@ -125,14 +125,6 @@ def test_offloading_is_refused_when_the_host_lacks_the_memory(cli, no_weights, m
     ("keys", "message"),
     [
         (["model.quantization=nf4"], "model.quantization: .* Set lora.rank=16"),
-        (
-            [*MEMORY_OPTIONS["qlora"], "distributed.strategy=fsdp"],
-            "model.quantization: fsdp needs .*ddp",
-        ),
-        (
-            [*MEMORY_OPTIONS["bf16"], "distributed.strategy=fsdp"],
-            "train.weight_dtype: fsdp needs .*ddp",
-        ),
         (["lora.rank=4", "lora.targets=q_proj"], "lora.targets: .*q_proj.* query_key_value, dense"),
         (["lora.rank=4", "lora.also_train=wte"], "lora.also_train: .*wte.* embed_in, .*lm_head"),
         (["lora.rank=4", "lora.also_train=layers"], "lora.also_train: .* no layer .*layers"),

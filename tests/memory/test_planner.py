@@ -229,7 +229,7 @@ def test_a_4_bit_checkpoint_is_planned_in_its_own_format():
     assert saved == experts * (2 - 17 / 32)
     assert "on mxfp4 blocks" in mxfp4.estimator.describe_storage()
     sharded = replace(mxfp4, config=with_values(config, {"distributed.strategy": "fsdp"}))
-    assert "cannot shard a 4-bit checkpoint" in sharded.unsupported_reason
+    assert not sharded.unsupported_reason
     with pytest.raises(InputError, match=r"Set lora\.rank=16"):
         worst_case_planner(with_values(config, {"lora.rank": 0}), published, hardware)
 
