@@ -72,6 +72,7 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         "needed_gib": fit.needed_gib(planner),
         "offloaded_gib": estimator.offloaded_bytes(plan) / GIB,
         "host_gib": planner.host_bytes(plan) / GIB,
+        "sent_gib": planner.sent_bytes(plan) / GIB,
         "more_memory": fit.more_memory(planner),
         "checkpoint_gib": estimator.checkpoint_bytes / GIB,
         "suggestions": [] if planner.fits else [s._asdict() for s in fit.suggestions(planner)],
@@ -101,6 +102,8 @@ def render(report: dict[str, Any]) -> str:
         parts_offloaded = " and ".join(report["offload"])
         host += f". Each process offloads {report['offloaded_gib']:.2f} GiB: {parts_offloaded}"
     lines.append(f"{host}.")
+    if report["processes"] > 1:
+        lines.append("On paper, each GPU sends {sent_gib:.1f} GiB a step.".format(**report))
     if report["fits"]:
         lines.append("It fits, and needs at least {needed_gib:.2f} GiB.".format(**report))
         lines.append(f"By estimate, {fit.describe_gain(report['more_memory'])}.")

@@ -5,6 +5,7 @@ from functools import cache, partial
 import torch
 
 from finetune.memory.block_bytes import block_bytes, tiled_peak
+from finetune.memory.exchanged import UnshardedBytes
 from finetune.memory.settings import FP32, HALF, MicroBatchPlan, RunSettings
 from finetune.ops.kernels.cross_entropy import (
     GPU_CHUNK,
@@ -14,9 +15,6 @@ from finetune.ops.kernels.cross_entropy import (
     kernel_chunk,
 )
 from finetune.utils.device import dtype_of
-
-# A block's backward pass overlaps the next block's all-gather and the last one's reduce-scatter.
-FSDP_BLOCKS_IN_FLIGHT = 3
 
 
 class ActivationEstimator:
@@ -44,10 +42,32 @@ class ActivationEstimator:
             saved += own
         grad_size = FP32 if run.lora_params else run.matrix_dtype.itemsize
         embedding = grad_size * dims.max_table_params * run.trains("embedding")
-        if run.strategy == "fsdp":
-            backward += FP32 * (FSDP_BLOCKS_IN_FLIGHT * dims.block_params + dims.lm_head_params)
-            embedding = 2 * FP32 * dims.non_block_params  # gradients, and reduce-scatter's buffer
-        return max(saved + self._loss(tokens), backward, embedding + 2 * hidden)
+        peaks = saved + self._loss(tokens), backward, embedding + 2 * hidden
+        return _peak_with_fsdp(run, saved, *peaks) if run.strategy == "fsdp" else max(peaks)
+
+
+def _peak_with_fsdp(
+    run: RunSettings, saved: float, loss: float, backward: float, embedding: float
+) -> float:
+    """Add FSDP2's buffers to each phase's peak, and return the highest. The blocks save `saved`.
+
+    An all-gather's buffer lives beside the weights that are copied out of it, until the next unit
+    has its own. A reduce-scatter's buffer lives until the next one starts.
+    """
+    sizes, trains_head = UnshardedBytes(run), run.trains("lm_head")
+    head_gradient = sizes.head * trains_head
+    forward = saved + 3 * sizes.block
+    backward += 2 * sizes.block + sizes.block_gradient
+    if sizes.has_table_units:
+        loss = max(loss + 2 * sizes.head, saved + sizes.block + 2 * sizes.head)
+        reduced = head_gradient * (1 + 1 / run.shards)
+        backward += max(reduced - sizes.block_gradient, 0)
+        embedding += (sizes.head * (1 + 1 / run.shards)) * run.trains("embedding")
+    else:
+        backward += head_gradient
+        trained = sizes.others * (trains_head or run.trains("embedding"))
+        embedding = max(embedding + head_gradient, trained * (2 + 1 / run.shards), sizes.others)
+    return max(forward, loss, backward, embedding)
 
 
 def _loss_bytes(run: RunSettings, tokens: int) -> float:

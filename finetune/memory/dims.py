@@ -132,6 +132,7 @@ class ModelDims(NamedTuple):
     qk_norms: bool  # A fused block normalizes each query and key head.
     post_norms: bool  # It normalizes the outputs of attention and of the MLP.
     vocab_size: int
+    tied_head: bool  # The LM head is the embedding.
     logit_softcap: float | None
     published_format: str  # the checkpoint's own 4-bit format, or "none"
     num_params: int
@@ -192,6 +193,8 @@ class ModelDims(NamedTuple):
             qk_norms=bool(spec and spec.qk_norms),
             post_norms=bool(spec and spec.post_norms),
             vocab_size=hf_config.vocab_size,
+            tied_head=hf_model.get_input_embeddings().weight
+            is hf_model.get_output_embeddings().weight,
             logit_softcap=getattr(hf_config, "final_logit_softcapping", None),
             published_format=published_format(hf_model.config),
             num_params=hf_model.num_parameters(),

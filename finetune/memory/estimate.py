@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from finetune.memory.activations import ActivationEstimator
+from finetune.memory.exchanged import UnshardedBytes
 from finetune.memory.reference import ReferenceEstimator
 from finetune.memory.settings import FP32, HALF, MicroBatchPlan, RunSettings
 from finetune.models.storage import loading_dtype
@@ -48,7 +49,7 @@ class MemoryEstimator(RunSettings):
         weights, gradients = self._weight_bytes / self.shards, self.trained_bytes / self.shards
         weights -= self._offloaded_table_bytes(plan)
         if self.strategy == "fsdp":
-            weights += FP32 * self.dims.non_block_params  # They stay gathered for the whole pass.
+            weights += UnshardedBytes(self).root
         elif self.strategy == "ddp":
             gradients *= 2  # Until the first all-reduce, they exist beside DDP's buckets.
         optimizer = self._optimizer_bytes(offloaded="optimizer" in plan.offload) / self.shards

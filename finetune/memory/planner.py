@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 import torch
 
-from finetune.config import Config
+from finetune.config import Config, with_values
 from finetune.data.batch import BatchShape
 from finetune.memory import support
 from finetune.memory.dims import ModelDims
 from finetune.memory.estimate import MemoryEstimate, MemoryEstimator
+from finetune.memory.exchanged import bytes_sent_per_step
 from finetune.memory.settings import MicroBatchPlan, OffloadedPart
 from finetune.memory.timing import TimeEstimator
 from finetune.models.storage import matrix_dtype
 
 # The fraction of memory that a plan may fill by estimate, with and without a warm-up to try it.
 MAX_FILL, SAFE_FILL = 0.95, 0.9
+MAX_EXACT_FILL = 0.97  # takes the place of MAX_FILL for fused blocks that have a formula
 RESERVED_PER_ALLOCATED = 1.03  # the caching allocator's overhead
 # After an OOM, the next plan has at most this fraction of the failed one's activations.
 STEP_DOWN = 0.85
@@ -80,8 +82,14 @@ class Planner:
             return "fsdp", "the launcher asks"
         if self.hardware.world_size == 1:
             return "single", "there is one process"
-        ddp = self._make_estimator("ddp")
-        if ddp.estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak <= self._budget:
+        settings = {"distributed.strategy": "ddp"}
+        if self.config.memory.offload == "auto":  # Sharding goes before offloading.
+            settings["memory.offload"] = "none"
+        ddp = replace(self, config=with_values(self.config, settings))
+        # Whoever stores weights in fewer bits is short of memory, and accepts checkpointing.
+        is_compact = ddp.estimator.quantized or self.config.train.weight_dtype == "bf16"
+        plain_peak = ddp.estimator.estimate(MicroBatchPlan(1, 0), MIN_PARITY_SEQ_LEN).peak
+        if plain_peak <= self._budget or (is_compact and ddp.fits):
             return "ddp", "the model fits on one device"
         return "fsdp", "the model does not fit on one device"
 
@@ -91,7 +99,21 @@ class Planner:
 
     @cached_property
     def estimator(self) -> MemoryEstimator:
-        return self._make_estimator(self.strategy[0])
+        hardware = self.hardware
+        return MemoryEstimator(
+            self.config,
+            self.dims,
+            matrix_dtype(self.config, self.checkpoint_dtype),
+            self.checkpoint_dtype,
+            self.shape,
+            hardware.precision,
+            self.compiled,
+            hardware.on_gpu,
+            self.strategy[0],
+            hardware.world_size,
+            hardware.capability if hardware.on_gpu else None,
+            self.attention_backends,
+        )
 
     def estimate(
         self, plan: MicroBatchPlan, cuda_graphs: bool = False, parity_seq_len: int | None = None
@@ -149,6 +171,11 @@ class Planner:
         offloaded = self.hardware.local_world_size * estimator.offloaded_bytes(plan)
         return max(estimator.loading_bytes, offloaded + estimator.export_bytes)
 
+    def sent_bytes(self, plan: MicroBatchPlan) -> int:
+        """Return what each rank sends to the others in a step."""
+        micro_batches = math.ceil(self._rows_per_rank / plan.micro_batch_size)
+        return bytes_sent_per_step(self.estimator, self.estimator.trained_bytes, micro_batches)
+
     @cached_property
     def smallest(self) -> MicroBatchPlan:
         return self._smallest_of([each for group in self._offload_groups for each in group])
@@ -171,7 +198,9 @@ class Planner:
             while following := self._best_of(offloads, limit):
                 yield (plan := following)
                 limit = STEP_DOWN * self.estimate(plan).activations
-            if plan != last_resort and self._is_accepted(last_resort):
+            # A plan over the budget is a gamble, which several ranks take only if none is left.
+            may_gamble = self.hardware.world_size == 1 or offloads is self._offload_groups[-1]
+            if plan != last_resort and may_gamble and self._is_accepted(last_resort):
                 yield (plan := last_resort)
         if plan is None:
             yield self.smallest
@@ -182,7 +211,7 @@ class Planner:
         speed_up = self.step_seconds(self.best) / ample.step_seconds(ample.best)
         if speed_up <= MAX_SLOWDOWN or not self.hardware.on_gpu:
             return None
-        return ample._peak(ample.best) / MAX_FILL, speed_up
+        return ample._peak(ample.best) / self._fill, speed_up
 
     def _best_of(self, offloads: list[Offload], max_activations: float) -> MicroBatchPlan | None:
         """Return the smallest plan that fits and is about as fast as the fastest that does."""
@@ -268,25 +297,13 @@ class Planner:
 
     @property
     def _budget(self) -> float:
-        can_retry = self.hardware.world_size == 1 and self.config.memory.preallocate
-        return (MAX_FILL if can_retry else SAFE_FILL) * (self.hardware.memory_bytes or math.inf)
+        return self._fill * (self.hardware.memory_bytes or math.inf)
 
-    def _make_estimator(self, strategy: str) -> MemoryEstimator:
-        dtype, hardware = matrix_dtype(self.config, self.checkpoint_dtype), self.hardware
-        return MemoryEstimator(
-            self.config,
-            self.dims,
-            dtype,
-            self.checkpoint_dtype,
-            self.shape,
-            hardware.precision,
-            self.compiled,
-            hardware.on_gpu,
-            strategy,
-            hardware.world_size,
-            hardware.capability if hardware.on_gpu else None,
-            self.attention_backends,
-        )
+    @property
+    def _fill(self) -> float:
+        if self.hardware.world_size > 1 or not self.config.memory.preallocate:
+            return SAFE_FILL
+        return MAX_EXACT_FILL if self.dims.fused and not self.dims.tracer else MAX_FILL
 
     def _tile_counts(self, micro_batch_size: int) -> list[int]:
         if not any(map(self.dims.is_tiled, range(self.dims.num_blocks))):

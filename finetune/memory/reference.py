@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from finetune.memory.dims import BlockDims
+from finetune.memory.exchanged import UnshardedBytes
 from finetune.memory.settings import FP32, RunSettings
 from finetune.memory.trace import TracedBytes, TraceSettings
 from finetune.models.upcast import SLICE_BYTES
@@ -48,7 +49,9 @@ class ReferenceEstimator:
         outside += seq_len**2 * (not self._chunks_attention(seq_len))  # the mask
         table = dims.max_table_params * self.run.trains("embedding")
         if self.run.strategy == "fsdp":
-            outside += dims.lm_head_params
+            sizes = UnshardedBytes(self.run)
+            outside += sizes.head * sizes.has_table_units / FP32
+            block += (sizes.block + sizes.block_gradient) / FP32
         phases = hidden + live_blocks * block, self._loss(seq_len), table
         return FP32 * (inputs * hidden + outside + max(phases))
 
@@ -115,7 +118,7 @@ class ReferenceEstimator:
             saved += scores + seq_len * (3 * dims.q_size - qkv)
             in_attention = 3 * scores
         is_upcast = run.matrix_dtype != torch.float32 or run.quantized
-        weights = block.dense_params * is_upcast + block.params * (run.strategy == "fsdp")
+        weights = block.dense_params * is_upcast
         return weights + max(saved + in_mlp, seq_len * attention + in_attention)
 
     def _experts(self, block: BlockDims, seq_len: int) -> float:

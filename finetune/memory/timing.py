@@ -12,6 +12,7 @@ from finetune.models.causal_lm import AttentionLayer
 # A micro-batch takes as long as the slower of two: the host, which launches each block's kernels,
 # and the GPU, which also reads the weights once. That read is counted as extra tokens.
 LAUNCH_S_PER_BLOCK, LORA_LAUNCH_S_PER_BLOCK = 0.003, 0.006
+OVERLAP_NORM = 5  # Where the two are equally fast, a micro-batch takes 15% longer than either.
 TOKENS_PER_WEIGHT_BYTE = 150
 # Trained dense matrices are neither decoded nor stacked first, and their matmuls hide more of it.
 TOKENS_PER_TRAINED_DENSE_BYTE = 60
@@ -56,7 +57,8 @@ class TimeEstimator:
             copies = recomputed * run.hidden_bytes(tokens) / HOST_LINK_BYTES_PER_S
             device += max(copies - device / 3, 0)
         # The host and the GPU never overlap fully, so this is a little more than their maximum.
-        passes = math.ceil(self.rows / plan.micro_batch_size) * math.hypot(host, device)
+        slower = (host**OVERLAP_NORM + device**OVERLAP_NORM) ** (1 / OVERLAP_NORM)
+        passes = math.ceil(self.rows / plan.micro_batch_size) * slower
         return passes + run.offloaded_optimizer_bytes(plan) / HOST_LINK_BYTES_PER_S
 
     def reference_seconds(self, tokens: int) -> float:

@@ -12,15 +12,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from finetune.data.batch import Batch, BatchShape
+from finetune.models.blocks import MAX_GRAPHS
 from finetune.models.linear import Projection
 from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, LMHead
 from finetune.models.routing import Routing
 from finetune.ops.attention import AttentionBackend, AttentionSpec
 from finetune.ops.kernels.cross_entropy import LogitTransform, LossOutput
-
-# This is dynamo's recompile limit. Each kind of block needs a graph for training, one for
-# evaluation and one for the parity check, and Gemma 4 has six kinds.
-MAX_GRAPHS = 64
 
 
 class AttentionLayer(NamedTuple):

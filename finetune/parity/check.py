@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from finetune.data.batch import IGNORE_INDEX, Example, Row, count_trained_tokens
-from finetune.distributed import ParallelStrategy
+from finetune.distributed import ParallelStrategy, local
 from finetune.memory.allocator import release
 from finetune.models import CausalLM
 from finetune.parity.metrics import ParityResult, compare_norms, squared_norms
@@ -28,6 +28,8 @@ MIN_CHECKED_SEQLEN = 16
 # Under `parity.every: auto`, checks are this many steps apart and take this share of the time.
 MIN_STEPS_BETWEEN_CHECKS = 100
 MAX_TIME_SHARE = 0.01
+# With rows this long, gradients this small wait in host memory instead of being computed twice.
+MIN_SEQ_LEN_TO_KEEP, MAX_KEPT_BYTES = 8192, 2**30
 
 
 class FastPath(Protocol):
@@ -102,7 +104,7 @@ class ParityChecker:
         self.reference.differentiate(examples, into=self.runner.gradients())
 
     def _compare(self, rows: Sequence[Row]) -> ParityResult:
-        """Compare every weight's gradient without holding a second copy of the gradients.
+        """Compare every weight's gradient without a second copy of the gradients on the device.
 
         Training's own gradient buffers hold three things in turn, and only the norms are kept: our
         gradient, minus the reference's, and the sum of those two, which is the error.
@@ -111,7 +113,7 @@ class ParityChecker:
         runner.zero_grad()
         with runner.model.routing.recording() as routes:
             loss = runner.backward(rows)
-        ours = squared_norms(runner.gradients(), strategy)
+        ours, kept = squared_norms(runner.gradients(), strategy), self._copy_to_host()
         runner.zero_grad()
 
         scale = runner.grad_scale(rows)
@@ -121,7 +123,11 @@ class ParityChecker:
             reference_loss, buffers = reference.differentiate(examples, -scale, runner.gradients())
         expected = squared_norms(buffers, strategy, scale)
 
-        runner.accumulate(rows, scale)
+        gradients = runner.gradients()
+        if not kept:
+            runner.accumulate(rows, scale)
+        for name, gradient in kept.items():
+            local(gradients[name]).add_(gradient.to(strategy.device), alpha=scale)
         errors = squared_norms(buffers, strategy, scale)
         tokens = count_trained_tokens(rows)
         result = compare_norms(loss, reference_loss, ours, expected, errors, tokens)
@@ -131,6 +137,14 @@ class ParityChecker:
             return result
         delta = reference.quantization_loss_delta(examples, reference_loss)
         return result._replace(quantization_loss_delta=delta)
+
+    def _copy_to_host(self) -> dict[str, Tensor]:
+        """Return a copy of the gradients, or nothing if it is better to compute them again."""
+        gradients = self.runner.gradients()
+        is_long = self.runner.model.kernels.shape.seq_len >= MIN_SEQ_LEN_TO_KEEP
+        if not is_long or sum(grad.nbytes for grad in gradients.values()) > MAX_KEPT_BYTES:
+            return {}
+        return {name: local(grad).to("cpu", copy=True) for name, grad in gradients.items()}
 
 
 def truncate_left(rows: Sequence[Row], max_seqlen: int, row_tokens: float = math.inf) -> list[Row]:

@@ -28,12 +28,12 @@ from finetune.training import resume
 from finetune.training.as_begun import inputs_as_begun, model_as_begun, tower_tensors
 from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.exporter import Exporter
+from finetune.training.fitting import PreviousChoices, TrainingSetup
 from finetune.training.identity import identify, initial_provenance
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
 from finetune.training.resume import Start, find_start
 from finetune.training.setup import prepare
-from finetune.training.warm_up import PreviousChoices, TrainingSetup
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line
 from finetune.utils.signals import Signals

@@ -15,8 +15,8 @@ from finetune.optim.adamw import learning_rate
 from finetune.parity.check import ParitySchedule
 from finetune.parity.metrics import ParityResult
 from finetune.training.checkpoint_manager import CheckpointManager
+from finetune.training.fitting import TrainingSetup
 from finetune.training.throughput import Throughput
-from finetune.training.warm_up import TrainingSetup
 from finetune.utils.console import Progress
 from finetune.utils.device import peak_flops, seed_step, synchronize
 from finetune.utils.errors import ParityError, RunError

@@ -17,6 +17,7 @@ from finetune.models import CausalLM, wrap_model
 from finetune.models.experts import experts_of
 from finetune.models.generic import GenericCausalLM
 from finetune.models.hf_compat import default_attention
+from finetune.models.host_embedding import offload_embeddings
 from finetune.models.lora import add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.multimodal import freeze_non_text
@@ -37,17 +38,17 @@ from finetune.models.upcast import streamed
 from finetune.objectives import Objective, SupervisedObjective
 from finetune.ops.kernels.quantization import FP8_MULTIPLE
 from finetune.parity.reference import Reference
-from finetune.training.inputs import Prompts
-from finetune.training.samples import SampleGenerator
-from finetune.training.warm_up import (
+from finetune.training.fitting import (
     Findings,
     PlacedModel,
     PreviousChoices,
     TrainingSetup,
     fit,
     fit_what_works,
-    longest_example,
 )
+from finetune.training.inputs import Prompts
+from finetune.training.samples import SampleGenerator
+from finetune.training.warm_up import longest_example
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
@@ -146,6 +147,8 @@ def place_model(
         add_adapters(hf_model, config.lora, config.train.seed)
     reference = Reference(hf_model, objective) if objective else None
     model.fuse()
+    if "embedding" in planner.best.offload and strategy.name == "single":
+        offload_embeddings(hf_model, strategy.device)  # It need never be on the GPU.
     strategy.place(model)
     if reference:
         reference.share_weights(hf_model, strategy)
@@ -164,6 +167,7 @@ def _inspect(
     sample = torch.tensor(input_ids, device=device).long()
     loaded_dtype = model.model.get_input_embeddings().weight.dtype
     is_whole = not (strategy.sharded or any(map(deferred, model.modules())))
+    is_whole = is_whole and "embedding" not in planner.best.offload
     if loaded_dtype == planner.estimator.matrix_dtype and is_whole:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
     with streamed(model, device):

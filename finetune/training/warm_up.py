@@ -1,41 +1,20 @@
-"""Try micro-batch plans on the placed model until one fits and works, and reserve its memory."""
+"""Run a plan's passes before step 1, to compile them and to reserve the whole run's memory."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
-from typing import NamedTuple
 
 import torch
 
-from finetune.config import with_values
-from finetune.config.plan import ExecutionPlan
-from finetune.data.batch import Row, first_rows
+from finetune.data.batch import Row
 from finetune.data.packing.corpus import Corpus
-from finetune.distributed import ParallelStrategy
-from finetune.distributed.strategy import SharedOutOfMemory
 from finetune.memory import allocator
-from finetune.memory.fit import describe_gain, more_memory, require_fit
-from finetune.memory.planner import MAX_PARITY_SHARE, Planner
+from finetune.memory.planner import Planner
 from finetune.memory.settings import MicroBatchPlan
-from finetune.models import CausalLM
-from finetune.models.blocks import blocks_of, set_checkpointing
-from finetune.models.host_embedding import offload_embeddings
-from finetune.models.lora import trained_tokens
-from finetune.models.offload import ActivationOffloader
-from finetune.models.survey import Survey
-from finetune.objectives import Objective
-from finetune.optim.adamw import allocate_state, make_adamw
+from finetune.optim.adamw import allocate_state
 from finetune.parity.check import ParityChecker
-from finetune.parity.reference import Reference
 from finetune.training.graph_trial import try_cuda_graphs
-from finetune.training.kernels import apply_kernels
-from finetune.training.proof import ProofFailed, fallbacks, prove
 from finetune.training.samples import SampleGenerator
 from finetune.training.step import StepRunner
-from finetune.utils.device import GIB, device_name, fork_rng
-from finetune.utils.errors import RunError
+from finetune.utils.device import GIB, fork_rng
 
 log = logging.getLogger(__name__)
 
@@ -43,234 +22,20 @@ log = logging.getLogger(__name__)
 SPARE_SMALL_MIB = 16
 
 
-@dataclass(frozen=True)
-class TrainingSetup:
-    runner: StepRunner
-    checker: ParityChecker | None  # None when parity is off
-    sample_generator: SampleGenerator | None  # None without `eval.prompts`
-    plan: ExecutionPlan
-
-
-class Findings(NamedTuple):
-    """The results of the survey and of the precision policy, which rank 0 shares with all ranks."""
-
-    survey: Survey | None  # None for a model with a `ModelSpec`
-    centring: str
-    block_precision: str
-    block_precision_reason: str
-
-
-class PreviousChoices(NamedTuple):
-    """What a resumed run had chosen by timing. It chooses the same, as each rounds differently."""
-
-    attention_backends: Sequence[str] = ()
-    cuda_graphs: bool | None = None
-
-
-class PlacedModel(NamedTuple):
-    """A model on its device, with all else that stays the same for each plan that is tried."""
-
-    model: CausalLM
-    objective: Objective
-    strategy: ParallelStrategy
-    corpus: Corpus
-    reference: Reference | None
-    sample_generator: SampleGenerator | None
-    findings: Findings
-    previous: PreviousChoices
-
-
-def fit_what_works(placed: PlacedModel, planner: Planner) -> TrainingSetup:
-    """Fit a model without a `ModelSpec`, and leave out whichever part fails its proof."""
-    reason, ran = "", False
-    for parts, attempt in chain([([], planner)], fallbacks(planner)):
-        if parts:
-            log.info("fast path: trying without %s", " and ".join(parts))
-        try:
-            return fit(placed, attempt, dict.fromkeys(parts, reason), proves=True)
-        except ProofFailed as failure:
-            log.info("fast path: that fails: %s", failure)
-            if not parts:
-                reason, ran = str(failure), failure.ran
-        _discard_plan(placed)
-    if ran:  # Nothing cures it, so the check of step 1 reports it, as `parity.on_fail` says.
-        return fit(placed, planner)
-    raise RunError(
-        f"this {placed.model.model.config.model_type} model does not run on the fast path with "
-        f"these settings ({reason}). Leave train.compile, train.precision and "
-        "memory.checkpointing at auto, or set train.fast_path=false."
-    ).shared()
-
-
-def fit(
-    placed: PlacedModel,
-    planner: Planner,
-    failed: Mapping[str, str] | None = None,
-    proves: bool = False,
-) -> TrainingSetup:
-    """Apply the kernels and warm up, with the first of the planner's plans that really fits."""
-    if planner.hardware.precision == "fp32":
-        placed = placed._replace(findings=placed.findings._replace(block_precision="fp32"))
-    for candidate in planner.plans():
-        try:
-            return _try_plan(placed, planner, candidate, failed or {}, proves)
-        except _LargerAttention as chosen:
-            planner = replace(planner, attention_backends=chosen.args)
-            log.info("memory: planning again, as %s attention needs more", "/".join(chosen.args))
-            require_fit(planner)
-            break
-        except torch.OutOfMemoryError as error:
-            log.warning("memory: that plan does not fit")
-            if not (placed.strategy.can_retry or isinstance(error, SharedOutOfMemory)):
-                raise _out_of_memory(placed) from None
-        _discard_plan(placed)
-    else:
-        raise _out_of_memory(placed)
-    _discard_plan(placed)
-    return fit(placed, planner, failed, proves)
-
-
-class _LargerAttention(Exception):
-    """The trial chose the backends in `args`, which need more memory than the plan allows for."""
-
-
-def _out_of_memory(placed: PlacedModel) -> RunError:
-    return RunError(
-        f"out of memory on {device_name(placed.strategy.device)}, although the estimate fitted. "
-        "`finetune plan` with a lower memory.limit_gib names settings that take less."
-    )
-
-
-def _try_plan(
-    placed: PlacedModel,
-    planner: Planner,
-    plan: MicroBatchPlan,
-    failed: Mapping[str, str],
-    proves: bool,
-) -> TrainingSetup:
-    model, objective, strategy, corpus, reference, sample_generator, findings, previous = placed
-    config, device, group = planner.config, strategy.device, strategy.group
-    _log_plan(planner, plan)
-    offloader = _start_offloading(placed, planner, plan)
-    moments = {"memory.offload": "optimizer" if "optimizer" in plan.offload else "none"}
-    optimizer, shape = (
-        make_adamw(model, with_values(config, moments)),
-        corpus.shape(plan.micro_batch_size),
-    )
-    runner = StepRunner(model, objective, optimizer, strategy, shape, config.train.max_grad_norm)
-    attention, kernels = apply_kernels(
-        runner, planner, corpus, shape, findings.block_precision, previous.attention_backends
-    )
-    names = model.kernels.backend_names
-    chosen = replace(planner, attention_backends=names)
-    if chosen.estimate(plan).activations > planner.estimate(plan).activations:
-        raise _LargerAttention(*names)
-    set_checkpointing(model, plan.checkpointing, offloader, plan.tiles)
-    checker = None
-    if reference and config.parity.every:
-        checker = ParityChecker(
-            runner, reference, planner.parity_seq_len(plan), planner.parity_tokens
-        )
-    if proves:
-        rows = first_rows(corpus.train, config.parity.tokens, group.world_size)
-        prove(runner, checker, rows, config)
-    if strategy.name != "single":
-        strategy.try_on_all_ranks(partial(warm_up, runner, None, corpus))
-    graphs_reason = _capture_and_reserve(runner, checker, placed, planner, plan)
-
-    left_out = {**(findings.survey.left_out if findings.survey else {}), **failed}
-    for part, reason in left_out.items():
-        log.warning("fast path: this model runs without %s: %s", part, reason)
-    has_graphs, checked_length = bool(runner.graphs), checker.max_seqlen if checker else None
-    if device.type == "cuda":
-        log.info("CUDA graphs: %s, as %s", "on" if has_graphs else "off", graphs_reason)
-    quantization, is_lora = planner.estimator.quantization, bool(config.lora.rank)
-    choices = ExecutionPlan(
-        device=group.on_main(lambda: device_name(device)),
-        processes=group.world_size,
-        strategy=strategy.name,
-        precision=planner.hardware.precision,
-        compiled=planner.compiled,
-        storage=planner.estimator.describe_storage(plan.offload),
-        quantization=None if quantization == "none" else quantization,
-        centring=findings.centring,
-        block_precision=findings.block_precision,
-        block_precision_reason=findings.block_precision_reason,
-        token_rows=trained_tokens(model.model) if is_lora else None,
-        embedding_rows=len(model.model.get_input_embeddings().weight) if is_lora else None,
-        fast_path=model.fast,
-        left_out=left_out or None,
-        attention=attention.name,
-        attention_reason=attention.reason,
-        attention_trials=attention.trials,
-        attention_backends=list(names) if len(names) > 1 else None,
-        kernels=kernels,
-        cuda_graphs=has_graphs,
-        cuda_graphs_reason=graphs_reason,
-        estimated_gib=chosen.estimate(plan, has_graphs, checked_length).peak / GIB,
-        micro_batch_size=plan.micro_batch_size,
-        checkpointing=plan.checkpointing,
-        tiles=plan.tiles if plan.tiles > 1 else None,
-        offload=list(plan.offload) or None,
-        checked_length=checked_length,
-    )
-    return TrainingSetup(runner, checker, sample_generator, choices)
-
-
-def _log_plan(planner: Planner, plan: MicroBatchPlan) -> None:
-    shape, length = planner.shape, planner.parity_seq_len(plan)
-    log.info(
-        "micro-batch: %d x %d tokens, %d of %d blocks recomputed%s; %.2f GiB by estimate",
-        *(plan.micro_batch_size, shape.seq_len, plan.checkpointing, planner.dims.num_layers),
-        f" in {plan.tiles} tiles" * (plan.tiles > 1),
-        planner.estimate(plan).peak / GIB,
-    )
-    if plan.offload:
-        log.info(
-            "memory.offload: %s, in %.2f GiB of host memory%s",
-            *(" and ".join(plan.offload), planner.estimator.offloaded_bytes(plan) / GIB),
-            ", as nothing else fits" * (planner.config.memory.offload == "auto"),
-        )
-    if planner.hardware.on_gpu and plan == planner.best:
-        log.info("memory: by estimate, %s", describe_gain(more_memory(planner)))
-    if not planner.config.parity.every:
-        return
-    if length < min(shape.max_seqlen, planner.parity_tokens):
-        log.warning(
-            "parity: to fit in memory, checks use the last %d tokens of each example", length
-        )
-    elif planner.parity_tokens < shape.seq_len:
-        log.warning(
-            "parity: to take at most %.0f%% of this run's time, checks use %d tokens of a row. "
-            "parity.tokens=%d checks whole rows",
-            *(100 * MAX_PARITY_SHARE, planner.parity_tokens, shape.seq_len),
-        )
-
-
-def _start_offloading(
-    placed: PlacedModel, planner: Planner, plan: MicroBatchPlan
-) -> ActivationOffloader | None:
-    """Offload the embedding and the reference's activations, if the plan does, and pin buffers."""
-    device, reference = placed.strategy.device, placed.reference
-    if "embedding" in plan.offload:
-        offload_embeddings(placed.model.model, device, reference and reference.model)
-    if "activations" not in plan.offload:
-        return None
-    offloader = ActivationOffloader(device, planner.estimator.offloaded_inputs(plan))
-    if reference:
-        set_checkpointing(reference.model, len(blocks_of(reference.model)), offloader)
-    return offloader
-
-
-def _capture_and_reserve(
+def capture_and_reserve(
     runner: StepRunner,
     checker: ParityChecker | None,
-    placed: PlacedModel,
+    sample_generator: SampleGenerator | None,
+    corpus: Corpus,
     planner: Planner,
     plan: MicroBatchPlan,
+    had_graphs: bool | None,
 ) -> str:
-    """Warm up, with CUDA graphs if the run is to have them, and return the reason for that."""
-    config, corpus, had_graphs = planner.config, placed.corpus, placed.previous.cuda_graphs
+    """Warm up, with CUDA graphs if the run is to have them, and return the reason for that.
+
+    `had_graphs` is what a resumed run had chosen.
+    """
+    config = planner.config
     preallocates = runner.device.type == "cuda" and config.memory.preallocate
     required, reason = config.train.cuda_graphs is True, planner.why_no_graphs(plan)
     given_reason = "train.cuda_graphs is true" if required else "it was before the checkpoint"
@@ -282,7 +47,7 @@ def _capture_and_reserve(
             rows_at_once = plan.micro_batch_size * runner.group.world_size
             # A second micro-batch finds the first one's gradients, buckets and cast weights.
             is_alone = planner.batch_size <= rows_at_once and runner.strategy.name == "single"
-            _preallocate(runner, checker, placed.sample_generator, corpus, 1 if is_alone else 2)
+            _preallocate(runner, checker, sample_generator, corpus, 1 if is_alone else 2)
         elif runner.strategy.name != "single":
             # DDP rebuilds its buckets after the first backward pass, which moves the gradients
             # and reorders their sums. Parity checks and exact resumes need the final layout.
@@ -298,15 +63,6 @@ def _capture_and_reserve(
     if not runner.graphs:
         reserve_memory()
     return reason or given_reason
-
-
-def _discard_plan(placed: PlacedModel) -> None:
-    placed.model.zero_grad()
-    set_checkpointing(placed.model, 0)  # This and the next free an offloader's host memory.
-    if reference := placed.reference:
-        set_checkpointing(reference.model, len(blocks_of(reference.model)))
-    torch.compiler.reset()  # Otherwise every plan's graphs count towards the recompile limit.
-    allocator.release()
 
 
 def warm_up(

@@ -1,13 +1,15 @@
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.config.schema import ParityLimits
+from finetune.data.batch import Example
 from finetune.memory.allocator import release
-from finetune.parity.check import ParityChecker, ParitySchedule
+from finetune.parity.check import ParityChecker, ParitySchedule, truncate_left
 from tests.support import (
     PYTHIA,
     flat_gradient,
@@ -26,9 +28,12 @@ def check(trainer):
     return trainer.checker.check(trainer.sampler.rows(1))
 
 
+@pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize("keys", [{}, {"train.precision": "bf16", "train.block_precision": "fp16"}])
-def test_the_metrics_are_those_of_a_separately_loaded_stock_model(base, keys):
+def test_the_metrics_are_those_of_a_separately_loaded_stock_model(base, keys, keeps, monkeypatch):
     trainer = make_trainer(base | keys)
+    if keeps:  # as for long rows, whose gradient is computed only once
+        monkeypatch.setattr("finetune.parity.check.MIN_SEQ_LEN_TO_KEEP", 1)
     # This lets attention cross from one example into the next.
     trainer.runner.model.kernels.backend.layout = lambda positions: None
     parity = check(trainer)
@@ -104,6 +109,27 @@ def test_the_check_holds_no_second_copy_of_the_gradients(base):
     assert all(seen[name]() is grad for name, grad in buffers.items())
 
 
+def test_a_check_of_long_rows_runs_the_fast_path_once(base, monkeypatch):
+    trainer, passes = make_trainer(base), []
+    trainer.runner.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    check(trainer)
+    twice = len(passes)
+    monkeypatch.setattr("finetune.parity.check.MIN_SEQ_LEN_TO_KEEP", 1)
+    check(trainer)
+    assert len(passes) - twice == twice / 2
+
+
+def test_a_row_is_cut_to_the_examples_that_the_check_has_time_for():
+    row = [Example(np.arange(length), np.arange(length)) for length in (50, 30, 30)]
+
+    def lengths(*limits):
+        return [len(example.input_ids) for example in truncate_left([row], *limits)[0]]
+
+    assert lengths(40) == [40, 30, 30]
+    assert lengths(40, 99) == lengths(40, 70) == [40, 30]
+    assert lengths(40, 10) == [40]
+
+
 def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base, caplog):
     trainer = make_trainer(base)
     full = check(trainer)
@@ -141,7 +167,7 @@ def test_a_warm_up_runs_only_the_reference_and_finds_the_length_that_fits(base, 
 
 
 @pytest.mark.gpu
-def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path, caplog):
+def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path):
     text = tmp_path / "long.txt"
     text.write_text(" ".join(map(str, range(8000))))
     keys = base | {"model.name": PYTHIA, "data.train": text, "data.max_length": 2048}
@@ -157,7 +183,6 @@ def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path, caplog
         trainer.train()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "to fit in memory, checks use the last" in caplog.text
     assert min(series(trainer.history.records, "parity/grad_cosine")) >= 0.99
 
 
