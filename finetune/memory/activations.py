@@ -73,7 +73,6 @@ def _peak_with_fsdp(
 def _loss_bytes(run: RunSettings, tokens: int) -> float:
     """Return the peak of the LM head and loss. Only the chunked loss avoids full logits."""
     dims, element, hidden = run.dims, run.element_size, run.hidden_bytes(tokens)
-    head_copy = HALF * dims.lm_head_params * (element == HALF)
     head_grad = FP32 * dims.lm_head_params
     trained = run.trains("lm_head")
     max_logits = kernel_chunk(dims.lm_head_params * trained) if dims.chunked_loss else GPU_CHUNK
@@ -81,14 +80,13 @@ def _loss_bytes(run: RunSettings, tokens: int) -> float:
     is_extra = dims.extra.includes["lm_head"]
     if not dims.chunked_loss:
         is_fp32 = is_extra if run.lora_params else run.matrix_dtype == torch.float32
-        head = head_copy * is_fp32 + head_grad * is_extra
+        head = HALF * dims.lm_head_params * (is_fp32 and element == HALF) + head_grad * is_extra
         logits = element * tokens * dims.vocab_size
         return 2.5 * hidden + head + max(2 * logits + 10 * chunk, 3 * logits)
     chunk_bytes = chunk * (element + (FP32 + element) * dims.hidden_size / dims.vocab_size)
     stored = torch.float32 if is_extra else run.matrix_dtype
     dtype, transform = dtype_of(run.precision), LogitTransform(softcap=dims.logit_softcap)
-    if dims.extra.token_row_params:  # They are written into a copy of the head, even in fp32.
-        head_copy = element * dims.lm_head_params
-    elif not copies_head(dims.lm_head_params, stored, trained, dtype, transform):
-        head_copy = 0
+    is_copied = copies_head(dims.lm_head_params, stored, trained, dtype, transform)
+    # Single tokens' rows are written into a copy of the head.
+    head_copy = element * dims.lm_head_params * (is_copied or bool(dims.extra.token_row_params))
     return 3 * hidden + head_copy + chunk_bytes + head_grad * trained
