@@ -16,6 +16,7 @@ from torch import Tensor
 IGNORE_INDEX = -100  # the label of a token that has no loss
 SAMPLED_TOKENS = 256  # the size of `Batch.sample`
 TILE = 128  # attention and matmul kernels work on blocks of this many tokens
+LONG_SEQ_LEN = 8192
 
 
 class Example(NamedTuple):
@@ -57,6 +58,11 @@ class BatchShape:
     @property
     def packed(self) -> bool:
         return self.max_examples_per_row > 1
+
+    @property
+    def is_long(self) -> bool:
+        """True if a pass over one row takes so long that set-up and checks should spare one."""
+        return self.seq_len >= LONG_SEQ_LEN
 
     @property
     def max_segments(self) -> int:

@@ -28,8 +28,8 @@ MIN_CHECKED_SEQLEN = 16
 # Under `parity.every: auto`, checks are this many steps apart and take this share of the time.
 MIN_STEPS_BETWEEN_CHECKS = 100
 MAX_TIME_SHARE = 0.01
-# With rows this long, gradients this small wait in host memory instead of being computed twice.
-MIN_SEQ_LEN_TO_KEEP, MAX_KEPT_BYTES = 8192, 2**30
+# With long rows, gradients this small wait in host memory instead of being computed twice.
+MAX_KEPT_BYTES = 2**30
 
 
 class FastPath(Protocol):
@@ -141,7 +141,7 @@ class ParityChecker:
     def _copy_to_host(self) -> dict[str, Tensor]:
         """Return a copy of the gradients, or nothing if it is better to compute them again."""
         gradients = self.runner.gradients()
-        is_long = self.runner.model.kernels.shape.seq_len >= MIN_SEQ_LEN_TO_KEEP
+        is_long = self.runner.model.kernels.shape.is_long
         if not is_long or sum(grad.nbytes for grad in gradients.values()) > MAX_KEPT_BYTES:
             return {}
         return {name: local(grad).to("cpu", copy=True) for name, grad in gradients.items()}

@@ -7,7 +7,7 @@ import torch
 from finetune.data.batch import Row
 from finetune.data.packing.corpus import Corpus
 from finetune.memory import allocator
-from finetune.memory.planner import Planner
+from finetune.memory.planner import RESERVED_PER_ALLOCATED, Planner
 from finetune.memory.settings import MicroBatchPlan
 from finetune.optim.adamw import allocate_state
 from finetune.parity.check import ParityChecker
@@ -53,7 +53,13 @@ def capture_and_reserve(
             # and reorders their sums. Parity checks and exact resumes need the final layout.
             warm_up(runner, None, corpus)
 
-    if preallocates or not reason:
+    if preallocates and reason and runner.strategy.name == "single" and planner.shape.is_long:
+        # The pass that compiles also reserves, unless the compiler's scratch memory shows.
+        reserve_memory()
+        expected = RESERVED_PER_ALLOCATED * planner.estimate(plan).peak
+        if torch.cuda.memory_reserved(runner.device) <= expected:
+            return reason
+    elif preallocates or not reason:
         warm_up(runner, None, corpus, micro_batches=1)  # This pass compiles.
     if not reason:
         # Two micro-batches show what a step gains by casting its weights only once, without graphs.

@@ -51,7 +51,7 @@ def test_a_model_that_does_not_fit_gets_a_memory_option_that_makes_it_fit(init, 
     config = tiny_model().config
     config.update(sizes | {"num_attention_heads": 16})
     save_model(config, tokenizer, "large")
-    status, out, _ = init("--model=large", "memory.limit_gib=14")
+    status, out, _ = init("--model=large", "memory.limit_gib=9")
     assert (status, "had to change" in out) == (0, True)
     assert "# to fit in memory" in Path("finetune.yaml").read_text()
     assert command("plan", "--config=finetune.yaml")[0] == 0

@@ -6,12 +6,15 @@ from torch.distributed.tensor import DTensor
 
 from finetune.cli import main
 from finetune.distributed import local
+from finetune.memory.planner import Planner
+from finetune.memory.settings import MicroBatchPlan
 from finetune.models.blocks import blocks_of
 from finetune.models.storage import deferred, weight_slots
 from finetune.ops.kernels.dither import dithered
 from finetune.optim.adamw import allocate_state
 from finetune.parity.culprit import _swap
 from finetune.training import setup
+from finetune.training.step import StepRunner
 from tests.support import make_trainer, relative_error
 
 
@@ -54,7 +57,25 @@ def exchange(keys):
 
 def retry(cases):
     for keys in cases:
-        retry_one(make_trainer(keys))
+        retry_one(after_a_failed_plan(keys))
+
+
+def after_a_failed_plan(keys):
+    """Return the trainer of a run whose first micro-batch size does not fit on rank 1."""
+    train_on = StepRunner._train_on
+
+    def run_out(runner, *arguments):
+        if runner.shape.batch_size > 1 and runner.group.rank:
+            raise torch.OutOfMemoryError("no memory")
+        train_on(runner, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Planner, "plans", lambda _: (MicroBatchPlan(size, 0) for size in (2, 1)))
+        patch.setattr(StepRunner, "_train_on", run_out)
+        trainer = make_trainer(keys)
+    assert trainer.plan.micro_batch_size == 1
+    assert not trainer.checker.check(trainer.sampler.rows(1)).faults(trainer.config.limits)
+    return trainer
 
 
 def retry_one(trainer):

@@ -16,10 +16,12 @@ from tests.support import MEMORY_OPTIONS, assert_same_losses, save_model, weight
 BF16, QLORA = MEMORY_OPTIONS["bf16"], MEMORY_OPTIONS["qlora"]
 PROMPTS = ("eval.prompts=Note", "eval.max_new_tokens=2")
 COMPILED = ("train.precision=bf16", "train.compile=true", "attention.backend=sdpa")
+# With one row and no clipping, two ranks compute the very gradient that one does.
+SAME_GRADIENT = ("train.batch_size=1", "train.max_grad_norm=0")
 EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"  # The second rank has it.
 # Each case is a model and its settings. "published" is gpt-oss in MXFP4.
 CASES = {
-    "bf16": ("tied", *BF16, "train.optimizer_state=8bit"),
+    "bf16": ("tied", *BF16, "train.optimizer_state=8bit", *SAME_GRADIENT),
     "qlora": ("qwen2_moe", *QLORA),
     "mxfp4": ("published", "lora.rank=4", *PROMPTS),
     "lora": ("llama", "lora.rank=4", "memory.checkpointing=1"),

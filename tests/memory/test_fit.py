@@ -61,7 +61,7 @@ def test_a_config_that_makes_no_model_is_bad_input(cli, tiny, name):
 
 
 def test_plan_says_what_would_fit_and_exits_1(cli):
-    keys = (f"model.name={PYTHIA}", "memory.limit_gib=0.3")
+    keys = (f"model.name={PYTHIA}", "memory.limit_gib=0.3", "memory.offload=none")
     status, out, _ = cli("plan", *keys, "--json")
     report = json.loads(out)
     assert (status, report["fits"]) == (1, False)
@@ -107,7 +107,7 @@ def test_a_limit_changes_the_plan_and_not_the_result(cli, monkeypatch):
     monkeypatch.setattr("finetune.memory.allocator.enforce_limit", lambda *_: None)
     keys = ("train.micro_batch_size=3", "parity.every=0")
     free = json.loads(cli("train", *keys, "output=free", "--json")[1])["choices"]
-    limit = 1.04 * free["estimated_gib"]
+    limit = 1.02 * free["estimated_gib"]
     status, out, err = cli("train", *keys, f"memory.limit_gib={limit}", "--json")
     assert status == 0, err
     assert json.loads(out)["choices"]["checkpointing"] > free["checkpointing"] == 0

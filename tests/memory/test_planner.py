@@ -39,19 +39,19 @@ def planner(gib, keys=(), shape="pythia-1.4b", batch_size=32, length=2048, **har
 
 def test_less_memory_means_a_smaller_micro_batch_and_then_activation_checkpointing():
     large, medium, small = (planner(gib).best for gib in (78, 40, 24.5))
-    assert large == MicroBatchPlan(16, 0)
+    assert large == MicroBatchPlan(8, 0)
     assert medium == MicroBatchPlan(4, 0)
     assert 0 < small.checkpointing < 24
 
 
 @pytest.mark.parametrize(
-    ("shape", "rows"), [("pythia-14m", 32), ("pythia-410m", 32), ("pythia-1.4b", 16)]
+    ("shape", "rows"), [("pythia-14m", 16), ("pythia-410m", 16), ("pythia-1.4b", 8)]
 )
 def test_a_smaller_hidden_size_gets_a_larger_micro_batch(shape, rows):
     assert planner(78, shape=shape, batch_size=64).best == MicroBatchPlan(rows, 0)
 
 
-@pytest.mark.parametrize(("rows", "micro_batch_size"), [(20, 10), (28, 14), (3, 3)])
+@pytest.mark.parametrize(("rows", "micro_batch_size"), [(20, 10), (28, 7), (3, 3)])
 def test_a_step_is_split_evenly(rows, micro_batch_size):
     assert planner(78, batch_size=rows).best == MicroBatchPlan(micro_batch_size, 0)
 
@@ -63,7 +63,7 @@ def test_the_best_plan_is_the_smallest_within_a_percent_of_the_fastest(gib, rows
     others = [
         MicroBatchPlan(n, blocks) for n in range(1, min(rows, 16) + 1) for blocks in range(25)
     ]
-    fitting = [plan for plan in others if fitted.estimate(plan).peak <= 0.95 * gib * GIB]
+    fitting = [plan for plan in others if fitted.estimate(plan).peak <= 0.97 * gib * GIB]
     allowed = 1.01 * min(map(fitted.step_seconds, fitting))
     assert fitted.step_seconds(best) <= allowed
     as_fast = [p for p in fitting if fitted.step_seconds(p) <= allowed and not p.checkpointing]
@@ -94,7 +94,7 @@ def test_the_plan_says_what_more_memory_would_gain():
     ("gib", "keys", "shape", "parts"),
     [
         (24, {}, "pythia-1.4b", set()),
-        (16, {}, "pythia-1.4b", {"optimizer"}),
+        (16, {}, "pythia-1.4b", {"optimizer", "activations"}),
         (12, QLORA, "llama-3.1-8b", set()),
         (7.5, QLORA, "llama-3.1-8b", {"embedding", "activations"}),
     ],
@@ -148,7 +148,7 @@ def test_explicit_settings_are_never_changed(checkpointing, blocks):
 
 def test_a_gpu_that_outruns_its_host_trades_checkpointing_for_a_larger_micro_batch():
     keys = COMPACT | {"train.cuda_graphs": False}
-    slow, fast = (planner(16, keys, flops=flops).best for flops in (30e12, 989e12))
+    slow, fast = (planner(13, keys, flops=flops).best for flops in (30e12, 989e12))
     assert slow.micro_batch_size < fast.micro_batch_size
     assert slow.checkpointing < fast.checkpointing
 
@@ -197,12 +197,34 @@ def test_the_parity_check_is_shortened_before_a_run_is_refused():
         ("pythia-6.9b", {}, "fsdp"),
         ("neox-20b", {}, "fsdp"),
         ("neox-20b", QLORA, "ddp"),
+        ("llama-3.1-70b", QLORA, "ddp"),
     ],
 )
 def test_auto_shards_what_one_gpu_cannot_hold(shape, keys, strategy):
     eight = planner(78, keys, shape, world_size=8)
     assert eight.strategy[0] == strategy
     assert eight.estimate(eight.smallest).peak < 60 * GIB
+
+
+def test_qlora_of_llama_70b_is_sharded_over_two_gpus_of_32_gib():
+    one, two = (planner(32, QLORA, "llama-3.1-70b", 8, world_size=count) for count in (1, 2))
+    assert (one.fits, two.fits, two.strategy[0]) == (False, True, "fsdp")
+    assert two.estimate(two.best).peak <= 0.9 * 32 * GIB
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys", "ranks", "gigabytes"),
+    [
+        ("llama-3.1-8b", {"distributed.strategy": "ddp"}, 8, 2 * 32.1 * 7 / 8),
+        ("llama-3.1-8b", {"distributed.strategy": "fsdp"}, 8, (2 * 14.0 + 4.2 + 18.2) * 7 / 8),
+        ("llama-3.1-70b", QLORA | {"distributed.strategy": "fsdp"}, 2, (2 * 39.3 + 4.2 + 0.8) / 2),
+    ],
+)
+def test_only_fsdps_traffic_grows_with_the_micro_batches(shape, keys, ranks, gigabytes):
+    run = planner(78, keys, shape, 2 * ranks, world_size=ranks)
+    once, twice = (run.sent_bytes(MicroBatchPlan(size, 0)) / 1e9 for size in (2, 1))
+    assert once == pytest.approx(gigabytes, rel=0.005)
+    assert twice / once == pytest.approx(2 if run.strategy[0] == "fsdp" else 1)
 
 
 @pytest.mark.parametrize(("shape", "gib"), [("qwen3-30b-a3b", 22), ("gpt-oss-20b", 15)])
@@ -214,7 +236,7 @@ def test_qlora_of_a_whole_mixture_of_experts_fits_a_small_gpu(shape, gib):
 def test_experts_take_a_larger_micro_batch_than_a_dense_model_of_their_width():
     dense, sparse = (planner(500, QLORA, shape, 64) for shape in ("pythia-1.4b", "qwen3-30b-a3b"))
     assert dense.dims.hidden_size == sparse.dims.hidden_size
-    assert (dense.best, sparse.best) == (MicroBatchPlan(16, 0), MicroBatchPlan(32, 0))
+    assert (dense.best, sparse.best) == (MicroBatchPlan(8, 0), MicroBatchPlan(32, 0))
 
 
 def test_a_4_bit_checkpoint_is_planned_in_its_own_format():

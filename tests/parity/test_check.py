@@ -33,7 +33,7 @@ def check(trainer):
 def test_the_metrics_are_those_of_a_separately_loaded_stock_model(base, keys, keeps, monkeypatch):
     trainer = make_trainer(base | keys)
     if keeps:  # as for long rows, whose gradient is computed only once
-        monkeypatch.setattr("finetune.parity.check.MIN_SEQ_LEN_TO_KEEP", 1)
+        monkeypatch.setattr("finetune.data.batch.LONG_SEQ_LEN", 1)
     # This lets attention cross from one example into the next.
     trainer.runner.model.kernels.backend.layout = lambda positions: None
     parity = check(trainer)
@@ -114,7 +114,7 @@ def test_a_check_of_long_rows_runs_the_fast_path_once(base, monkeypatch):
     trainer.runner.model.register_forward_pre_hook(lambda *_: passes.append(1))
     check(trainer)
     twice = len(passes)
-    monkeypatch.setattr("finetune.parity.check.MIN_SEQ_LEN_TO_KEEP", 1)
+    monkeypatch.setattr("finetune.data.batch.LONG_SEQ_LEN", 1)
     check(trainer)
     assert len(passes) - twice == twice / 2
 

@@ -8,9 +8,10 @@ import torch
 
 from finetune.data.batch import IGNORE_INDEX, TILE, BatchShape, Example
 from finetune.data.examples import Rows
+from finetune.memory import support
 from finetune.memory.allocator import release
 from finetune.memory.estimate import CUBLAS_WORKSPACE_BYTES
-from finetune.memory.planner import GRAPHS_DO_NOT_FIT, Planner
+from finetune.memory.planner import GRAPHS_DO_NOT_FIT
 from finetune.models.decoder import FusedCausalLM
 from finetune.parity.check import ParityChecker
 from finetune.training import graph_trial, warm_up
@@ -38,7 +39,7 @@ ON, OFF = {"train.cuda_graphs": True}, {"train.cuda_graphs": False}
 def anywhere(monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(graph_trial, "CudaGraphs", Replayed)
-        monkeypatch.setattr(Planner, "_graphs_obstacle", None)
+        monkeypatch.setattr(support, "graphs_obstacle", lambda *_: None)
 
 
 @pytest.fixture
@@ -113,14 +114,14 @@ TWO_RANKS = """
 import gc, sys
 from torch.nn.parallel import DistributedDataParallel
 from finetune.cli import main
-from finetune.memory.planner import Planner
+from finetune.memory import support
 from finetune.training import graph_trial
 from tests.training.replayed import Replayed
 class WithoutDDP(Replayed):
     def capture(self, *arguments):
         assert not any(type(part) is DistributedDataParallel for part in gc.get_objects())
         super().capture(*arguments)
-graph_trial.CudaGraphs, Planner._graphs_obstacle = WithoutDDP, None
+graph_trial.CudaGraphs, support.graphs_obstacle = WithoutDDP, lambda *_: None
 sys.exit(main(sys.argv[1:]))
 """
 

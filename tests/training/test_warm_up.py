@@ -1,6 +1,10 @@
+import logging
+
 import pytest
 import torch
 
+from finetune.memory.allocator import release
+from finetune.memory.estimate import MemoryEstimate
 from finetune.memory.planner import Planner
 from finetune.memory.settings import MicroBatchPlan
 from finetune.training import warm_up
@@ -27,6 +31,38 @@ def test_the_warm_up_leaves_weights_optimizer_and_random_state_untouched(base, t
     warmed_up.train()
     losses = [series(trainer.history.records, "train/loss") for trainer in (plain, warmed_up)]
     assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+def test_a_run_is_planned_again_if_its_attention_needs_more(base, monkeypatch, caplog):
+    base |= {"attention.backend": "eager", "train.micro_batch_size": 3, "parity.every": 0}
+    monkeypatch.setattr("finetune.memory.allocator.enforce_limit", lambda *_: None)
+    limit = 1.02 * make_trainer(base).plan.estimated_gib
+    monkeypatch.setattr("finetune.memory.settings.expected_backend", lambda *_: "blockwise")
+    with caplog.at_level(logging.INFO):
+        plan = make_trainer(base | {"memory.limit_gib": limit}).plan
+    assert "planning again, as eager attention needs more" in caplog.text
+    assert plan.checkpointing > 0 and plan.estimated_gib < limit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("scratch_mib", "passes"), [(0, 1), (512, 2)])
+def test_long_rows_warm_up_once_unless_that_leaves_scratch_memory(
+    base, monkeypatch, scratch_mib, passes
+):
+    original, calls = warm_up.warm_up, []
+
+    def with_scratch(*arguments):
+        torch.empty(0 if calls else scratch_mib * 2**20, dtype=torch.uint8, device=DEVICE)
+        calls.append(original(*arguments))
+
+    release()
+    monkeypatch.setattr(warm_up, "warm_up", with_scratch)
+    monkeypatch.setattr("finetune.data.batch.LONG_SEQ_LEN", 1)
+    allowed = torch.cuda.memory_reserved() + 256 * 2**20
+    monkeypatch.setattr(MemoryEstimate, "peak", allowed)
+    make_trainer(base | {"train.cuda_graphs": False})
+    assert len(calls) == passes
+    assert torch.cuda.memory_reserved() < 1.03 * allowed
 
 
 @pytest.mark.gpu

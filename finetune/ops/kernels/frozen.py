@@ -62,10 +62,23 @@ def _joined(
         if format:
             decode_into(weight, next(scales), format, rows)
         else:
-            rows.copy_(weight)
+            _copy_rows(weight, rows)
     if extra is not None:
         stacked[:, in_size:] = extra
     return stacked
+
+
+def _copy_rows(source: Tensor, target: Tensor) -> None:
+    """Copy a matrix into a wider one's columns, 8 bytes at a time where their layouts allow it.
+
+    PyTorch does not vectorize a strided copy, so one of 2-byte elements is bound by latency.
+    """
+    matrices, per_word = (source, target), 8 // source.itemsize
+    sizes = [n for m in matrices for n in (m.shape[1], m.stride(0), int(m.storage_offset()))]
+    is_aligned = source.stride(1) == 1 and not any(size % per_word for size in sizes)
+    if is_aligned and source.dtype == target.dtype:
+        source, target = source.view(torch.int64), target.view(torch.int64)
+    target.copy_(source)
 
 
 @torch.library.custom_op("finetune::frozen_forward", mutates_args=())

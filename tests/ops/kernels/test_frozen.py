@@ -35,6 +35,15 @@ def test_joining_and_accumulating_both_match_the_formula(monkeypatch, accumulate
     assert all(error < max(torch.finfo(dtype).eps, 1e-6) for error in errors)
 
 
+@pytest.mark.parametrize(("in_size", "rank", "offset"), [(64, 64, 0), (62, 64, 0), (64, 8, 1)])
+def test_joining_copies_every_bit_whatever_the_alignment(in_size, rank, offset):
+    pool = torch.randn(offset + 12 * in_size, device=DEVICE).bfloat16()
+    weights = list(pool[offset:].view(12, in_size).split([5, 7]))
+    extra = torch.randn(12, rank, device=DEVICE).bfloat16()
+    joined = frozen._joined(frozen.Frozen(weights, [], [5, 7], ","), in_size, pool.dtype, extra)
+    assert torch.equal(joined, torch.cat([torch.cat(weights), extra], 1))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["", "nf4"])
 def test_merging_the_adapter_leaves_the_stored_weight_alone(format):
