@@ -234,12 +234,14 @@ class Planner:
                 for plan in (plans[first], plans[-1]) if first < len(plans) else ():
                     if self._fits_host(plan) and fits(plan, graphs):
                         seconds[plan] = self.step_seconds(plan)
+
+        def size_of(plan: MicroBatchPlan) -> tuple[float, ...]:
+            """Order plans by the parts that they offload, and only then by their memory."""
+            activations = self.estimate(plan).activations
+            return len(plan.offload), self._peak(plan), activations, seconds[plan]
+
         allowed = MAX_SLOWDOWN * min(seconds.values(), default=0)
-        return min(
-            (plan for plan in seconds if seconds[plan] <= allowed),
-            key=lambda plan: (self._peak(plan), self.estimate(plan).activations, seconds[plan]),
-            default=None,
-        )
+        return min((p for p in seconds if seconds[p] <= allowed), key=size_of, default=None)
 
     def _smallest_of(self, offloads: list[Offload]) -> MicroBatchPlan:
         size, count = min(self._batch_sizes()), max(self._checkpoint_counts())
