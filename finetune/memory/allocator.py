@@ -65,10 +65,18 @@ def reserve_spare(device: torch.device, small_mib: int) -> None:
         ("large_pool", 20 * MIB, SPARE_FRACTION * torch.cuda.memory_reserved(device)),
     ):
         key = f"reserved_bytes.{pool}.current"
-        goal = torch.cuda.memory_stats(device)[key] + spare
-        with suppress(torch.OutOfMemoryError):  # The pools then hold all of the memory.
+        # An allocation that fails would first release all that the warm-up has reserved.
+        goal = torch.cuda.memory_stats(device)[key] + min(spare, _unreserved(device) - 2 * block)
+        with suppress(torch.OutOfMemoryError):  # Another process may have taken the memory.
             while _is_native() and torch.cuda.memory_stats(device)[key] < goal:
                 fillers.append(torch.empty(block, dtype=torch.uint8, device=device))
+
+
+def _unreserved(device: torch.device) -> float:
+    """Return how much more the allocator may take, from the GPU and under `enforce_limit`."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device.index)
+    return min(free, allowed - torch.cuda.memory_reserved(device))
 
 
 class MemoryMeter:

@@ -192,7 +192,9 @@ def describe_gain(gain: Mapping[str, float] | None) -> str:
     """Put the result of `more_memory` in words."""
     if not gain:
         return "more memory would gain less than 1%"
-    return f"{gain['gib']:.1f} GiB would make it {gain['speed_ratio'] - 1:.0%} faster"
+    ratio = gain["speed_ratio"]
+    faster = f"{ratio - 1:.0%} faster" if ratio < 2 else f"{ratio:.1f} times as fast"
+    return f"{gain['gib']:.1f} GiB would make it {faster}"
 
 
 def suggestions(planner: Planner) -> list[Suggestion]:

@@ -51,7 +51,8 @@ class ReferenceEstimator:
         if self.run.strategy == "fsdp":
             sizes = UnshardedBytes(self.run)
             outside += sizes.head * sizes.has_table_units / FP32
-            block += (sizes.block + sizes.block_gradient) / FP32
+            block += (sizes.block + sizes.block_gradient) / FP32 + table * dims.tied_head
+            table *= 3 if dims.tied_head else 1  # The two gradients are summed in a third tensor.
         phases = hidden + live_blocks * block, self._loss(seq_len), table
         return FP32 * (inputs * hidden + outside + max(phases))
 

@@ -103,7 +103,7 @@ class Reference:
             weights[name].grad = grad
         terms = []
         try:
-            with without_dropout(self.model), without_tf32():
+            with without_dropout(self.model), without_tf32(), self._head_as_own_leaf():
                 for term in self._loss_terms(examples, dtype):
                     (term * grad_scale).backward()
                     terms.append(term.item())
@@ -112,6 +112,24 @@ class Reference:
             return self._sum(terms), grads
         finally:
             self.model.zero_grad(set_to_none=True)
+
+    @contextmanager
+    def _head_as_own_leaf(self) -> Iterator[None]:
+        """Have a tied LM head add its gradient to the embedding's buffer at once, if there is one.
+
+        Autograd would keep it until the embedding has its own, and sum the two in a third tensor.
+        """
+        head = self.model.get_output_embeddings()
+        weight, is_tied = head.weight, head.weight is self.model.get_input_embeddings().weight
+        if not is_tied or weight.grad is None or self.strategy.sharded:
+            yield
+            return
+        head.weight = nn.Parameter(weight.detach())
+        head.weight.grad = weight.grad
+        try:
+            yield
+        finally:
+            head.weight = weight
 
     def _sum(self, terms: list[float]) -> float:
         return sum(self.strategy.group.all_gather(sum(terms)))

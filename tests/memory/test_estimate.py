@@ -10,10 +10,12 @@ from torch.profiler import profile
 
 from finetune.bench.workload import architecture
 from finetune.cli.plan import worst_case_planner
+from finetune.config.schema import ParityLimits
 from finetune.memory.planner import Hardware, Planner
 from finetune.memory.settings import MicroBatchPlan
 from finetune.memory.trace import Tracer
 from finetune.training.inputs import load_inputs
+from finetune.training.warm_up import longest_example
 from tests.models.checkpoints import tiny_checkpoint
 from tests.support import DEVICE, SAMPLE, make_config, make_trainer, save_model
 
@@ -53,6 +55,22 @@ def test_the_estimate_is_what_a_run_allocates(base, tokenizer, kind, keys):
     assert estimate.activations == pytest.approx(
         peak_bytes(lambda: runner.backward(rows)), rel=0.15
     )
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the profiler counts the CPU's allocations")
+@pytest.mark.parametrize("length", [128, 576])
+def test_the_reference_holds_one_gradient_of_a_large_tied_embedding(base, tokenizer, length):
+    Path("text.txt").write_text(SAMPLE.read_text()[:4000])
+    sizes = {"vocab_size": 16384, "hidden_size": 1024, "max_position_embeddings": 1024}
+    model = tiny_checkpoint("llama", tie_word_embeddings=True, num_hidden_layers=1, **sizes)
+    base |= {"model.name": save_model(model, tokenizer, Path("model")), "data.train": "text.txt"}
+    base |= {"data.eval_fraction": 0, "data.max_length": length}
+    estimate = load_inputs(make_config(base)).plan().estimate(MicroBatchPlan(1, 0))
+    trainer = make_trainer(base)
+    rows = [longest_example(trainer.corpus)]
+    assert not trainer.checker.check(rows).faults(ParityLimits(min_grad_cosine=0.99999))
+    peak = peak_bytes(lambda: trainer.checker.warm_up(rows))
+    assert estimate.parity == pytest.approx(peak, rel=0.15)
 
 
 def llama(traced):
