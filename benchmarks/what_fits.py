@@ -18,16 +18,18 @@ SIZES_GIB = (16, 24, 48, 80)
 USABLE = 0.92  # a "48 GB" L40S has 44.4 GiB
 METHODS: dict[str, dict[str, Any]] = {
     "full": {},
+    "full, offload": OFFLOAD,
     "bf16": BF16,
     "bf16, 8-bit": BF16 | EIGHT_BIT,
     "bf16, offload": BF16 | OFFLOAD,
     "LoRA": LORA,
     "QLoRA": QLORA,
+    "QLoRA, offload": QLORA | OFFLOAD,
 }
 
 
 def row(shape: str) -> list[str]:
-    config = apply_overrides(DEFAULTS)
+    config = apply_overrides(DEFAULTS | {"memory.offload": "none"})
     planner = worst_case_planner(
         config, architecture(shape, config), Hardware(None, True, "bf16", 1)
     )

@@ -35,14 +35,14 @@ MAX_HOST_FILL = 0.9
 MEMORY_OPTIONS: tuple[tuple[dict[str, Any], str], ...] = (
     ({}, "the same result"),
     ({"distributed.strategy": "fsdp"}, "the same result"),
-    (OFFLOAD, "the same result, slower"),
+    (OFFLOAD, "the same result"),
     (EIGHT_BIT, "rounds the optimizer's state"),
     (BF16, "rounds the weights"),
     (BF16 | EIGHT_BIT, "rounds the weights and the optimizer's state"),
-    (BF16 | OFFLOAD, "rounds the weights, slower"),
+    (BF16 | OFFLOAD, "rounds the weights"),
     (LORA, "trains adapters only"),
     (QLORA, "trains adapters on 4-bit weights"),
-    (QLORA | OFFLOAD, "trains adapters on 4-bit weights, slower"),
+    (QLORA | OFFLOAD, "trains adapters on 4-bit weights"),
 )
 
 
@@ -214,7 +214,8 @@ def suggestions(planner: Planner) -> list[Suggestion]:
         changed = replace(planner, config=with_values(config, settings))
         is_new = not any(earlier.settings.items() <= settings.items() for earlier in fitting)
         if is_new and _can_run(changed) and changed.fits:
-            fitting.append(Suggestion(settings, needed_gib(changed), effect))
+            slower = ", slower" * bool(changed.best.offload)
+            fitting.append(Suggestion(settings, needed_gib(changed), effect + slower))
     seq_len = planner.shape.seq_len
     while (seq_len := seq_len // 2) >= MIN_PARITY_SEQ_LEN:
         max_seqlen = min(seq_len, planner.shape.max_seqlen)

@@ -83,7 +83,9 @@ class FusedBlock(Block):
         self.register_buffer("qkv_bias_mask", bias_mask, persistent=False)
         self._compiled_call_impl = None
         if kernels.compiled:
-            self.compile(fullgraph=True, dynamic=False)
+            from finetune.models.compiler import inductor
+
+            self.compile(backend=inductor, fullgraph=True, dynamic=False)
 
     def projections(self) -> tuple[Projection, ...]:
         mlp = self.dense_mlp

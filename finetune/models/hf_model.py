@@ -100,7 +100,9 @@ class HFCausalLM(CausalLM):
         for block in blocks_of(self.model):
             block._compiled_call_impl = None
             if self.kernels.compiled:
-                block.compile(dynamic=False)
+                from finetune.models.compiler import inductor
+
+                block.compile(backend=inductor, dynamic=False)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """Return the logits, [batch * seq_len, vocab_size], as the model applies its own head."""

@@ -189,4 +189,6 @@ class _GivenGradient(torch.autograd.Function):
 
 @cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    from finetune.models.compiler import inductor
+
+    return torch.compile(function, backend=inductor, fullgraph=True, dynamic=False)
