@@ -17,7 +17,6 @@ from torch._inductor import compile_fx
 from torch._inductor.choices import InductorChoices
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
-from torch.compiler import config as compiler_config
 
 # A longer row is either summed across warps, which takes a barrier, or looped over many times.
 MAX_PERSISTENT_ROW = 512
@@ -38,6 +37,7 @@ class _PersistentShortRows(InductorChoices):
 
 def inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
     """Compile a block's graph. The tag keeps out kernels that plain Inductor has cached."""
+    compiler_config: Any = torch.compiler.config
     tag = f"{compiler_config.cache_key_tag} persistent rows up to {MAX_PERSISTENT_ROW}"
 
     # The backward pass is compiled later, and on a GPU in another thread.

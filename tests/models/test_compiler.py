@@ -16,7 +16,7 @@ LAYOUT = rope.QKVLayout(4, 1, 256, 256, False, False)  # Gemma 3's
 
 
 def gradient(backend, tokens):
-    """Return the gradient of the queries' norm and RoPE. Without a backend, they are not compiled."""
+    """Return the gradient of the queries' norm and RoPE, compiled if there is a backend."""
 
     def function(query, weight, cos, sin):
         normed = torch.rms_norm(query.float(), weight.shape, 1 + weight)
