@@ -99,7 +99,7 @@ def render(report: dict[str, Any]) -> str:
     lines.append("A checkpoint takes {checkpoint_gib:.2f} GiB of disk.".format(**report))
     host = "The host needs {host_gib:.2f} GiB of free memory".format(**report)
     if report["offloaded_gib"]:
-        parts_offloaded = " and ".join(report["offload"])
+        parts_offloaded = ", ".join(report["offload"])
         host += f". Each process offloads {report['offloaded_gib']:.2f} GiB: {parts_offloaded}"
     lines.append(f"{host}.")
     if report["processes"] > 1:

@@ -227,7 +227,7 @@ def _log_plan(planner: Planner, plan: MicroBatchPlan) -> None:
     if plan.offload:
         log.info(
             "memory.offload: %s, in %.2f GiB of host memory%s",
-            *(" and ".join(plan.offload), planner.estimator.offloaded_bytes(plan) / GIB),
+            *(", ".join(plan.offload), planner.estimator.offloaded_bytes(plan) / GIB),
             ", as nothing else fits" * (planner.config.memory.offload == "auto"),
         )
     if planner.hardware.on_gpu and plan == planner.best:

@@ -59,6 +59,7 @@ def test_the_estimate_is_what_a_run_allocates(base, tokenizer, kind, keys):
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the profiler counts the CPU's allocations")
 @pytest.mark.parametrize("length", [128, 576])
+@pytest.mark.pinned_only
 def test_the_reference_holds_one_gradient_of_a_large_tied_embedding(base, tokenizer, length):
     Path("text.txt").write_text(SAMPLE.read_text()[:4000])
     sizes = {"vocab_size": 16384, "hidden_size": 1024, "max_position_embeddings": 1024}

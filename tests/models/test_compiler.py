@@ -66,6 +66,7 @@ def triton_sources(monkeypatch):
         yield sources
 
 
+@pytest.mark.pinned_only
 def test_the_backward_pass_of_qk_norms_loads_nothing_that_it_stored(triton_sources):
     def plain(graph, inputs):
         return compile_fx.compile_fx(graph, inputs, inner_compile=compile_fx.compile_fx_inner)

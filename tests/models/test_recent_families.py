@@ -99,6 +99,7 @@ def test_longrope_gives_each_packed_example_the_frequencies_of_its_own_length(ke
         ("gemma4-moe", {"distributed.strategy": "ddp"}),
     ],
 )
+@pytest.mark.pinned_only
 def test_training_in_bf16_keeps_parity(keys_for, name, keys):
     trainer = make_trainer(keys_for(name) | {"train.precision": "bf16", "train.steps": 2} | keys)
     trainer.train()

@@ -85,6 +85,7 @@ def test_the_check_follows_the_weights(base, tokenizer, tmp_path):
     assert deltas == pytest.approx([0, 0, 0], abs=1e-5)
 
 
+@pytest.mark.pinned_only
 def test_the_reference_is_the_model_as_it_would_be_exported_now(base, tmp_path):
     trainer = make_trainer(base | {"model.name": PYTHIA, "train.steps": 2, "train.lr": 1e-4})
     trainer.train()

@@ -126,6 +126,7 @@ def test_no_dequantized_matrix_is_saved_for_the_backward_pass(
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.pinned_only
 def test_an_adapter_trained_on_centred_pythia_is_right_on_the_published_one(cli, base, precision):
     keys = (f"model.name={PYTHIA}", "lora.rank=8", "train.steps=4", f"train.precision={precision}")
     status, out, err = cli("train", *keys, "--json")
