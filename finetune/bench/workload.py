@@ -15,7 +15,7 @@ from finetune.data.examples import Examples
 from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.distributed import join_group
 from finetune.models.blocks import blocks_of
-from finetune.models.hf_compat import is_experts
+from finetune.models.hf_compat import is_experts, is_tied
 from finetune.models.load import empty_model, load_hf_config, load_model, require_finite_weights
 from finetune.models.storage import dequantize, frozen_block_matrices, loading_dtype, storable
 from finetune.training.inputs import load_inputs, require_positions
@@ -128,8 +128,7 @@ def _stds_that_spread_tokens(model: PreTrainedModel, std: float) -> tuple[float,
     """
     if not any(map(is_experts, model.modules())):
         return std, std
-    is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-    return std / (2 * len(blocks_of(model))) ** 0.25, std if is_tied else 1.0
+    return std / (2 * len(blocks_of(model))) ** 0.25, std if is_tied(model) else 1.0
 
 
 def _initialize_vectors(model: PreTrainedModel, seed: int) -> None:

@@ -61,7 +61,7 @@ class BatchShape:
 
     @property
     def is_long(self) -> bool:
-        """True if a pass over one row takes so long that set-up and checks should spare one."""
+        """True if rows are so long that the warm-up and parity checks avoid repeating a pass."""
         return self.seq_len >= LONG_SEQ_LEN
 
     @property

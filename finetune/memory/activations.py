@@ -49,7 +49,10 @@ class ActivationEstimator:
 def _peak_with_fsdp(
     run: RunSettings, saved: float, loss: float, backward: float, embedding: float
 ) -> float:
-    """Add FSDP2's buffers to each phase's peak, and return the highest. The blocks save `saved`.
+    """Add FSDP2's buffers to each phase's peak, and return the highest.
+
+    `saved` is what the blocks keep for the backward pass. The other arguments are the peaks,
+    without FSDP, of the loss, a block's backward pass and the embedding's.
 
     An all-gather's buffer lives beside the weights that are copied out of it, until the next unit
     has its own. A reduce-scatter's buffer lives until the next one starts.
@@ -58,10 +61,10 @@ def _peak_with_fsdp(
     head_gradient = sizes.head * trains_head
     forward = saved + 3 * sizes.block
     backward += 2 * sizes.block + sizes.block_gradient
-    if sizes.has_table_units:
-        loss = max(loss + 2 * sizes.head, saved + sizes.block + 2 * sizes.head)
-        reduced = head_gradient * (1 + 1 / run.shards)
-        backward += max(reduced - sizes.block_gradient, 0)
+    if sizes.gathers_embeddings_separately:
+        loss = max(loss, saved + sizes.block) + 2 * sizes.head
+        reduce_scatter = head_gradient * (1 + 1 / run.shards)
+        backward += max(reduce_scatter - sizes.block_gradient, 0)
         embedding += (sizes.head * (1 + 1 / run.shards)) * run.trains("embedding")
     else:
         backward += head_gradient

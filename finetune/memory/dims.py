@@ -22,6 +22,7 @@ from finetune.models.hf_compat import (
     expert_activation,
     expert_matrices,
     experts_per_token,
+    is_tied,
 )
 from finetune.models.host_embedding import untied_tables
 from finetune.models.lora.also_train import also_trained, weights_of
@@ -193,8 +194,7 @@ class ModelDims(NamedTuple):
             qk_norms=bool(spec and spec.qk_norms),
             post_norms=bool(spec and spec.post_norms),
             vocab_size=hf_config.vocab_size,
-            tied_head=hf_model.get_input_embeddings().weight
-            is hf_model.get_output_embeddings().weight,
+            tied_head=is_tied(hf_model),
             logit_softcap=getattr(hf_config, "final_logit_softcapping", None),
             published_format=published_format(hf_model.config),
             num_params=hf_model.num_parameters(),

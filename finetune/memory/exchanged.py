@@ -18,11 +18,11 @@ class UnshardedBytes:
         """Return the largest block's weights and adapters."""
         run = self.run
         per_weight = BYTES_PER_WEIGHT.get(run.quantization, run.matrix_dtype.itemsize)
-        return per_weight * run.dims.block_params + self._block_beside_frozen
+        return per_weight * run.dims.block_params + self._block_lora_bytes
 
     @property
     def block_gradient(self) -> float:
-        return self._block_beside_frozen if self.run.lora_params else self.block
+        return self._block_lora_bytes if self.run.lora_params else self.block
 
     @property
     def head(self) -> float:
@@ -36,15 +36,16 @@ class UnshardedBytes:
     @property
     def root(self) -> float:
         """Return the weights that stay gathered for a whole forward and backward pass."""
-        return 0 if self.has_table_units else self.others
+        return 0 if self.gathers_embeddings_separately else self.others
 
     @property
-    def has_table_units(self) -> bool:
+    def gathers_embeddings_separately(self) -> bool:
         """True if the embedding and the LM head are each gathered only while they run."""
         return self.run.dims.fused and not self.run.dims.tied_head
 
     @property
-    def _block_beside_frozen(self) -> float:
+    def _block_lora_bytes(self) -> float:
+        """Return what a LoRA run trains in an average block: adapters and `lora.also_train`."""
         run = self.run
         return FP32 * (run.lora_params + run.dims.extra.linear_params) / run.dims.num_layers
 
@@ -56,7 +57,7 @@ class UnshardedBytes:
 
 
 def bytes_sent_per_step(run: RunSettings, gradient_bytes: float, micro_batches: int) -> int:
-    """Return what one rank sends with ring collectives, for the given gradients. It gets as much.
+    """Return the bytes that one rank sends, and also receives, with ring collectives.
 
     `micro_batches` counts one rank's. Blocks are taken to compute in bf16 if the run does.
     """

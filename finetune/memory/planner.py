@@ -22,7 +22,7 @@ from finetune.models.storage import matrix_dtype
 
 # The fraction of memory that a plan may fill by estimate, with and without a warm-up to try it.
 MAX_FILL, SAFE_FILL = 0.95, 0.9
-MAX_EXACT_FILL = 0.97  # takes the place of MAX_FILL for fused blocks that have a formula
+MAX_EXACT_FILL = 0.97  # replaces MAX_FILL for dense fused blocks, whose estimate is the closest
 RESERVED_PER_ALLOCATED = 1.03  # the caching allocator's overhead
 # After an OOM, the next plan has at most this fraction of the failed one's activations.
 STEP_DOWN = 0.85
@@ -198,9 +198,9 @@ class Planner:
             while following := self._best_of(offloads, limit):
                 yield (plan := following)
                 limit = STEP_DOWN * self.estimate(plan).activations
-            # A plan over the budget is a gamble, which several ranks take only if none is left.
-            may_gamble = self.hardware.world_size == 1 or offloads is self._offload_groups[-1]
-            if plan != last_resort and may_gamble and self._is_accepted(last_resort):
+            # Several ranks cannot retry a parity check, so they offload before they overfill.
+            may_overfill = self.hardware.world_size == 1 or offloads is self._offload_groups[-1]
+            if plan != last_resort and may_overfill and self._is_accepted(last_resort):
                 yield (plan := last_resort)
         if plan is None:
             yield self.smallest
@@ -235,13 +235,13 @@ class Planner:
                     if self._fits_host(plan) and fits(plan, graphs):
                         seconds[plan] = self.step_seconds(plan)
 
-        def size_of(plan: MicroBatchPlan) -> tuple[float, ...]:
+        def sort_key(plan: MicroBatchPlan) -> tuple[float, ...]:
             """Order plans by the parts that they offload, and only then by their memory."""
             activations = self.estimate(plan).activations
             return len(plan.offload), self._peak(plan), activations, seconds[plan]
 
         allowed = MAX_SLOWDOWN * min(seconds.values(), default=0)
-        return min((p for p in seconds if seconds[p] <= allowed), key=size_of, default=None)
+        return min((p for p in seconds if seconds[p] <= allowed), key=sort_key, default=None)
 
     def _smallest_of(self, offloads: list[Offload]) -> MicroBatchPlan:
         size, count = min(self._batch_sizes()), max(self._checkpoint_counts())

@@ -50,7 +50,7 @@ class ReferenceEstimator:
         table = dims.max_table_params * self.run.trains("embedding")
         if self.run.strategy == "fsdp":
             sizes = UnshardedBytes(self.run)
-            outside += sizes.head * sizes.has_table_units / FP32
+            outside += sizes.head * sizes.gathers_embeddings_separately / FP32
             block += (sizes.block + sizes.block_gradient) / FP32 + table * dims.tied_head
             table *= 3 if dims.tied_head else 1  # The two gradients are summed in a third tensor.
         phases = hidden + live_blocks * block, self._loss(seq_len), table

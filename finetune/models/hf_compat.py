@@ -197,3 +197,8 @@ def gptj_rope_table(backbone: Any, recompute: bool = False) -> Tensor:
     from transformers.models.gptj.modeling_gptj import create_sinusoidal_positions
 
     return create_sinusoidal_positions(*table.shape).to(table.device)
+
+
+def is_tied(model: PreTrainedModel) -> bool:
+    """Return True if the LM head shares its weight with the input embedding."""
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight

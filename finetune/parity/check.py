@@ -113,7 +113,8 @@ class ParityChecker:
         runner.zero_grad()
         with runner.model.routing.recording() as routes:
             loss = runner.backward(rows)
-        ours, kept = squared_norms(runner.gradients(), strategy), self._copy_to_host()
+        ours = squared_norms(runner.gradients(), strategy)
+        on_host = self._host_copy_of_gradients()
         runner.zero_grad()
 
         scale = runner.grad_scale(rows)
@@ -123,11 +124,11 @@ class ParityChecker:
             reference_loss, buffers = reference.differentiate(examples, -scale, runner.gradients())
         expected = squared_norms(buffers, strategy, scale)
 
-        gradients = runner.gradients()
-        if not kept:
+        if on_host:
+            for name, gradient in on_host.items():
+                local(buffers[name]).add_(gradient.to(strategy.device), alpha=scale)
+        else:
             runner.accumulate(rows, scale)
-        for name, gradient in kept.items():
-            local(gradients[name]).add_(gradient.to(strategy.device), alpha=scale)
         errors = squared_norms(buffers, strategy, scale)
         tokens = count_trained_tokens(rows)
         result = compare_norms(loss, reference_loss, ours, expected, errors, tokens)
@@ -138,8 +139,8 @@ class ParityChecker:
         delta = reference.quantization_loss_delta(examples, reference_loss)
         return result._replace(quantization_loss_delta=delta)
 
-    def _copy_to_host(self) -> dict[str, Tensor]:
-        """Return a copy of the gradients, or nothing if it is better to compute them again."""
+    def _host_copy_of_gradients(self) -> dict[str, Tensor]:
+        """Return a copy of the gradients, or nothing if they are large or quick to recompute."""
         gradients = self.runner.gradients()
         is_long = self.runner.model.kernels.shape.is_long
         if not is_long or sum(grad.nbytes for grad in gradients.values()) > MAX_KEPT_BYTES:

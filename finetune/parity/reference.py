@@ -17,6 +17,7 @@ from finetune.data.batch import Example
 from finetune.distributed import Group, ParallelStrategy
 from finetune.distributed.strategy import weight_aliases
 from finetune.models.blocks import blocks_of, set_checkpointing
+from finetune.models.hf_compat import is_tied
 from finetune.models.storage import original_bytes
 from finetune.models.upcast import Upcaster
 from finetune.objectives import Objective, SupervisedObjective
@@ -115,13 +116,14 @@ class Reference:
 
     @contextmanager
     def _head_as_own_leaf(self) -> Iterator[None]:
-        """Have a tied LM head add its gradient to the embedding's buffer at once, if there is one.
+        """Have a tied LM head accumulate straight into the embedding's existing `.grad`.
 
-        Autograd would keep it until the embedding has its own, and sum the two in a third tensor.
+        Autograd would otherwise hold the head's gradient until the embedding's is computed, and sum
+        the two in a third tensor.
         """
         head = self.model.get_output_embeddings()
-        weight, is_tied = head.weight, head.weight is self.model.get_input_embeddings().weight
-        if not is_tied or weight.grad is None or self.strategy.sharded:
+        weight = head.weight
+        if not is_tied(self.model) or weight.grad is None or self.strategy.sharded:
             yield
             return
         head.weight = nn.Parameter(weight.detach())

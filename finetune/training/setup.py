@@ -167,8 +167,8 @@ def _inspect(
     sample = torch.tensor(input_ids, device=device).long()
     loaded_dtype = model.model.get_input_embeddings().weight.dtype
     is_whole = not (strategy.sharded or any(map(deferred, model.modules())))
-    is_whole = is_whole and "embedding" not in planner.best.offload
-    if loaded_dtype == planner.estimator.matrix_dtype and is_whole:
+    stays_on_device = is_whole and "embedding" not in planner.best.offload
+    if loaded_dtype == planner.estimator.matrix_dtype and stays_on_device:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
     with streamed(model, device):
         found, shape = None, corpus.shape(1)

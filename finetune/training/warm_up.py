@@ -54,7 +54,8 @@ def capture_and_reserve(
             warm_up(runner, None, corpus)
 
     if preallocates and reason and runner.strategy.name == "single" and planner.shape.is_long:
-        # The pass that compiles also reserves, unless the compiler's scratch memory shows.
+        # One pass both compiles and reserves. It is repeated below only if the compiler's
+        # temporary allocations have left more reserved than the estimate allows.
         reserve_memory()
         expected = RESERVED_PER_ALLOCATED * planner.estimate(plan).peak
         if torch.cuda.memory_reserved(runner.device) <= expected:

@@ -15,11 +15,11 @@ from transformers import PreTrainedModel
 
 from finetune.config.plan import ExecutionPlan
 from finetune.config.schema import LoraConfig
-from finetune.models.hf_compat import Conv1D
+from finetune.models.hf_compat import Conv1D, is_tied
 from finetune.models.lora import peft_config, peft_format, token_rows
 from finetune.models.lora.also_train import also_trained, keep_in_fp32, matches, weights_of
 from finetune.models.lora.experts import add_expert_adapter, merge_expert_adapters
-from finetune.models.lora.peft_format import ADAPTER, ADAPTER_WEIGHTS, PREFIX, is_tied
+from finetune.models.lora.peft_format import ADAPTER, ADAPTER_WEIGHTS, PREFIX
 from finetune.models.lora.selection import expert_targets, targets
 from finetune.models.lora.token_rows import TrainedToken
 from finetune.models.multimodal import is_multimodal, text_backbone, text_only

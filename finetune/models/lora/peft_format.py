@@ -28,10 +28,6 @@ def token_layers(model: PreTrainedModel) -> dict[str, Any]:
     return {paths[layer]: layer for layer in layers}
 
 
-def is_tied(model: PreTrainedModel) -> bool:
-    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
-
-
 def peft_ties_rows(model: PreTrainedModel) -> bool:
     """Return True if PEFT ties the token rows. It reads the config, not the actual weights."""
     return bool(getattr(model.config, "tie_word_embeddings", False))
