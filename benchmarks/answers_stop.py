@@ -58,7 +58,7 @@ def count_stops(inputs: Inputs, folder: Path, answers: int, max_new_tokens: int)
     model.to(inputs.group.device)
     ends, stopped = inputs.data.end_tokens, 0
     examples = list(inputs.corpus.eval.examples)[:answers]
-    for input_ids, labels in examples:
+    for input_ids, labels, _ in examples:
         prompt = torch.tensor(input_ids[None, : np.argmax(labels != IGNORE_INDEX)]).long()
         [output_ids] = model.generate(
             input_ids=prompt.to(model.device),

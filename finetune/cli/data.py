@@ -126,7 +126,7 @@ def _dump(data: LoadedData, path: Path) -> None:
         raise InputError(f"--dump {path}: that is one of the data files. Give another name.")
     try:
         with path.open("w") as file:
-            for input_ids, labels in data.train:
+            for input_ids, labels, _ in data.train:
                 line = {"input_ids": input_ids.tolist(), "labels": labels.tolist()}
                 print(json.dumps(line), file=file)
     except OSError as error:

@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from finetune.config import document
 from finetune.config.document import MAX_BYTES, NULL, compose, entries
+from finetune.config.objectives import require_consistent_objective
 from finetune.config.schema import Columns, Config, Source, dotted_keys
 from finetune.config.suggest import suggest
 from finetune.utils.errors import InputError
@@ -78,7 +79,9 @@ def _resolve(settings: Settings, source: str) -> Config:
     settings = settings | {"output": Setting(output, source)}
     if project := _default_project(output):
         settings.setdefault("wandb.project", Setting(project, "WANDB_PROJECT"))
-    return _validate(settings, source)
+    config = _validate(settings, source)
+    require_consistent_objective(config)
+    return config
 
 
 def _from_values(values: Values) -> Settings:

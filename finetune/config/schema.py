@@ -24,6 +24,9 @@ Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Format = Literal["auto", "text", "completion", "alpaca", "chat"]
+ObjectiveName = Literal["sft", "dpo", "simpo", "orpo", "kto", "distill"]
+PAIRED_OBJECTIVES = ("dpo", "simpo", "orpo")  # These score a chosen and a rejected answer together.
+PREFERENCE_OBJECTIVES = (*PAIRED_OBJECTIVES, "kto")
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
 
@@ -51,6 +54,8 @@ class Columns(Section):
     completion: Text | None = None
     messages: Text | None = None
     reasoning: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
     label: Text | None = None
     ignore: Annotated[tuple[Text, ...], ONE_OR_MORE] | None = None
 
@@ -128,10 +133,12 @@ class DataConfig(Section):
     train_on: Literal["answers", "last_answer", "all"] = "answers"
     max_length: Annotated[int, Field(ge=4, le=2**24)] = 2048
     packing: bool = True
+    share_prefixes: Auto | bool = "auto"
     overlong: Literal["auto", "drop", "error"] = "auto"
 
 
 class TrainConfig(Section):
+    objective: ObjectiveName = "sft"
     steps: Positive | None = None
     epochs: Annotated[float, Field(gt=0)] = 1
     max_minutes: Annotated[float, Field(gt=0)] | None = None
@@ -153,6 +160,19 @@ class TrainConfig(Section):
     compile: Auto | bool = "auto"
     cuda_graphs: Auto | bool = "auto"
     fast_path: bool = True
+
+
+class PreferenceConfig(Section):
+    beta: Auto | Annotated[float, Field(gt=0, le=1e6)] = "auto"
+    margin: Auto | Annotated[float, Field(ge=0, le=1e6)] = "auto"
+    desirable_weight: Annotated[float, Field(gt=0, le=1e6)] = 1
+    undesirable_weight: Annotated[float, Field(gt=0, le=1e6)] = 1
+
+
+class DistillConfig(Section):
+    teacher: PathText | None = None
+    quantization: Literal["none", "nf4", "fp8"] = "none"
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1
 
 
 class LoraConfig(Section):
@@ -236,6 +256,8 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()
+    preference: PreferenceConfig = PreferenceConfig()
+    distill: DistillConfig = DistillConfig()
     lora: LoraConfig = LoraConfig()
     attention: AttentionConfig = AttentionConfig()
     memory: MemoryConfig = MemoryConfig()
@@ -250,6 +272,22 @@ class Config(Section):
     def trains_in_bf16(self) -> bool:
         """Return True if the trained weights are stored in bf16. LoRA adapters are always fp32."""
         return self.train.weight_dtype == "bf16" and not self.lora.rank
+
+    @property
+    def beta(self) -> float:
+        """Return `preference.beta` with `auto` resolved. SimPO's applies to a mean, not a sum."""
+        default = 2.0 if self.train.objective == "simpo" else 0.1
+        return default if self.preference.beta == "auto" else self.preference.beta
+
+    @property
+    def margin(self) -> float:
+        """Return SimPO's target margin: `preference.margin` with `auto` resolved."""
+        return 0.5 if self.preference.margin == "auto" else self.preference.margin
+
+    @property
+    def group_size(self) -> int:
+        """Return how many consecutive examples are scored together, and so are never parted."""
+        return 2 if self.train.objective in PAIRED_OBJECTIVES else 1
 
     @property
     def limits(self) -> ParityLimits:

@@ -31,6 +31,12 @@ _OTHER_NAMES = {
     "data.max_length": "sequence_len sequence_length max_seq_length max_seq_len seq_len cutoff_len "
     "block_size model_max_length",
     "data.packing": "sample_packing neat_packing packed",
+    "train.objective": "rl stage pref_loss loss_type",
+    "preference.beta": "rl_beta dpo_beta pref_beta orpo_alpha",
+    "preference.margin": "simpo_gamma",
+    "preference.desirable_weight": "kto_desirable_weight kto_chosen_weight",
+    "preference.undesirable_weight": "kto_undesirable_weight kto_rejected_weight",
+    "distill.teacher": "teacher_model teacher_model_name_or_path",
     "train.steps": "max_steps num_steps max_train_steps",
     "train.epochs": "num_train_epochs num_epochs max_epochs",
     "train.batch_size, the rows of a step over all GPUs and micro-batches": "train_batch_size "

@@ -22,6 +22,7 @@ LONG_SEQ_LEN = 8192
 class Example(NamedTuple):
     input_ids: NDArray[np.int32]  # [tokens]
     labels: NDArray[np.int32]  # [tokens]: unshifted; the input id if trained, else IGNORE_INDEX
+    desirable: bool = True  # False for a rejected answer, or one that is labelled bad
 
 
 Row = Sequence[Example]

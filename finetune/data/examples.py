@@ -43,7 +43,7 @@ class Examples:
         places["length"] = [len(example.input_ids) for example in examples]
         places["start"] = np.cumsum(places["length"]) - places["length"]
         places["bos"], places["untrained"] = -1, 1
-        signed = [to_signed(ids, labels != IGNORE_INDEX) for ids, labels in examples]
+        signed = [to_signed(ids, labels != IGNORE_INDEX) for ids, labels, _ in examples]
         return cls([np.concatenate([np.zeros(0, np.int32), *signed])], places)
 
     @property

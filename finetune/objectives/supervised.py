@@ -24,7 +24,7 @@ class SupervisedObjective(Objective):
         return lm_head.cross_entropy(hidden, batch)
 
     def reference_loss(self, model: PreTrainedModel, group: Row, device: torch.device) -> Tensor:
-        ids, labels = (torch.tensor(part, dtype=torch.long, device=device) for part in group[0])
+        ids, labels = (torch.tensor(part, dtype=torch.long, device=device) for part in group[0][:2])
         # Some multimodal models add the load-balancing loss only if they are asked by argument.
         options = {"output_router_logits": True} if aux_loss_coefficient(model.config) else {}
         return model(input_ids=ids[None], labels=labels[None], use_cache=False, **options).loss

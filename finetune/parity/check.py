@@ -157,7 +157,7 @@ def truncate_left(rows: Sequence[Row], max_seqlen: int, row_tokens: float = math
     def truncate(example: Example) -> Example:
         labels = example.labels[-max_seqlen:].copy()
         labels[0] = IGNORE_INDEX
-        return Example(example.input_ids[-max_seqlen:], labels)
+        return Example(example.input_ids[-max_seqlen:], labels, example.desirable)
 
     def shorten(row: Row) -> Row:
         ends = list(accumulate(min(len(example.labels), max_seqlen) for example in row))

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # A resume cannot change these keys, which decide the batches or what the saved tensors mean.
 FIXED = (
+    *("train.objective", "distill.quantization"),
     *("train.batch_size", "train.seed", "train.shuffle", "data.special_tokens"),
     *("lora.rank", "lora.alpha", "lora.targets", "lora.also_train"),
     *("model.quantization", "train.weight_dtype", "train.optimizer_state"),
@@ -33,7 +34,8 @@ FIXED = (
 HYPERPARAMETERS = (
     *(f"train.{name}" for name in ("lr", "warmup_steps", "schedule", "weight_decay", "betas")),
     *(f"train.{name}" for name in ("eps", "max_grad_norm", "precision", "block_precision")),
-    *("train.fast_path", "lora.dropout"),
+    *("train.fast_path", "lora.dropout", "distill.temperature"),
+    *(key for key in dotted_keys() if key.startswith("preference.")),
 )
 _LENGTH = ("train.steps", "train.epochs")
 # These keys change only speed, rounding and what is recorded. The data is compared by content.

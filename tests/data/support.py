@@ -56,7 +56,7 @@ def marked(tokenizer, ids, labels):
 
 
 def show(tokenizer, source, **config):
-    return [marked(tokenizer, *example) for example in load(tokenizer, source, **config).train]
+    return [marked(tokenizer, *example[:2]) for example in load(tokenizer, source, **config).train]
 
 
 def chat(*texts, **columns):

@@ -52,7 +52,7 @@ def tokens_to_train(
     """
     embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     is_input, is_target = np.zeros((2, max(len(embedding.weight), len(tokenizer))), bool)
-    for input_ids, labels in examples:
+    for input_ids, labels, _ in examples:
         is_input[input_ids[:-1]] = True
         is_target[labels[labels != IGNORE_INDEX]] = True
     added = sorted(i for i in tokenizer.added_tokens_decoder.keys() - set(new) if i < len(is_input))

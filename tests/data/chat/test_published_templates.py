@@ -80,7 +80,7 @@ def renderings(tokenizer, record, end, prompting, may_join=False):
 def trained_answers(tokenizer, data):
     """Map each unique word to the trained spans that contain it, as (prompt, answer) ids."""
     by_word = defaultdict(list)
-    for ids, labels in data.train:
+    for ids, labels, _ in data.train:
         edges = np.flatnonzero(np.diff(labels != -100, prepend=False, append=False))
         for start, end in edges.reshape(-1, 2):
             pair = ids[:start].tolist(), ids[start:end].tolist()

@@ -25,7 +25,7 @@ def loaded(tokenizer, *records, pins=None, **config):
     tokenizer = copy.deepcopy(tokenizer)
     data = load_data(DataConfig(train=write("d.jsonl", jsonl(*records)), **config), tokenizer, pins)
     assert not data.sources[0]["check"]["failed"]
-    return tokenizer, data, [marked(tokenizer, *example) for example in data.train]
+    return tokenizer, data, [marked(tokenizer, *example[:2]) for example in data.train]
 
 
 def test_chatml_adds_its_markers_and_stops_at_its_own(tokenizer):

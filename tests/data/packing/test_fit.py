@@ -51,5 +51,5 @@ def test_a_long_conversation_loses_its_oldest_part_and_keeps_the_last_answer(sen
 
 def test_a_last_answer_that_cannot_fit_leaves_the_earlier_ones(tokenizer):
     [example], stats = encode(tokenizer, chat("q", "a", "r", "red " * 99), max_length=64)
-    assert marked(tokenizer, *example) == "### User:\nq\n\n### Assistant:\n[a</s>]"
+    assert marked(tokenizer, *example[:2]) == "### User:\nq\n\n### Assistant:\n[a</s>]"
     assert (stats["cut"], stats["cut_answers"]) == (1, 1)

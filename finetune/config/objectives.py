@@ -1,0 +1,33 @@
+"""Refuse settings that the chosen `train.objective` would leave without effect, or cannot honour."""
+
+from operator import attrgetter
+
+from finetune.config.schema import PREFERENCE_OBJECTIVES, Config
+from finetune.utils.errors import InputError
+
+# Each key with its default, and the objectives that read it.
+_OWNERS: dict[str, tuple[object, tuple[str, ...]]] = {
+    "preference.beta": ("auto", PREFERENCE_OBJECTIVES),
+    "preference.margin": ("auto", ("simpo",)),
+    "preference.desirable_weight": (1, ("kto",)),
+    "preference.undesirable_weight": (1, ("kto",)),
+    "distill.teacher": (None, ("distill",)),
+    "distill.quantization": ("none", ("distill",)),
+    "distill.temperature": (1, ("distill",)),
+}
+
+
+def require_consistent_objective(config: Config) -> None:
+    objective = config.train.objective
+    for key, (default, owners) in _OWNERS.items():
+        if objective not in owners and attrgetter(key)(config) != default:
+            raise InputError(
+                f"{key}: train.objective is {objective}, which does not use it. Set "
+                f"train.objective={owners[0]}, or leave {key} out."
+            )
+    if objective == "distill" and not config.distill.teacher:
+        raise InputError("train.objective: distill needs a teacher. Set distill.teacher=MODEL.")
+    if objective in PREFERENCE_OBJECTIVES and config.data.train_on == "all":
+        raise InputError(
+            f"data.train_on: {objective} compares answers, and cannot train on prompts. Unset it."
+        )
