@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from finetune.data.io.layouts import PAIR_FIX
 from finetune.utils.text import quote_short
 
 MAX_SUBJECTS = 12  # for each kind of finding; any further subjects are counted together
@@ -19,8 +20,17 @@ _MESSAGES = {
     "preference_pair": (
         "record",
         "with a preference pair, 'chosen' and 'rejected', which is left out",
-        "To train the preferred answers, set data.columns.completion=chosen and name the prompt's "
-        "column as data.columns.prompt",
+        PAIR_FIX.format(chosen="chosen"),
+    ),
+    "repeated_prompt": (
+        "pair",
+        "whose two texts both start with the whole prompt, which is taken off them",
+        "",
+    ),
+    "label_beside_pair": (
+        "pair",
+        "with a false value in the column {subject}, and trained all the same",
+        "Remove those records, or add the column to data.columns.ignore",
     ),
     "unknown_key": ("message", "with the unknown key {subject}, which is ignored", ""),
     "prompt_marked_trained": (

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from finetune.config.schema import Columns, DataConfig, Source
+from finetune.config.schema import PREFERENCE_OBJECTIVES, DataConfig, ObjectiveName
 from finetune.data.chat.prompt import PromptFormat
 from finetune.data.chat.selection import choose_template
 from finetune.data.check import DataCheck
 from finetune.data.examples import Examples
 from finetune.data.io.files import File
-from finetune.data.io.layouts import LayoutDetector
+from finetune.data.io.preference_layouts import detector_for
 from finetune.data.io.sources import locate
 from finetune.data.packing.fit import fit
 from finetune.data.pins import Pins
@@ -21,6 +21,7 @@ from finetune.data.stats import SourceStats, describe_check, log_stats, source_s
 from finetune.data.tokenize.cache import TokenCache, TokenizedSource
 from finetune.data.tokenize.encode import Kind
 from finetune.data.tokenize.legacy import LegacyTokenCache
+from finetune.data.tokenize.preferences import PreferenceTokenCache
 from finetune.data.tokenizer import add_special_tokens
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
@@ -46,11 +47,13 @@ def load_data(
     tokenizer: PreTrainedTokenizerBase,
     pins: Pins | None = None,
     legacy: bool = False,
+    objective: ObjectiveName = "sft",
 ) -> LoadedData:
     """Locate, tokenize, fit and check every source.
 
     This changes `tokenizer`: it gains the special tokens, and the chat template if one is used.
     A resumed run passes the `pins` of its first start. `legacy` asks for a format-1 run's tokens.
+    A preference `objective` reads pairs or labels. A pair gives two examples, the chosen one first.
     """
     pins = pins.model_copy(deep=True) if pins else Pins()
     splits = {"data.train": config.train, "data.eval": config.eval or []}
@@ -58,7 +61,10 @@ def load_data(
     template = choose_template(tokenizer, config)
     new_tokens = add_special_tokens(tokenizer, config.special_tokens, template.tokens)
     date = pins.template_date or datetime.date.today()
-    cache = (LegacyTokenCache if legacy else TokenCache)(tokenizer, template.source, config, date)
+    cache_class = LegacyTokenCache if legacy else TokenCache
+    if objective in PREFERENCE_OBJECTIVES:
+        cache_class = PreferenceTokenCache
+    cache = cache_class(tokenizer, template.source, config, date)
     check = DataCheck(tokenizer, cache.template)
 
     tokenized: list[TokenizedSource] = []
@@ -66,7 +72,7 @@ def load_data(
     for key, sources in splits.items():
         places = []
         for source, files in zip(sources, located[key], strict=True):
-            cached, reused = cache.load(files, _detector(source, config))
+            cached, reused = cache.load(files, detector_for(source, config, objective))
             fitted = fit(cached, files, config, tokenizer.bos_token_id)
             fitted.places["source"] = len(tokenized)
             stats = source_stats(files, cached, fitted, check, config.train_on == "all")
@@ -106,10 +112,3 @@ def load_data(
         "chat" if has_chat else "raw",
         pins,
     )
-
-
-def _detector(source: Source, config: DataConfig) -> LayoutDetector:
-    """Return a source's layout detector. If it sets format or columns, it inherits neither."""
-    if source.format or source.columns:
-        return LayoutDetector(source.format or "auto", source.columns or Columns())
-    return LayoutDetector(config.format, config.columns)

@@ -27,6 +27,7 @@ CHANGE_LABELS = {
     "dropped_overlong": "dropped as too long",
     "dropped_empty": "dropped as empty",
     "dropped_bad": "dropped as their label calls the answer bad",
+    "dropped_equal": "dropped as both sides of the pair are the same",
     "skipped_broken": "skipped as broken",
 }
 _LOSSLESS = ("split", "turns_apart")
@@ -49,6 +50,10 @@ def source_stats(
     ]
     notes = [f"{files[file].name}: {note}" for file, note in metadata["notes"]]
     notes += [describe_finding(**finding) for finding in findings]
+    if fitted.counts.dropped_bad:
+        notes.append(
+            "answers that are labelled bad are left out. train.objective=kto learns from them"
+        )
     faults = [
         f"{files[specimen['file']].name}:{specimen['line']}: {fault}"
         for specimen in metadata["specimens"]
@@ -116,6 +121,9 @@ def log_stats(stats: SourceStats) -> None:
     outcome = "{examples:,} examples from {records:,} records".format(**stats)
     if not stats["examples"]:
         fix = "Raise data.max_length." if stats["dropped_overlong"] else "Add text to train on."
+        fix = (
+            "Give pairs whose sides differ." if stats["dropped_equal"] == stats["records"] else fix
+        )
         fix = "Mend the records." if stats["skipped_broken"] else fix
         raise InputError(f"{name}: {outcome}; {', '.join(changes)}. {fix}")
     reused = ", from the token cache" if stats["cached"] else ""

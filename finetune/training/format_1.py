@@ -50,7 +50,7 @@ def legacy_rows(inputs: Inputs) -> LegacyRows | None:
     config = with_values(inputs.config, _LATER_KEYS)
     try:
         tokenizer = load_tokenizer(config.model.name, repair=False)
-        data = load_data(config.data, tokenizer, inputs.data.pins, legacy=True)
+        data = load_data(config.data, tokenizer, inputs.data.pins, True, config.train.objective)
         config = with_values(config, {"data.packing": can_pack(config, inputs.architecture)})
         corpus = build_corpus(data.train, data.eval, config)
         return LegacyRows(data, corpus, Sampler(corpus.train, config.train).steps)

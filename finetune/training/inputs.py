@@ -148,7 +148,7 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
         architecture = load_hf_config(config.model.name)
         require_lora_if_quantized(config, architecture)
         tokenizer = load_tokenizer(config.model.name, repair=not legacy)
-        data = load_data(config.data, tokenizer, pins, legacy)
+        data = load_data(config.data, tokenizer, pins, legacy, config.train.objective)
     packing = group.on_main(lambda: can_pack(config, architecture))
     with group.sharing_errors():
         corpus = build_corpus(data.train, data.eval, with_values(config, {"data.packing": packing}))

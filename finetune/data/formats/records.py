@@ -20,7 +20,6 @@ from finetune.utils.errors import BadRecord
 
 Cells = dict[str, Any]  # one record, by column name
 
-_LABELS = ("label", "kto_tag")
 _BAD_LABELS = ("no", "bad", "wrong", "incorrect", "rejected", "undesirable", "-1")
 # If one of these columns goes unused, any value in it gets a warning. In others, only prose does.
 _MEANINGFUL_COLUMNS = {
@@ -54,7 +53,7 @@ Sample = Completion | Chat
 
 def columns_of(content: Cells | str) -> Cells:
     value = cells.parse_json(content) if isinstance(content, str) else content
-    if _is_message_list(value):
+    if is_message_list(value):
         return {"messages": value}
     if not isinstance(value, dict):
         raise BadRecord('each record must be one object, like {"text": "..."}.')
@@ -69,7 +68,7 @@ def _join_paragraphs(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part.strip())
 
 
-def _prompt(record: Cells, layout: Layout) -> str:
+def prompt_text(record: Cells, layout: Layout) -> str:
     if len(layout.prompt) == 1:
         return _cell(record, layout.prompt[0])
     return _join_paragraphs(*(optional_text(record, (name,)) for name in layout.prompt))
@@ -81,13 +80,13 @@ def _text(record: Cells, layout: Layout, _: MessageReader) -> list[Sample]:
 
 def _completion(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     is_pair_side = layout.answer.casefold() in layouts.PAIR
-    answer_is_chat = is_pair_side and _is_message_list(optional(record, (layout.answer,)))
-    if answer_is_chat or _is_message_list(required(record, layout.prompt[:1])):
+    answer_is_chat = is_pair_side and is_message_list(optional(record, (layout.answer,)))
+    if answer_is_chat or is_message_list(required(record, layout.prompt[:1])):
         return _chat(record, layout, reader)
-    return [Completion(_prompt(record, layout), _cell(record, layout.answer))]
+    return [Completion(prompt_text(record, layout), _cell(record, layout.answer))]
 
 
-def _is_message_list(value: Any) -> bool:
+def is_message_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
@@ -95,51 +94,62 @@ def _exchange(question: str, answer: str) -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
-def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
+def alpaca_history(record: Cells) -> list[Message]:
     history = []
     for pair in cells.as_list(optional(record, layouts.HISTORY) or [], "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRecord("'history' must hold pairs of a question and its answer. Mend it.")
         history += _exchange(*(as_text(text, "history") for text in pair))
-    instances = [record]
+    return history
+
+
+def alpaca_question(instruction: str, instance: Cells, layout: Layout) -> str:
+    """Join an instruction and its input, unless the layout's prompt has that column already."""
+    prompt_columns = set(map(normalize_name, layout.prompt))
+    inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in prompt_columns]
+    return _join_paragraphs(instruction, *(optional_text(instance, names) for names in inputs))
+
+
+def _alpaca(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
+    history, instances = alpaca_history(record), [record]
     answer_columns: Names = (layout.answer,)
     if layout.answer == layouts.INSTANCES:
         items = cells.as_list(required(record, answer_columns), layout.answer)
         instances = [cells.as_object(item, layout.answer) for item in items]
         answer_columns = ("output", *layouts.ANSWERS)
-    instruction = _prompt(record, layout)
+    instruction = prompt_text(record, layout)
     shared_size = len(instruction) + sum(len(turn["content"]) for turn in history)
     if len(instances) * shared_size > MAX_CHARACTERS:
         raise BadRecord(f"with its instruction before each instance, {TOO_LARGE}")
-    prompt_columns = set(map(normalize_name, layout.prompt))
-    inputs = [(name,) for name in layouts.ALPACA_INPUT if name not in prompt_columns]
     samples: list[Sample] = []
     for instance in instances:
-        question = _join_paragraphs(instruction, *(optional_text(instance, i) for i in inputs))
+        question = alpaca_question(instruction, instance, layout)
         answer = as_text(required(instance, answer_columns), answer_columns[0])
         messages, trained = reader.read([*history, *_exchange(question, answer)], "history")
-        samples.append(_conversation(record, layout, messages, trained))
+        samples.append(conversation(record, layout, messages, trained))
     return samples
 
 
 def _chat(record: Cells, layout: Layout, reader: MessageReader) -> list[Sample]:
     answer = required(record, (layout.answer,))
     if not layout.prompt:
-        return [_conversation(record, layout, *reader.read(answer, layout.answer))]
+        return [conversation(record, layout, *reader.read(answer, layout.answer))]
     prompt = required(record, layout.prompt[:1])
-    if not _is_message_list(prompt):
-        prompt = [{"role": "user", "content": _prompt(record, layout)}]
+    if not is_message_list(prompt):
+        prompt = [{"role": "user", "content": prompt_text(record, layout)}]
     if isinstance(answer, dict):  # ShareGPT gives each side of a preference pair as one message
         answer = [answer]
-    elif not _is_message_list(answer):
+    elif not is_message_list(answer):
         answer = [{"role": "assistant", "content": as_text(answer, layout.answer)}]
-    elif answer[: len(prompt)] == prompt and layout.answer.casefold() in layouts.PAIR:
-        answer = answer[len(prompt) :]  # `chosen` often repeats the prompt
+    elif answer[: len(prompt)] == prompt and (
+        layout.label or layout.answer.casefold() in layouts.PAIR
+    ):
+        answer = answer[len(prompt) :]  # Preference data often repeats the prompt.
     messages, trained = reader.read([*prompt, *answer], layout.answer, in_prompt=len(prompt))
-    return [_conversation(record, layout, messages, trained)]
+    return [conversation(record, layout, messages, trained)]
 
 
-def _conversation(
+def conversation(
     record: Cells, layout: Layout, messages: list[Message], trained: list[bool]
 ) -> Chat:
     if layout.reasoning:
@@ -206,7 +216,9 @@ def find_unused_text(record: Cells, unused: Names) -> list[Finding]:
         findings.append(Finding("preference_pair"))
         unused = tuple(name for name in unused if normalize_name(name) not in layouts.PAIR)
     for name in unused:
-        is_negative = normalize_name(name) in _LABELS and str(record[name]).lower() in _BAD_LABELS
+        is_negative = (
+            normalize_name(name) in layouts.LABELS and str(record[name]).lower() in _BAD_LABELS
+        )
         if is_negative or _contains_text(record[name], normalize_name(name) in _MEANINGFUL_COLUMNS):
             findings.append(Finding("unused_column", name))
     return findings
@@ -231,7 +243,7 @@ def read_label(record: Cells, layout: Layout, columns: Columns, unused: Names) -
         if (flag := cells.as_flag(optional(record, (columns.label,)))) is None:
             raise BadRecord(f"{columns.label!r}, the label, must be true or false. Mend it.")
         return "good" if flag else "bad"
-    if layout.format == "text" or not (name := find_name(unused, _LABELS)):
+    if layout.format == "text" or not (name := find_name(unused, layouts.LABELS)):
         return ""
     if (value := record[name]) is None or value == "":
         return ""

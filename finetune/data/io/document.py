@@ -12,7 +12,8 @@ _JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
 
 def read_document(reading: ReadContext) -> Iterator[Record]:
-    if reading.detector.format == "text":
+    refusal = reading.detector.text_refusal
+    if reading.detector.format == "text" and not refusal:
         return _parts(reading)
     with reading.text() as file:
         head = file.read(CHUNK_CHARACTERS)
@@ -20,6 +21,8 @@ def read_document(reading: ReadContext) -> Iterator[Record]:
     if delimiter == "\t":  # spreadsheets save their "Unicode text" as tab-separated .txt
         reading.notes.append("it starts with a header, so it was read as a table")
         return read_table(reading)
+    if refusal:
+        raise reading.error(1, refusal)
     if reading.detector.format != "auto":
         raise reading.error(1, "a text file has no prompts. Set data.format=text.")
     if delimiter or _JSON_RECORDS.match(head):

@@ -21,9 +21,10 @@ ALPACA_INPUT = ("input", "context")
 HISTORY = ("history",)
 VARIABLES = ("chat_template_kwargs", "template_kwargs")
 PAIR = ("chosen", "rejected")
-PREFERENCE_PAIR = (
-    "a preference pair, 'chosen' and 'rejected'. To train on the preferred answers, set "
-    "data.columns.completion=chosen, and name the prompt's column as data.columns.prompt."
+LABELS = ("label", "kto_tag")
+PAIR_FIX = (
+    "To train on the pairs, set train.objective=dpo. To train on the preferred answers alone, set "
+    "data.columns.completion={chosen}, and name the prompt's column as data.columns.prompt"
 )
 
 
@@ -56,19 +57,38 @@ def find_name(names: Names, wanted: Names) -> str | None:
     return None
 
 
+def find_pair(names: Names, columns: Columns) -> tuple[str, str] | None:
+    """Return the names of a preference pair's columns, chosen first, if both are among `names`."""
+    present = set(map(normalize_name, names))
+    for suffix in ("", "_response"):
+        pair = columns.chosen or f"chosen{suffix}", columns.rejected or f"rejected{suffix}"
+        if present.issuperset(map(normalize_name, pair)):
+            return pair
+    return None
+
+
+def describe_pair(chosen: str, rejected: str) -> str:
+    """Name a pair that supervised training cannot use, and the keys that would use it."""
+    return f"a preference pair, {chosen!r} and {rejected!r}. {PAIR_FIX.format(chosen=chosen)}."
+
+
 class Layout(NamedTuple):
     format: str
     prompt: Names  # empty for plain text, and for a chat whose messages are all in one column
-    answer: str
+    answer: str  # in a preference pair, the chosen side
     reasoning: str | None = None
+    rejected: str | None = None  # the other side of a preference pair
+    label: str | None = None  # for KTO, the column that calls the answer good or bad
 
     def __str__(self) -> str:
-        return f"{self.format} ({' + '.join((*self.prompt, self.answer))})"
+        names = (*self.prompt, self.answer, *filter(None, (self.rejected, self.label)))
+        return f"{self.format} ({' + '.join(names)})"
 
     @property
     def columns(self) -> set[str]:
         """Return the normalized names of all columns that this layout reads."""
-        used = {*map(normalize_name, (*self.prompt, self.answer, self.reasoning or self.answer))}
+        others = filter(None, (self.reasoning, self.rejected, self.label))
+        used = {*map(normalize_name, (*self.prompt, self.answer, *others))}
         if self.format in ("alpaca", "chat"):
             used |= {*SYSTEM, *TOOLS, *VARIABLES}
         if self.format == "alpaca":
@@ -82,6 +102,11 @@ class LayoutDetector:
 
     format: str
     columns: Columns
+
+    @property
+    def text_refusal(self) -> str | None:
+        """The reason why plain text cannot be trained on, or None if it can."""
+        return None
 
     def detect(self, names: Names) -> Layout:
         if len(fitting := self.matching_layouts(names)) != 1:
@@ -113,8 +138,8 @@ class LayoutDetector:
                 key = "data.columns.prompt and data.columns.completion"
                 key = key if fitting[-1].prompt else "data.columns.messages"
             return f"{start}, which could be read as {' or '.join(map(str, fitting))}. Set {key}."
-        if not self._named and set(PAIR) <= set(map(normalize_name, names)):
-            return f"{start}, which hold {PREFERENCE_PAIR}"
+        if not self._named.keys() - {"prompt"} and (pair := find_pair(names, self.columns)):
+            return f"{start}, which hold {describe_pair(*pair)}"
         kind = "layout" if self.format == "auto" else f"{self.format} layout"
         named = ", ".join(f"data.columns.{key}={value!r}" for key, value in self._named.items())
         return (

@@ -44,7 +44,7 @@ def header_delimiter(line: str, reading: ReadContext) -> str | None:
     """Return the delimiter if `line` names a prompt column and an answer column."""
     for delimiter in DELIMITERS:
         layouts = reading.detector.matching_layouts(tuple(_split(line, delimiter)))
-        if any(layout.prompt for layout in layouts):
+        if any(layout.prompt or layout.rejected for layout in layouts):
             return delimiter
     return None
 
@@ -73,9 +73,8 @@ def _find_header(head: list[str], reading: ReadContext) -> Header:
             # Below a row of several cells, a lone name such as "text" may be a data cell.
             widths = [_count_nonblank(_split(title, delimiter)) for title in head[:index]]
             layouts = reading.detector.matching_layouts(tuple(names))
-            if layouts and (
-                max(widths, default=0) <= 1 or any(layout.prompt for layout in layouts)
-            ):
+            several = any(layout.prompt or layout.rejected or layout.label for layout in layouts)
+            if layouts and (max(widths, default=0) <= 1 or several):
                 matches.append((len(names) == 1, index, -len(names), delimiter))
     if not matches:
         raise _no_header(head, reading)
@@ -118,8 +117,10 @@ def _no_header(head: list[str], reading: ReadContext) -> Exception:
     number, names = next(
         (row for row in rows if _count_nonblank(row[1]) > 1), rows[0] if rows else (1, [])
     )
+    mismatch = reading.detector.explain_mismatch(tuple(names))
+    is_header = "train.objective" in mismatch  # Its names are known, but suit another objective.
     return reading.error(
-        number, f"{reading.detector.explain_mismatch(tuple(names))} A table needs a header row."
+        number, mismatch if is_header else f"{mismatch} A table needs a header row."
     )
 
 

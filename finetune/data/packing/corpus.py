@@ -1,4 +1,8 @@
-"""Build a run's train and eval rows: hold out, mix the sources by weight, shuffle and pack."""
+"""Build a run's train and eval rows: hold out, mix the sources by weight, shuffle and pack.
+
+Each of these moves whole groups: `Config.group_size` consecutive examples, which are a preference
+pair or a single example.
+"""
 
 import logging
 import math
@@ -11,9 +15,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from finetune.config.schema import Config, DataConfig, Source
+from finetune.config.schema import Config, Source
 from finetune.data.batch import TILE, BatchShape
-from finetune.data.examples import Examples, Rows, from_signed
+from finetune.data.examples import Examples, Role, Rows, from_signed
+from finetune.data.packing.balance import describe_imbalance
 from finetune.data.packing.pack import pack
 from finetune.utils.errors import InputError
 
@@ -27,16 +32,17 @@ _FINGERPRINT_TOKENS = 8
 class Corpus:
     train: Rows
     eval: Rows
-    max_length: int
+    max_length: int  # `data.max_length`, which only a row of preference pairs may exceed
     overlap: int = 0  # held-out examples that are training examples too
 
     def shape(self, batch_size: int) -> BatchShape:
         """Return the smallest shape of `batch_size` rows that fits any micro-batch of this data."""
         splits = [rows for rows in (self.train, self.eval) if rows]
         longest_row = max(int(rows.lengths.max()) for rows in splits)
+        padded = math.ceil(longest_row / TILE) * TILE
         return BatchShape(
             batch_size=batch_size,
-            seq_len=min(self.max_length, math.ceil(longest_row / TILE) * TILE),
+            seq_len=padded if longest_row > self.max_length else min(self.max_length, padded),
             max_seqlen=max(int(rows.examples.lengths.max()) for rows in splits),
             max_examples_per_row=max(int(rows.sizes.max()) for rows in splits),
         )
@@ -51,14 +57,17 @@ class Corpus:
             for example in rows.examples:
                 hasher.update(example.input_ids.data)
                 hasher.update(example.labels.data)
+            if not (desirable := rows.examples.desirable).all():
+                hasher.update(desirable.tobytes())
         return hasher.hexdigest()
 
 
 def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> Corpus:
     """Build the rows. If `held_out` is None, the eval set is split off from `train`."""
     data, rng = config.data, np.random.default_rng(config.train.seed)
+    group_size = config.group_size
     if held_out is None:
-        train, held_out = hold_out(train, data.eval_fraction, rng)
+        train, held_out = hold_out(train, data.eval_fraction, rng, group_size)
     if overlap := count_overlap(train, held_out):
         log.warning(
             "%s of the %s eval examples also occur in the training set, so the held-out loss "
@@ -66,42 +75,63 @@ def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> 
             f"{overlap:,}",
             f"{len(held_out):,}",
         )
-    train = mix_sources(train, data.train, rng)
+    train = mix_sources(train, data.train, rng, group_size)
+    if imbalance := describe_imbalance(train, config):
+        log.warning("%s", imbalance)
     if config.train.shuffle:
-        train = train.take(rng.permutation(len(train)))
-    return Corpus(_make_rows(train, data), _make_rows(held_out, data), data.max_length, overlap)
+        train = _take_groups(train, rng.permutation(len(train) // group_size), group_size)
+    splits, capacity = (train, held_out), data.max_length
+    if group_size > 1:
+        capacity = max(int(_group_lengths(s, group_size).max(initial=capacity)) for s in splits)
+    train_rows, eval_rows = (_make_rows(s, group_size, data.packing, capacity) for s in splits)
+    return Corpus(train_rows, eval_rows, data.max_length, overlap)
 
 
-def _make_rows(examples: Examples, config: DataConfig) -> Rows:
-    if not config.packing:
-        return Rows(examples, np.ones(len(examples), int))
+def _take_groups(examples: Examples, groups: NDArray[np.integer], group_size: int) -> Examples:
+    return examples.take((groups[:, None] * group_size + np.arange(group_size)).ravel())
+
+
+def _group_lengths(examples: Examples, group_size: int) -> NDArray[np.int32]:
+    return examples.lengths.reshape(-1, group_size).sum(axis=1, dtype=np.int32)
+
+
+def _make_rows(examples: Examples, group_size: int, packing: bool, capacity: int) -> Rows:
+    if not packing:
+        return Rows(examples, np.full(len(examples) // group_size, group_size))
     order, sizes = array("q"), array("q")
-    for row in pack(array("i", examples.lengths.tobytes()), config.max_length):
+    for row in pack(array("i", _group_lengths(examples, group_size).tobytes()), capacity):
         order.extend(row)
-        sizes.append(len(row))
-    return Rows(examples.take(np.asarray(order)), np.asarray(sizes))
+        sizes.append(len(row) * group_size)
+    return Rows(_take_groups(examples, np.asarray(order), group_size), np.asarray(sizes))
 
 
 def hold_out(
-    examples: Examples, fraction: float, rng: np.random.Generator
+    examples: Examples, fraction: float, rng: np.random.Generator, group_size: int = 1
 ) -> tuple[Examples, Examples]:
-    is_eval = np.zeros(len(examples), bool)
+    """Split off a share of the groups. A pair stays together, even if KTO scores each side."""
+    starts_group = examples.places["role"] != Role.REJECTED
+    starts_group &= np.arange(len(examples)) % group_size == 0
+    total = int(starts_group.sum())
+    is_eval = np.zeros(total, bool)
     if fraction:
-        count = min(max(round(fraction * len(examples)), 1), len(examples) - 1)
+        count = min(max(round(fraction * total), 1), total - 1)
         if not count:
-            log.warning("data.eval_fraction: one example cannot be split, so there is no eval set")
-        is_eval[rng.permutation(len(examples))[:count]] = True
+            unit = "pair" if len(examples) > 1 else "example"
+            log.warning("data.eval_fraction: one %s cannot be split, so there is no eval set", unit)
+        is_eval[rng.permutation(total)[:count]] = True
+    is_eval = is_eval[np.cumsum(starts_group) - 1]
     return examples.take(~is_eval), examples.take(is_eval)
 
 
 def mix_sources(
-    examples: Examples, sources: Sequence[Source], rng: np.random.Generator
+    examples: Examples, sources: Sequence[Source], rng: np.random.Generator, group_size: int = 1
 ) -> Examples:
     """Repeat sources until each has its weight's share of the tokens. No example is left out."""
     if not sources[0].weight:
         return examples
-    members = [np.flatnonzero(examples.places["source"] == index) for index in range(len(sources))]
-    tokens = np.array([examples.lengths[indices].sum(dtype=np.int64) for indices in members])
+    origins, lengths = examples.places["source"][::group_size], _group_lengths(examples, group_size)
+    members = [np.flatnonzero(origins == index) for index in range(len(sources))]
+    tokens = np.array([lengths[indices].sum(dtype=np.int64) for indices in members])
     if not tokens.all():
         raise InputError(
             f"data.eval_fraction: all of {sources[int(tokens.argmin())].path} was held out, so it "
@@ -122,7 +152,7 @@ def mix_sources(
         chosen += [np.tile(indices, whole), np.sort(rng.permutation(indices)[:extra])]
         share = f"{weight / weights.sum():.1%}"
         log.info("%s: %s of the tokens, seen %.2f times an epoch", source.path, share, times)
-    return examples.take(np.concatenate(chosen))
+    return _take_groups(examples, np.concatenate(chosen), group_size)
 
 
 def count_overlap(train: Examples, held_out: Examples) -> int:

@@ -1,13 +1,17 @@
-"""Fit sequences to `data.max_length`: split texts, truncate prompts from the left, or drop them."""
+"""Fit sequences to `data.max_length`: split texts, truncate prompts from the left, or drop them.
+
+The two sides of a preference pair lose the same tokens of their prompt, or are dropped together.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from finetune.config.schema import DataConfig
-from finetune.data.examples import PLACES, trained_spans
+from finetune.data.examples import PLACES, Role, trained_spans
 from finetune.data.io.files import File
 from finetune.data.tokenize.cache import TokenizedSource
 from finetune.data.tokenize.encode import Kind
@@ -27,8 +31,19 @@ class RecordCounts:
     dropped_overlong: int = 0
     dropped_empty: int = 0
     dropped_bad: int = 0  # records whose label calls the answer bad
+    dropped_equal: int = 0  # pairs whose sides have the same tokens
     skipped_broken: int = 0
     turns_apart: int = 0  # answers that needed an example apart from their conversation
+
+
+class Window(NamedTuple):
+    """The part of an overlong sequence that is kept."""
+
+    start: int
+    length: int
+    keeps_bos: bool  # whether the BOS replaces its first token
+    untrained: int  # how many of its leading tokens are untrained
+    lost_answers: int = 0
 
 
 @dataclass
@@ -55,19 +70,28 @@ def fit(
             f"{origin(index)}: {lengths[index]} tokens, but data.max_length is {max_length}. "
             "Raise it, or set data.overlong to auto or drop."
         )
+    roles = sequences["role"]
+    chosen = np.flatnonzero(roles == Role.CHOSEN)
+    overlong[chosen] = overlong[chosen + 1] = overlong[chosen] | overlong[chosen + 1]
     adjusted = overlong & (config.overlong == "auto")
     split = adjusted & (sequences["kind"] == Kind.TEXT)
     cut = adjusted & ~split
     # How many examples each sequence gives. A single token has no target, and so gives none.
     pieces = np.where(split, -(-lengths // max_length), (lengths > 1) & (cut | ~overlong))
     counts = RecordCounts(**source.metadata["counts"])
-    cuts = []
-    for index in np.flatnonzero(cut).tolist():
-        signed = source.tokens[starts[index] : starts[index] + lengths[index]]
-        if window := _truncation_window(signed, max_length, bos):
-            cuts.append((index, *window))
+    is_record = roles != Role.REJECTED  # A pair is handled and counted at its chosen side.
+    cuts: list[tuple[int, Window]] = []
+    for index in np.flatnonzero(cut & is_record).tolist():
+        members = [index, index + 1] if roles[index] == Role.CHOSEN else [index]
+        sides = [source.tokens[starts[i] : starts[i] + lengths[i]] for i in members]
+        if len(sides) == 2:
+            windows = _pair_windows(sides, max_length, bos)
         else:
-            pieces[index], cut[index] = 0, False
+            windows = [w] if (w := _truncation_window(sides[0], max_length, bos)) else []
+        if windows:
+            cuts += zip(members, windows, strict=True)
+        else:
+            pieces[members], cut[members] = 0, False
 
     firsts = np.cumsum(pieces) - pieces
     offsets = (np.arange(pieces.sum()) - np.repeat(firsts, pieces)) * max_length
@@ -80,28 +104,26 @@ def fit(
     places["length"][lone - 1] -= 1
     places["start"][lone] -= 1
     places["length"][lone] = 2
-    for index, start, length, keeps_bos, untrained, lost_answers in cuts:
+    for index, (start, length, keeps_bos, untrained, lost_answers) in cuts:
         bos_place = starts[index] if keeps_bos else -1
-        places[firsts[index]] = (0, starts[index] + start, length, bos_place, untrained)
+        places[firsts[index]] = (0, starts[index] + start, length, bos_place, untrained, 0)
         counts.cut_answers += lost_answers
+    places["role"] = np.repeat(roles, pieces)
 
     fitted = Fitted(places, counts)
     changes = {"split": split, "cut": cut, "dropped_overlong": overlong & (pieces == 0)}
     for name, changed in changes.items():
-        setattr(counts, name, int(changed.sum()))
-        fitted.first[name] = list(map(origin, np.flatnonzero(changed)[:MAX_ORIGINS]))
+        indices = np.flatnonzero(changed & is_record)
+        setattr(counts, name, len(indices))
+        fitted.first[name] = list(map(origin, indices[:MAX_ORIGINS]))
     counts.dropped_empty += int((lengths < 2).sum())
     return fitted
 
 
 def _truncation_window(
     signed: NDArray[np.int32], max_length: int, bos: int | None
-) -> tuple[int, int, bool, int, int] | None:
-    """Find the window that ends with the last answer that fits after some of its prompt.
-
-    Return its start and length, whether the BOS replaces its first token, how many of its leading
-    tokens are untrained, and how many answers it loses. Return None if no answer fits.
-    """
+) -> Window | None:
+    """Find the window that ends with the last answer that fits after some of its prompt, if any."""
     answers = trained_spans(signed)
     keeps_bos = bos is not None and signed[0] == ~bos
     fitting = answers[answers[:, 1] - answers[:, 0] + keeps_bos < max_length]
@@ -113,4 +135,20 @@ def _truncation_window(
     kept = answers[(answers[:, 0] > start + (keeps_bos and start > 0)) & (answers[:, 1] <= end)]
     if not len(kept):
         return None
-    return start, end - start, keeps_bos, int(kept[0, 0]) - start, len(answers) - len(kept)
+    return Window(start, end - start, keeps_bos, int(kept[0, 0]) - start, len(answers) - len(kept))
+
+
+def _pair_windows(sides: list[NDArray[np.int32]], max_length: int, bos: int | None) -> list[Window]:
+    """Find windows that start at the same token of the shared prompt, and keep every answer whole.
+
+    Return none if that would leave either side without a token of its prompt.
+    """
+    chosen, rejected = sides
+    answers = [trained_spans(side) for side in sides]
+    bounds = [(int(spans[0, 0]), int(spans[-1, 1])) for spans in answers]
+    keeps_bos = bos is not None and chosen[0] == rejected[0] == ~bos
+    start = max(max(end for _, end in bounds) - max_length, 0)
+    lost = start + keeps_bos if start else 0  # The BOS takes the place of one more token.
+    if lost >= min(first for first, _ in bounds) or (chosen[:lost] != rejected[:lost]).any():
+        return []
+    return [Window(start, end - start, keeps_bos, first - start) for first, end in bounds]

@@ -97,7 +97,8 @@ class TokenCache:
         """Return a source's tokens, building them if need be, and whether they were cached."""
         stamps, hashes = _file_stamps(files), _file_hashes(files)
         contents = [(hashes[file.path], file.member, file.kind) for file in files]
-        key = _digest([self._key, contents, detector.format, detector.columns.model_dump()])
+        layouts = [type(detector).__name__, detector.format, detector.columns.model_dump()]
+        key = _digest([self._key, contents, layouts])
         path = cache_folder() / "tokens" / f"{key[:40]}.tokens"
         if cached := _read_file(path):
             return cached, True
@@ -216,8 +217,8 @@ def _require_clear_labels(labels: Findings, files: Sequence[File]) -> None:
         file, line = labels.first[Finding("zero")]
         raise InputError(
             f"{files[file].name}:{line}: its label is 0. If that marks a bad answer, set "
-            "data.columns.label to the column's name, and such records are dropped. If it is a "
-            "class, add the column to data.columns.ignore."
+            "train.objective=kto to learn from such records, or data.columns.label to the column's "
+            "name to drop them. If it is a class, add the column to data.columns.ignore."
         )
 
 

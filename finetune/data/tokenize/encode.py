@@ -15,13 +15,13 @@ from finetune.config.schema import DataConfig
 from finetune.data.chat.reasoning import inline_reasoning, without_reasoning
 from finetune.data.chat.template import ChatTemplate, TextSpans
 from finetune.data.check import Specimen
-from finetune.data.examples import to_signed
+from finetune.data.examples import Role, to_signed
 from finetune.data.findings import REASONING_LEFT_OUT, Finding, Findings
 from finetune.data.formats import records
 from finetune.data.formats.messages import REASONING, MessageReader
 from finetune.data.formats.records import FORMATS, Cells, Chat, Completion, Sample, columns_of
 from finetune.data.io import layouts
-from finetune.data.io.layouts import LayoutDetector
+from finetune.data.io.layouts import Layout, LayoutDetector
 from finetune.data.io.records import TextPart
 from finetune.data.tokenize.chunks import Chunk, Item
 from finetune.data.tokenizer import BREAK, Piece, PieceEncoder, TextCodec, require_unicode
@@ -31,7 +31,9 @@ TokenSpans = list[list[int]]  # one example: untrained and trained spans alterna
 
 FIRST_SPECIMENS = 32  # from a source's first chunk, which may be its only one
 # One entry for each tokenized sequence, before it is fitted to `data.max_length`.
-SEQUENCES = np.dtype([("length", "i8"), ("line", "i8"), ("file", "i4"), ("kind", "u1")])
+SEQUENCES = np.dtype(
+    [("length", "i8"), ("line", "i8"), ("file", "i4"), ("kind", "u1"), ("role", "u1")]
+)
 
 
 class Kind(IntEnum):
@@ -50,6 +52,7 @@ class Draft(NamedTuple):
     examples: list[list[Piece]]
     findings: tuple[Finding, ...] = ()  # those of the whole record
     last: bool = True  # False if more of the document follows, so that it gets no EOS
+    role: Role = Role.GOOD
 
     @property
     def variety(self) -> Hashable:
@@ -59,6 +62,9 @@ class Draft(NamedTuple):
             keys = {key for message in chat.messages if len(message) > 2 for key in message}
             traits += len(chat.messages) > 3, bool(chat.variables), *sorted(keys)
         return (*traits, *sorted({finding.kind for finding in self.findings}))
+
+
+Tokenized = tuple[Draft, list[TokenSpans]]  # a draft with the tokens of each of its examples
 
 
 @dataclass
@@ -104,18 +110,14 @@ class ChunkEncoder:
                     drafts = []
                     break
 
-        batch = [piece for d in drafts for example in d.examples for piece in example]
-        encoded = iter(self.piece_encoder.encode(batch))
+        tokenized = self._tokenize(drafts, result)
+        drafts = [draft for draft, _ in tokenized]
         sequences, spans, trained, lengths = [], [], [], []
-        for draft in drafts:
-            to_spans = self._chat_spans if draft.kind == Kind.CHAT else self._completion_spans
-            examples = []
-            for pieces in draft.examples:
-                examples += to_spans(draft, pieces, list(islice(encoded, len(pieces))))
+        for draft, examples in tokenized:
             result.counts["turns_apart"] += len(examples) - 1
             lengths.append([sum(map(len, example)) for example in examples])
             for example, length in zip(examples, lengths[-1], strict=True):
-                sequences.append((length, draft.item.line, draft.item.file, draft.kind))
+                sequences.append((length, draft.item.line, draft.item.file, draft.kind, draft.role))
                 spans += example
                 trained += [index % 2 == 1 for index in range(len(example))]
         tokens = np.fromiter(chain.from_iterable(spans), np.int32)
@@ -125,6 +127,19 @@ class ChunkEncoder:
         result.specimens = _specimens(drafts, lengths, FIRST_SPECIMENS if chunk.is_first else 1)
         self._find_lost_characters(drafts, result.findings)
         return result
+
+    def _tokenize(self, drafts: list[Draft], result: EncodedChunk) -> list[Tokenized]:
+        """Tokenize all drafts in one batch. A subclass may drop some, and note that in `result`."""
+        batch = [piece for d in drafts for example in d.examples for piece in example]
+        encoded = iter(self.piece_encoder.encode(batch))
+        tokenized = []
+        for draft in drafts:
+            to_spans = self._chat_spans if draft.kind == Kind.CHAT else self._completion_spans
+            examples = []
+            for pieces in draft.examples:
+                examples += to_spans(draft, pieces, list(islice(encoded, len(pieces))))
+            tokenized.append((draft, examples))
+        return tokenized
 
     def _render_record(self, item: Item, result: EncodedChunk) -> list[Draft]:
         content = item.content
@@ -140,10 +155,7 @@ class ChunkEncoder:
         record = columns_of(content)
         fitting = self.detector.matching_layouts(tuple(record))
         if fitting and item.layout not in fitting:
-            raise BadRecord(
-                f"this record is laid out as {fitting[0]}, but the file's first as {item.layout}. "
-                "Keep each layout in a file of its own."
-            )
+            raise other_layout(fitting[0], item.layout)
         findings = self.reader.findings = []
         samples = FORMATS[item.layout.format](record, item.layout, self.reader)
         if not self._check_unused_columns(item, record, samples, result):
@@ -168,7 +180,8 @@ class ChunkEncoder:
         if label := records.read_label(record, layout, columns, unused):
             result.labels.add(Finding(label), item.file, item.line)
         if chat and not any(chat.trained[-1:]) and records.ignores_preference_pair(record, unused):
-            raise BadRecord(f"the answer to this conversation is {layouts.PREFERENCE_PAIR}")
+            pair = layouts.describe_pair(*layouts.PAIR)
+            raise BadRecord(f"the answer to this conversation is {pair}")
         self.reader.findings += records.find_unused_text(record, unused)
         return label != "bad"
 
@@ -223,8 +236,11 @@ class ChunkEncoder:
 
     def _find_lost_characters(self, drafts: list[Draft], findings: Findings) -> None:
         texts = ["".join(p.text for pieces in d.examples for p in pieces) for d in drafts]
-        for index, character in self.codec.lost_characters(texts).items():
+        lost = self.codec.lost_characters(texts)
+        for index, character in lost.items():
             item = drafts[index].item
+            if drafts[index].role == Role.REJECTED and index - 1 in lost:
+                continue  # A pair is one record.
             findings.add(Finding("lost_characters", character), item.file, item.line)
 
     def _with_context(self, texts: TextSpans) -> list[Piece]:
@@ -266,6 +282,13 @@ class ChunkEncoder:
             texts = ["".join(texts[: len(spans) + 1]), *texts[len(spans) + 1 :]]
             encoded = self.piece_encoder.encode(self._with_context(texts))
         return [*examples, [span for span in encoded if span is not None]]
+
+
+def other_layout(found: Layout, expected: Layout) -> BadRecord:
+    return BadRecord(
+        f"this record is laid out as {found}, but the file's first as {expected}. "
+        "Keep each layout in a file of its own."
+    )
 
 
 def _specimens(drafts: list[Draft], lengths: list[list[int]], count: int) -> list[Specimen]:
