@@ -172,7 +172,7 @@ def stock_loss(model, rows):
     """The mean loss of a stock model over the trained tokens, each example run alone."""
     total, count = 0, 0
     for example in (example for row in rows for example in row):
-        ids, labels = (torch.tensor(part, device=model.device).long() for part in example)
+        ids, labels = (torch.tensor(part, device=model.device).long() for part in example[:2])
         logits = model(ids[None], use_cache=False).logits[0]
         total += torch.nn.functional.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum")
         count += (labels[1:] != -100).sum()

@@ -16,7 +16,7 @@ from finetune.artifacts.history import Metrics
 from finetune.bench.options import OUT_OF_MEMORY, WARM_UP_STEPS, Peer
 from finetune.bench.workload import Workload
 from finetune.config import Config, with_values
-from finetune.data.batch import BatchShape, Row, batch_buffer, count_trained_tokens, micro_batches
+from finetune.data.batch import BatchShape, Row, collate, count_trained_tokens
 from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
@@ -134,7 +134,8 @@ class PeerTrainer:
     def backward(self, rows: Sequence[Row], shape: BatchShape) -> Tensor:
         total = torch.zeros((), device=self.device)
         num_tokens = torch.tensor(count_trained_tokens(rows), device=self.device)
-        for batch, _ in micro_batches(rows, shape, batch_buffer(shape, self.device)):
+        for start in range(0, len(rows), shape.batch_size):
+            batch = collate(rows[start : start + shape.batch_size], shape, self.device)
             input_ids, targets, positions = (tensor.clone() for tensor in batch[:3])
             if self.peer.compiled and self.config.train.micro_batch_size == "auto":
                 for tensor in (input_ids, targets, positions):  # One graph serves every size.

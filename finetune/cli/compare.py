@@ -13,11 +13,14 @@ from finetune.artifacts.report.page import comparison_table, write_comparison_re
 from finetune.artifacts.run_folder import resolved_settings
 from finetune.cli.train import train
 from finetune.config import Config, with_values
+from finetune.config.schema import PREFERENCE_OBJECTIVES
+from finetune.data.batch import Example
 from finetune.distributed import join_group
-from finetune.models.lora import merge_adapters
+from finetune.models.lora import add_adapters, merge_adapters
 from finetune.models.storage import dequantize
+from finetune.objectives import Objective, SupervisedObjective, make_objective
 from finetune.parity.reference import Reference
-from finetune.training.inputs import load_inputs
+from finetune.training.inputs import Inputs, load_inputs
 from finetune.utils.device import half_precision
 from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError
@@ -37,6 +40,7 @@ _STOCK_SETTINGS = {
     "train.weight_dtype": "fp32",
     "train.optimizer_state": "fp32",
     "model.quantization": "none",
+    "data.share_prefixes": False,
     "eval.prompts": [],
     "parity.on_fail": "warn",  # stock half precision is expected to fail, and should finish
 }
@@ -74,13 +78,14 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
         destination = {"output": str(folder / name), "wandb.group": group}
         runs[name] = in_new_process(train, with_values(config, changes | destination))
     examples = list(corpus.eval.examples)
+    objective = _scoring_objective(inputs, examples)
     for name, run in runs.items():
         log.info("compare: scoring %s in fp32", name)
         model = load_trained_model(Path(run["model"]), settings["model"]["name"]).model
         if config.lora.rank:
             dequantize(model)
             merge_adapters(model)
-        run["held_out_loss"] = Reference(model.to(device)).score(examples)
+        run["held_out_loss"] = Reference(model.to(device), objective).score(examples)
 
     report = {"version": FORMAT_VERSION, "group": group, "runs": runs}
     # fp8's wider parity limits allow for one step's noise, not for a worse trained model.
@@ -91,6 +96,24 @@ def compare(config: Config, stock_half: bool) -> dict[str, Any]:
     curves = {name: read_metrics(folder / name) for name in runs}
     write_comparison_report(folder / "report.html", config, report, curves)
     return report
+
+
+def _scoring_objective(inputs: Inputs, examples: list[Example]) -> Objective:
+    """Return the objective by which runs are compared, with any reference scored in fp32.
+
+    A distilled model is compared by its own cross-entropy.
+    """
+    if inputs.config.train.objective not in PREFERENCE_OBJECTIVES:
+        return SupervisedObjective()
+    config = with_values(inputs.config, {"model.quantization": "none"})
+    objective = make_objective(config, inputs.plan().shape.max_seqlen)
+    if objective.uses_reference:
+        model = inputs._replace(config=config).load_model()
+        dequantize(model)
+        if config.lora.rank:
+            add_adapters(model, config.lora, config.train.seed)
+        Reference(model.float().to(inputs.group.device), objective).score(examples)
+    return objective
 
 
 def _require_no_other_result(folder: Path) -> None:

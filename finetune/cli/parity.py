@@ -8,22 +8,22 @@ import torch
 
 from finetune.artifacts.report.summary import describe_bits, describe_path
 from finetune.config import Config, with_values
-from finetune.data.batch import Example, Row, count_trained_tokens, first_rows
+from finetune.data.batch import Example, Row, count_trained_tokens, examples_of, first_rows
 from finetune.distributed import ParallelStrategy, join_group
 from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator, release
 from finetune.memory.fit import choose_strategy
 from finetune.models.blocks import set_checkpointing
+from finetune.models.dropout import without_dropout
 from finetune.models.experts import experts_of
 from finetune.models.hf_compat import default_attention
 from finetune.models.hf_model import HFCausalLM
 from finetune.models.offload import ActivationOffloader
-from finetune.objectives import SupervisedObjective
+from finetune.objectives import make_objective
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.parity.check import truncate_left
 from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.metrics import LossAndGradients, ParityResult, compare_gradients
-from finetune.parity.reference import without_dropout
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.setup import place_model, plan_memory, prepare, quantize_base
 from finetune.training.warm_up import warm_up
@@ -38,6 +38,7 @@ STOCK_FP16_LOSS_SCALE = 1024.0
 WORKAROUNDS = {
     "graphs": "train.cuda_graphs=false",
     "compile": "train.compile=false",
+    "sharing": "data.share_prefixes=false",
     "packing": "data.packing=false",
     "attention": "attention.backend=eager",
     "precision": "train.precision=fp32",
@@ -65,8 +66,8 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     inputs = load_inputs(config)
     group, corpus = inputs.group, inputs.corpus
     planner, rows = inputs.plan(), first_rows(corpus.train, tokens, group.world_size)
-    rows = truncate_left(rows, planner.parity_seq_len(planner.best))
-    examples, tokens = [example for row in rows for example in row], count_trained_tokens(rows)
+    rows = truncate_left(rows, planner.parity_seq_len(planner.best), group_size=config.group_size)
+    examples, tokens = examples_of(rows), count_trained_tokens(rows)
     half = half_precision(config.train.precision, group.device)
     log.info("parity: running %s trained tokens through stock %s", f"{tokens:,}", half)
     stock_half = _run_stock_half(inputs, examples, DTYPES[half])
@@ -78,10 +79,12 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     assert checker
     log.info("parity: running the reference")
     reference = checker.reference
+    runner.objective.forget_provisional()  # Each side has the reference of its own kernels.
     expected = _offload(reference.differentiate(examples), runner.strategy)
 
     def measure(trial_rows: Sequence[Row]) -> ParityResult:
-        if experts_of(hf_model):  # The reference has to follow each trial's near-ties in routing.
+        # The reference has to follow each trial's near-ties in routing, and its log-probabilities.
+        if experts_of(hf_model) or runner.objective.scores_examples:
             return checker.check(trial_rows)._replace(quantization_loss_delta=None)
         runner.zero_grad()
         with without_dropout(runner.model):
@@ -94,6 +97,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     stock = describe(compare_gradients(stock_half, expected, tokens, runner.strategy))
     del stock_half
     log.info("parity: running the fast path")
+    runner.objective.forget_provisional()
     parity = measure(rows)
     report: dict[str, Any] = describe(parity) | {
         "faults": parity.faults(limits),
@@ -106,6 +110,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
     def quantization_cost() -> dict[str, Any]:
         # Both sides are the reference, so no kernel contributes to the difference.
         with reference.unquantized():
+            runner.objective.forget_provisional()
             unquantized = reference.differentiate(examples)
             return compare_gradients(expected, unquantized, tokens, reference.strategy).figures()
 
@@ -120,7 +125,7 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         report["culprits"] = ["graphs"] if report["trials"][0]["passed"] else []
     if report["faults"] and not report["culprits"]:
         report["culprits"], trials = find_culprits(
-            runner.model, rows, measure, limits, runner.strategy.can_retry
+            runner.model, rows, measure, limits, runner.strategy.can_retry, config.group_size
         )
         report["trials"] += [{"swapped": parts} | describe(result) for parts, result in trials]
     return report
@@ -134,7 +139,8 @@ def _run_stock_half(
     planner = plan_memory(config, inputs.corpus, hf_model, inputs.group)
     strategy = choose_strategy(planner, inputs.group)
     quantize_base(hf_model, config, strategy.device, keep_originals=False)
-    stock = place_model(HFCausalLM(hf_model), planner, strategy, SupervisedObjective())
+    objective = make_objective(config, planner.shape.max_seqlen)
+    stock = place_model(HFCausalLM(hf_model), planner, strategy, objective)
     assert stock
     if "activations" in planner.best.offload:
         set_checkpointing(
@@ -183,13 +189,17 @@ def render(report: dict[str, Any]) -> str:
         f"{report['tokens']:,} trained tokens on {choices['device']}; "
         f"the fast path is {describe_path(choices)}"
     )
-    routing = []
+    notes = []
+    if "log_prob_delta" in report:
+        notes += [
+            f"A token's log-probability differs by {report['log_prob_delta']:+.4f} on average."
+        ]
     if "routing_ties" in report:
-        routing = [
+        notes += [
             "Routing: {routing_ties:.1%} of the choices differ by a near-tie, and "
             "{routing_errors:.1%} by more.".format(**report)
         ]
-    return "\n".join([title, table(lines), *routing, _verdict(report)])
+    return "\n".join([title, table(lines), *notes, _verdict(report)])
 
 
 def _verdict(report: dict[str, Any]) -> str:

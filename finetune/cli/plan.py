@@ -22,8 +22,9 @@ ASSUMED_GPU_GIB = 80
 def worst_case_planner(config: Config, architecture: Any, hardware: Hardware) -> Planner:
     """Return a planner for the worst case, in which every example is as long as it can be."""
     require_lora_if_quantized(config, architecture)
-    seq_len = config.data.max_length
-    max_seqlen = min(seq_len, max_positions(architecture) or seq_len)
+    max_length = config.data.max_length
+    max_seqlen = min(max_length, max_positions(architecture) or max_length)
+    seq_len = max(max_length, config.group_size * max_seqlen)  # A row holds a whole pair.
     shape = BatchShape(1, seq_len, max_seqlen, math.ceil(seq_len / max_seqlen))
     dims = ModelDims.of(empty_model(architecture), config)
     rows, steps = config.train.batch_size, config.train.steps

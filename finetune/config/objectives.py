@@ -1,4 +1,4 @@
-"""Refuse settings that the chosen `train.objective` would leave without effect, or cannot honour."""
+"""Refuse settings that `train.objective` would leave without effect, or cannot honour."""
 
 from operator import attrgetter
 

@@ -32,6 +32,9 @@ class ExecutionPlan:
     attention_trials: list[dict[str, Any]]  # each backend's time, error and failure
     attention_backends: list[str] | None = None  # one for each kind, if the model has several
     kernels: str
+    share_prefixes: bool | None = None
+    share_prefixes_reason: str | None = None
+    tree_tokens: int | None = None  # the size of a micro-batch, if prefixes are shared
     cuda_graphs: bool | None = None
     cuda_graphs_reason: str | None = None
     estimated_gib: float | None = None

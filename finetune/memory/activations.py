@@ -29,9 +29,9 @@ class ActivationEstimator:
     def peak(self, plan: MicroBatchPlan) -> float:
         """Return the highest peak: in the loss, a block's backward pass or the embedding's."""
         run, dims = self._run, self._run.dims
-        tokens, offloads = plan.micro_batch_size * run.seq_len, "activations" in plan.offload
+        tokens, offloads = run.tokens(plan.micro_batch_size), "activations" in plan.offload
         hidden, backward = run.hidden_bytes(tokens), 0.0
-        saved = tokens * (run.outside_bytes + run.quadratic.shared)
+        saved = tokens * (run.outside_bytes + run.quadratic(tokens).shared)
         for index, (own, peak) in enumerate(self._blocks(tokens)):
             if index < plan.checkpointing:
                 if dims.is_tiled(index):

@@ -53,13 +53,13 @@ def tiled_peak(run: RunSettings, tokens: int, tiles: int) -> float:
     dims, element, hidden = run.dims, run.element_size, run.hidden_bytes(1)
     branch = (FP32 if dims.post_norms else element) * dims.hidden_size  # attention's result
     adapters = _adapter_saved(run) / 2
-    attention = _attention_saved(run) + run.quadratic.saved + adapters
+    attention = _attention_saved(run) + run.quadratic(tokens).saved + adapters
     whole = tokens * (2 * hidden + attention + branch) + _casts(run, dims.block_params) / 4
     gradients = hidden + branch  # those of the MLP half's inputs
     mlp = _mlp_saved(run) + adapters + _mlp_temporary(run) + gradients
     in_mlp = tokens * gradients * (tiles > 1) + tile_tokens(tokens, tiles) * mlp
     in_mlp += _casts(run, dims.block_params) * 3 / 4
-    in_attention = tokens * (gradients + _attention_temporary(run))
+    in_attention = tokens * (gradients + _attention_temporary(run, tokens))
     weights = _weight_copies(run, BlockDims(dims.block_params, ()))
     return whole + max(in_mlp + weights, in_attention)
 
@@ -68,11 +68,11 @@ def _complete(
     run: RunSettings, block: BlockDims, tokens: int, saved: float, temporary: float
 ) -> BlockBytes:
     """Complete a block's bytes per token with its experts, options and copies of weights."""
-    saved += _adapter_saved(run) + run.quadratic.saved
+    saved += _adapter_saved(run) + run.quadratic(tokens).saved
     casts = _casts(run, block.params)
     phases = [_Bytes(temporary, _weight_copies(run, block))]
-    if run.quadratic.temporary:
-        phases.append(_Bytes(run.quadratic.temporary, 0))
+    if run.quadratic(tokens).temporary:
+        phases.append(_Bytes(run.quadratic(tokens).temporary, 0))
     for experts in block.experts:
         its_saved, its_phases = _expert_bytes(run, experts, tokens)
         saved, casts = saved + its_saved.per_token, casts + its_saved.fixed
@@ -131,11 +131,11 @@ def _attention_saved(run: RunSettings) -> float:
     return saved + element * dims.hidden_size * dims.post_norms
 
 
-def _attention_temporary(run: RunSettings) -> float:
+def _attention_temporary(run: RunSettings, tokens: int) -> float:
     """Return the backward kernel's gradients and its workspace, in fp32 and without GQA."""
     dims = run.dims
     gradients = run.element_size * 2 * (dims.q_size + dims.kv_size)
-    return gradients + max(2 * FP32 * dims.q_size, run.quadratic.temporary)
+    return gradients + max(2 * FP32 * dims.q_size, run.quadratic(tokens).temporary)
 
 
 def _mlp_saved(run: RunSettings) -> float:

@@ -9,12 +9,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from finetune.config import Config
-from finetune.config.schema import LoraConfig
+from finetune.config.schema import PREFERENCE_OBJECTIVES, LoraConfig
 from finetune.memory.trace import Tracer
 from finetune.models import CausalLM, lora, wrap_model
 from finetune.models.blocks import blocks_of
 from finetune.models.causal_lm import AttentionLayer
 from finetune.models.decoder import FusedCausalLM
+from finetune.models.dropout import is_random_in_training
 from finetune.models.experts import experts_of
 from finetune.models.generic import GenericCausalLM
 from finetune.models.hf_compat import (
@@ -120,6 +121,9 @@ class ModelDims(NamedTuple):
     own_attention: str | None  # the implementation that it runs in place of our backends
     chunked_reference: ChunkedParts
     tracer: Tracer | None  # measures the blocks that the estimate has no formula for
+    has_dropout: bool  # in training, which a preference objective runs without
+    runs_trees: bool  # The branches of a prefix tree get the logits that they get alone.
+    short_rope_limit: int | None  # LongRoPE gives a longer example other frequencies.
     num_layers: int
     blocks: tuple[BlockDims, ...]  # the layers that can be checkpointed or sharded
     attention_layers: tuple[AttentionLayer, ...]
@@ -155,6 +159,9 @@ class ModelDims(NamedTuple):
     def of(cls, hf_model: PreTrainedModel, config: Config) -> Self:
         """Measure a model that is not quantized and has no adapters yet."""
         model = wrap_model(hf_model, config.train.fast_path)
+        model.allows_dropout = config.train.objective not in PREFERENCE_OBJECTIVES
+        is_random = any(map(is_random_in_training, text_modules(hf_model).values()))
+        is_random |= bool(config.lora.rank and config.lora.dropout)
         hf_config, towers = hf_model.config.get_text_config(), non_text_weights(hf_model)
         linears = {path: layer.weight.numel() for path, layer in block_linears(hf_model).items()}
         inner = getattr(hf_config, "intermediate_size", None) or getattr(hf_config, "n_inner", None)
@@ -181,6 +188,9 @@ class ModelDims(NamedTuple):
             own_attention=default_attention(hf_model) if model.own_attention else None,
             chunked_reference=chunked_parts(hf_model.config),
             tracer=Tracer(hf_model.config) if _needs_tracing(model) else None,
+            has_dropout=model.allows_dropout and is_random,
+            runs_trees=model.runs_trees,
+            short_rope_limit=_short_rope_limit(hf_config),
             num_layers=model.num_layers,
             blocks=tuple(map(block_dims, blocks_of(hf_model))),
             attention_layers=tuple(model.attention_layers),
@@ -242,6 +252,12 @@ class ModelDims(NamedTuple):
 
 def _count(weights: Iterable[Tensor]) -> int:
     return sum(weight.numel() for weight in weights)
+
+
+def _short_rope_limit(hf_config: Any) -> int | None:
+    rope = getattr(hf_config, "rope_parameters", None) or {}
+    is_long = rope.get("rope_type") == "longrope"
+    return rope.get("original_max_position_embeddings") if is_long else None
 
 
 def _needs_tracing(model: CausalLM) -> bool:

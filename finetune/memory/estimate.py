@@ -94,7 +94,7 @@ class MemoryEstimator(RunSettings):
         if "activations" not in plan.offload:
             return []
         others = (self.dims.num_blocks - plan.checkpointing) * bool(self.config.parity.every)
-        ours = [self.hidden_bytes(plan.micro_batch_size * self.seq_len)] * plan.checkpointing
+        ours = [self.hidden_bytes(self.tokens(plan.micro_batch_size))] * plan.checkpointing
         return ours + [self.hidden_bytes(self.shape.max_seqlen)] * others
 
     def offloaded_optimizer_bytes(self, plan: MicroBatchPlan) -> float:

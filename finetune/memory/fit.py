@@ -11,6 +11,7 @@ from accelerate.utils import parse_flag_from_env
 from transformers import PreTrainedModel
 
 from finetune.config import Config, with_values
+from finetune.data.mismatched import shape_for_mismatched
 from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import Group, ParallelStrategy
@@ -18,6 +19,8 @@ from finetune.distributed.strategy import DDPStrategy, FSDPStrategy
 from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
 from finetune.memory.planner import MIN_PARITY_SEQ_LEN, Hardware, Planner
+from finetune.memory.sharing import choose_sharing
+from finetune.models.load import max_positions
 from finetune.utils.device import GIB, has_bf16, missing_fp8_hardware, peak_flops, resolve_precision
 from finetune.utils.errors import InputError, RunError
 from finetune.utils.host_memory import free_host_bytes, local_world_size
@@ -58,6 +61,7 @@ def plan_run(
     hf_model: PreTrainedModel,
     checkpoint_dtype: torch.dtype | None,
     group: Group,
+    had_sharing: bool | None = None,
 ) -> Planner:
     """Give every rank the same planner, or the same error. `hf_model` needs no weights."""
     device = group.device
@@ -79,6 +83,13 @@ def plan_run(
         hardware = hardware._replace(capability=capability)
     dims, shape = ModelDims.of(hf_model, config), corpus.shape(1)
     rows = min(config.train.batch_size, len(corpus.train))
+    if config.train.objective == "kto":
+        if rows * int(corpus.train.sizes.max()) < 2:
+            raise InputError(
+                "train.batch_size: kto needs several examples in a step, to estimate its reference "
+                "point. Raise it."
+            ).shared()
+        shape = shape_for_mismatched(corpus, max_positions(hf_model.config))
     steps = Sampler(corpus.train, config.train).steps
     planner = Planner(config, dims, checkpoint_dtype, hardware, shape, rows, steps)
     # Weights that are loaded already will leave the host's memory again.
@@ -86,6 +97,7 @@ def plan_run(
     free = free_host_bytes() + planner.estimator.loading_bytes * is_loaded
     planner = with_host_memory(planner, min(group.all_gather(free)))
     require_supported(planner)
+    planner = choose_sharing(planner, corpus, had_sharing)
     require_fit(planner)
     return planner
 
@@ -216,12 +228,12 @@ def suggestions(planner: Planner) -> list[Suggestion]:
         if is_new and _can_run(changed) and changed.fits:
             slower = ", slower" * bool(changed.best.offload)
             fitting.append(Suggestion(settings, needed_gib(changed), effect + slower))
-    seq_len = planner.shape.seq_len
-    while (seq_len := seq_len // 2) >= MIN_PARITY_SEQ_LEN:
-        max_seqlen = min(seq_len, planner.shape.max_seqlen)
-        shape = replace(planner.shape, seq_len=seq_len, max_seqlen=max_seqlen)
-        if (shorter := replace(planner, shape=shape)).fits:
-            settings = {"data.max_length": seq_len}
+    length = planner.shape.seq_len // config.group_size
+    while (length := length // 2) >= MIN_PARITY_SEQ_LEN:
+        max_seqlen = min(length, planner.shape.max_seqlen)
+        shape = replace(planner.shape, seq_len=config.group_size * length, max_seqlen=max_seqlen)
+        if (shorter := replace(planner, shape=shape, trees=None)).fits:
+            settings = {"data.max_length": length}
             return [*fitting, Suggestion(settings, needed_gib(shorter), "cuts longer examples")]
     return fitting
 

@@ -12,6 +12,7 @@ import torch
 
 from finetune.config import Config, with_values
 from finetune.data.batch import BatchShape
+from finetune.data.prefixes import SampledSteps
 from finetune.memory import support
 from finetune.memory.dims import ModelDims
 from finetune.memory.estimate import MemoryEstimate, MemoryEstimator
@@ -33,6 +34,7 @@ GRAPHS_DO_NOT_FIT = "their memory does not fit beside the rest of the run's"
 # next kernels, and a larger one is no faster. The tokens are clamped to the bounds below.
 BUSY_ELEMENTS = 2**26
 MIN_BUSY_TOKENS, MAX_TOKENS = 16384, 65536
+MAX_CPU_TREE_TOKENS = 4096
 MIN_TILE_TOKENS = 1024
 
 # The first and the last parity check together may take this share of the training time.
@@ -67,6 +69,8 @@ class Planner:
     batch_size: int  # rows per step, over all ranks
     steps: int | None = None  # None if the data is not known
     attention_backends: tuple[str, ...] = ()  # what the attention trial has chosen, if it has run
+    trees: SampledSteps | None = None  # None unless prefixes are shared
+    sharing_reason: str = ""
 
     @property
     def compiled(self) -> bool:
@@ -113,6 +117,7 @@ class Planner:
             hardware.world_size,
             hardware.capability if hardware.on_gpu else None,
             self.attention_backends,
+            self.trees,
         )
 
     def estimate(
@@ -173,7 +178,7 @@ class Planner:
 
     def sent_bytes(self, plan: MicroBatchPlan) -> int:
         """Return what each rank sends to the others in a step."""
-        micro_batches = math.ceil(self._rows_per_rank / plan.micro_batch_size)
+        micro_batches = math.ceil(self._timing.micro_batches(plan))
         return bytes_sent_per_step(self.estimator, self.estimator.trained_bytes, micro_batches)
 
     @cached_property
@@ -310,19 +315,22 @@ class Planner:
     def _tile_counts(self, micro_batch_size: int) -> list[int]:
         if not any(map(self.dims.is_tiled, range(self.dims.num_blocks))):
             return [1]
-        most = max(micro_batch_size * self.shape.seq_len // MIN_TILE_TOKENS, 1)
+        most = max(self.estimator.tokens(micro_batch_size) // MIN_TILE_TOKENS, 1)
         return [2**power for power in range(most.bit_length())]
 
     def _batch_sizes(self) -> list[int]:
         rows = self._rows_per_rank
         if (requested := self.config.train.micro_batch_size) != "auto":
             return [min(requested, rows)]
-        if not self.hardware.on_gpu:
+        if not (self.hardware.on_gpu or self.trees):
             return [1]
         tokens = min(max(BUSY_ELEMENTS // self.dims.hidden_size, MIN_BUSY_TOKENS), MAX_TOKENS)
         if self.dims.experts:  # Each expert's matmul gets only a share of the tokens.
             tokens = MAX_TOKENS
+        tokens = tokens if self.hardware.on_gpu else MAX_CPU_TREE_TOKENS
         sizes = range(1, min(max(tokens // self.shape.seq_len, 1), rows) + 1)
+        if self.trees:  # Among sizes that give the same tree, keep the smallest.
+            return sorted({self.estimator.tokens(size): size for size in sizes[::-1]}.values())
         # Among sizes that need the same number of micro-batches, keep the smallest.
         return sorted({math.ceil(rows / math.ceil(rows / size)) for size in sizes})
 

@@ -1,14 +1,16 @@
 """The settings that decide a run's memory, and the plans that the planner chooses among."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 import torch
 
 from finetune.config import Config
 from finetune.data.batch import BatchShape
+from finetune.data.prefixes import SampledSteps, TreeSize
 from finetune.memory.dims import LayerKind, ModelDims
 from finetune.memory.trace import Trace, TraceSettings
 from finetune.ops.attention import AttentionSpec, expected_backend, quadratic_bytes
@@ -50,10 +52,25 @@ class RunSettings:
     world_size: int
     capability: tuple[int, int] | None  # the GPU's compute capability
     attention_backends: tuple[str, ...] = ()  # one for each kind of layer, once they are chosen
+    trees: SampledSteps | None = None  # None unless prefixes are shared
 
     @property
     def seq_len(self) -> int:
         return self.shape.seq_len
+
+    def tree_size(self, micro_batch_size: int) -> TreeSize | None:
+        """Return the size of the tree that takes the place of so many rows, if there is one."""
+        max_tokens = micro_batch_size * max(self.seq_len, self.config.data.max_length)
+        return self.trees.best_size(max_tokens, self.world_size) if self.trees else None
+
+    def micro_batch_shape(self, micro_batch_size: int) -> BatchShape:
+        if tree := self.tree_size(micro_batch_size):
+            return self.shape.as_tree(tree.tokens)
+        return replace(self.shape, batch_size=micro_batch_size)
+
+    def tokens(self, micro_batch_size: int) -> int:
+        tree = self.tree_size(micro_batch_size)
+        return tree.tokens if tree else micro_batch_size * self.seq_len
 
     @property
     def lora_params(self) -> int:
@@ -95,32 +112,38 @@ class RunSettings:
     def trace(self) -> Trace | None:
         if not (self.dims.tracer and self.dims.blocks):
             return None
-        attention = self.dims.own_attention and next(iter(self._backends.values()))
+        attention = self.dims.own_attention and next(iter(self._backends(self.shape).values()))
         dtype, trained = dtype_of(self.precision), self.trains("norms")
         return self.dims.tracer(TraceSettings(dtype, self.seq_len, trained, attention))
 
+    def quadratic(self, tokens: int) -> QuadraticPerToken:
+        """Return attention's quadratic bytes in a micro-batch of `tokens`."""
+        return self._quadratic(self.shape.as_tree(tokens) if self.trees else self.shape)
+
     @cached_property
-    def quadratic(self) -> QuadraticPerToken:
+    def _quadratic(self) -> Callable[[BatchShape], QuadraticPerToken]:
+        return cache(self._quadratic_in_row)
+
+    def _quadratic_in_row(self, row: BatchShape) -> QuadraticPerToken:
         shared = saved = temporary = 0.0
-        for spec, name in self._backends.items():
+        counts = self._attention_specs(row)
+        for spec, name in self._backends(row).items():
             size = quadratic_bytes(name, spec)
             shared, temporary = shared + size.shared, max(temporary, size.temporary)
             if not (self.dims.own_attention and self.trace and name == "eager"):  # It has them.
-                saved += size.saved * self._attention_specs[spec] / self.dims.num_layers
-        return QuadraticPerToken(*(size / self.seq_len for size in (shared, saved, temporary)))
+                saved += size.saved * counts[spec] / self.dims.num_layers
+        return QuadraticPerToken(*(size / row.seq_len for size in (shared, saved, temporary)))
 
-    @cached_property
-    def _attention_specs(self) -> dict[AttentionSpec, int]:
+    def _attention_specs(self, row: BatchShape) -> dict[AttentionSpec, int]:
         """Return each kind of layer's spec for one row, with its count, the most common first."""
-        shape, dtype = replace(self.shape, batch_size=1), dtype_of(self.precision)
+        shape, dtype = replace(row, batch_size=1), dtype_of(self.precision)
         device = torch.device("cuda" if self.on_gpu else "cpu")
         specs = (layer.spec(shape, dtype, device) for layer in self.dims.attention_layers)
         return dict(Counter(specs).most_common())
 
-    @cached_property
-    def _backends(self) -> dict[AttentionSpec, str]:
+    def _backends(self, row: BatchShape) -> dict[AttentionSpec, str]:
         """Return each kind's backend, or before the trial, the largest that it may end on."""
-        specs, requested = self._attention_specs, self.config.attention.backend
+        specs, requested = self._attention_specs(row), self.config.attention.backend
         if len(self.attention_backends) == len(specs):
             return dict(zip(specs, self.attention_backends, strict=True))
         if own := self.dims.own_attention:

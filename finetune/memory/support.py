@@ -49,7 +49,7 @@ def _unmet_fp8_requirement(run: RunSettings) -> str | None:
     if dims.experts:
         return "a dense model, as the experts' grouped matmuls have no fp8 kernel"
     sizes = dims.hidden_size, dims.intermediate_size, dims.q_size, dims.kv_size
-    if any(size % FP8_MULTIPLE for size in (*sizes, run.shape.seq_len)):
+    if any(size % FP8_MULTIPLE for size in (*sizes, run.shape.seq_len, run.tokens(1))):
         return f"data.max_length and the model's widths to be multiples of {FP8_MULTIPLE}"
     return None
 

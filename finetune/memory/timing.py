@@ -8,6 +8,7 @@ from functools import cached_property
 from finetune.memory.estimate import MemoryEstimator
 from finetune.memory.settings import MicroBatchPlan
 from finetune.models.causal_lm import AttentionLayer
+from finetune.ops.attention.backends import MAX_DENSE_MASK_SEQ_LEN
 
 # A micro-batch takes as long as the slower of two: the host, which launches each block's kernels,
 # and the GPU, which also reads the weights once. That read is counted as extra tokens.
@@ -21,7 +22,10 @@ IDLE_S_PER_BLOCK = 0.00005  # The GPU is partly idle as each kernel starts and e
 CHECKPOINTING_SLOWDOWN = 1.02
 MLP_SHARE = 0.7  # of a block's weights, which each tile reads again
 DEFAULT_FLOPS = 150e12  # for a GPU whose peak rate is unknown
+CPU_FLOPS = 200e9
 TYPICAL_MFU = 0.5
+# A tree's attention is this much slower a token: its kernel is, and its tokens see more keys.
+TREE_SLOWDOWN = 2
 HOST_LINK_BYTES_PER_S = 20e9  # in each direction
 # The reference's matmuls are this much slower in fp32, and its eager attention twice that.
 REFERENCE_SLOWDOWN = 12
@@ -36,7 +40,7 @@ class TimeEstimator:
     def step_seconds(self, plan: MicroBatchPlan, cuda_graphs: bool) -> float:
         """Estimate a step's time. A short last micro-batch is padded, so it counts as full."""
         run, dims, recomputed = self.run, self.run.dims, plan.checkpointing
-        frozen, tokens = bool(run.config.lora.rank), plan.micro_batch_size * run.seq_len
+        frozen, tokens = bool(run.config.lora.rank), run.tokens(plan.micro_batch_size)
         calls = dims.num_layers + recomputed * plan.tiles
         launch_s = LORA_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK
         host = 0 if cuda_graphs else calls * launch_s
@@ -46,7 +50,7 @@ class TimeEstimator:
             return (4 if frozen else 6) * params + 2 * recomputed * block_params
 
         # A token meets only its own experts, but every micro-batch reads all of them.
-        attention = self._attention_flops(run.shape.max_seqlen)
+        attention = self._attention_flops(self._attended(tokens))
         attention *= 3.5 * dims.num_layers + recomputed
         flops = tokens * (matmul_flops(self._active_params) + attention)
         reads = 1 + MLP_SHARE * (plan.tiles - 1) * recomputed / dims.num_layers
@@ -58,8 +62,22 @@ class TimeEstimator:
             device += max(copies - device / 3, 0)
         # The host and the GPU never overlap fully, so this is a little more than their maximum.
         slower = (host**OVERLAP_NORM + device**OVERLAP_NORM) ** (1 / OVERLAP_NORM)
-        passes = math.ceil(self.rows / plan.micro_batch_size) * slower
+        passes = self.micro_batches(plan) * slower
         return passes + run.offloaded_optimizer_bytes(plan) / HOST_LINK_BYTES_PER_S
+
+    def micro_batches(self, plan: MicroBatchPlan) -> float:
+        """Return how many micro-batches a rank runs in the average step."""
+        tree = self.run.tree_size(plan.micro_batch_size)
+        return tree.micro_batches if tree else math.ceil(self.rows / plan.micro_batch_size)
+
+    def _attended(self, tokens: int) -> int:
+        """Return the length of an example whose causal attention costs a token as much."""
+        run = self.run
+        row = tokens if run.trees else run.seq_len
+        is_slow = not run.on_gpu or (run.trees and row > MAX_DENSE_MASK_SEQ_LEN)
+        if is_slow and run.quadratic(tokens).shared:  # A dense mask skips no block.
+            return 2 * row
+        return run.shape.max_seqlen * (TREE_SLOWDOWN if run.trees else 1)
 
     def reference_seconds(self, tokens: int) -> float:
         """Estimate the time that the reference takes for `tokens` tokens of one row."""
@@ -99,4 +117,4 @@ class TimeEstimator:
 
     @property
     def _rate(self) -> float:
-        return TYPICAL_MFU * (self.peak_flops or DEFAULT_FLOPS)
+        return TYPICAL_MFU * (self.peak_flops or (DEFAULT_FLOPS if self.run.on_gpu else CPU_FLOPS))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from finetune.models.linear import Projection
 from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, LMHead
 from finetune.models.routing import Routing
 from finetune.ops.attention import AttentionBackend, AttentionSpec
-from finetune.ops.kernels.cross_entropy import LogitTransform, LossOutput
+from finetune.ops.kernels.cross_entropy import LogitTransform
 
 
 class AttentionLayer(NamedTuple):
@@ -104,11 +104,12 @@ class KernelConfig:
 
 
 class ModelOutput(NamedTuple):
-    """A micro-batch's results. Both losses are summed over its trained tokens."""
+    """A micro-batch's results. An objective gives the first three, as far as it has them."""
 
-    loss: Tensor
-    correct: Tensor | None
-    aux_loss: Tensor | None  # the routers' load-balancing loss, before its coefficient
+    loss: Tensor  # summed over the micro-batch
+    correct: Tensor | None = None  # how many targets were the top-1 prediction, in an evaluation
+    log_probs: Tensor | None = None  # [max_examples]: of each example's trained tokens together
+    aux_losses: Tensor | None = None  # [max_examples]: each example's load-balancing loss
 
 
 class CausalLM(nn.Module, ABC):
@@ -126,11 +127,26 @@ class CausalLM(nn.Module, ABC):
         config = model.config.get_text_config()
         self.num_layers: int = config.num_hidden_layers
         self.hidden_size: int = config.hidden_size
+        self.allows_dropout = True  # If False, the transformers model stays in evaluation mode.
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode and self.allows_dropout)
+        self.training = mode
+        return self
 
     @property
-    @abstractmethod
     def attention_layers(self) -> list[AttentionLayer]:
         """Return the layers of softmax attention. There is at least one."""
+        layers = self._declared_attention()
+        return layers if self.allows_dropout else [x._replace(dropout=0.0) for x in layers]
+
+    @abstractmethod
+    def _declared_attention(self) -> list[AttentionLayer]: ...
+
+    @property
+    def runs_trees(self) -> bool:
+        """Return True if the branches of a prefix tree get the logits that they get alone."""
+        return self.fused
 
     @property
     def own_attention(self) -> bool:
@@ -214,10 +230,10 @@ class CausalLM(nn.Module, ABC):
         """Return the input of `lm_head`, as [batch * seq_len, features]."""
 
     def forward(
-        self, batch: Batch, loss_fn: Callable[[Tensor, LMHead, Batch], LossOutput]
+        self, batch: Batch, loss_fn: Callable[[Tensor, LMHead, Batch], ModelOutput]
     ) -> ModelOutput:
         """Compute the loss inside the root module's call, where FSDP has gathered the LM head."""
         hidden = self.hidden_states(batch)
         self.routing.keep_choices()
-        aux_loss = self.routing.aux_loss(batch, self.kernels.shape.max_segments)
-        return ModelOutput(*loss_fn(hidden, self.lm_head, batch), aux_loss)
+        aux_losses = self.routing.aux_losses(batch)
+        return loss_fn(hidden, self.lm_head, batch)._replace(aux_losses=aux_losses)

@@ -60,8 +60,7 @@ class FusedCausalLM(CausalLM):
     def blocks(self) -> Any:
         return self._submodule(self.spec.blocks)
 
-    @property
-    def attention_layers(self) -> list[AttentionLayer]:
+    def _declared_attention(self) -> list[AttentionLayer]:
         return self._attention_layers
 
     def _replace_modules(self) -> None:
@@ -115,7 +114,7 @@ class FusedCausalLM(CausalLM):
             kind: spec.rope_cos_sin(self.backbone, batch.positions, kernels.reference_rope, kind)
             for kind in dict.fromkeys(self._rope_types)
         }
-        masks = {backend: backend.layout(batch.positions) for backend in kernels.backends}
+        masks = {backend: backend.layout_of(batch) for backend in kernels.backends}
         # Training moves the activations' mean, so fp16 blocks measure it on every batch.
         sample = batch.sample if kernels.attention_dtype == torch.float16 else None
         branches = self._first_branches(hidden)

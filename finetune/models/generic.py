@@ -38,13 +38,16 @@ class GenericCausalLM(HFCausalLM):
         self._linear_attention = LinearAttention(model)
         self._block_arguments: dict[str, Any] = {}
 
-    @property
-    def attention_layers(self) -> list[AttentionLayer]:
-        return list(self.survey.attention.values()) or super().attention_layers
+    def _declared_attention(self) -> list[AttentionLayer]:
+        return list(self.survey.attention.values()) or super()._declared_attention()
 
     @property
     def own_attention(self) -> bool:
         return not self.survey.attention
+
+    @property
+    def runs_trees(self) -> bool:
+        return self.survey.runs_trees
 
     @property
     def chunked_loss(self) -> bool:
@@ -85,7 +88,7 @@ class GenericCausalLM(HFCausalLM):
             set_attention(self.model, kernels.attention)
             return [f"its own {kernels.attention} attention"]
         bound = {each.backend: each for each in self._bound}
-        layers = self.survey.attention.items()
+        layers = zip(self.survey.attention, self.attention_layers, strict=True)
         use_backends(
             self.model, {path: bound[kernels.backend_for(layer)] for path, layer in layers}
         )
@@ -109,7 +112,7 @@ class GenericCausalLM(HFCausalLM):
     def hidden_states(self, batch: Batch) -> Tensor:
         """Return the lm_head's input, or without the chunked loss, the model's logits."""
         for bound in self._bound:
-            bound.layout = bound.backend.layout(batch.positions)
+            bound.layout = bound.backend.layout_of(batch)
         self._linear_attention.start(batch.positions)
         self._block_arguments.update(block_arguments(self.model.config))
         if not self.chunked_loss:

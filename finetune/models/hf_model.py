@@ -32,8 +32,7 @@ class HFCausalLM(CausalLM):
         super().__init__(model)
         self.lm_head = IdentityLMHead()
 
-    @property
-    def attention_layers(self) -> list[AttentionLayer]:
+    def _declared_attention(self) -> list[AttentionLayer]:
         """Return what the config says of the layers, which only serves to time the attention."""
         config = self.model.config.get_text_config()
         if getattr(config, "is_heterogeneous", False):

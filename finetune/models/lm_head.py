@@ -1,4 +1,7 @@
-"""LM heads, which turn a batch's hidden states into the quantities that an objective needs."""
+"""LM heads, which turn a batch's hidden states into the quantities that an objective needs.
+
+`hidden` is always [batch * seq_len, features].
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,14 +12,24 @@ from torch import Tensor
 
 from finetune.data.batch import Batch
 from finetune.models.lora.token_rows import token_rows_of
-from finetune.ops.kernels.cross_entropy import LMHeadLoss, LogitTransform, LossOutput, logits_loss
+from finetune.ops.kernels.cross_entropy import (
+    LMHeadLoss,
+    LogitTransform,
+    LossOutput,
+    logits_loss,
+    logits_token_losses,
+)
 from finetune.ops.kernels.matmul import linear
 
 
 class LMHead(ABC):
     @abstractmethod
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        """Sum the loss over the batch's trained tokens. `hidden` is [batch * seq_len, features]."""
+        """Sum the loss over the examples' trained tokens. A shared token counts for each."""
+
+    @abstractmethod
+    def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Return each token's log-probability of its target, or 0 if it has none."""
 
 
 @dataclass(frozen=True)
@@ -29,28 +42,46 @@ class ChunkedLMHead(LMHead):
     transform: LogitTransform
 
     def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        layer, loss = self.layer, LMHeadLoss(self.dtype, self.in_place, self.transform)
-        targets = batch.targets.flatten()
-        return loss(hidden, layer.weight, layer.bias, targets, batch.scored, token_rows_of(layer))
+        return self._loss(hidden, *self._operands(batch), counts=_counts(batch))
+
+    def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return -self._loss.token_losses(hidden, *self._operands(batch))
+
+    @property
+    def _loss(self) -> LMHeadLoss:
+        return LMHeadLoss(self.dtype, self.in_place, self.transform)
+
+    def _operands(self, batch: Batch) -> tuple[Tensor, Any, Tensor, Tensor, Any]:
+        layer = self.layer
+        return layer.weight, layer.bias, batch.targets.flatten(), batch.scored, token_rows_of(layer)
+
+
+class IdentityLMHead(LMHead):
+    """Serves a model whose own forward pass already returns logits, with any scale or soft cap."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
+        return logits_loss(self.logits(hidden), batch.targets.flatten(), _counts(batch))
+
+    def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return -logits_token_losses(self.logits(hidden), batch.targets.flatten())
 
 
 @dataclass(frozen=True)
-class FullLogitsLMHead(LMHead):
+class FullLogitsLMHead(IdentityLMHead):
     """Computes all logits at once, to show whether the chunked loss causes a parity failure."""
 
     layer: Any
     dtype: torch.dtype
     transform: LogitTransform
 
-    def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
+    def logits(self, hidden: Tensor) -> Tensor:
         layer, rows = self.layer, token_rows_of(self.layer)
         weight = layer.weight.float().index_copy(0, *rows) if rows else layer.weight
-        logits = linear(hidden.to(self.dtype), weight, layer.bias)
-        return logits_loss(self.transform(logits.float()), batch.targets.flatten())
+        return self.transform(linear(hidden.to(self.dtype), weight, layer.bias).float())
 
 
-class IdentityLMHead(LMHead):
-    """Serves a model whose own forward pass already returns logits, with any scale or soft cap."""
-
-    def cross_entropy(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        return logits_loss(hidden, batch.targets.flatten())
+def _counts(batch: Batch) -> Tensor | None:
+    return None if batch.counts is None else batch.counts.flatten()

@@ -1,6 +1,6 @@
 """Record how an MoE model routes its tokens, and compute the routers' load-balancing loss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from finetune.data.batch import IGNORE_INDEX, Batch
+from finetune.data.batch import Batch, Tree
 from finetune.models.blocks import blocks_of, replace_forward
 from finetune.models.experts import experts_of
 from finetune.models.hf_compat import aux_loss_coefficient, experts_per_token, routers_of
@@ -55,31 +55,26 @@ class Routing:
             # Recomputed logits would keep all of the block's recomputed activations alive.
             vars(block)["after_recomputing"] = self._forget_logits
 
-    def aux_loss(self, batch: Batch, max_segments: int) -> Tensor | None:
-        """Return the last forward pass's load-balancing loss, or None if the config asks for none.
+    def aux_losses(self, batch: Batch) -> Tensor | None:
+        """Return each example's load-balancing loss, or None if the config asks for none.
 
-        Each example has the loss that transformers gives it alone, so packing and the micro-batch
-        change nothing. The result is the sum of those losses, each times its trained tokens.
+        It is the loss that transformers gives the example alone, so packing, shared prefixes and
+        the micro-batch change nothing.
         """
         if not self.aux_loss_coefficient:
             return None
         layers = [recorder.tensor for recorder in self._logits if recorder.tensor is not None]
         self._forget_logits()
-        segments = (batch.positions.flatten() == 0).cumsum(0) - 1
-
-        def sum_by_example(values: Tensor) -> Tensor:
-            return values.new_zeros(max_segments, *values.shape[1:]).index_add(0, segments, values)
-
-        probabilities = choices = layers[0].new_zeros(len(segments), layers[0].shape[-1]).float()
+        positions = batch.positions.flatten()
+        probabilities = choices = layers[0].new_zeros(len(positions), layers[0].shape[-1]).float()
         for logits in layers:
             softmax = logits.flatten(0, -2).float().softmax(-1)
             chosen = softmax.topk(self._top_k).indices
             probabilities = probabilities + softmax
             choices = choices.scatter_add(1, chosen, softmax.new_ones(chosen.shape))
-        rows = len(layers) * sum_by_example(torch.ones_like(segments)).clamp(min=1)
-        overlap = (sum_by_example(probabilities) * sum_by_example(choices)).sum(1) / rows**2
-        trained = sum_by_example((batch.targets.flatten() != IGNORE_INDEX).float())
-        return choices.shape[1] * (overlap * trained).sum()
+        rows = len(layers) * (positions[batch.last_tokens] + 1)
+        overlap = (batch.sum_by_example(probabilities.T) * batch.sum_by_example(choices.T)).sum(0)
+        return (choices.shape[1] * overlap / rows**2).float()
 
     @contextmanager
     def recording(self) -> Iterator[Routes]:
@@ -98,14 +93,15 @@ class Routing:
         if chosen:
             torch._foreach_copy_(self._static_chosen, chosen)
 
-    def record(self, batch: Batch) -> None:
+    def record(self, rows: Sequence[Tree], seq_len: int) -> None:
         """Add the last forward pass's routes to those of `recording`, if that is active."""
         if self._routes is None or not self._static_chosen:
             return
-        starts = (batch.positions.flatten() == 0).nonzero().flatten().tolist()[1:]
-        per_token = (batch.input_ids.flatten(), *self._static_chosen)
-        for ids, *layers in zip(*(t.cpu().tensor_split(starts) for t in per_token), strict=True):
-            self._routes[tuple(ids.tolist())] = [layer.clone() for layer in layers]
+        layers = [layer.cpu() for layer in self._static_chosen]
+        for number, tree in enumerate(rows):
+            for index, _, path in tree.paths():
+                ids, tokens = tree.examples[index].input_ids, path + number * seq_len
+                self._routes[tuple(ids.tolist())] = [layer[tokens] for layer in layers]
 
     def _forget_logits(self) -> None:
         for recorder in self._logits:

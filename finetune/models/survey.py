@@ -52,6 +52,7 @@ class Survey:
     logit_transform: LogitTransform | None  # None if the chunked loss is left out
     packs: bool  # Packed examples get the logits that they get alone.
     left_out: Mapping[str, str] = field(default_factory=dict)  # each failed part, with the reason
+    runs_trees: bool = False  # The branches of a prefix tree get the logits that they get alone.
 
 
 _of_dummies: dict[tuple[str, bool], Survey] = {}
@@ -120,7 +121,9 @@ def survey(
             with _with_attention(model, layers, device) as backends:
                 is_reset = bool(linear_attention.layers) or not is_stateful(model)
                 packs = is_reset and _packs(partial(run, backends=backends), expected)
-    return Survey(layers, transform, packs, left_out)
+                may_branch = packs and bool(layers) and not linear_attention.layers
+                runs_trees = may_branch and _runs_trees(partial(run, backends=backends))
+    return Survey(layers, transform, packs, left_out, runs_trees)
 
 
 def _attention_layers(
@@ -145,18 +148,34 @@ def _packs(run: Any, expected: Tensor) -> bool:
     return _error(after[0], after[1]) <= LEAK_TOLERANCE and _error(after, expected[2]) <= TOLERANCE
 
 
+def _runs_trees(run: Any) -> bool:
+    """Return True if a branch has the same logits after either of two others as it has alone."""
+    first, second, last = EXAMPLES
+    trunk = len(first) // 2
+    rows = [first[:trunk] + sibling[trunk:] + last[trunk:] for sibling in (first, second)]
+    after = run(rows, trunk=trunk)[0][:, len(first) :]
+    alone = run([first[:trunk] + last[trunk:]])[0][0, trunk:]
+    return _error(after[0], after[1]) <= LEAK_TOLERANCE and _error(after, alone) <= TOLERANCE
+
+
 def _run(
     model: PreTrainedModel,
     device: torch.device,
     rows: Any,
     backends: Any = (),
     linear_attention: LinearAttention | None = None,
+    trunk: int = 0,
 ) -> tuple[Tensor, LogitTransform | None]:
-    """Return the lm_head's output, [rows, tokens, vocab_size], and what the model does to it."""
-    input_ids = torch.tensor(rows, device=device)
-    positions = torch.arange(input_ids.numel(), device=device).view_as(input_ids) % len(EXAMPLES[0])
+    """Return the lm_head's output, [rows, tokens, vocab_size], and what the model does to it.
+
+    A row is one example or two, of which the second shares the first's `trunk` leading tokens.
+    """
+    input_ids, length = torch.tensor(rows, device=device), len(EXAMPLES[0])
+    index = torch.arange(input_ids.shape[1], device=device).expand_as(input_ids)
+    positions = torch.where(index < length, index, index - length + trunk)
+    ends = torch.where((trunk <= index) & (index < length), length, input_ids.shape[1])
     for bound in backends:
-        bound.layout = bound.backend.layout(positions)
+        bound.layout = bound.backend.tree_layout(positions, ends)
     if linear_attention:
         linear_attention.start(positions)
     outputs: list[Tensor] = []

@@ -1,38 +1,33 @@
 """Supervised fine-tuning (SFT): the mean next-token cross-entropy of the trained tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from finetune.data.batch import Batch, Example, Row, count_trained_tokens
-from finetune.models.hf_compat import aux_loss_coefficient
+from finetune.data.batch import Batch, Example, Row
+from finetune.models.causal_lm import ModelOutput
 from finetune.models.lm_head import LMHead
-from finetune.objectives.base import Objective
-from finetune.ops.kernels.cross_entropy import LossOutput
+from finetune.objectives.base import Objective, Scorer, Term, Totals, stock_losses
 
 
 class SupervisedObjective(Objective):
-    def groups(self, examples: Sequence[Example]) -> list[Row]:
-        return [[example] for example in examples]
+    def loss(self, hidden: Tensor, lm_head: LMHead, batch: Batch) -> ModelOutput:
+        return ModelOutput(*lm_head.cross_entropy(hidden, batch))
 
-    def normalizer(self, rows: Sequence[Row]) -> int:
-        return count_trained_tokens(rows)
+    def reference_terms(self, examples: Sequence[Example], score: Scorer) -> list[Term]:
+        total = self.normalizer([examples])
+        return [partial(_term, e, self.normalizer([[e]]) / total) for e in examples]
 
-    def loss(self, hidden: Tensor, lm_head: LMHead, batch: Batch) -> LossOutput:
-        return lm_head.cross_entropy(hidden, batch)
-
-    def reference_loss(self, model: PreTrainedModel, group: Row, device: torch.device) -> Tensor:
-        ids, labels = (torch.tensor(part, dtype=torch.long, device=device) for part in group[0][:2])
-        # Some multimodal models add the load-balancing loss only if they are asked by argument.
-        options = {"output_router_logits": True} if aux_loss_coefficient(model.config) else {}
-        return model(input_ids=ids[None], labels=labels[None], use_cache=False, **options).loss
-
-    def eval_metrics(self, means: LossOutput) -> dict[str, float]:
-        assert means.correct is not None
+    def eval_metrics(self, rows: Sequence[Row], totals: Totals) -> dict[str, float]:
         return {
-            "eval/loss": means.loss.item(),
-            "eval/perplexity": means.loss.exp().item(),
-            "eval/accuracy": means.correct.item(),
+            "eval/loss": totals.loss,
+            "eval/perplexity": torch.tensor(totals.loss, dtype=torch.float64).exp().item(),
+            "eval/accuracy": totals.correct,
         }
+
+
+def _term(example: Example, share: float, model: PreTrainedModel, device: torch.device) -> Tensor:
+    return stock_losses(model, example, device)[0] * share

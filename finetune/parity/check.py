@@ -11,12 +11,22 @@ from typing import Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from finetune.data.batch import IGNORE_INDEX, Example, Row, count_trained_tokens
+from finetune.data.batch import (
+    Row,
+    count_tokens,
+    count_trained_tokens,
+    drop_start,
+    examples_of,
+    groups_of,
+    prompt_length,
+)
 from finetune.distributed import ParallelStrategy, local
 from finetune.memory.allocator import release
 from finetune.models import CausalLM
+from finetune.models.dropout import without_dropout
+from finetune.parity.log_probs import LogProbFollower
 from finetune.parity.metrics import ParityResult, compare_norms, squared_norms
-from finetune.parity.reference import Reference, without_dropout
+from finetune.parity.reference import Reference
 from finetune.parity.routing import RouteFollower
 from finetune.utils.device import fork_rng
 
@@ -37,6 +47,7 @@ class FastPath(Protocol):
 
     model: CausalLM
     strategy: ParallelStrategy
+    log_probs: dict[int, float]
 
     def backward(self, rows: Sequence[Row]) -> float: ...
     def accumulate(self, rows: Sequence[Row], grad_scale: float) -> Tensor: ...
@@ -53,9 +64,14 @@ class ParityChecker:
     """
 
     def __init__(
-        self, runner: FastPath, reference: Reference, max_seqlen: int, row_tokens: float = math.inf
+        self,
+        runner: FastPath,
+        reference: Reference,
+        max_seqlen: int,
+        row_tokens: float = math.inf,
+        max_loss_delta: float = 0,
     ) -> None:
-        self._row_tokens = row_tokens
+        self._row_tokens, self._max_loss_delta = row_tokens, max_loss_delta
         self.runner = runner
         self.reference = reference
         self._may_shorten = runner.strategy.can_retry
@@ -71,11 +87,13 @@ class ParityChecker:
 
     def _run(self, function: Callable[[Sequence[Row]], T], rows: Sequence[Row]) -> T:
         """Call `function` on the truncated rows, and halve their length until it fits in memory."""
-        strategy = self.runner.strategy
+        strategy, group_size = self.runner.strategy, self.reference.objective.merging.group_size
         while True:
             try:
                 with fork_rng(strategy.device), without_dropout(self.runner.model):
-                    return function(truncate_left(rows, self.max_seqlen, self._row_tokens))
+                    return function(
+                        truncate_left(rows, self.max_seqlen, self._row_tokens, group_size)
+                    )
             except torch.OutOfMemoryError:
                 if self.max_seqlen <= MIN_CHECKED_SEQLEN or not self._may_shorten:
                     raise
@@ -100,8 +118,7 @@ class ParityChecker:
         )
 
     def _run_reference(self, rows: Sequence[Row]) -> None:
-        examples = [example for row in rows for example in row]
-        self.reference.differentiate(examples, into=self.runner.gradients())
+        self.reference.differentiate(examples_of(rows), into=self.runner.gradients())
 
     def _compare(self, rows: Sequence[Row]) -> ParityResult:
         """Compare every weight's gradient without a second copy of the gradients on the device.
@@ -118,9 +135,10 @@ class ParityChecker:
         runner.zero_grad()
 
         scale = runner.grad_scale(rows)
-        examples = [example for row in rows for example in row]
-        follower = RouteFollower(routes, runner.model.kernels.dtype, strategy.group)
-        with follower.following(reference.model):
+        examples, dtype = examples_of(rows), runner.model.kernels.dtype
+        follower = RouteFollower(routes, dtype, strategy.group)
+        sums = LogProbFollower(runner.log_probs, self._max_loss_delta * (dtype != torch.float32))
+        with follower.following(reference.model), reference.following(sums):
             reference_loss, buffers = reference.differentiate(examples, -scale, runner.gradients())
         expected = squared_norms(buffers, strategy, scale)
 
@@ -132,6 +150,7 @@ class ParityChecker:
         errors = squared_norms(buffers, strategy, scale)
         tokens = count_trained_tokens(rows)
         result = compare_norms(loss, reference_loss, ours, expected, errors, tokens)
+        result = result._replace(log_prob_delta=sums.error_per_token())
         if routing := follower.result():
             result = result._replace(**routing._asdict())
         if not reference.is_quantized:
@@ -148,20 +167,26 @@ class ParityChecker:
         return {name: local(grad).to("cpu", copy=True) for name, grad in gradients.items()}
 
 
-def truncate_left(rows: Sequence[Row], max_seqlen: int, row_tokens: float = math.inf) -> list[Row]:
+def truncate_left(
+    rows: Sequence[Row], max_seqlen: int, row_tokens: float = math.inf, group_size: int = 1
+) -> list[Row]:
     """Keep the last `max_seqlen` tokens of each example, since its end is what is trained.
 
-    A row keeps its first examples, as many as have `row_tokens` tokens together, and at least one.
+    The examples of a group lose as much of their prompts as the longest does. A row keeps its first
+    groups, as many as have `row_tokens` tokens together, and at least one.
     """
 
-    def truncate(example: Example) -> Example:
-        labels = example.labels[-max_seqlen:].copy()
-        labels[0] = IGNORE_INDEX
-        return Example(example.input_ids[-max_seqlen:], labels, example.desirable)
+    def truncate(group: Row) -> Row:
+        excesses = [max(len(example.labels) - max_seqlen, 0) for example in group]
+        return [
+            drop_start(example, max(excess, min(max(excesses), prompt_length(example) - 1)))
+            for example, excess in zip(group, excesses, strict=True)
+        ]
 
     def shorten(row: Row) -> Row:
-        ends = list(accumulate(min(len(example.labels), max_seqlen) for example in row))
-        return [truncate(example) for example in row[: max(bisect(ends, row_tokens), 1)]]
+        groups = list(map(truncate, groups_of(row, group_size)))
+        ends = list(accumulate(count_tokens([group]) for group in groups))
+        return examples_of(groups[: max(bisect(ends, row_tokens), 1)])
 
     return [shorten(row) for row in rows]
 

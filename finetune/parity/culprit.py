@@ -8,9 +8,7 @@ from dataclasses import replace
 import torch
 
 from finetune.config.schema import ParityLimits
-from finetune.data.batch import Row
-from finetune.data.examples import Rows
-from finetune.data.packing.corpus import Corpus
+from finetune.data.batch import TILE, BatchShape, Row, count_tokens, examples_of, groups_of
 from finetune.models import CausalLM
 from finetune.models.blocks import (
     Checkpointing,
@@ -33,6 +31,7 @@ log = logging.getLogger(__name__)
 SWAPS = {
     "graphs": "no CUDA graphs",  # The caller of `find_culprits` tries this one.
     "compile": "not compiled",
+    "sharing": "no shared prefixes",
     "packing": "one example a row",
     "rotary": "plain rotary",
     "loss": "whole logits",
@@ -47,6 +46,7 @@ def find_culprits(
     measure: Callable[[Sequence[Row]], ParityResult],
     limits: ParityLimits,
     can_retry: bool,
+    group_size: int = 1,
 ) -> tuple[list[str], list[tuple[list[str], ParityResult]]]:
     """Return the parts that must be swapped for parity to hold, and each trial's swaps and result.
 
@@ -60,7 +60,7 @@ def find_culprits(
 
     def passes(parts: list[str]) -> bool:
         log.info("parity: trying %s", ", ".join(SWAPS[part] for part in parts))
-        trial_kernels, trial_rows = _swap(kernels, rows, parts)
+        trial_kernels, trial_rows = _swap(kernels, rows, parts, group_size)
         model.apply_kernels(trial_kernels)
         # Eager attention would otherwise keep every layer's scores.
         blocks = model.num_layers if "eager" in trial_kernels.backend_names else checkpointed
@@ -95,6 +95,7 @@ def find_culprits(
 def _parts_in_use(model: CausalLM) -> list[str]:
     kernels = model.kernels
     in_use = {
+        "sharing": kernels.shape.shared,
         "packing": kernels.shape.packed,
         "rotary": model.fused,
         "loss": model.chunked_loss,
@@ -110,14 +111,17 @@ def _backend(name: str, spec: AttentionSpec) -> AttentionBackend:
 
 
 def _swap(
-    kernels: KernelConfig, rows: Sequence[Row], parts: Collection[str]
+    kernels: KernelConfig, rows: Sequence[Row], parts: Collection[str], group_size: int
 ) -> tuple[KernelConfig, Sequence[Row]]:
     """Return uncompiled kernels, and the rows to run them on, with `parts` swapped out."""
     shape, dtype = kernels.shape, kernels.attention_dtype
     if "packing" in parts:
-        rows = [[example] for row in rows for example in row]
-        shape = Corpus(Rows.of(rows), Rows.of([]), shape.seq_len).shape(shape.batch_size)
-        shape = replace(shape, max_seqlen=kernels.shape.max_seqlen)  # It decides on the windows.
+        rows = groups_of(examples_of(rows), group_size)
+    if "packing" in parts or "sharing" in parts:
+        # `max_seqlen` stays, as it decides on the windows.
+        seq_len = max(shape.max_seqlen, *(count_tokens([row]) for row in rows))
+        seq_len += -seq_len % TILE
+        shape = BatchShape(shape.batch_size, seq_len, shape.max_seqlen, max(map(len, rows)))
     if "precision" in parts:
         dtype = torch.float32
         kernels = replace(kernels, mlp_dtype=dtype, dtype=dtype)

@@ -37,6 +37,8 @@ class ParityResult(NamedTuple):
     tokens: int  # the number of trained tokens that were compared
     # The reference's loss on the quantized weights minus that on the originals. No limit applies.
     quantization_loss_delta: float | None = None
+    # Only a preference objective has this mean over the trained tokens. See `parity.log_probs`.
+    log_prob_delta: float | None = None
     # Only a mixture of experts has these. See `parity.routing`.
     routing_ties: float | None = None
     routing_errors: float | None = None
@@ -64,6 +66,9 @@ class ParityResult(NamedTuple):
                 self.worst_layer_error <= limits.max_layer_error
             ),
         }
+        if (delta := self.log_prob_delta) is not None:
+            fault = f"a token's log-probability is off by {delta:+.4f}"
+            checks[f"{fault} (limit {limits.max_loss_delta})"] = abs(delta) <= limits.max_loss_delta
         if (ties := self.routing_ties) is not None and (errors := self.routing_errors) is not None:
             checks[f"{errors:.1%} of the tokens go to the wrong experts"] = (
                 errors <= MAX_ROUTING_ERRORS

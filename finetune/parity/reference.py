@@ -8,6 +8,7 @@ through the same code in chunks.
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +18,14 @@ from finetune.data.batch import Example
 from finetune.distributed import Group, ParallelStrategy
 from finetune.distributed.strategy import weight_aliases
 from finetune.models.blocks import blocks_of, set_checkpointing
+from finetune.models.dropout import without_dropout
 from finetune.models.hf_compat import is_tied
 from finetune.models.storage import original_bytes
 from finetune.models.upcast import Upcaster
 from finetune.objectives import Objective, SupervisedObjective
+from finetune.objectives.base import LogProbs, example_key, stock_log_prob
 from finetune.parity.chunked import chunk_long_examples
+from finetune.parity.log_probs import LogProbFollower
 from finetune.utils.device import without_tf32
 
 MAX_ORIGINAL_BYTES_READ = 2**37  # in one parity check
@@ -33,6 +37,7 @@ class Reference:
     def __init__(self, model: PreTrainedModel, objective: Objective | None = None) -> None:
         self.model = copy.deepcopy(model, weight_aliases(model))
         self.objective = objective or SupervisedObjective()
+        self._follower: LogProbFollower | None = None
         self.strategy = ParallelStrategy(Group(model.device))
         self._upcaster = Upcaster(model.device)
         self._original_bytes = original_bytes(model)
@@ -64,28 +69,39 @@ class Reference:
             self.strategy, self._upcaster.uses_originals = strategy, False
             self._upcaster.read_experts.cache_clear()
 
+    @contextmanager
+    def following(self, follower: LogProbFollower) -> Iterator[None]:
+        self._follower = follower
+        try:
+            yield
+        finally:
+            self._follower = None
+
     def quantization_loss_delta(self, examples: Sequence[Example], loss: float) -> float:
         """Return what quantization adds to the loss. `loss` is this reference's, on `examples`.
 
-        Each group of examples reads all the originals, so a large model uses only the first groups.
+        Each example reads all the originals, so a large model uses only the first ones. In place of
+        a preference loss, in which most of the change cancels, this takes the answers' own.
         """
         count = max(MAX_ORIGINAL_BYTES_READ // self._original_bytes, 1)
-        if len(groups := self.objective.groups(examples)) > count:
-            examples = [example for group in groups[:count] for example in group]
-            loss = self.score(examples)
+        objective = SupervisedObjective() if self.objective.scores_examples else self.objective
+        if len(examples) > count or objective is not self.objective:
+            examples = examples[:count]
+            loss = self.score(examples, objective)
 
         def unquantized_loss() -> float:
             with self.unquantized():
-                return self.score(examples)
+                return self.score(examples, objective)
 
         return loss - self.strategy.group.on_main(unquantized_loss)
 
     @torch.no_grad()
-    def score(self, examples: Sequence[Example]) -> float:
-        """Return the objective's loss on `examples`."""
+    def score(self, examples: Sequence[Example], objective: Objective | None = None) -> float:
+        """Return the loss on `examples`, by default that of the reference's own objective."""
         self.model.eval()
         with without_tf32():
-            return self._sum([term.item() for term in self._loss_terms(examples, torch.float32)])
+            terms = self._loss_terms(objective or self.objective, examples, torch.float32)
+            return self._sum([term.item() for term in terms])
 
     def differentiate(
         self,
@@ -105,7 +121,7 @@ class Reference:
         terms = []
         try:
             with without_dropout(self.model), without_tf32(), self._head_as_own_leaf():
-                for term in self._loss_terms(examples, dtype):
+                for term in self._loss_terms(self.objective, examples, dtype):
                     (term * grad_scale).backward()
                     terms.append(term.item())
             grads = {name: w.grad for name, w in weights.items() if w.grad is not None}
@@ -136,32 +152,31 @@ class Reference:
     def _sum(self, terms: list[float]) -> float:
         return sum(self.strategy.group.all_gather(sum(terms)))
 
-    def _loss_terms(self, examples: Sequence[Example], dtype: torch.dtype) -> Iterator[Tensor]:
-        """Yield this rank's terms of the loss, one for each group of examples.
+    def _loss_terms(
+        self, objective: Objective, examples: Sequence[Example], dtype: torch.dtype
+    ) -> Iterator[Tensor]:
+        """Yield this rank's terms of the loss, one for each example.
 
-        FSDP needs as many passes on every rank, so a rank with fewer groups adds one of weight 0.
+        FSDP needs as many passes on every rank, so a rank with fewer terms adds one of weight 0.
         """
-        device, groups = self.strategy.device, self.objective.groups(examples)
-        counts = [self.objective.normalizer([group]) for group in groups]
-        own, passes = self.strategy.group.shard(list(zip(groups, counts, strict=True)))
-        for group, count in [*own, (groups[0], 0)][:passes]:
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = self.objective.reference_loss(self.model, group, device)
-            yield loss * (count / sum(counts))
+        terms = objective.reference_terms(examples, partial(self._log_probs, dtype=dtype))
+        own, passes = self.strategy.group.shard(terms)
+        for term, weight in [*((term, 1) for term in own), (terms[0], 0)][:passes]:
+            with self._autocast(dtype):
+                loss = term(self.model, self.strategy.device)
+            yield loss * weight
 
+    @torch.no_grad()
+    def _log_probs(self, examples: Sequence[Example], dtype: torch.dtype) -> LogProbs:
+        device, group = self.strategy.device, self.strategy.group
+        own, passes = group.shard(examples)
+        with self._autocast(dtype):
+            scores = {
+                example_key(example): stock_log_prob(self.model, example, device)[0].item()
+                for example in [*own, examples[0]][:passes]
+            }
+        scores = {key: value for part in group.all_gather(scores) for key, value in part.items()}
+        return self._follower.follow(examples, scores) if self._follower else scores
 
-@contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Turn off dropout and router jitter. A model with neither keeps its mode and its graphs."""
-    model.train(not any(map(_has_dropout, model.modules())))
-    try:
-        yield
-    finally:
-        model.train()
-
-
-def _has_dropout(module: nn.Module) -> bool:
-    if isinstance(module, nn.Dropout):
-        return module.p > 0
-    rates = (v for k, v in vars(module).items() if "drop" in k or k.endswith("jitter_noise"))
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+    def _autocast(self, dtype: torch.dtype) -> torch.autocast:
+        return torch.autocast(self.strategy.device.type, dtype, enabled=dtype != torch.float32)

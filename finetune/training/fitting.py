@@ -62,6 +62,7 @@ class PreviousChoices(NamedTuple):
 
     attention_backends: Sequence[str] = ()
     cuda_graphs: bool | None = None
+    share_prefixes: bool | None = None
 
 
 class PlacedModel(NamedTuple):
@@ -152,7 +153,7 @@ def _try_plan(
     moments = {"memory.offload": "optimizer" if "optimizer" in plan.offload else "none"}
     optimizer, shape = (
         make_adamw(model, with_values(config, moments)),
-        corpus.shape(plan.micro_batch_size),
+        planner.estimator.micro_batch_shape(plan.micro_batch_size),
     )
     runner = StepRunner(model, objective, optimizer, strategy, shape, config.train.max_grad_norm)
     attention, kernels = apply_kernels(
@@ -165,9 +166,8 @@ def _try_plan(
     set_checkpointing(model, plan.checkpointing, offloader, plan.tiles)
     checker = None
     if reference and config.parity.every:
-        checker = ParityChecker(
-            runner, reference, planner.parity_seq_len(plan), planner.parity_tokens
-        )
+        lengths = planner.parity_seq_len(plan), planner.parity_tokens
+        checker = ParityChecker(runner, reference, *lengths, config.limits.max_loss_delta)
     if proves:
         rows = first_rows(corpus.train, config.parity.tokens, group.world_size)
         prove(runner, checker, rows, config)
@@ -204,6 +204,9 @@ def _try_plan(
         attention_trials=attention.trials,
         attention_backends=list(names) if len(names) > 1 else None,
         kernels=kernels,
+        share_prefixes=shape.shared,
+        share_prefixes_reason=planner.sharing_reason,
+        tree_tokens=shape.seq_len if shape.shared else None,
         cuda_graphs=has_graphs,
         cuda_graphs_reason=graphs_reason,
         estimated_gib=chosen.estimate(plan, has_graphs, checked_length).peak / GIB,
@@ -218,9 +221,11 @@ def _try_plan(
 
 def _log_plan(planner: Planner, plan: MicroBatchPlan) -> None:
     shape, length = planner.shape, planner.parity_seq_len(plan)
+    batch = planner.estimator.micro_batch_shape(plan.micro_batch_size)
+    log.info("shared prefixes: %s, as %s", "on" if batch.shared else "off", planner.sharing_reason)
     log.info(
         "micro-batch: %d x %d tokens, %d of %d blocks recomputed%s; %.2f GiB by estimate",
-        *(plan.micro_batch_size, shape.seq_len, plan.checkpointing, planner.dims.num_layers),
+        *(batch.batch_size, batch.seq_len, plan.checkpointing, planner.dims.num_layers),
         f" in {plan.tiles} tiles" * (plan.tiles > 1),
         planner.estimate(plan).peak / GIB,
     )

@@ -12,9 +12,9 @@ from finetune.data.batch import Row
 from finetune.data.packing.corpus import Corpus
 from finetune.memory import allocator
 from finetune.memory.planner import GRAPHS_DO_NOT_FIT
+from finetune.models.dropout import without_dropout
 from finetune.parity.check import ParityChecker
-from finetune.parity.reference import without_dropout
-from finetune.training.cuda_graphs import CudaGraphs, scored_sizes
+from finetune.training.cuda_graphs import CudaGraphs
 from finetune.training.step import StepRunner
 from finetune.utils.device import fork_rng, synchronize
 from finetune.utils.errors import RunError, first_line
@@ -28,6 +28,7 @@ def try_cuda_graphs(
     runner: StepRunner,
     checker: ParityChecker | None,
     corpus: Corpus,
+    scored_sizes: Sequence[int],
     reserve_memory: Callable[[], None],
     timed_rows: Sequence[Row],
     required: bool,
@@ -44,7 +45,9 @@ def try_cuda_graphs(
             if has_dropout := bool(checker and not runner.model.training):
                 runner.backward(corpus.train[: group.world_size])  # This compiles that mode too.
         eager_ms = _milliseconds(runner, timed_rows)
-        failures = group.all_gather(_capture(runner, corpus, has_dropout, required))
+        failures = group.all_gather(
+            _capture(runner, scored_sizes, bool(corpus.eval), has_dropout, required)
+        )
         failure = next(filter(None, failures), None)
         graph_ms = math.inf if failure else _milliseconds(runner, timed_rows)
     runner.zero_grad()
@@ -60,11 +63,12 @@ def try_cuda_graphs(
     return failure or timing
 
 
-def _capture(runner: StepRunner, corpus: Corpus, has_dropout: bool, required: bool) -> str | None:
+def _capture(
+    runner: StepRunner, sizes: Sequence[int], evaluates: bool, has_dropout: bool, required: bool
+) -> str | None:
     """Capture the runner's graphs. Return the reason if that fails."""
     try:
-        sizes = scored_sizes(corpus.train, runner.shape)
-        runner.capture_graphs(CudaGraphs(runner.device), sizes, bool(corpus.eval), has_dropout)
+        runner.capture_graphs(CudaGraphs(runner.device), sizes, evaluates, has_dropout)
     except torch.OutOfMemoryError:
         if required and runner.strategy.can_retry:
             raise  # A smaller micro-batch may fit.

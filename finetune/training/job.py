@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from finetune.artifacts.checkpoint.space import require_space
-from finetune.artifacts.checkpoint.store import Checkpoint, TrainState
+from finetune.artifacts.checkpoint.store import REFERENCE, Checkpoint, TrainState
 from finetune.artifacts.checkpoint.writer import restore
 from finetune.artifacts.export.companions import collect_companions
 from finetune.artifacts.export.save import TrainedModel
@@ -24,6 +24,7 @@ from finetune.distributed import join_group
 from finetune.distributed.launcher import check_launcher_options
 from finetune.memory.allocator import probe_allocator
 from finetune.models.lora import trained_tokens
+from finetune.objectives import PreferenceObjective
 from finetune.training import resume
 from finetune.training.as_begun import inputs_as_begun, model_as_begun, tower_tensors
 from finetune.training.checkpoint_manager import CheckpointManager
@@ -32,8 +33,10 @@ from finetune.training.fitting import PreviousChoices, TrainingSetup
 from finetune.training.identity import identify, initial_provenance
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.loop import Diverged, ParityStop, Trainer
+from finetune.training.reference_pass import score_reference
 from finetune.training.resume import Start, find_start
 from finetune.training.setup import prepare
+from finetune.training.step import StepRunner
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line
 from finetune.utils.signals import Signals
@@ -121,13 +124,25 @@ def _prepare_and_restore(
         backends = choices.attention_backends if config is not inputs.config else None
         was_auto = checkpoint.state.config["train"].get("cuda_graphs") == "auto"
         previous = PreviousChoices(backends or (), choices.cuda_graphs if was_auto else None)
+        if checkpoint.state.config["data"].get("share_prefixes") == "auto":
+            previous = previous._replace(share_prefixes=choices.share_prefixes)
     setup = prepare(config, inputs.corpus, model, group, inputs.prompts, previous)
     if checkpoint:
+        _restore_reference(inputs, setup.runner, checkpoint)
         restore(checkpoint, setup.runner.state, tower_tensors(checkpoint, model))
         setup.runner.loss_scale = replace(checkpoint.state.loss_scale)
         if (before := checkpoint.state.choices.attention) != setup.plan.attention:
             log.warning("attention: %s, where the run had %s", setup.plan.attention, before)
     return setup
+
+
+def _restore_reference(inputs: Inputs, runner: StepRunner, checkpoint: Checkpoint) -> None:
+    """Load the stored reference, and score what a longer run adds, on the untrained weights."""
+    if isinstance(runner.objective, PreferenceObjective) and runner.objective.uses_reference:
+        with inputs.group.sharing_errors():
+            runner.objective.reference.load((checkpoint.path / REFERENCE).read_bytes())
+        sampler = Sampler(inputs.corpus.train, inputs.config.train)
+        score_reference(runner, inputs.corpus, sampler, checkpoint.state.history.step + 1)
 
 
 class Job:
@@ -153,6 +168,8 @@ class Job:
         self.checkpoints = CheckpointManager(
             config.checkpoint, config.train.max_minutes, runner.state, store, signals, self._state
         )
+        if isinstance(runner.objective, PreferenceObjective) and runner.objective.uses_reference:
+            store.reference = runner.objective.reference.to_bytes
         hooks = self._publish, self.history, self.checkpoints, self.exporter.save_early
         self.trainer = Trainer(config, inputs.corpus, setup, *hooks)
 

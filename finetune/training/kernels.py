@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from finetune.data.batch import BatchShape, Row
+from finetune.data.batch import BatchShape, Row, Tree
+from finetune.data.micro_batches import rounds
 from finetune.data.packing.corpus import Corpus
 from finetune.distributed import Group
 from finetune.memory import allocator
@@ -30,7 +31,12 @@ def apply_kernels(
     model, strategy, precision = runner.model, runner.strategy, planner.hardware.precision
     attention_dtype, mlp_dtype = block_dtypes(block_precision)
     # The row with the most examples is the hardest test of a mask.
-    rows = [corpus.train[int(corpus.train.sizes.argmax())], *corpus.train[: shape.batch_size - 1]]
+    fullest = corpus.train[int(corpus.train.sizes.argmax())]
+    rows: Sequence[Row | Tree] = [fullest, *corpus.train[: shape.batch_size - 1]]
+    if shape.shared:
+        [rows], _ = next(
+            rounds(corpus.train[: planner.batch_size], shape, runner.objective.merging)
+        )
     selections, refusals = [], model.unsupported_backends()
     for index, spec in enumerate(model.attention_specs(shape, attention_dtype, runner.device)):
         requested: str | Sequence[str] = planner.config.attention.backend
@@ -59,7 +65,7 @@ def apply_kernels(
 def _select_attention(
     requested: str | Sequence[str],
     spec: AttentionSpec,
-    rows: list[Row],
+    rows: Sequence[Row | Tree],
     refusals: dict[str, str],
     group: Group,
 ) -> Selection:

@@ -16,6 +16,7 @@ from finetune.parity.check import ParitySchedule
 from finetune.parity.metrics import ParityResult
 from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.fitting import TrainingSetup
+from finetune.training.reference_pass import score_reference
 from finetune.training.throughput import Throughput
 from finetune.utils.console import Progress
 from finetune.utils.device import peak_flops, seed_step, synchronize
@@ -77,6 +78,9 @@ class Trainer:
         """Train to the last step. Return False if the checkpoint manager stopped the run early."""
         history, steps = self.history, self.steps
         self._log_schedule()
+        runner, must_stop = self.runner, self._must_stop
+        if not (history.step or score_reference(runner, self.corpus, self.sampler, 1, must_stop)):
+            return False
         last: Metrics = history.records[-1] if history.records else {"step": 0}
         if self._needs_evaluation(last):
             self._evaluate_and_record(last)
@@ -100,7 +104,7 @@ class Trainer:
         rows = self.sampler.rows(step)
         lr = learning_rate(step, self.steps, self.config.train)
         seed_step(self.runner.device, self.config.train.seed, step, self.runner.group.rank)
-        loss, grad_norm, taken, aux_loss = self.runner.step(rows, lr)
+        loss, grad_norm, taken, aux_loss, own_metrics, shared = self.runner.step(rows, lr)
         synchronize(self.runner.device)
         seconds = time.perf_counter() - start
 
@@ -114,10 +118,11 @@ class Trainer:
         return {
             "train/loss": loss,
             **({} if aux_loss is None else {"train/aux_loss": aux_loss}),
+            **own_metrics,
             "train/tokens": count_trained_tokens(rows),
             "train/lr": lr,
             "train/grad_norm": grad_norm,
-            **self.throughput.metrics(rows, seconds),
+            **self.throughput.metrics(rows, seconds, shared),
         }
 
     def finished_records(self) -> list[Metrics]:
@@ -158,7 +163,8 @@ class Trainer:
         """Evaluate if that is due, and store `record`, replacing any of the same step."""
         step, records = int(record["step"]), self.history.records
         if self._needs_eval_loss(record):
-            record = record | self.runner.evaluate(self.corpus.eval, self._must_stop)
+            with self.runner.objective.without_provisional():
+                record = record | self.runner.evaluate(self.corpus.eval, self._must_stop)
             if "eval/loss" in record:
                 log.info("step %d: held-out loss %.4f", step, record["eval/loss"])
         if self.sample_generator and self._needs_samples(step):
@@ -176,7 +182,8 @@ class Trainer:
         if not self.checker or not group.all_reduce_max(self.schedule.is_due(step, training_s)):
             return {}
         start = time.perf_counter()
-        parity = self.checker.check(first_rows(self.sampler.rows(step), tokens, group.world_size))
+        min_rows = group.world_size * (1 + self.runner.shape.shared)  # Rows share with others too.
+        parity = self.checker.check(first_rows(self.sampler.rows(step), tokens, min_rows))
         seconds = time.perf_counter() - start
         self.schedule.checked(step, training_s, seconds)
         self.history.parity_seconds += seconds

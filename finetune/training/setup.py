@@ -13,7 +13,9 @@ from finetune.distributed import Group, ParallelStrategy
 from finetune.memory import allocator
 from finetune.memory.fit import choose_strategy, plan_run
 from finetune.memory.planner import Planner
+from finetune.memory.sharing import choose_sharing
 from finetune.models import CausalLM, wrap_model
+from finetune.models.dropout import has_dropout
 from finetune.models.experts import experts_of
 from finetune.models.generic import GenericCausalLM
 from finetune.models.hf_compat import default_attention
@@ -35,7 +37,7 @@ from finetune.models.storage import (
 )
 from finetune.models.survey import survey
 from finetune.models.upcast import streamed
-from finetune.objectives import Objective, SupervisedObjective
+from finetune.objectives import Objective, make_objective
 from finetune.ops.kernels.quantization import FP8_MULTIPLE
 from finetune.parity.reference import Reference
 from finetune.training.fitting import (
@@ -48,7 +50,7 @@ from finetune.training.fitting import (
 )
 from finetune.training.inputs import Prompts
 from finetune.training.samples import SampleGenerator
-from finetune.training.warm_up import longest_example
+from finetune.training.warm_up import longest_group
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
@@ -71,9 +73,15 @@ def prepare(
     Whatever is chosen by measuring is chosen on rank 0, for all ranks. A resumed run passes its
     `previous` choices.
     """
-    device, planner = group.device, plan_memory(config, corpus, hf_model, group)
-    objective, strategy = SupervisedObjective(), choose_strategy(planner, group)
+    device, previous = group.device, previous or PreviousChoices()
+    planner = plan_memory(config, corpus, hf_model, group, previous.share_prefixes)
+    objective = make_objective(config, planner.shape.max_seqlen)
+    strategy = choose_strategy(planner, group)
     model = wrap_model(hf_model, config.train.fast_path).eval()
+    if objective.scores_examples and (has_dropout(hf_model) or config.lora.dropout):
+        model.allows_dropout = False
+        level = logging.WARNING if config.lora.dropout else logging.INFO
+        log.log(level, "dropout: off, as %s compares log-probabilities", config.train.objective)
     is_quantized = quantization_of(config, hf_model.config) != "none"
     # Only rank 0 can read the originals, and it cannot run a sharded model alone.
     quantize_base(hf_model, config, device, bool(config.parity.every) and not strategy.sharded)
@@ -86,7 +94,9 @@ def prepare(
         model.survey = findings.survey
         own_attention = default_attention(hf_model) if model.own_attention else None
         dims = planner.dims._replace(chunked_loss=model.chunked_loss, own_attention=own_attention)
-        planner = replace(planner, dims=dims)
+        planner = replace(planner, dims=dims._replace(runs_trees=model.runs_trees))
+        if planner.trees and not model.runs_trees:
+            planner = choose_sharing(planner, corpus)
     if config.lora.rank:
         _log_extra_trainables(hf_model, config.lora)
     needs_reference = config.parity.every or prompts
@@ -100,17 +110,23 @@ def prepare(
         reference,
         sample_generator,
         findings,
-        previous or PreviousChoices(),
+        previous,
     )
     if isinstance(model, GenericCausalLM):
         return fit_what_works(placed, planner)
     return fit(placed, planner)
 
 
-def plan_memory(config: Config, corpus: Corpus, hf_model: PreTrainedModel, group: Group) -> Planner:
+def plan_memory(
+    config: Config,
+    corpus: Corpus,
+    hf_model: PreTrainedModel,
+    group: Group,
+    had_sharing: bool | None = None,
+) -> Planner:
     """Plan the memory of a loaded model, and enforce `memory.limit_gib` from here on."""
     published_dtype = group.on_main(lambda: hf_model.config.dtype)
-    planner = plan_run(config, corpus, hf_model, published_dtype, group)
+    planner = plan_run(config, corpus, hf_model, published_dtype, group, had_sharing)
     if (limit := config.memory.limit_gib) and group.device.type == "cuda":
         allocator.enforce_limit(group.device, limit)
     elif limit:
@@ -163,7 +179,7 @@ def _inspect(
     compiled = "compiled" if planner.compiled else "not compiled"
     log.info("device: %s, %s, %s", device_name(device), precision, compiled)
     log.info("storage: %s", planner.estimator.describe_storage())
-    input_ids = longest_example(corpus)[0].input_ids[None, :CALIBRATION_TOKENS]
+    input_ids = longest_group(corpus)[0].input_ids[None, :CALIBRATION_TOKENS]
     sample = torch.tensor(input_ids, device=device).long()
     loaded_dtype = model.model.get_input_embeddings().weight.dtype
     is_whole = not (strategy.sharded or any(map(deferred, model.modules())))

@@ -30,14 +30,19 @@ class Throughput:
             self._per_pair[layer.window] += 6 * layer.num_heads * head_sizes
         self._peak = peak_flops
 
-    def metrics(self, rows: Sequence[Row], seconds: float) -> dict[str, float]:
+    def metrics(
+        self, rows: Sequence[Row], seconds: float, shared: Sequence[int] = ()
+    ) -> dict[str, float]:
+        """`shared` has the length of each prefix that an example did not compute again."""
         tokens = count_tokens(rows)
-        metrics = {"perf/tokens_per_s": tokens / seconds}
+        computed = tokens - sum(shared)
+        metrics = {"perf/tokens_per_s": tokens / seconds, "perf/computed_tokens": computed}
         if self._peak:
             lengths = [len(example.input_ids) for row in rows for example in row]
-            flops = tokens * self._per_token
+            flops = computed * self._per_token
             for window, per_pair in self._per_pair.items():
                 flops += per_pair * sum(_causal_pairs(length, window) for length in lengths)
+                flops -= per_pair * sum(_causal_pairs(length, window) for length in shared)
             metrics["perf/mfu"] = flops / seconds / self._peak
         return metrics
 

@@ -7,10 +7,11 @@ import torch
 from finetune.data.batch import Row
 from finetune.data.packing.corpus import Corpus
 from finetune.memory import allocator
-from finetune.memory.planner import RESERVED_PER_ALLOCATED, Planner
+from finetune.memory.planner import Planner
 from finetune.memory.settings import MicroBatchPlan
 from finetune.optim.adamw import allocate_state
 from finetune.parity.check import ParityChecker
+from finetune.training.cuda_graphs import scored_sizes
 from finetune.training.graph_trial import try_cuda_graphs
 from finetune.training.samples import SampleGenerator
 from finetune.training.step import StepRunner
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # The reference needs about 1 MiB of small allocations a layer, and this much for temporaries.
 SPARE_SMALL_MIB = 16
+MAX_RESERVED_PER_ESTIMATED = 1.05
 
 
 def capture_and_reserve(
@@ -47,6 +49,7 @@ def capture_and_reserve(
             rows_at_once = plan.micro_batch_size * runner.group.world_size
             # A second micro-batch finds the first one's gradients, buckets and cast weights.
             is_alone = planner.batch_size <= rows_at_once and runner.strategy.name == "single"
+            is_alone &= not planner.trees  # How many trees a step has depends on its prefixes.
             _preallocate(runner, checker, sample_generator, corpus, 1 if is_alone else 2)
         elif runner.strategy.name != "single":
             # DDP rebuilds its buckets after the first backward pass, which moves the gradients
@@ -57,7 +60,7 @@ def capture_and_reserve(
         # One pass both compiles and reserves. It is repeated below only if the compiler's
         # temporary allocations have left more reserved than the estimate allows.
         reserve_memory()
-        expected = RESERVED_PER_ALLOCATED * planner.estimate(plan).peak
+        expected = MAX_RESERVED_PER_ESTIMATED * planner.estimate(plan).peak
         if torch.cuda.memory_reserved(runner.device) <= expected:
             return reason
     elif preallocates or not reason:
@@ -66,7 +69,10 @@ def capture_and_reserve(
         # Two micro-batches show what a step gains by casting its weights only once, without graphs.
         rows = min(planner.batch_size, 2 * plan.micro_batch_size * runner.group.world_size)
         timed_rows = [] if required or had_graphs else corpus.train[:rows]
-        reason = try_cuda_graphs(runner, checker, corpus, reserve_memory, timed_rows, required)
+        sizes = scored_sizes(corpus.train, runner.shape, config.train)
+        reason = try_cuda_graphs(
+            runner, checker, corpus, sizes, reserve_memory, timed_rows, required
+        )
     if not runner.graphs:
         reserve_memory()
     return reason or given_reason
@@ -80,14 +86,13 @@ def warm_up(
     All micro-batches have one shape, so any rows will do. The check needs the longest example.
     """
     allocate_state(runner.optimizer)
-    rows = micro_batches * runner.shape.batch_size * runner.group.world_size
     with fork_rng(runner.device):
-        runner.backward(corpus.train[:rows])
+        runner.backward(runner.leading_rows(corpus.train, micro_batches))
     runner.zero_grad()
     if corpus.eval:
-        runner.evaluate(corpus.eval[:rows])
+        runner.evaluate(runner.leading_rows(corpus.eval, micro_batches))
     if checker:
-        checker.warm_up([longest_example(corpus)])
+        checker.warm_up([longest_group(corpus, runner.objective.merging.group_size)])
 
 
 def _preallocate(
@@ -115,6 +120,8 @@ def _preallocate(
     log.info("memory: %.2f GiB reserved for the whole run", reserved_gib)
 
 
-def longest_example(corpus: Corpus) -> Row:
+def longest_group(corpus: Corpus, size: int = 1) -> Row:
+    """Return the longest example, with the others of its group of `size`."""
     examples = corpus.train.examples
-    return [examples[int(examples.lengths.argmax())]]
+    first = int(examples.lengths.argmax()) // size * size
+    return [examples[index] for index in range(first, first + size)]

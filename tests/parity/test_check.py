@@ -168,7 +168,7 @@ def test_a_warm_up_runs_only_the_reference_and_finds_the_length_that_fits(base, 
 
 
 @pytest.mark.gpu
-def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path):
+def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path, caplog):
     text = tmp_path / "long.txt"
     text.write_text(" ".join(map(str, range(8000))))
     keys = base | {"model.name": PYTHIA, "data.train": text, "data.max_length": 2048}
@@ -185,6 +185,7 @@ def test_the_check_fits_in_the_memory_that_training_needs(base, tmp_path):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert min(series(trainer.history.records, "parity/grad_cosine")) >= 0.99
+    assert "to fit in memory, checks use the last" in caplog.text
 
 
 def checked_steps(every, steps, check_s):

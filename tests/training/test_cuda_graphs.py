@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from finetune.config.schema import TrainConfig
 from finetune.data.batch import IGNORE_INDEX, TILE, BatchShape, Example
 from finetune.data.examples import Rows
 from finetune.memory import support
@@ -65,10 +66,10 @@ def rows_with_trained(counts):
 
 
 def test_the_sizes_follow_the_trained_tokens_and_cover_any_micro_batch():
-    shape = BatchShape(4, 1024, 1024, 1)
-    assert scored_sizes(rows_with_trained([1023] * 9), shape) == [4096]
-    assert scored_sizes(rows_with_trained([50] * 9), shape) == [4096, 256]
-    sizes = scored_sizes(rows_with_trained(range(100, 700, 10)), shape)
+    shape, config = BatchShape(4, 1024, 1024, 1), TrainConfig()
+    assert scored_sizes(rows_with_trained([1023] * 9), shape, config) == [4096]
+    assert scored_sizes(rows_with_trained([50] * 9), shape, config) == [4096, 256]
+    sizes = scored_sizes(rows_with_trained(range(100, 700, 10)), shape, config)
     assert len(sizes) == 4 and sizes[0] == 4096 and 1024 < sizes[-1] < 1600 < sizes[1] < 2800
     assert not any(size % TILE for size in sizes)
 
@@ -231,7 +232,11 @@ def test_a_cpu_refuses_them(cli):
 def test_a_replayed_run_follows_a_launched_one_without_the_driver(
     base, tokenizer, kind, changes, keys
 ):
-    name = save_model(tiny_model(kind, **changes), tokenizer, "model")
+    model = tiny_model(kind, **changes)
+    for path, weight in model.named_parameters():
+        if path.endswith(".gate.weight"):  # A near-tie for second place then moves no loss.
+            weight.data *= 5
+    name = save_model(model, tokenizer, "model")
     fast = {"train.precision": "bf16", "train.compile": True, "attention.backend": "flash"}
     steps = {"train.steps": 5, "train.batch_size": 3, "train.micro_batch_size": 2, "eval.every": 2}
     keys = base | fast | steps | keys | {"model.name": name, "data.max_length": 512}

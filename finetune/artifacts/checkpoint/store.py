@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 MANIFEST, STATE, METRICS = "checkpoint.json", "state.json", "metrics.jsonl"
 COMPANIONS = "tokenizer"  # the folder of the files that an export needs beside the weights
+REFERENCE = "reference.safetensors"  # DPO's and KTO's log-probabilities of the untrained model
 CHECKSUM_THREADS = 8
 _NAME = re.compile(r"step-([1-9][0-9]*)")
 _TENSORS = re.compile(rf"({'|'.join(KINDS)})-[0-9]+\.safetensors")
@@ -71,6 +72,7 @@ class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.companions: Mapping[str, bytes] = {}  # files that each new checkpoint gets
+        self.reference: Callable[[], bytes] | None = None  # gives the content of REFERENCE
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -122,6 +124,7 @@ class CheckpointStore:
         (folder / STATE).write_text(to_json(values, indent=2) + "\n")
         (folder / METRICS).write_text(to_jsonl(state.history.records))
         files = {f"{COMPANIONS}/{name}": content for name, content in self.companions.items()}
+        files |= {REFERENCE: self.reference()} if self.reference else {}
         durable.write_files(files, folder)
         digests = digests | {name: checksum(folder / name) for name in (STATE, METRICS, *files)}
         manifest = {"version": FORMAT_VERSION, "parts": num_shards, "xxh3_128": digests}
@@ -188,6 +191,7 @@ def open_checkpoint(path: Path, step: int) -> Checkpoint:
             )
         num_shards, digests = manifest["parts"], manifest["xxh3_128"]
         companions = [name for name in digests if name.startswith(f"{COMPANIONS}/")]
+        companions += [REFERENCE] * (REFERENCE in digests)
         if num_shards * len(KINDS) + 2 + len(companions) != len(digests):
             raise ValueError
         shards = [file_name(kind, rank) for kind in KINDS for rank in range(num_shards)]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.data.batch import Row, collate
+from finetune.data.batch import Row, Tree, collate
 from finetune.ops.attention.backends import (
     BACKENDS,
     OPTIONAL_PACKAGES,
@@ -56,9 +56,9 @@ class TrialResult:
 class Autotuner:
     """Tests backends on random inputs packed like `rows`, against each example alone in fp32."""
 
-    def __init__(self, spec: AttentionSpec, rows: Sequence[Row]) -> None:
+    def __init__(self, spec: AttentionSpec, rows: Sequence[Row | Tree]) -> None:
         self.spec = spec
-        self.positions = collate(rows, spec.shape, spec.device).positions
+        self.batch = collate(rows, spec.shape, spec.device)
         self.reference = TrialReference(spec, rows)
 
     def run(self, backend_class: type[AttentionBackend], timed: bool) -> TrialResult:
@@ -66,7 +66,7 @@ class Autotuner:
             return TrialResult(failure=refusal)
         try:
             backend = backend_class(self.spec)
-            layout = backend.layout(self.positions)
+            layout = backend.layout_of(self.batch)
             errors = self.reference.errors(self._forward_backward(backend, layout))
             for name, error in zip(RESULT_NAMES, errors, strict=False):
                 if not error <= TOLERANCE[self.spec.dtype]:  # a NaN fails too
@@ -119,7 +119,7 @@ class Selection(NamedTuple):
 def select_backend(
     requested: str | Sequence[str],
     spec: AttentionSpec,
-    rows: Sequence[Row],
+    rows: Sequence[Row | Tree],
     refusals: Mapping[str, str],
 ) -> Selection:
     """Return the first `requested` backend that is correct on `rows`, or for `auto` the fastest.
@@ -154,7 +154,7 @@ def select_backend(
     lines = [_table_row(name, r, verdict if name == chosen else "") for name, r in results.items()]
     log.info(
         f"attention: {chosen}, checked on {shape.batch_size} x {shape.seq_len} tokens"
-        f"{' (packed)' if shape.packed else ''}, {spec.describe()}\n%s",
+        f"{' (a tree)' if shape.shared else ' (packed)' * shape.packed}, {spec.describe()}\n%s",
         table([("backend", "ms", "error", ""), *lines]),
     )
     reason = "the fastest" if is_auto else f"the first of {', '.join(names)}"
@@ -175,7 +175,7 @@ def _table_row(name: str, result: TrialResult, verdict: str) -> tuple[str, ...]:
 
 def select_fastest(
     spec: AttentionSpec,
-    rows: Sequence[Row],
+    rows: Sequence[Row | Tree],
     refusals: Mapping[str, str],
 ) -> Selection:
     """Select as for `auto`, but cache the winner on disk so that later runs only re-check it."""

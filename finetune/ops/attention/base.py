@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from finetune.data.batch import BatchShape
+from finetune.data.batch import Batch, BatchShape
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -74,6 +74,7 @@ class BackendSupport:
     dropout: bool = True
     softcap: bool = True
     sinks: bool = True
+    trees: bool = True  # It has a `tree_layout`.
 
     def refusal(self, spec: AttentionSpec) -> str | None:
         """Return the reason why the backend cannot run `spec`, or None if it can."""
@@ -99,6 +100,8 @@ class BackendSupport:
             return "has no soft cap on attention scores"
         if spec.sinks and not self.sinks:
             return "has no attention sinks"
+        if spec.shape.shared and not self.trees:
+            return "has no mask for shared prefixes"
         return None
 
 
@@ -134,6 +137,15 @@ class AttentionBackend(ABC):
         values must be the same for every batch, or the blocks recompile.
         """
 
+    def tree_layout(self, positions: Tensor, ends: Tensor) -> Any:
+        """Build the layout of rows with shared prefixes, from those tensors of a `Batch`."""
+        raise NotImplementedError
+
+    def layout_of(self, batch: Batch) -> Any:
+        if self.spec.shape.shared:
+            return self.tree_layout(batch.positions, batch.ends)
+        return self.layout(batch.positions)
+
     @abstractmethod
     def attend(
         self,
@@ -152,6 +164,23 @@ class AttentionBackend(ABC):
         q, k and v are in the spec's dtype, and only their last dimension is sure to be contiguous.
         This must compile without a graph break, and ignore the caller's autocast.
         """
+
+
+class DenseMaskBackend(AttentionBackend):
+    """A backend whose layout is a mask with an entry for every query and key."""
+
+    def layout(self, positions: Tensor) -> Any:
+        if not self.spec.needs_mask:
+            return None
+        return self.from_mask(attention_mask(positions, self.spec.window))
+
+    def tree_layout(self, positions: Tensor, ends: Tensor) -> Any:
+        queries = range(positions.shape[1])
+        return self.from_mask(tree_mask(positions, ends, self.spec.window, queries))
+
+    @abstractmethod
+    def from_mask(self, mask: Tensor) -> Tensor:
+        """Convert [batch, 1, seq_len, seq_len], True where attended, to what the kernel takes."""
 
 
 def pad_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -181,3 +210,14 @@ def attention_mask(positions: Tensor, window: int | None) -> Tensor:
     index = torch.arange(positions.shape[1], device=positions.device)
     first = first_visible(positions, window)
     return (index >= first[:, None, :, None]).tril_()
+
+
+def tree_mask(positions: Tensor, ends: Tensor, window: int | None, queries: range) -> Tensor:
+    """Return [batch, 1, queries, keys up to the last query] for trees, True where attended."""
+    keys = torch.arange(queries.stop, device=positions.device)
+    index = keys[queries.start :, None]
+    mask = (index < ends[:, None, None, : queries.stop]) & (keys <= index)
+    if window:
+        lowest = positions[:, None, queries.start : queries.stop, None] - window
+        mask &= positions[:, None, None, : queries.stop] > lowest
+    return mask

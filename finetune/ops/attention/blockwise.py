@@ -19,7 +19,7 @@ KEY_MULTIPLE = 64  # a block's keys start at a multiple of this, which keeps the
 
 
 class BlockwiseAttention(AttentionBackend):
-    support = BackendSupport((7, 0), HALF, dropout=False, softcap=False, sinks=False)
+    support = BackendSupport((7, 0), HALF, dropout=False, softcap=False, sinks=False, trees=False)
     fix = "It needs the compiler."
 
     def layout(self, positions: Tensor) -> Tensor:

@@ -23,7 +23,13 @@ INSTALL = "install this package with its flash4 extra"
 
 class Flash4Attention(AttentionBackend):
     support = BackendSupport(
-        (9, 0), HALF, head_dims=range(8, 257, 8), dropout=False, softcap=False, sinks=False
+        (9, 0),
+        HALF,
+        head_dims=range(8, 257, 8),
+        dropout=False,
+        softcap=False,
+        sinks=False,
+        trees=False,
     )
     fix = f"To try it, {INSTALL}."
 

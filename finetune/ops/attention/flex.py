@@ -42,13 +42,36 @@ class FlexAttention(AttentionBackend):
         q_start = kv_start[:, None]
         visible = (kv_start <= q_start) & (kv_start + BLOCK > first)  # [batch, 1, blocks, blocks]
         full = (kv_start < q_start) & (kv_start >= last)
-        return BlockMask.from_kv_blocks(
-            *_counts_and_indices(visible & ~full),
-            *_counts_and_indices(full),
-            BLOCK_SIZE=(BLOCK, BLOCK),
-            mask_mod=mask_mod,
-            seq_lengths=(seq_len, seq_len),
-        )
+        return _block_mask(visible, full, mask_mod, seq_len)
+
+    def tree_layout(self, positions: Tensor, ends: Tensor) -> BlockMask:
+        window, seq_len = self.spec.window, positions.shape[1]
+        # The kernel loads these for every partial block, and compares 32 bits faster.
+        positions, ends = positions.int(), ends.int()
+
+        def in_tree(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+            return (kv_idx <= q_idx) & (q_idx < ends[b, kv_idx])
+
+        def in_window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+            assert window is not None
+            distance = positions[b, q_idx] - positions[b, kv_idx]
+            return in_tree(b, h, q_idx, kv_idx) & (distance < window)
+
+        def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+            """Return each block's least and greatest value, [batch, 1, 1, blocks]."""
+            blocks = pad(values, (0, -seq_len % BLOCK)).unflatten(1, (-1, BLOCK))[:, None, None]
+            return blocks.amin(-1), blocks.amax(-1)
+
+        first_end, last_end = extremes(ends)
+        kv_start = torch.arange(0, seq_len, BLOCK, device=positions.device)
+        q_start = kv_start[:, None]
+        visible = (kv_start <= q_start) & (q_start < last_end)  # [batch, 1, blocks, blocks]
+        full = (kv_start < q_start) & (q_start + BLOCK <= first_end)
+        if window:
+            lowest, highest = extremes(positions)
+            visible &= lowest.mT - highest < window
+            full &= highest.mT - lowest < window
+        return _block_mask(visible, full, in_window if window else in_tree, seq_len)
 
     def attend(
         self,
@@ -65,6 +88,17 @@ class FlexAttention(AttentionBackend):
                 return _attend(*arguments)
             with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
                 return self._compiled(*arguments)
+
+
+def _block_mask(visible: Tensor, full: Tensor, mask_mod: Any, seq_len: int) -> BlockMask:
+    """Build the mask from the blocks in which any pair is attended, and those in which all are."""
+    return BlockMask.from_kv_blocks(
+        *_counts_and_indices(visible & ~full),
+        *_counts_and_indices(full),
+        BLOCK_SIZE=(BLOCK, BLOCK),
+        mask_mod=mask_mod,
+        seq_lengths=(seq_len, seq_len),
+    )
 
 
 def _counts_and_indices(blocks: Tensor) -> tuple[Tensor, Tensor]:

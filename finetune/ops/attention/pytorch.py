@@ -15,12 +15,13 @@ from finetune.ops.attention.base import (
     AttentionBackend,
     AttentionSpec,
     BackendSupport,
+    DenseMaskBackend,
     QuadraticBytes,
 )
 from finetune.ops.attention.sinks import attend_with_sinks
 
 
-class EagerAttention(AttentionBackend):
+class EagerAttention(DenseMaskBackend):
     """Two matmuls and a softmax. This runs anywhere, in memory that is quadratic in seq_len."""
 
     support = BackendSupport()
@@ -32,7 +33,10 @@ class EagerAttention(AttentionBackend):
         return QuadraticBytes(spec.num_pairs, saved * scores, 2 * scores)
 
     def layout(self, positions: Tensor) -> Tensor:
-        return ~base.attention_mask(positions, self.spec.window)
+        return self.from_mask(base.attention_mask(positions, self.spec.window))
+
+    def from_mask(self, mask: Tensor) -> Tensor:
+        return ~mask
 
     def attend(
         self,
@@ -70,6 +74,9 @@ class ChunkedEagerAttention(EagerAttention):
     def layout(self, positions: Tensor) -> Tensor:
         return base.first_visible(positions, self.spec.window)
 
+    def tree_layout(self, positions: Tensor, ends: Tensor) -> Tensor:
+        return torch.stack([positions, ends])
+
     def attend(
         self,
         q: Tensor,
@@ -81,8 +88,11 @@ class ChunkedEagerAttention(EagerAttention):
     ) -> Tensor:
         def attend_chunk(start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             end = start + q.shape[1]
-            keys = torch.arange(end, device=q.device)
-            masked = (keys > keys[start:, None]) | (keys < layout[:, None, start:end, None])
+            if self.spec.shape.shared:
+                masked = ~base.tree_mask(layout[0], layout[1], self.spec.window, range(start, end))
+            else:
+                keys = torch.arange(end, device=q.device)
+                masked = (keys > keys[start:, None]) | (keys < layout[:, None, start:end, None])
             return EagerAttention.attend(self, q, k[:, :end], v[:, :end], masked, dropout, sinks)
 
         size = max(self.spec.head_dim // 2, 1)  # A chunk's scores are then half the size of q.
@@ -93,7 +103,7 @@ class ChunkedEagerAttention(EagerAttention):
         return torch.cat(outputs, 1)
 
 
-class SdpaAttention(AttentionBackend):
+class SdpaAttention(DenseMaskBackend):
     support = BackendSupport(softcap=False, sinks=False)
 
     @classmethod
@@ -108,8 +118,8 @@ class SdpaAttention(AttentionBackend):
         mask = spec.num_pairs * spec.needs_mask
         return QuadraticBytes(mask, mask * spec.dtype.itemsize)
 
-    def layout(self, positions: Tensor) -> Tensor | None:
-        return base.attention_mask(positions, self.spec.window) if self.spec.needs_mask else None
+    def from_mask(self, mask: Tensor) -> Tensor:
+        return mask
 
     def attend(
         self,
@@ -130,7 +140,7 @@ class SdpaAttention(AttentionBackend):
         return output.transpose(1, 2)
 
 
-class CudnnAttention(AttentionBackend):
+class CudnnAttention(DenseMaskBackend):
     """cuDNN's fused causal attention, with an additive mask for packing or a sliding window.
 
     Its varlen form is unsafe: PyTorch 2.11 takes head_dim for max_seqlen when it sizes the backward
@@ -144,13 +154,10 @@ class CudnnAttention(AttentionBackend):
         mask = spec.num_pairs * spec.needs_mask
         return QuadraticBytes(mask * spec.dtype.itemsize, 0, mask)
 
-    def layout(self, positions: Tensor) -> Tensor | None:
-        if not self.spec.needs_mask:
-            return None
+    def from_mask(self, mask: Tensor) -> Tensor:
         # The fill value is finite, so that a fully masked tile gives no NaN, and far enough from
         # the fp32 limit for the kernel to scale it.
         masked_score = max(-1e30, torch.finfo(self.spec.dtype).min)
-        mask = base.attention_mask(positions, self.spec.window)
         return torch.full_like(mask, masked_score, dtype=self.spec.dtype).masked_fill_(mask, 0)
 
     def attend(
@@ -180,7 +187,9 @@ GQA_KWARGS: dict[str, Any] = dict.fromkeys(
 
 
 class FlashAttention(AttentionBackend):
-    support = BackendSupport((8, 0), HALF, head_dims=range(8, 257, 8), dropout=False, softcap=False)
+    support = BackendSupport(
+        (8, 0), HALF, head_dims=range(8, 257, 8), dropout=False, softcap=False, trees=False
+    )
 
     def layout(self, positions: Tensor) -> Tensor:
         return base.cu_seqlens(positions, self.spec.shape.max_segments)

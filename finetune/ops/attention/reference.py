@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from finetune.data.batch import Row
+from finetune.data.batch import Row, Tree
 from finetune.ops.attention.base import AttentionSpec
 from finetune.utils.device import all_finite
 
@@ -25,21 +24,23 @@ class TrialReference:
     gradient is zero at all others, so the gradients of q, k, v and the sinks are still exact.
     """
 
-    def __init__(self, spec: AttentionSpec, rows: Sequence[Row]) -> None:
+    def __init__(self, spec: AttentionSpec, rows: Sequence[Row | Tree]) -> None:
         self.spec = spec
         grad, *self.inputs = _random_inputs(spec)
+        # Each example has the flat indices of its tokens. It checks the queries that it adds.
         examples = [
-            range(index * spec.shape.seq_len + start, index * spec.shape.seq_len + end)
+            (torch.from_numpy(path).to(spec.device) + index * spec.shape.seq_len, shared)
             for index, row in enumerate(rows)
-            for start, end in pairwise([0, *accumulate(len(e.input_ids) for e in row)])
+            for _, shared, path in Tree.of(row).paths()
         ]
-        scores = spec.num_heads * sum(len(example) ** 2 for example in examples)
+        added = [range(shared, len(path)) for path, shared in examples]
+        scores = spec.num_heads * sum(len(own) * own.stop for own in added)
         # An odd stride meets every offset within a kernel's tile.
         stride = math.ceil(scores / MAX_SCORES[spec.device.type]) | 1
-        sampled = [example[(len(example) - 1) % stride :: stride] for example in examples]
+        sampled = [own[(len(own) - 1) % stride :: stride] for own in added]
         self._queries, self._keys = (
-            torch.cat([_arange(part) for part in parts]).to(spec.device)
-            for parts in (sampled, examples)
+            torch.cat([path[_slice(part)] for (path, _), part in zip(examples, parts, strict=True)])
+            for parts in (sampled, added)
         )
         self.grad = torch.zeros_like(grad)
         self.grad.flatten(0, 1)[self._queries] = grad.flatten(0, 1)[self._queries]
@@ -51,9 +52,8 @@ class TrialReference:
             for count, x in zip(counts, (self.grad, *self.inputs), strict=False)
         ] + [torch.zeros_like(sinks) for sinks in self.inputs[3:]]
         by_query = [x.split(list(map(len, sampled))) for x in self._expected[:2]]
-        by_key = [x.split(list(map(len, examples))) for x in self._expected[2:4]]
-        for example, queries, *results in zip(examples, sampled, *by_query, *by_key, strict=True):
-            self._add_example(example, queries, results)
+        for (path, _), queries, *results in zip(examples, sampled, *by_query, strict=True):
+            self._add_example(path, queries, results)
 
     def errors(self, results: Sequence[Tensor]) -> list[float]:
         """Return the relative errors of the output and of the gradients of q, k, v and any sinks.
@@ -73,35 +73,42 @@ class TrialReference:
             errors.append((error / expected.norm()).item() if all_finite([result]) else math.nan)
         return errors
 
-    def _add_example(self, example: range, queries: range, results: Sequence[Tensor]) -> None:
-        """Add one example's output and gradients to `results`, a chunk of scores at a time."""
-        spec, groups = self.spec, self.spec.gqa_groups
+    def _add_example(self, path: Tensor, queries: range, by_query: Sequence[Tensor]) -> None:
+        """Add one example's output and gradients to the results, a chunk of scores at a time.
+
+        `queries` are positions in the example, and `by_query` are their output and q's gradient.
+        """
+        spec, groups, length = self.spec, self.spec.gqa_groups, len(path)
         grad, q, k, v = (x.flatten(0, 1) for x in (self.grad, *self.inputs[:3]))
-        num_queries = max(min(q.numel() // 2, MAX_CHUNK_SCORES) // (groups * len(example)), 1)
+        slots = torch.searchsorted(self._keys, path)  # where the keys' gradients are stored
+        num_queries = max(min(q.numel() // 2, MAX_CHUNK_SCORES) // (groups * length), 1)
         num_kv_heads = max(num_queries // len(queries), 1)
         for first in range(0, len(queries), num_queries):
             part = slice(first, first + num_queries)
             chunk = queries[part]
-            first_key = max(example.start, chunk[0] + 1 - (spec.window or len(example)))
-            rows, keys = slice(chunk.start, chunk.stop, chunk.step), slice(first_key, chunk[-1] + 1)
-            own_keys = slice(keys.start - example.start, keys.stop - example.start)
-            query_ids = _arange(chunk, spec.device)[:, None]
-            key_ids = torch.arange(keys.start, keys.stop, device=spec.device)
-            masked = (key_ids > query_ids) | (key_ids <= query_ids - (spec.window or len(example)))
+            visible = range(max(chunk[0] + 1 - (spec.window or length), 0), chunk[-1] + 1)
+            rows, keys = path[_slice(chunk)], path[_slice(visible)]
+            query_ids, key_ids = _arange(chunk, spec.device)[:, None], _arange(visible, spec.device)
+            masked = (key_ids > query_ids) | (key_ids <= query_ids - (spec.window or length))
             for head in range(0, k.shape[1], num_kv_heads):
                 kv_heads = slice(head, head + num_kv_heads)
                 heads = slice(kv_heads.start * groups, kv_heads.stop * groups)
                 inputs = [q[rows, heads], k[keys, kv_heads], v[keys, kv_heads]]
                 inputs += [sinks[heads] for sinks in self.inputs[3:]]
-                totals = [x[part, heads] for x in results[:2]]
-                totals += [x[own_keys, kv_heads] for x in results[2:]]
-                totals += [sinks[heads] for sinks in self._expected[4:]]
-                parts = _attend(inputs, grad[rows, heads], masked, spec)
-                for total, result in zip(totals, parts, strict=True):
-                    total.add_(result)
+                results = _attend(inputs, grad[rows, heads], masked, spec)
+                for total, result in zip(by_query, results[:2], strict=True):
+                    total[part, heads] += result
+                for total, result in zip(self._expected[2:4], results[2:4], strict=True):
+                    total[:, kv_heads].index_add_(0, slots[_slice(visible)], result)
+                for total, result in zip(self._expected[4:], results[4:], strict=True):
+                    total[heads] += result
 
 
-def _arange(indices: range, device: torch.device | None = None) -> Tensor:
+def _slice(indices: range) -> slice:
+    return slice(indices.start, indices.stop, indices.step)
+
+
+def _arange(indices: range, device: torch.device) -> Tensor:
     return torch.arange(indices.start, indices.stop, indices.step, device=device)
 
 

@@ -22,7 +22,7 @@ INSTALL = "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12"
 
 class XformersAttention(AttentionBackend):
     support = BackendSupport(
-        (6, 0), head_dims=range(8, 257, 8), dropout=False, softcap=False, sinks=False
+        (6, 0), head_dims=range(8, 257, 8), dropout=False, softcap=False, sinks=False, trees=False
     )
     fix = f"Run: {INSTALL}"
 

@@ -6,7 +6,7 @@ shapes are given in `LMHeadLoss.__call__`.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ NO_TRANSFORM = LogitTransform()
 def score_chunk(
     logits: Tensor, targets: Tensor, with_grad: bool, transform: LogitTransform = NO_TRANSFORM
 ) -> Tensor:
-    """Return the summed loss of `logits`, [tokens, vocab_size], against `targets`, [tokens].
+    """Return each token's loss for `logits`, [tokens, vocab_size], and `targets`, [tokens].
 
     If `with_grad` is set, the logits are overwritten with their gradient. A logit of -inf has no
     probability, even under a soft cap.
@@ -77,12 +77,12 @@ def score_chunk(
         scores.masked_fill_(logits.isneginf(), -math.inf)
     log_probs = scores.log_softmax(-1)
     del scores
-    loss = -(log_probs.gather(1, targets.clamp(min=0)) * trained).sum()
+    losses = -(log_probs.gather(1, targets.clamp(min=0)) * trained).squeeze(1)
     if with_grad:
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets
         grad = log_probs.exp_().add_(is_target, alpha=-1).mul_(trained)
         logits.copy_(grad if transform == NO_TRANSFORM else grad.mul_(slope))
-    return loss
+    return losses
 
 
 def chunk_tokens(tokens: int, vocab_size: int, max_logits: int) -> int:
@@ -189,67 +189,145 @@ def _project(states: Tensor, lm_head: Tensor, bias: Tensor | None, logits: Tenso
         logits.copy_(states @ lm_head.T)  # bf16 emulation does not cover `out=`
 
 
-class _FusedLinearCrossEntropy(torch.autograd.Function):
+class _Operands(NamedTuple):
+    """The arguments of `LMHeadLoss.__call__`. Autograd differentiates the first four."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    rows: TokenRows | None
+    targets: Tensor
+    scored: Tensor
+
+    @property
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        return self.hidden, self.weight, self.bias, self.rows.values if self.rows else None
+
+
+def _losses_and_gradients(
+    operands: _Operands, settings: "LMHeadLoss", needed: Sequence[bool], weights: Tensor | None
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """Return each chunk's losses, and the `needed` fp32 gradients of their sum.
+
+    `weights`, [tokens], multiply the losses in that sum. They must lie in [-1, 1], as they are
+    applied to hidden states that may be in fp16.
+    """
+    hidden, weight, bias, rows, targets, scored = operands
+    lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings)
+    score, transform, losses = _scorer(hidden.device), settings.transform, []
+    hidden_grad, weight_grad, bias_grad, rows_grad = grads = [
+        torch.zeros_like(x, dtype=torch.float32) if x is not None and is_needed else None
+        for x, is_needed in zip(operands.differentiable, needed, strict=True)
+    ]
+    fuses_softmax = _has_softmax_matmul(lm_head, lm_bias, transform)
+    for index, states, logits in _chunks(hidden, lm_head, scored, weight_grad is not None):
+        # Both branches leave the logits' gradient in `logits`, but for a factor in each token's
+        # row, which is applied to the hidden states and their gradient instead.
+        factors = None if weights is None else weights[index]
+        if fuses_softmax:
+            from finetune.ops.kernels.softmax_matmul_triton import unnormalized_gradient
+
+            chunk_losses, normalizers = unnormalized_gradient(
+                states, lm_head, targets[index], logits, fastest_library()
+            )
+            factors = normalizers if factors is None else normalizers * factors
+        else:
+            _project(states, lm_head, lm_bias, logits)
+            chunk_losses = score(logits, targets[index], any(needed), transform)
+        losses.append(chunk_losses)
+        if factors is not None and (weight_grad is not None or rows_grad is not None):
+            copy_rows(hidden, states, gather=index, factors=factors)
+        if hidden_grad is not None:
+            copy_rows(fp32_product(logits, lm_head), hidden_grad, scatter=index, factors=factors)
+        if weight_grad is not None:
+            add_product(weight_grad, logits.T, states)
+        if bias_grad is not None and factors is None:
+            bias_grad += logits.sum(0, dtype=torch.float32)
+        elif bias_grad is not None and factors is not None:
+            add_product(bias_grad[None], factors[None].to(logits.dtype), logits)
+        if rows is not None and rows_grad is not None:
+            add_product(rows_grad, logits[:, rows.ids].T, states)
+    return losses, grads
+
+
+def _normalized(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `weights` in fp32, divided by their largest magnitude, and that magnitude."""
+    weights = weights.float()
+    largest = weights.abs().max().clamp(min=torch.finfo(torch.float32).tiny)
+    return weights / largest, largest
+
+
+def _scaled(
+    grads: Sequence[Tensor | None], scale: Tensor, weight: Tensor, settings: "LMHeadLoss"
+) -> list[Tensor | None]:
+    """Scale the gradients in place, to avoid a copy of the lm_head, and return them."""
+    grads = list(grads)
+    if settings.in_place and weight.grad is not None and grads[1] is not None:
+        weight.grad.addcmul_(grads[1], scale)
+        grads[1] = None
+    return [None if grad is None else grad.mul_(scale) for grad in grads]
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Takes `operands.differentiable` last, which exposes those tensors to autograd."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        row_values: Tensor | None,
-        rows: TokenRows | None,
-        targets: Tensor,
-        scored: Tensor,
-        settings: "LMHeadLoss",
+        ctx: Any, operands: _Operands, settings: "LMHeadLoss", counts: Tensor | None, *_: Any
     ) -> Tensor:
-        """Compute the loss and gradients. `row_values` is `rows.values`, exposed to autograd."""
-        lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings)
-        score, transform = _scorer(hidden.device), settings.transform
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        inputs = hidden, weight, bias, row_values
-        hidden_grad, weight_grad, bias_grad, rows_grad = (
-            torch.zeros_like(x, dtype=torch.float32) if x is not None and needed else None
-            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-        )
-        fuses_softmax = _has_softmax_matmul(lm_head, lm_bias, transform)
-        for index, states, logits in _chunks(hidden, lm_head, scored, weight_grad is not None):
-            # Both branches leave the logits' gradient in `logits`. The first leaves each token's
-            # row unnormalized, so its factor is applied to the hidden states and their gradient.
-            if fuses_softmax:
-                from finetune.ops.kernels.softmax_matmul_triton import unnormalized_gradient
-
-                chunk_loss, factors = unnormalized_gradient(
-                    states, lm_head, targets[index], logits, fastest_library()
-                )
-                if weight_grad is not None or rows_grad is not None:
-                    copy_rows(hidden, states, gather=index, factors=factors)
-            else:
-                _project(states, lm_head, lm_bias, logits)
-                chunk_loss, factors = score(logits, targets[index], True, transform), None
-            loss += chunk_loss
-            if hidden_grad is not None:
-                copy_rows(
-                    fp32_product(logits, lm_head), hidden_grad, scatter=index, factors=factors
-                )
-            if weight_grad is not None:
-                add_product(weight_grad, logits.T, states)
-            if bias_grad is not None:
-                bias_grad += logits.sum(0, dtype=torch.float32)
-            if rows is not None and rows_grad is not None:
-                add_product(rows_grad, logits[:, rows.ids].T, states)
-        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad, rows_grad)
-        ctx.accumulated_grad = weight.grad if settings.in_place and weight.requires_grad else None
-        return loss
+        weights, ctx.largest = (None, 1) if counts is None else _normalized(counts)
+        losses, grads = _losses_and_gradients(operands, settings, ctx.needs_input_grad[3:], weights)
+        ctx.save_for_backward(*grads)  # Once they are scaled, autograd refuses a second backward.
+        ctx.weight, ctx.settings = operands.weight, settings
+        return _total(losses, operands.scored, counts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = list(ctx.saved_tensors)
-        if ctx.accumulated_grad is not None:
-            ctx.accumulated_grad.addcmul_(saved[1], grads[0])
-            saved[1] = None
-        # Scale in place, to avoid a copy of the lm_head. Autograd then refuses a second backward.
-        scaled = [None if grad is None else grad.mul_(grads[0]) for grad in saved]
-        return *scaled, None, None, None, None
+        scale = grads[0] * ctx.largest
+        return None, None, None, *_scaled(ctx.saved_tensors, scale, ctx.weight, ctx.settings)
+
+
+class _TokenLosses(torch.autograd.Function):
+    """Returns each token's loss, whose weight in the objective only the backward pass knows.
+
+    A hidden state's gradient is its token's alone, so it is computed ahead and scaled afterwards.
+    A trained lm_head's gradient is a sum over tokens, for which the logits are computed again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, operands: _Operands, settings: "LMHeadLoss", *_: Any) -> Tensor:
+        ctx.recomputes = any(ctx.needs_input_grad[3:])
+        needed = ctx.needs_input_grad[2] and not ctx.recomputes, False, False, False
+        losses, grads = _losses_and_gradients(operands, settings, needed, None)
+        ctx.save_for_backward(operands.hidden if ctx.recomputes else grads[0])
+        ctx.operands, ctx.settings = (
+            operands._replace(hidden=operands.hidden.new_empty(0)),
+            settings,
+        )
+        return _scattered(losses, operands)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        [saved] = ctx.saved_tensors
+        if not ctx.recomputes:
+            return None, None, saved.mul_(grads[0][:, None]), None, None, None
+        operands, (weights, largest) = ctx.operands._replace(hidden=saved), _normalized(grads[0])
+        _, results = _losses_and_gradients(
+            operands, ctx.settings, ctx.needs_input_grad[2:], weights
+        )
+        return None, None, *_scaled(results, largest, operands.weight, ctx.settings)
+
+
+def _total(by_chunk: Sequence[Tensor], scored: Tensor, counts: Tensor | None) -> Tensor:
+    """Sum the chunks' values for the `scored` tokens, each `counts` times."""
+    if counts is not None and by_chunk:
+        return (torch.cat(list(by_chunk)) * counts[scored]).sum()
+    return sum((chunk.sum() for chunk in by_chunk), scored.new_zeros((), dtype=torch.float32))
+
+
+def _scattered(losses: Sequence[Tensor], operands: _Operands) -> Tensor:
+    zeros = torch.zeros_like(operands.targets, dtype=torch.float32)
+    return zeros.index_copy_(0, operands.scored, torch.cat([zeros[:0], *losses]))
 
 
 @dataclass(frozen=True)
@@ -268,38 +346,68 @@ class LMHeadLoss:
         targets: Tensor,
         scored: Tensor,
         rows: TokenRows | None = None,
+        counts: Tensor | None = None,
     ) -> LossOutput:
         """Return the summed loss. `rows` may be given only with a frozen weight and bias.
 
         hidden: [tokens, hidden_size]. targets: [tokens].
         weight: [vocab_size, hidden_size]. bias: [vocab_size].
         scored: [num_scored] distinct token indices, which include every token that has a target.
+        counts: [tokens], how many times each token's loss counts, or None for once.
         """
         if torch.is_grad_enabled():
-            inputs = hidden, weight, bias, rows.values if rows else None
-            return LossOutput(_FusedLinearCrossEntropy.apply(*inputs, rows, targets, scored, self))
+            operands = _Operands(hidden, weight, bias, rows, targets, scored)
+            return LossOutput(_SummedLoss.apply(operands, self, counts, *operands.differentiable))
         lm_head, bias = _prepare_lm_head(weight, bias, rows, self)
-        score = _scorer(hidden.device)
-        loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
+        score, losses, correct = _scorer(hidden.device), [], []
         for index, states, logits in _chunks(hidden, lm_head, scored, trains_head=False):
             _project(states, lm_head, bias, logits)
-            loss += score(logits, targets[index], False, self.transform)
-            correct += (logits.argmax(-1) == targets[index]).sum()
-        return LossOutput(loss, correct)
+            losses.append(score(logits, targets[index], False, self.transform))
+            correct.append(logits.argmax(-1) == targets[index])
+        return LossOutput(_total(losses, scored, counts), _total(correct, scored, counts))
+
+    def token_losses(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        scored: Tensor,
+        rows: TokenRows | None = None,
+    ) -> Tensor:
+        """Return each token's loss, [tokens], from the same kernels with and without gradients."""
+        operands = _Operands(hidden, weight, bias, rows, targets, scored)
+        if torch.is_grad_enabled():
+            return _TokenLosses.apply(operands, self, *operands.differentiable)
+        return _scattered(_losses_and_gradients(operands, self, [False] * 4, None)[0], operands)
 
 
-def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+def _losses(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
     return torch.nn.functional.cross_entropy(
-        logits.float(), targets, ignore_index=IGNORE_INDEX, reduction="sum"
+        logits.float(), targets, ignore_index=IGNORE_INDEX, reduction=reduction
     )
 
 
-def logits_loss(logits: Tensor, targets: Tensor) -> LossOutput:
-    """Sum the loss of [tokens, vocab_size] logits on [tokens] targets, upcasting chunk by chunk."""
+def _by_chunk(logits: Tensor, targets: Tensor, reduction: str) -> list[Tensor]:
     size = chunk_tokens(len(logits), logits.shape[1], GPU_CHUNK if logits.is_cuda else CPU_CHUNK)
     chunks = zip(logits.split(size), targets.split(size), strict=True)
     if torch.is_grad_enabled():
-        losses = [checkpoint(_loss, *chunk, use_reentrant=False) for chunk in chunks]
-        return LossOutput(torch.stack(losses).sum())
-    loss = torch.stack([_loss(*chunk) for chunk in chunks]).sum()
-    return LossOutput(loss, (logits.argmax(-1) == targets).sum())
+        return [checkpoint(_losses, *chunk, reduction, use_reentrant=False) for chunk in chunks]
+    return [_losses(*chunk, reduction) for chunk in chunks]
+
+
+def logits_token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each token's loss for [tokens, vocab_size] logits, upcasting chunk by chunk."""
+    return torch.cat(_by_chunk(logits, targets, "none"))
+
+
+def logits_loss(logits: Tensor, targets: Tensor, counts: Tensor | None = None) -> LossOutput:
+    """Sum the loss of [tokens, vocab_size] logits on [tokens] targets, each `counts` times."""
+    if counts is None:
+        loss = torch.stack(_by_chunk(logits, targets, "sum")).sum()
+    else:
+        loss = (logits_token_losses(logits, targets) * counts).sum()
+    if torch.is_grad_enabled():
+        return LossOutput(loss)
+    is_correct = logits.argmax(-1) == targets
+    return LossOutput(loss, (is_correct if counts is None else is_correct * counts).sum())

@@ -66,7 +66,7 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
 def score_chunk(
     logits: Tensor, targets: Tensor, with_grad: bool, transform: LogitTransform = NO_TRANSFORM
 ) -> Tensor:
-    """Return the summed loss of `logits`, [tokens, vocab_size], against `targets`, [tokens]."""
+    """Return each token's loss for `logits`, [tokens, vocab_size], and `targets`, [tokens]."""
     tokens, vocab_size = logits.shape
     losses = logits.new_empty(tokens, dtype=torch.float32)
     block = min(triton.next_power_of_2(vocab_size), MAX_BLOCK)
@@ -74,4 +74,4 @@ def score_chunk(
         logits, targets, losses, vocab_size, with_grad, block, *transform,
         num_warps=min(max(block // 512, 1), MAX_WARPS),
     )  # fmt: skip
-    return losses.sum()
+    return losses

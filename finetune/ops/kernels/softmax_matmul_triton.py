@@ -85,7 +85,7 @@ def softmax_matmul_kernel(  # type: ignore[no-untyped-def]
 def unnormalized_gradient(
     states: Tensor, lm_head: Tensor, targets: Tensor, out: Tensor, library: str
 ) -> tuple[Tensor, Tensor]:
-    """Return the summed loss, and factors, [tokens], that turn `out` into the logits' gradient.
+    """Return the losses and the factors, both [tokens], that turn `out` into the logits' gradient.
 
     states: [tokens, hidden_size]. lm_head: [vocab_size, hidden_size]. targets: [tokens].
     out: [tokens, vocab_size], which is written.
@@ -125,4 +125,4 @@ def unnormalized_gradient(
     # The target's gradient is its probability less 1, which is minus the others' probability.
     out.scatter_(1, targets.clamp(min=0)[:, None], (-others).to(out.dtype)[:, None])
     totals = others + torch.exp2(-excess)
-    return (totals.log2() + excess).sum() * math.log(2), totals.reciprocal()
+    return (totals.log2() + excess) * math.log(2), totals.reciprocal()

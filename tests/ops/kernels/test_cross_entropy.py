@@ -128,10 +128,10 @@ def test_the_triton_kernel_matches_the_pytorch_reference(vocab_size, dtype):
     logits = (3 * torch.randn(4, vocab_size, device=DEVICE) + 200).to(dtype)
     targets = torch.tensor([0, -100, vocab_size - 1, 3], device=DEVICE)
     actual, expected = logits.clone(), logits.float().clone()
-    loss = cross_entropy.score_chunk(expected, targets, True).item()
-    assert kernel.score_chunk(actual, targets, False).item() == pytest.approx(loss, rel=1e-5)
+    loss = cross_entropy.score_chunk(expected, targets, True).sum().item()
+    assert kernel.score_chunk(actual, targets, False).sum().item() == pytest.approx(loss, rel=1e-5)
     assert actual.equal(logits)
-    assert kernel.score_chunk(actual, targets, True).item() == pytest.approx(loss, rel=1e-5)
+    assert kernel.score_chunk(actual, targets, True).sum().item() == pytest.approx(loss, rel=1e-5)
     assert relative_error(actual, expected) < max(torch.finfo(dtype).eps / 2, 1e-5)
 
 
@@ -194,8 +194,10 @@ def test_the_triton_kernel_transforms_the_logits_and_skips_padding(vocab_size, t
     actual[0, 1:3], actual[:, -50:] = torch.tensor([-500.0, 500.0]), -torch.inf
     targets = torch.tensor([0, -100, 200, 3], device=DEVICE)
     expected = actual.clone()
-    loss = cross_entropy.score_chunk(expected, targets, True, transform).item()
-    assert kernel.score_chunk(actual, targets, True, transform).item() == pytest.approx(loss, 1e-5)
+    loss = cross_entropy.score_chunk(expected, targets, True, transform).sum().item()
+    assert kernel.score_chunk(actual, targets, True, transform).sum().item() == pytest.approx(
+        loss, 1e-5
+    )
     assert relative_error(actual, expected) < 1e-5
     assert not actual[:, -50:].any()
 
