@@ -105,6 +105,8 @@ def _choose_workload(config: Config, args: argparse.Namespace) -> WorkloadArgs:
         raise InputError("--lengths is for random examples. Leave it out, or data.train.")
     if args.shape and has_model and not has_data:
         raise InputError("model.name: beside --shape it only tokenizes data.train. Give one.")
+    if config.train.objective != "sft":
+        raise InputError("train.objective: the benchmark's peers train only sft. Unset it.")
     if (config.train.steps or 0) <= WARM_UP_STEPS:
         raise InputError(f"train.steps: give more than {WARM_UP_STEPS}, as those are not timed.")
     shape = args.shape or (None if has_model else DEFAULT_SHAPE)

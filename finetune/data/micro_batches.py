@@ -24,9 +24,14 @@ def rounds(
         laid_out = (t for b in blocks for t in trees(examples_of(b), shape.seq_len, merging))
     else:
         laid_out = (Tree.of(row) for block in blocks for row in block)
-    taken = iter(lambda: list(islice(laid_out, shape.batch_size * world_size)), [])
+    # A model that cannot pack has a row for each side of a pair.
+    parts = merging.group_size if shape.max_examples_per_row == 1 else 1
+    taken = iter(lambda: list(islice(laid_out, shape.batch_size // parts * world_size)), [])
     for current, following in pairwise(chain(taken, [[]])):
-        yield [current[rank::world_size] for rank in range(world_size)], not following
+        by_rank = [current[rank::world_size] for rank in range(world_size)]
+        if parts > 1:
+            by_rank = [[Tree.of([e]) for tree in own for e in tree.examples] for own in by_rank]
+        yield by_rank, not following
 
 
 def rows_for_rounds(

@@ -10,7 +10,7 @@ from finetune.data.batch import Baseline, Example, Row, examples_of
 from finetune.data.mismatched import mismatched
 from finetune.data.prefixes import Merging
 from finetune.objectives.base import Scorer, example_key
-from finetune.objectives.preference import Answers, PreferenceObjective
+from finetune.objectives.preference import MIN_WINNING_MARGIN, Answers, PreferenceObjective
 
 
 class KTO(PreferenceObjective):
@@ -51,4 +51,4 @@ class KTO(PreferenceObjective):
         """A label that no answer has counts as lying at the reference point."""
         rewards, is_good = self.rewards(answers), answers.desirable
         good, bad = (rewards[side].sum() / side.sum().clamp(min=1) for side in (is_good, ~is_good))
-        return good - bad, (rewards.where(is_good, -rewards) > 0).double().mean()
+        return good - bad, (rewards.where(is_good, -rewards) > MIN_WINNING_MARGIN).double().mean()

@@ -30,6 +30,7 @@ from finetune.objectives.base import (
 )
 from finetune.objectives.reference_log_probs import ReferenceLogProbs
 
+MIN_WINNING_MARGIN = 1e-4  # A smaller margin is a tie, which rounding would otherwise decide.
 MAX_MEAN_LOG_PROB = -1e-6  # At 0, which rounding can reach, an answer's odds would be infinite.
 
 
@@ -125,7 +126,7 @@ class PreferenceObjective(Objective):
 
     def margin_and_accuracy(self, answers: Answers) -> tuple[Tensor, Tensor]:
         margins = pair_margins(self.rewards(answers))
-        return margins.mean(), (margins > 0).double().mean()
+        return margins.mean(), (margins > MIN_WINNING_MARGIN).double().mean()
 
     def _metrics(self, split: str, rows: Sequence[Row], totals: Totals) -> dict[str, float]:
         answers = Answers.of(examples_of(rows), totals.log_probs, totals.baseline)

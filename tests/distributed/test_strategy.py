@@ -72,7 +72,9 @@ def test_the_compiled_path_trains_resumes_and_exports_on_a_gpu(
     during(3, lambda _: at_first_step.append(graphs["unique_graphs"]))
     status, out, err = cli("train", *keys, strategy_key, "--json")
     assert status == 0, err
-    assert before < at_first_step[0] == graphs["unique_graphs"] <= before + 6
+    # A recomputed block's halves each have a forward, a recomputing and an evaluating graph, and
+    # the attention trial compiles flex.
+    assert before < at_first_step[0] == graphs["unique_graphs"] <= before + 7
     assert json.loads(out)["parity"]["failed"] == 0
     assert cli("train", *keys, "output=one")[0] == 0
     assert_same_losses("run", "one")

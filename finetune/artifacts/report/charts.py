@@ -43,8 +43,17 @@ def draw_charts(runs: Mapping[str, Records], limits: ParityLimits) -> list[tuple
     charts = (
         Chart("Training loss", {"train/loss": ""}),
         Chart("Held-out loss", {"eval/loss": ""}),
+        Chart("Reward margin", _both_splits("reward_margin")),
+        Chart("Reward accuracy", _both_splits("reward_accuracy"), from_zero=True),
+        Chart("An answer's log-probability, training", _both_sides("train")),
+        Chart("An answer's log-probability, held out", _both_sides("eval")),
         Chart("The routers' load-balancing loss", {"train/aux_loss": ""}),
         Chart("Parity: loss minus the reference's", {"parity/loss_delta": ""}, (-delta, delta)),
+        Chart(
+            "Parity: a token's log-probability minus the reference's",
+            {"parity/log_prob_delta": ""},
+            (-delta, delta),
+        ),
         Chart("Parity: gradient cosine", {"parity/grad_cosine": ""}, (limits.min_grad_cosine,)),
         Chart("Tokens a second", {"perf/tokens_per_s": ""}, from_zero=True),
         Chart(
@@ -56,6 +65,14 @@ def draw_charts(runs: Mapping[str, Records], limits: ParityLimits) -> list[tuple
     logged = {key for records in runs.values() for record in records for key in record}
     with matplotlib.rc_context(STYLE):
         return [(chart.title, _draw(chart, runs)) for chart in charts if logged & chart.keys.keys()]
+
+
+def _both_splits(name: str) -> dict[str, str]:
+    return {f"train/{name}": "training", f"eval/{name}": "held out"}
+
+
+def _both_sides(split: str) -> dict[str, str]:
+    return {f"{split}/{side}_log_prob": side for side in ("chosen", "rejected")}
 
 
 def plot(axes: Axes, chart: Chart, runs: Mapping[str, Records]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import PurePath
 from statistics import median
 from typing import Any, NamedTuple
@@ -15,6 +16,13 @@ MIN_SHARE_ABOVE_BEST = 0.02  # ending this far above the best held-out loss coun
 # The training loss varies from batch to batch, so only a large rise counts: by 25%, plus 0.25.
 TRAINING_RISE = 0.25
 TRAINING_WINDOW = 10  # the final training loss is the median of at most this many steps
+# Each metric of a preference objective, with its label and its format.
+PREFERENCE_METRICS = {
+    "reward_margin": ("reward margin", "+.4f"),
+    "reward_accuracy": ("reward accuracy", ".1%"),
+    "chosen_log_prob": ("chosen log-prob", ".2f"),
+    "rejected_log_prob": ("rejected log-prob", ".2f"),
+}
 
 
 class Regression(NamedTuple):
@@ -86,6 +94,9 @@ def summarize(history: History) -> dict[str, Any]:
     for name in ("train", "eval"):
         if losses := series(f"{name}/loss"):
             summary[f"{name}_loss"] = {"first": losses[0], "last": losses[-1]}
+    for split, name in product(("train", "eval"), PREFERENCE_METRICS):
+        if values := series(f"{split}/{name}"):
+            summary[f"{split}_{name}"] = {"first": values[0], "last": values[-1]}
     if cosines := series("parity/grad_cosine"):
         summary["parity"] = {
             "checks": len(cosines),
@@ -94,6 +105,8 @@ def summarize(history: History) -> dict[str, Any]:
             "worst_grad_cosine": max(cosines, key=lambda cosine: _magnitude(1 - cosine)),
             "seconds": history.parity_seconds,
         }
+    if deltas := series("parity/log_prob_delta"):
+        summary["parity"]["worst_log_prob_delta"] = max(deltas, key=_magnitude)
     if costs := series("parity/quantization_loss_delta"):
         summary["quantization_loss_delta"] = {"first": costs[0], "last": costs[-1]}
     if series("memory/allocated_gib"):
@@ -125,6 +138,10 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
     for key, label in (("train_loss", "training loss"), ("eval_loss", "held-out loss")):
         if key in summary:
             lines.append((label, _first_to_last(summary[key], ".4f")))
+    split, where = ("eval", "held out") if "eval_loss" in summary else ("train", "in training")
+    for name, (label, spec) in PREFERENCE_METRICS.items():
+        if values := summary.get(f"{split}_{name}"):
+            lines.append((label, f"{_first_to_last(values, spec)} {where}"))
     verdict = describe_parity(parity := summary.get("parity"))
     if parity and (seconds := summary["training_seconds"]):
         verdict += f"; {parity['seconds'] / (parity['seconds'] + seconds):.1%} of the time"
@@ -167,9 +184,12 @@ def describe_parity(parity: dict[str, Any] | None) -> str:
     if not parity:
         return "not checked"
     outcome = f"FAILED {parity['failed']} of" if parity["failed"] else "passed all"
+    per_token = ""
+    if "worst_log_prob_delta" in parity:
+        per_token = f", log-prob {format_number(parity['worst_log_prob_delta'], '+.5f')} a token"
     return (
         f"{outcome} {parity['checks']} checks; at worst, loss "
-        f"{format_number(parity['worst_loss_delta'], '+.5f')} and gradient cosine "
+        f"{format_number(parity['worst_loss_delta'], '+.5f')}{per_token} and gradient cosine "
         f"{format_number(parity['worst_grad_cosine'], '.5f')}"
     )
 
@@ -181,5 +201,6 @@ def describe_bits(choices: dict[str, Any]) -> str:
 
 def describe_path(choices: dict[str, Any]) -> str:
     path = "{precision}, blocks in {block_precision}, {attention} attention".format(**choices)
+    path += ", shared prefixes" if choices.get("share_prefixes") else ""
     path += ", CUDA graphs" if choices.get("cuda_graphs") else ""
     return f"{path}, off the fast path" if choices.get("fast_path") is False else path

@@ -46,8 +46,8 @@ def test_every_tokens_gradient_is_within_one_rounding(tokens, vocab_size, spread
     assert (losses.max() > 100) == (spread == 40)
 
     out = torch.full_like(logits.detach(), torch.nan, dtype=DTYPE)
-    loss, factors = unnormalized_gradient(states, lm_head, targets, out, library)
-    assert loss.item() == pytest.approx(losses.sum().item(), rel=1e-5)
+    ours, factors = unnormalized_gradient(states, lm_head, targets, out, library)
+    assert relative_error(ours, losses) < 1e-5
     errors = (out.double() * factors[:, None] - expected).norm(dim=1)
     assert (errors <= TOLERANCE * expected.norm(dim=1) + 1e-14).all()
     assert not out[::3].any()
@@ -56,8 +56,8 @@ def test_every_tokens_gradient_is_within_one_rounding(tokens, vocab_size, spread
 def test_a_logit_that_is_not_finite_shows_in_the_loss(library):
     states, lm_head, targets = inputs(6, 16, 1)
     lm_head[7] = torch.nan
-    loss, _ = unnormalized_gradient(states, lm_head, targets, states.new_empty(6, 16), library)
-    assert loss.isnan()
+    losses, _ = unnormalized_gradient(states, lm_head, targets, states.new_empty(6, 16), library)
+    assert losses.sum().isnan()
 
 
 @pytest.mark.parametrize("trains_rows", [False, True], ids=["whole head", "some rows"])
