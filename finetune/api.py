@@ -119,11 +119,17 @@ class Run:
         return _run_command(command, self._folder.absolute(), *flags, stdin=stdin)
 
 
-def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = None) -> Run:
+def train(
+    config: StrPath | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    base_model: StrPath | None = None,
+) -> Run:
     """Run `finetune train --config CONFIG`, with `overrides` set under their dotted keys.
 
     An interrupt saves a checkpoint, and the same call then resumes. A failure raises `RunError`,
-    or its subclasses `InputError` and `ParityError`.
+    or its subclasses `InputError` and `ParityError`. `base_model` is where the base of a starting
+    adapter is now.
     """
     _require(overrides, Mapping | None, "overrides", "a dict such as {'train.lr': 2e-5}")
     values = {
@@ -134,10 +140,14 @@ def train(config: StrPath | None = None, overrides: Mapping[str, Any] | None = N
         settings = apply_overrides(values)
     else:
         settings = load_config(str(_path(config, "config")), values=values)
+    flags = [] if base_model is None else [f"--base-model={_path(base_model, 'base_model')}"]
+    # The keys of these sections that the caller has not set may be taken from a starting adapter.
+    given = settings.model_dump(mode="json", include={"model", "lora"}, exclude_unset=True)
+    document = settings.model_dump(mode="json", exclude={"model", "lora"}) | given
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         path = Path(scratch, "config.yaml")
-        path.write_text(to_yaml(settings.model_dump(mode="json")), encoding="utf-8")
-        _run_command("train", "--config", path)
+        path.write_text(to_yaml(document), encoding="utf-8")
+        _run_command("train", "--config", path, *flags)
     return Run(Path(settings.output).expanduser().absolute())
 
 

@@ -49,6 +49,7 @@ def require_separate_output(config: Config, written: Sequence[str] = RUN_FILES) 
     """
     unresolved = expand_path(config.output, "output").absolute()
     output = _realpath(unresolved)
+    _require_outside_starting_run(config, unresolved)
     has_run = os.path.lexists(output / "run.json")
     top_level = {PurePath(file).parts[0] for file in written}
     inputs = [("model.name", config.model.name)]
@@ -71,6 +72,21 @@ def require_separate_output(config: Config, written: Sequence[str] = RUN_FILES) 
             problem = f"holds {folder}"
         if problem:
             raise InputError(f"output: {unresolved} {problem}. Pass output=ANOTHER_FOLDER.")
+
+
+def _require_outside_starting_run(config: Config, output: Path) -> None:
+    """Refuse an `output` in the adapter that is trained further, or in the run that it is from."""
+    key = "model.adapter" if config.model.adapter else "model.name"
+    path = _realpath(expand_path(config.model.adapter or config.model.name, key))
+    if os.path.lexists(path / "adapter_config.json"):
+        path = path.parent if os.path.lexists(path.parent / "run.json") else path
+    elif not os.path.lexists(path / "run.json") or os.path.lexists(path / "config.json"):
+        return
+    if _realpath(output).is_relative_to(path):
+        raise InputError(
+            f"output: {output} would write into {path}, which this run starts from. Pass "
+            "output=ANOTHER_FOLDER."
+        )
 
 
 def _realpath(path: Path) -> Path:

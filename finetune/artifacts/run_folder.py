@@ -216,6 +216,7 @@ def resolved_settings(config: Config) -> dict[str, Any]:
                 values["data"][key][index] = moved.model_dump(mode="json")
     if is_template_path(config.data.chat_template):
         values["data"]["chat_template"] = absolute(config.data.chat_template)
-    if Path(config.model.name).expanduser().is_dir():
-        values["model"]["name"] = absolute(config.model.name)
+    for section, key in (("model", "name"), ("model", "adapter"), ("distill", "teacher")):
+        if (name := values[section][key]) and Path(name).expanduser().is_dir():
+            values[section][key] = absolute(name)
     return values

@@ -99,6 +99,8 @@ def run_benchmark(args: argparse.Namespace) -> dict[str, Any]:
 def _choose_workload(config: Config, args: argparse.Namespace) -> WorkloadArgs:
     has_model = config.model.name != RANDOM
     has_data = [source.path for source in config.data.train] != [RANDOM]
+    if config.model.adapter:
+        raise InputError("model.adapter: bench trains new adapters. Leave it out.")
     if has_data and not has_model:
         raise InputError("data.train: text needs a tokenizer. Give model.name too.")
     if has_data and args.lengths:

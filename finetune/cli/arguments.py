@@ -49,6 +49,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             sub.add_argument(
                 "--config", required=name != "plan", help="a path, or a shipped config's name"
             )
+        if name in (*_CONFIG_COMMANDS, "init"):
+            _add_base_model(sub.add_argument)
         if name in OVERRIDE_COMMANDS:
             sub.add_argument(
                 "overrides", nargs="*", metavar="KEY=VALUE", help="as in train.lr=2e-5"
@@ -92,7 +94,7 @@ def expand_paths(args: argparse.Namespace) -> None:
 
 
 def _add_init(add: AddArgument) -> None:
-    add("--model", required=True, metavar="NAME", help="a Hub name, or a folder")
+    add("--model", required=True, metavar="NAME", help="a Hub name, a folder, a run or an adapter")
     add("--data", required=True, metavar="FILE", help="a file, folder, glob or Hub data set")
     add("--to", default="finetune.yaml", metavar="FILE", help="(finetune.yaml)")
 

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from finetune.artifacts.ownership import require_separate_output
 from finetune.cli.arguments import DISTRIBUTED_COMMANDS, OVERRIDE_COMMANDS, expand_paths, parse
 from finetune.cli.train import train
-from finetune.config import apply_overrides, load_config
+from finetune.config import Config, apply_overrides, load_config
 from finetune.utils.console import console_log, is_main_process
 from finetune.utils.errors import InputError, ParityError, RunError
 from finetune.utils.process import importing, request_expandable_segments
@@ -76,6 +77,15 @@ def _pass_or_fail(report: dict[str, Any], render: Callable[[dict[str, Any]], str
     return Outcome(report, render, 0 if report["passed"] else ParityError.exit_status)
 
 
+def _resolve(args: Namespace, config: Config) -> Config:
+    """Resolve a `model.name` that is a run or an adapter. This imports torch."""
+    with importing():
+        from finetune.training.starting_point import resolve_start, resolve_start_on_all_ranks
+
+    resolve = resolve_start_on_all_ranks if args.command in DISTRIBUTED_COMMANDS else resolve_start
+    return resolve(config, args.base_model)
+
+
 def _doctor(_: Namespace) -> Outcome:
     from finetune.cli.doctor import doctor, render
 
@@ -89,11 +99,14 @@ def _init(args: Namespace) -> Outcome:
     with importing():
         from finetune.cli.init import init, render
 
-    return Outcome(init(config, args.overrides, args.to), render)
+    config = _resolve(args, config)
+    # `init` writes the keys of its overrides, and does not choose other values for them.
+    fixed = ("model.adapter", "model.quantization", "lora.rank") if config.model.adapter else ()
+    return Outcome(init(config, [*args.overrides, *fixed], args.to), render)
 
 
 def _train(args: Namespace) -> Outcome:
-    summary = train(load_config(args.config, args.overrides))
+    summary = train(load_config(args.config, args.overrides), partial(_resolve, args))
     from finetune.artifacts.report.summary import render
 
     return Outcome(summary, render)
@@ -127,7 +140,7 @@ def _data(args: Namespace) -> Outcome:
     with importing():
         from finetune.cli.data import preview, render
 
-    return Outcome(preview(config, args.dump), render)
+    return Outcome(preview(_resolve(args, config), args.dump), render)
 
 
 def _plan(args: Namespace) -> Outcome:
@@ -139,7 +152,7 @@ def _plan(args: Namespace) -> Outcome:
     with importing():
         from finetune.cli.plan import plan_report, render
 
-    report = plan_report(config, args.processes)
+    report = plan_report(_resolve(args, config), args.processes)
     return Outcome(report, render, 0 if report["fits"] else RunError.exit_status)
 
 
@@ -149,15 +162,17 @@ def _parity(args: Namespace) -> Outcome:
     with importing():
         from finetune.cli.parity import render, run_parity
 
+    config = _resolve(args, config)
     return _pass_or_fail(run_parity(config, args.tokens, expandable_segments), render)
 
 
 def _compare(args: Namespace) -> Outcome:
     config = load_config(args.config, args.overrides, default_output="runs/{}-compare")
+    require_separate_output(config, written=())  # `compare` checks its own files.
     with importing():
         from finetune.cli.compare import compare, render
 
-    return _pass_or_fail(compare(config, args.stock_half), render)
+    return _pass_or_fail(compare(_resolve(args, config), args.stock_half), render)
 
 
 def _bench(args: Namespace) -> Outcome:

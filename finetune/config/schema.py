@@ -45,6 +45,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     name: PathText
+    adapter: PathText | None = None
     quantization: Literal["none", "nf4", "fp8"] = "none"
 
 

@@ -22,7 +22,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from finetune.models.checkpoint import Checkpoint, Source, safetensors_files
 from finetune.models.dummy import fill_weights, without_weights
 from finetune.models.linear_attention import use_torch_kernels
-from finetune.models.lora import ADAPTER_CONFIG
+from finetune.models.lora.peft_format import ADAPTER_CONFIG
 from finetune.models.multimodal import auto_class
 from finetune.models.published import (
     copy_quantization_config,
@@ -69,8 +69,8 @@ def load_hf_config(name: str) -> PreTrainedConfig:
         is_adapter = Path(source, ADAPTER_CONFIG).exists()
     if is_adapter:
         raise InputError(
-            f"model.name: {name!r} is a LoRA adapter. Give its base model, or what "
-            "`finetune export RUN --to DIR --merge` writes."
+            f"model.name: {name!r} is a LoRA adapter, where a whole model is needed. Give its base "
+            "model, or what `finetune export RUN --to DIR --merge` writes."
         )
     with _loading("config", name):
         entries = PreTrainedConfig.get_config_dict(source)[0]

@@ -48,6 +48,8 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
             for source, store in zip(inputs.data.sources, stores, strict=True)
         ],
     }
+    if inputs.adapter:
+        identity["adapter"] = inputs.adapter.digest
     return json.loads(to_json(identity))
 
 
@@ -76,6 +78,7 @@ def initial_provenance(
     provenance = describe_provenance(
         config, Base.model_validate(base), inputs.data, plan, History()
     )
+    provenance.began_from = inputs.adapter.describe() if inputs.adapter else None
     rows = inputs.corpus.train
     could_pack = len(rows) > 1 and np.sort(rows.lengths)[:2].sum() <= config.data.max_length
     if could_pack and rows.sizes.max() == 1:  # Packing was off, whatever the config says.
@@ -84,7 +87,7 @@ def initial_provenance(
 
 
 def identity_changes(old: Identity, new: Identity, old_config: Config, config: Config) -> list[str]:
-    """Describe how the model differs or, if it does not, how the data differs."""
+    """Describe the first that differs of the model, the starting adapter and the data."""
     entries = describe_changes(old["architecture"], new["architecture"])
     if entries or old["weights"] != new["weights"]:
         what = "its weights differ"
@@ -92,6 +95,9 @@ def identity_changes(old: Identity, new: Identity, old_config: Config, config: C
             what = f"its config.json differs ({join_names(entries, 3)})"
         renamed = config_changes(old_config, config, ["model.name"])
         return [*renamed, f"the model has changed: {what}"]
+    if old.get("adapter") != new.get("adapter"):
+        renamed = config_changes(old_config, config, ["model.adapter"])
+        return [*renamed, "the adapter that it starts from has changed"]
     if old["rows"] == new["rows"]:
         return []
     sources = [*config.data.train, *(config.data.eval or [])]

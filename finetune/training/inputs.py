@@ -19,6 +19,8 @@ from finetune.models import load, packs
 from finetune.models.load import empty_model, load_hf_config, load_tokenizer, max_positions
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
 from finetune.models.lora.also_train import also_trained
+from finetune.models.lora.contents import find_contents
+from finetune.models.lora.restore import restore_adapter, with_restored_tokens
 from finetune.models.lora.selection import log_passed_over
 from finetune.models.lora.token_rows import TrainedToken, require_trainable_rows, tokens_to_train
 from finetune.models.multimodal import text_only
@@ -31,6 +33,7 @@ from finetune.models.storage import (
     set_planned_formats,
 )
 from finetune.models.vocabulary import add_eos_token_ids, add_tokens
+from finetune.training.starting_adapter import StartingAdapter, open_adapter
 from finetune.utils.device import resolve_precision
 from finetune.utils.errors import InputError
 
@@ -54,6 +57,7 @@ class Inputs(NamedTuple):
     architecture: PreTrainedConfig
     prompts: Prompts | None
     quantizes_experts: bool = True  # False resumes a QLoRA run of a version that could not.
+    adapter: StartingAdapter | None = None  # the adapter that the run trains further
 
     def plan(self) -> Planner:
         """Plan the memory without loading any weights, and refuse a run that cannot fit."""
@@ -75,7 +79,7 @@ class Inputs(NamedTuple):
         """Return the transformers model with the data's new tokens. Only rank 0 has its weights.
 
         Pass `base` if `load_base` has been called. With LoRA, the model also records the tokens
-        whose embedding rows `prepare` makes trainable.
+        whose embedding rows `prepare` makes trainable, and the weights of a starting adapter.
         """
         tokens = []
         with self.group.sharing_errors():
@@ -101,6 +105,10 @@ class Inputs(NamedTuple):
 
     def _add_tokens_for_adapter(self, model: PreTrainedModel) -> list[TrainedToken]:
         """Add the new tokens, and return the tokens whose embedding rows the adapter trains."""
+        restored = {}
+        if self.adapter:
+            restored = restore_adapter(model, self.adapter.saved, self.data.new_tokens)
+            self.adapter.restore_generation_config(model)
         new, vocab_size = self.data.new_tokens, len(model.get_input_embeddings().weight)
         if new and new[-1] >= vocab_size:
             # Any tokens that the tokenizer had beyond the model's vocabulary gain rows too.
@@ -116,6 +124,8 @@ class Inputs(NamedTuple):
         if not (layers := frozen_token_layers(model, self.config.lora)):
             return []
         tokens = tokens_to_train(model, self.tokenizer, self.corpus.train.examples, new)
+        if restored:
+            tokens = with_restored_tokens(model, self.tokenizer, tokens, restored, layers.values())
         if tokens:
             require_trainable_rows(layers)
         return tokens
@@ -126,6 +136,8 @@ class Inputs(NamedTuple):
         model = load.load_model(name, dtype, self.config.model.quantization, defer)
         _require_unquantized(also_trained(model, self.config.lora))
         load.require_finite_weights(model, name)
+        if self.adapter:
+            self.adapter.require_own_base(model, name)
         return self._as_begun(model)
 
     def _as_begun(self, model: PreTrainedModel) -> PreTrainedModel:
@@ -140,26 +152,34 @@ class Inputs(NamedTuple):
 def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) -> Inputs:
     """Load all but the weights. A resumed run passes the `pins` of its first start.
 
-    With `legacy`, tokenize as the version that wrote checkpoint format 1 did.
+    With `legacy`, tokenize as the version that wrote checkpoint format 1 did. A config that names a
+    run or an adapter must have been through `resolve_start`.
     """
     group = join_group(needs_device=False)
     with group.sharing_errors():
         resolve_precision(config.train.precision, group.device)
         architecture = load_hf_config(config.model.name)
         require_lora_if_quantized(config, architecture)
-        tokenizer = load_tokenizer(config.model.name, repair=not legacy)
+        source, vocab_size = config.model.name, architecture.get_text_config().vocab_size
+        if adapter := open_adapter(config.model.adapter) if config.model.adapter else None:
+            source = adapter.tokenizer_source(source)
+            vocab_size = find_contents(empty_model(architecture), adapter.saved).vocab_size
+        tokenizer = load_tokenizer(source, repair=not legacy)
         data = load_data(config.data, tokenizer, pins, legacy, config.train.objective)
     packing = group.on_main(lambda: can_pack(config, architecture))
     with group.sharing_errors():
         corpus = build_corpus(data.train, data.eval, with_values(config, {"data.packing": packing}))
         require_positions(corpus, architecture)
-        _require_vocabulary(data, architecture.get_text_config().vocab_size)
+        _require_vocabulary(data, vocab_size)
         prompts = _tokenize_prompts(config.eval, tokenizer, data, max_positions(architecture))
     if group.world_size > 1 and len(set(group.all_gather(corpus.digest))) > 1:
         raise InputError(
             "data.train: the processes have read different data. Give every machine the same files."
         ).shared()
-    return Inputs(config, group, tokenizer, data, corpus, architecture, prompts)
+    quantizes_experts = not adapter or adapter.quantizes_experts
+    return Inputs(
+        config, group, tokenizer, data, corpus, architecture, prompts, quantizes_experts, adapter
+    )
 
 
 def require_lora_if_quantized(config: Config, architecture: PreTrainedConfig) -> None:

@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import yaml
 
-from finetune.artifacts.export.provenance import Provenance
+from finetune.artifacts.export.provenance import BeganFrom, Provenance
 from finetune.artifacts.report.summary import describe_parity, format_number
 from finetune.utils.text import printable
 
@@ -24,6 +24,7 @@ _KINDS = {
     "adapter": "A LoRA adapter for {}.",
     "merged model": "{} with a LoRA adapter merged into it.",
 }
+_OBJECTIVES = {"dpo": "DPO", "simpo": "SimPO", "orpo": "ORPO", "kto": "KTO"}
 
 
 def render_card(provenance: Provenance, base_class: str | None = None) -> str:
@@ -44,6 +45,10 @@ def render_card(provenance: Provenance, base_class: str | None = None) -> str:
     }
     name = _escape(provenance.base.name if on_hub else base.name)
     about = _KINDS[provenance.kind].format(name)
+    if objective := _OBJECTIVES.get(provenance.objective):
+        about += f" It was trained with {objective}."
+    elif teacher := provenance.settings.get("distill.teacher"):
+        about += f" It was trained by distillation from {_escape(teacher)}."
     if provenance.dtype:
         about += f" It was saved in {provenance.dtype} after the figures below were measured."
     if provenance.kind == "merged model" and provenance.trained_in_nf4:
@@ -69,6 +74,10 @@ def render_card(provenance: Provenance, base_class: str | None = None) -> str:
 
 def _figures(provenance: Provenance) -> list[tuple[str, str]]:
     rows = [("steps", f"{provenance.step:,}")]
+    earlier, label = provenance.began_from, "began from"
+    while earlier:
+        rows.append((label, _describe_adapter(earlier)))
+        earlier, label = earlier.began_from, "which began from"
     for data in provenance.data:
         size = f"{data.examples:,} examples, {data.tokens:,} tokens"
         rows.append(("held-out data" if data.held_out else "data", f"{_escape(data.name)}: {size}"))
@@ -77,6 +86,14 @@ def _figures(provenance: Provenance) -> list[tuple[str, str]]:
     measured = ", ".join(f"{format_number(losses[step], '.4f')} at step {step:,}" for step in steps)
     parity = describe_parity(provenance.parity.model_dump() if provenance.parity else None)
     return [*rows, ("held-out loss", measured or "not measured"), ("parity", parity)]
+
+
+def _describe_adapter(adapter: BeganFrom) -> str:
+    text = f"the adapter {_escape(adapter.name)}"
+    if adapter.step is None:
+        return text
+    data = ", ".join(_escape(source.name) for source in adapter.data if not source.held_out)
+    return f"{text}, at step {adapter.step:,} of {adapter.objective} on {data}"
 
 
 def _escape(text: str) -> str:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from finetune.artifacts.checkpoint.store import CheckpointStore, checksum
 from finetune.artifacts.export.provenance import Provenance
-from finetune.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from finetune.models.lora.peft_format import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from finetune.utils.errors import InputError
 
 SHARD_INDEX = "model.safetensors.index.json"

@@ -12,7 +12,8 @@ from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.provenance import Base, read_provenance
 from finetune.artifacts.export.save import TrainedModel
 from finetune.models.load import digest_weights, load_hf_config, load_model, load_tokenizer
-from finetune.models.lora import ADAPTER_CONFIG, adapted_part, load_adapter
+from finetune.models.lora import adapted_part, load_adapter
+from finetune.models.lora.peft_format import ADAPTER_CONFIG
 from finetune.models.multimodal import text_only
 from finetune.models.published import published_format
 from finetune.models.storage import leave_experts_unquantized
@@ -30,11 +31,10 @@ def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
     The matrices that the run held quantized are deferred, as `load_model` describes.
     """
     model = load_named_base(base.name, moved_to, DTYPES[base.dtype], base.quantization)
-    for part in _whole_and_text_part(model):
-        if digest_weights(part) == base.digest:
-            if not base.quantizes_experts and published_format(part.config) == "none":
-                leave_experts_unquantized(part)
-            return part
+    if part := matching_part(model, base):
+        if not base.quantizes_experts and published_format(part.config) == "none":
+            leave_experts_unquantized(part)
+        return part
     if moved_to:
         raise InputError(
             f"--base-model: the weights of {moved_to} differ from those that the run started from "
@@ -44,6 +44,11 @@ def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
         f"the weights of {base.name} have changed since the run. Put the model that it was "
         "trained on back there, or pass --base-model PATH."
     )
+
+
+def matching_part(model: PreTrainedModel, base: Base) -> PreTrainedModel | None:
+    """Return `model` or its text part, whichever has the weights of `base`, or else None."""
+    return next((p for p in _whole_and_text_part(model) if digest_weights(p) == base.digest), None)
 
 
 def _whole_and_text_part(model: PreTrainedModel) -> Iterator[PreTrainedModel]:

@@ -12,7 +12,7 @@ from finetune.artifacts.history import History
 from finetune.artifacts.report.summary import find_regression, summarize
 from finetune.config import Config
 from finetune.config.plan import ExecutionPlan
-from finetune.config.schema import dotted_values
+from finetune.config.schema import PREFERENCE_OBJECTIVES, dotted_values
 from finetune.data.chat.prompt import PromptFormat
 from finetune.data.io.sources import is_hub_name
 from finetune.data.load import LoadedData
@@ -48,6 +48,17 @@ class DataSource(BaseModel):
     tokens: int
 
 
+class BeganFrom(BaseModel):
+    """The adapter that a run trained further. Only one that finetune trained has all fields."""
+
+    name: str  # a Hub name, or a folder's name without its path
+    digest: str  # the XXH3 checksum of its weights
+    step: int | None = None
+    objective: str | None = None
+    data: list[DataSource] = []
+    began_from: "BeganFrom | None" = None
+
+
 class ParityChecks(BaseModel):
     checks: int
     failed: int
@@ -70,6 +81,7 @@ class Provenance(BaseModel):
     template_date: datetime.date | None = None  # set if the chat template prints the date
     warning: str | None = None  # set if training made the model worse
     files: dict[str, str | None] = {}  # the folder's files, with XXH3 checksums for the weights
+    began_from: BeganFrom | None = None  # set if the run trained an adapter further
 
     def at(self, history: History) -> Self:
         """Return a copy with the step and the metrics of `history`."""
@@ -91,6 +103,10 @@ class Provenance(BaseModel):
         return evaluated.items() <= losses.items()
 
     @property
+    def objective(self) -> str:
+        return self.settings.get("train.objective", "sft")
+
+    @property
     def trained_in_nf4(self) -> bool:
         return self.settings.get("model.quantization") == "nf4"
 
@@ -98,17 +114,24 @@ class Provenance(BaseModel):
 def describe_provenance(
     config: Config, base: Base, data: LoadedData, plan: ExecutionPlan, history: History
 ) -> Provenance:
+    recorded: tuple[str, ...] = _RECORDED
+    if config.train.objective in PREFERENCE_OBJECTIVES:
+        recorded += ("preference.",)
+    elif config.train.objective == "distill":
+        recorded += ("distill.",)
     settings = {
         key: value
         for key, value in dotted_values(config).items()
-        if key.startswith(_RECORDED) and key not in _NOT_RECORDED
+        if key.startswith(recorded) and key not in _NOT_RECORDED
         if config.lora.rank or not key.startswith("lora.")
     }
     settings |= {"train.precision": plan.precision, "train.block_precision": plan.block_precision}
+    if teacher := settings.get("distill.teacher"):
+        settings["distill.teacher"] = public_name(teacher)
     sources = [
         DataSource(
-            name=source["path"] if (hub := is_hub_name(source["path"])) else _name(source["path"]),
-            on_hub=hub,
+            name=public_name(source["path"]),
+            on_hub=is_hub_name(source["path"]),
             held_out=source["key"] == "data.eval",
             examples=source["examples"],
             tokens=source["tokens"],
@@ -128,7 +151,10 @@ def describe_provenance(
     ).at(history)
 
 
-def _name(path: str) -> str:
+def public_name(path: str) -> str:
+    """Return a Hub name as it is, and the name of a local file or folder without its path."""
+    if is_hub_name(path):
+        return path
     return PurePath(path).name.encode(errors="replace").decode() or path
 
 

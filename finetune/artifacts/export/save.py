@@ -20,7 +20,8 @@ from finetune.artifacts.export.companions import BASE_CONFIG, Files, collect_com
 from finetune.artifacts.export.integrity import list_files
 from finetune.artifacts.export.provenance import FILE, FORMAT_VERSION, Provenance
 from finetune.artifacts.export.unloaded import unloaded_tensors
-from finetune.models.lora import ADAPTER_CONFIG, save_adapter, saved_weights
+from finetune.models.lora import save_adapter, saved_weights
+from finetune.models.lora.peft_format import ADAPTER_CONFIG
 from finetune.utils import durable
 from finetune.utils.device import DTYPES, all_finite
 from finetune.utils.errors import InputError, RunError, first_line

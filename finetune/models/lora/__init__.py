@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -26,7 +26,12 @@ from finetune.models.multimodal import is_multimodal, text_backbone, text_only
 from finetune.models.storage import TRAINED_IN_FULL, matrix_shape
 from finetune.models.vocabulary import add_tokens, resize_vocabulary
 
-ADAPTER_CONFIG = "adapter_config.json"
+
+class StartingWeights(NamedTuple):
+    """The values of a saved adapter, with which `add_adapters` is to start."""
+
+    factors: Mapping[str, Tensor]  # each lora_A and lora_B, with PEFT's name and shape
+    rows: Mapping[str, Mapping[int, Tensor]]  # token rows, by their layer's path and their id
 
 
 def features(layer: Any) -> tuple[int, int]:
@@ -45,6 +50,11 @@ def trained_tokens(model: PreTrainedModel) -> list[TrainedToken]:
     return getattr(model, "trained_tokens", [])
 
 
+def set_starting_weights(model: PreTrainedModel, weights: StartingWeights) -> None:
+    """Record `weights` on the model. Only rank 0 needs them, as its weights are broadcast."""
+    model.starting_weights = weights
+
+
 def frozen_token_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, Any]:
     """Return the embedding and the lm_head by path, unless `lora.also_train` trains them."""
     in_full = weights_of(also_trained(model, config).values())
@@ -56,10 +66,12 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
     """Freeze the model, except for `lora.also_train`, and add fp32 adapters and token rows.
 
     As in PEFT, lora_A starts uniform and lora_B zero, but they depend on `seed` alone. The rows of
-    the `trained_tokens` start as copies of the frozen rows that they replace.
+    the `trained_tokens` start as copies of the frozen rows that they replace. Any
+    `StartingWeights` on the model take the place of these values.
     """
     import peft
 
+    start = vars(model).pop("starting_weights", StartingWeights({}, {}))
     layers, generator = targets(model, config), torch.Generator().manual_seed(seed)
     matrices = expert_targets(model, config)
     in_full, frozen = also_trained(model, config), frozen_token_layers(model, config)
@@ -97,7 +109,9 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, seed: int) -> None:
     if in_full:
         _unfreeze(model, in_full)
     if frozen and (ids := [token["id"] for token in trained_tokens(model)]):
-        _add_token_rows(model, frozen, ids)
+        _add_token_rows(model, frozen, ids, start.rows)
+    if start.factors:
+        peft_format.load_factors(model, start.factors)
 
 
 def _unfreeze(model: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
@@ -113,11 +127,19 @@ def _unfreeze(model: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
     settings.ensure_weight_tying = is_tied(model) and lm_head.weight.requires_grad and can_tie
 
 
-def _add_token_rows(model: PreTrainedModel, layers: dict[str, Any], ids: list[int]) -> None:
+def _add_token_rows(
+    model: PreTrainedModel,
+    layers: dict[str, Any],
+    ids: list[int],
+    saved: Mapping[str, Mapping[int, Tensor]],
+) -> None:
     shared, values = is_tied(model) or peft_format.peft_ties_rows(model), None
-    for layer in layers.values():
+    slots = {token: slot for slot, token in enumerate(ids)}
+    for path, layer in layers.items():
         if values is None or not shared:
             values = nn.Parameter(layer.weight.detach()[ids].float())
+            for token, row in saved.get(path, {}).items():
+                values.data[slots[token]].copy_(row)
         token_rows.add_rows(layer, ids, values)
     indices = ids if peft_format.peft_ties_rows(model) else dict.fromkeys(layers, ids)
     model.peft_config[ADAPTER].trainable_token_indices = indices

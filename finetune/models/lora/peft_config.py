@@ -22,13 +22,13 @@ from finetune.models.multimodal import is_multimodal, non_text_modules, text_mod
 def target_modules(model: PreTrainedModel, layers: Collection[str]) -> list[str]:
     """Return the shortest names that fit the paths `layers`, and nothing else in the text model."""
     experts = [name for path in all_expert_matrices(model) for name in (path, *other_names(path))]
-    return _shortest_names(layers, [*text_modules(model), *experts])
+    return shortest_names(layers, [*text_modules(model), *experts])
 
 
 def target_parameters(model: PreTrainedModel, matrices: list[ExpertMatrix]) -> list[str] | None:
     paths = [path for path, matrix in all_expert_matrices(model).items() if matrix in matrices]
     others = [*dict(model.named_parameters()), *text_modules(model)]
-    return _shortest_names(paths, others, min_parts=2) or None
+    return shortest_names(paths, others, min_parts=2) or None
 
 
 def excluded_towers(model: PreTrainedModel, names: list[str]) -> str | None:
@@ -67,9 +67,9 @@ def fit_model_classes(
         both = dict.fromkeys([*in_full, *(renamed[path] for path in in_full)])
         config = replace(config, modules_to_save=list(both))
     if isinstance(indices := config.trainable_token_indices, dict):
-        names = {_shortest_names([p], paths.values())[0]: ids for p, ids in indices.items()}
+        names = {shortest_names([p], paths.values())[0]: ids for p, ids in indices.items()}
         config = replace(config, trainable_token_indices=names)
-    return config, tensors | {_renamed(name, renamed): t for name, t in tensors.items()}
+    return config, tensors | {rename_tensor(name, renamed): t for name, t in tensors.items()}
 
 
 def _for_own_class(model: PreTrainedModel, config: Any) -> Any:
@@ -77,7 +77,7 @@ def _for_own_class(model: PreTrainedModel, config: Any) -> Any:
     return replace(config, task_type=None, auto_mapping=mapping)
 
 
-def _renamed(name: str, paths: dict[str, str]) -> str:
+def rename_tensor(name: str, paths: dict[str, str]) -> str:
     """Replace the longest module path that starts a saved tensor's name by its entry in `paths`."""
     path = name = name.removeprefix(PREFIX)
     while path and path not in paths:
@@ -85,7 +85,7 @@ def _renamed(name: str, paths: dict[str, str]) -> str:
     return PREFIX + paths.get(path, "") + name.removeprefix(path)
 
 
-def _shortest_names(paths: Collection[str], among: Iterable[str], min_parts: int = 1) -> list[str]:
+def shortest_names(paths: Collection[str], among: Iterable[str], min_parts: int = 1) -> list[str]:
     """Return the shortest ending of each of `paths` that ends no other path in `among`."""
     taken = {ending for path in set(among) - set(paths) for ending in _endings(path)}
     names = set()

@@ -17,6 +17,7 @@ from finetune.models.lora.experts import adapted_matrices, add_expert_adapter
 from finetune.models.storage import is_trained_in_full, matrix_shape
 
 ADAPTER = "default"  # the adapter's name in PEFT's layers
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # starts the name of every tensor in that file
 
@@ -71,6 +72,19 @@ def saved_tensors(model: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[s
             tensor = tensor.permute(1, 2, 0).flatten(1)
         tensors[names[name]] = tensor
     return tensors
+
+
+@torch.no_grad()
+def load_factors(model: PreTrainedModel, factors: Mapping[str, Tensor]) -> None:
+    """Copy each lora_A and lora_B into the model, given its name and shape in PEFT's file."""
+    own_names = {saved: name for name, saved in saved_names(model).items()}
+    for saved, tensor in factors.items():
+        weight = model.get_parameter(name := own_names[saved])
+        if name.endswith("_lora_A"):
+            tensor = tensor.unflatten(0, (len(weight), -1))
+        elif name.endswith("_lora_B"):
+            tensor = tensor.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
+        weight.copy_(tensor)
 
 
 def saved_shapes(adapter: Path) -> dict[str, list[int]]:

@@ -36,7 +36,7 @@ class TrainedToken(TypedDict):
 
     id: int
     token: str
-    reason: Literal["new", "untrained"]
+    reason: Literal["new", "untrained", "adapter"]  # the last is a row of a starting adapter
 
 
 def tokens_to_train(
