@@ -25,6 +25,7 @@ from finetune.data.stats import describe_changes, describe_check
 from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.training.inputs import can_pack
 from finetune.training.resume import stored_pins
+from finetune.training.starting_adapter import tokenizer_source
 from finetune.utils.errors import InputError
 from finetune.utils.text import printable, table
 
@@ -41,7 +42,7 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
     if dump:
         _require_replaceable(dump)
     architecture = load_hf_config(config.model.name)
-    tokenizer = load_tokenizer(config.model.name)
+    tokenizer = load_tokenizer(tokenizer_source(config))
     data = load_data(config.data, tokenizer, stored_pins(config))
     packed = with_values(config, {"data.packing": can_pack(config, architecture)})
     corpus = build_corpus(data.train, data.eval, packed)
