@@ -88,9 +88,7 @@ def test_the_result_needs_only_the_original_base(cli, command, base, first, mark
     assert command("generate", "run", "--prompt", "Hi", "--max-new-tokens", 2)[0] == 0
     inputs = load_inputs(make_config(base | {"model.name": "merged"}))
     assert inputs.tokenizer.convert_tokens_to_ids(["<|im_start|>", "<more>"]) == [START, END + 1]
-    loss = stock_loss(
-        load_with_peft("run/model"), [inputs.corpus.eval.examples]
-    ).item()
+    loss = stock_loss(load_with_peft("run/model"), [inputs.corpus.eval.examples]).item()
     assert loss == pytest.approx(held_out("run")[-1], abs=1e-5)
 
 
@@ -186,13 +184,14 @@ def test_an_adapter_on_the_hub(cli, first, monkeypatch):
     assert read_provenance(Path("run/model")).began_from.name == "someone/adapter"
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_processes_match_one(cli, base, first, strategy):
+def test_two_processes_match_one(cli, base, first):
     first("lora.also_train=[k_proj, norm]", dtype=torch.bfloat16)
     assert cli("train", *FURTHER, "output=one")[0] == 0
-    status, _, err = run_ranks(training(base, *FURTHER, f"distributed.strategy={strategy}"))
-    assert status == 0, err
-    assert held_out("run") == pytest.approx(held_out("one"), abs=1e-4)
+    for name in ("ddp", "fsdp"):
+        keys = (*FURTHER, f"distributed.strategy={name}", f"output={name}", "checkpoint.keep=0")
+        status, _, err = run_ranks(training(base, *keys))
+        assert status == 0, err
+        assert held_out(name) == pytest.approx(held_out("one"), abs=1e-4)
 
 
 def test_provenance_records_only_the_settings_of_its_objective(base, tmp_path):

@@ -96,7 +96,8 @@ def _match_factors(
     """Add the factors, given by module path, to `contents`. Return the shapes that they need."""
     linears, matrices = targets(model, LoraConfig()), all_expert_matrices(model)
     towers = dict(model.named_modules()).keys() - text_modules(model).keys()
-    rank, expected = adapter.options.r, {}
+    rank = adapter.options.r
+    expected: Shapes = {}
     for path, names in factors.items():
         sizes = []  # [num_experts, out_features, in_features] of each wrapper, outermost first
         if path in towers and _changes_nothing(adapter, names):

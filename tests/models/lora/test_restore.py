@@ -54,7 +54,7 @@ def continued(keys):
     [
         ("gpt_neox", {}, {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}),
         ("gpt_neox", {}, {"layers_to_transform": [1], "modules_to_save": ["norm"]}),
-        ("llama", TIED, {"target_modules": r".*\.[qv]_proj", "trainable_token_indices": [END, 7]}),
+        ("llama", TIED, {"target_modules": r".*\.[qv]_proj", "trainable_token_indices": [7, END]}),
         ("gpt2", {}, {"fan_in_fan_out": True}),
     ],
 )
@@ -83,10 +83,11 @@ def test_each_expert_gets_its_own_factors(base, tokenizer, family, matrices):
 
 
 def test_the_rows_that_peft_added_by_resizing_are_kept(base, tiny):
-    stock = save_with_peft(tiny, rows=VOCABULARY + 2, trainable_token_indices=[START, 9])
+    unsorted = [START, *range(300, 1, -1)]
+    stock = save_with_peft(tiny, rows=VOCABULARY + 2, trainable_token_indices=unsorted)
     trainer = continued(base)
     rows = trainer.sampler.rows(1)
-    assert [token["id"] for token in trainer.plan.token_rows] == [9, START, END]
+    assert [token["id"] for token in trainer.plan.token_rows] == [*sorted(unsorted), END]
     assert abs(trainer.runner.backward(rows) - stock_loss(stock, rows).item()) < 1e-5
 
 
