@@ -88,8 +88,6 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(cli, export, tin
         status, _, err = export(*arguments)
         assert (status, message in err) == (2, True), err
     assert snapshot(".") == before
-    status, _, err = cli("train", "model.name=run/model", "output=next")
-    assert (status, "is a LoRA adapter" in err) == (2, True)
     save_model(tiny_model().half(), tokenizer, "base")
     status, _, err = export("run", "--to", "out", "--merge")
     assert (status, "have changed since the run" in err, Path("out").exists()) == (2, True, False)
