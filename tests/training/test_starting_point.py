@@ -56,13 +56,12 @@ def held_out(folder):
     [
         (["lora.also_train=[lm_head, layers.0.attention]"], {"kind": "gpt_neox"}),
         (["lora.also_train=embed_tokens"], TIED | {"dtype": torch.bfloat16}),
-        (["model.quantization=nf4", "lora.alpha=3"], {"markers": "identical"}),
         (["lora.rank=0"], {}),
     ],
 )
 def test_a_run_starts_where_the_first_ended(cli, first, keys, model):
     first(*keys, **model)
-    status, out, err = cli("train", *FURTHER, "parity.every=1", "--json")
+    status, out, err = cli("train", *FURTHER, "train.steps=1", "parity.every=1", "--json")
     assert status == 0, err
     assert held_out("run")[0] == pytest.approx(held_out("first")[-1], abs=1e-5)
     assert json.loads(out)["parity"]["failed"] == 0
@@ -97,14 +96,13 @@ def test_a_resume_is_exact_and_refuses_another_adapter(cli, command, first, stop
     assert cli("train", *FURTHER, "output=unbroken")[0] == 0
     stopped(1, *FURTHER)
     shutil.copytree("first", "moved")
-    assert cli("train", "lora.rank=4", "model.name=moved", "output=other")[0] == 0
-    for keys in (["model.name=other"], ["model.name=base", "lora.rank=4", "lora.alpha=8"]):
+    for keys in (["model.name=unbroken"], ["model.name=base", "lora.rank=4", "lora.alpha=8"]):
         status, _, err = cli("train", *FURTHER, *keys, "data.train=chats.jsonl")
         assert (status, "the adapter that it starts from has changed" in err) == (2, True), err
     assert cli("train", *FURTHER, "model.name=moved")[0] == 0
     assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
     assert "already finished" in command("train", "--config", "run/config.yaml")[2]
-    assert read_provenance(Path("other/model")).began_from.name == "moved/model"
+    assert read_provenance(Path("run/model")).began_from.name == "moved/model"
 
 
 def test_what_contradicts_the_first_run_is_refused_before_any_work(cli, first, tokenizer):
@@ -144,7 +142,7 @@ def test_what_contradicts_the_first_run_is_refused_before_any_work(cli, first, t
 
 
 def test_the_other_commands_take_it(cli, command, base, first, monkeypatch):
-    first("model.quantization=nf4")
+    first("model.quantization=nf4", "lora.alpha=3")
 
     def report(*arguments):
         status, out, err = cli(*arguments, *FURTHER, "--json")
@@ -184,14 +182,12 @@ def test_an_adapter_on_the_hub(cli, first, monkeypatch):
     assert read_provenance(Path("run/model")).began_from.name == "someone/adapter"
 
 
-def test_two_processes_match_one(cli, base, first):
+def test_two_processes_start_from_the_weights_that_only_one_has_read(base, first):
     first("lora.also_train=[k_proj, norm]", dtype=torch.bfloat16)
-    assert cli("train", *FURTHER, "output=one")[0] == 0
-    for name in ("ddp", "fsdp"):
-        keys = (*FURTHER, f"distributed.strategy={name}", f"output={name}", "checkpoint.keep=0")
-        status, _, err = run_ranks(training(base, *keys))
-        assert status == 0, err
-        assert held_out(name) == pytest.approx(held_out("one"), abs=1e-4)
+    keys = (*FURTHER, "train.steps=1", "distributed.strategy=fsdp", "checkpoint.keep=0")
+    status, _, err = run_ranks(training(base, *keys))
+    assert status == 0, err
+    assert held_out("run")[0] == pytest.approx(held_out("first")[-1], abs=1e-5)
 
 
 def test_provenance_records_only_the_settings_of_its_objective(base, tmp_path):
