@@ -83,7 +83,7 @@ def time_ours(trainer: Trainer) -> dict[str, Any]:
         "reference_seconds": reference_s,
         "parity_seconds": history.parity_seconds,
         "parity_failures": history.failed_checks,
-        "first_loss": history.records[1]["train/loss"],
+        "first_loss": next(r["train/loss"] for r in history.records if r["step"]),
         **{key: value for key, value in history.records[-1].items() if key.startswith("memory/")},
     }
 
