@@ -12,6 +12,7 @@ from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
 from finetune.memory.planner import Hardware, Planner
 from finetune.models.load import empty_model, load_hf_config, max_positions
+from finetune.models.teacher import teacher_architecture
 from finetune.training.inputs import require_lora_if_quantized
 from finetune.utils.device import GIB, peak_flops, resolve_precision
 from finetune.utils.text import printable, table
@@ -24,6 +25,8 @@ def worst_case_planner(config: Config, architecture: Any, hardware: Hardware) ->
     require_lora_if_quantized(config, architecture)
     max_length = config.data.max_length
     max_seqlen = min(max_length, max_positions(architecture) or max_length)
+    if config.distill.teacher:
+        max_seqlen = min(max_seqlen, max_positions(teacher_architecture(config)) or max_seqlen)
     seq_len = max(max_length, config.group_size * max_seqlen)  # A row holds a whole pair.
     shape = BatchShape(1, seq_len, max_seqlen, math.ceil(seq_len / max_seqlen))
     dims = ModelDims.of(empty_model(architecture), config)
@@ -52,11 +55,18 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
     why_no_graphs = planner.why_no_graphs(plan)
     estimate = planner.estimate(plan, cuda_graphs=not why_no_graphs)
     sizes = estimate._asdict() | {"peak": estimate.peak}
+    teacher: dict[str, Any] = {}
+    if its := estimator.teacher:
+        teacher = {"model": config.distill.teacher, "weights": its.dims.num_params}
+        teacher = {"teacher": teacher | {"storage": its.describe_storage()}}
+    else:
+        del sizes["teacher"]
     assumption = f"{ASSUMED_GPU_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib"
     return {
         "model": config.model.name,
         "weights": planner.dims.num_params,
         "trained_weights": estimator.trained_params,
+        **teacher,
         "memory_gib": (hardware.memory_bytes or 0) / GIB,
         "memory_reason": fit.describe_memory_limit(planner) if budget else assumption,
         "processes": processes,
@@ -87,6 +97,7 @@ def render(report: dict[str, Any]) -> str:
         "activation checkpointing in {checkpointing} of {blocks} blocks",
         "parity": "{checked_length} tokens of an example, reusing the activations' memory",
         "cuda_graphs": "{cuda_graphs_reason}",
+        "teacher": "{teacher[weights]:,} weights, frozen, as {teacher[storage]}",
         "peak": "{memory_reason}",
     }
     if report["tiles"] > 1:

@@ -26,11 +26,13 @@ from finetune.models.hf_compat import (
     is_tied,
 )
 from finetune.models.host_embedding import untied_tables
+from finetune.models.load import empty_model
 from finetune.models.lora.also_train import also_trained, weights_of
 from finetune.models.multimodal import non_text_weights, text_modules
 from finetune.models.published import published_format
 from finetune.models.storage import block_linears, matrix_shape, quantizable, storable
 from finetune.models.survey import ChunkedParts, chunked_parts
+from finetune.models.teacher import about_teacher, teacher_architecture, teacher_config
 
 LayerKind = Literal["embedding", "lm_head", "linears", "experts", "norms"]
 
@@ -111,6 +113,22 @@ class BlockDims(NamedTuple):
         return self.dense_params + sum(e.params * e.top_k // e.num_experts for e in self.experts)
 
 
+class TeacherDims(NamedTuple):
+    """The teacher of a distillation run."""
+
+    dims: "ModelDims"
+    checkpoint_dtype: torch.dtype | None
+    attention_backends: tuple[str, ...] = ()  # one for each kind of layer, once they are chosen
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        architecture = teacher_architecture(config)
+        with about_teacher():
+            dims = ModelDims.of(empty_model(architecture), teacher_config(config))
+        layers = tuple(layer._replace(dropout=0.0) for layer in dims.attention_layers)
+        return cls(dims._replace(has_dropout=False, attention_layers=layers), architecture.dtype)
+
+
 class ModelDims(NamedTuple):
     """A multimodal model's towers count only in `num_params` and in the two `tower_` fields."""
 
@@ -154,6 +172,7 @@ class ModelDims(NamedTuple):
     lora_layers: int  # how many linear layers have an adapter
     lora_in_features: int  # summed over those
     extra: ExtraTrainables
+    teacher: TeacherDims | None = None
 
     @classmethod
     def of(cls, hf_model: PreTrainedModel, config: Config) -> Self:
@@ -222,6 +241,7 @@ class ModelDims(NamedTuple):
             lora_layers=len(features),
             lora_in_features=sum(in_features for in_features, _ in features),
             extra=ExtraTrainables.of(hf_model, config.lora),
+            teacher=TeacherDims.of(config) if config.distill.teacher else None,
         )
 
     @property

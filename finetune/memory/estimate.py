@@ -1,6 +1,6 @@
 """Estimate the peak memory of a run on one device, in bytes.
 
-peak = weights + gradients + optimizer state + max(activations, parity check) + CUDA graphs
+peak = weights + gradients + optimizer + teacher + max(activations, parity check) + CUDA graphs
 """
 
 import math
@@ -13,6 +13,7 @@ from finetune.memory.activations import ActivationEstimator
 from finetune.memory.exchanged import UnshardedBytes
 from finetune.memory.reference import ReferenceEstimator
 from finetune.memory.settings import FP32, HALF, MicroBatchPlan, RunSettings
+from finetune.memory.teacher import TeacherEstimator
 from finetune.models.storage import loading_dtype
 from finetune.ops.kernels.quantization import BYTES_PER_WEIGHT
 from finetune.utils.device import DTYPE_NAMES
@@ -30,10 +31,11 @@ class MemoryEstimate(NamedTuple):
     activations: int
     parity: int  # The check runs between steps, so it reuses the activations' memory.
     cuda_graphs: int = 0  # the extra memory of the graphs' pool, which the check cannot reuse
+    teacher: int = 0  # A teacher's activations are in `activations` and `parity`, and not here.
 
     @property
     def peak(self) -> int:
-        state = self.weights + self.gradients + self.optimizer
+        state = self.weights + self.gradients + self.optimizer + self.teacher
         return state + max(self.activations, self.parity) + self.cuda_graphs
 
     def with_cuda_graphs(self) -> "MemoryEstimate":
@@ -58,7 +60,13 @@ class MemoryEstimator(RunSettings):
         parity = 0.0
         if self.config.parity.every:
             parity = workspace + self._reference_peak(parity_seq_len, "activations" in plan.offload)
-        return MemoryEstimate(*map(math.ceil, (weights, gradients, optimizer, activations, parity)))
+        sizes = map(math.ceil, (weights, gradients, optimizer, activations, parity))
+        teacher = math.ceil(self.teacher.weight_bytes) if self.teacher else 0
+        return MemoryEstimate(*sizes)._replace(teacher=teacher)
+
+    @cached_property
+    def teacher(self) -> TeacherEstimator | None:
+        return TeacherEstimator.of(self)
 
     @property
     def trained_params(self) -> int:
@@ -103,6 +111,11 @@ class MemoryEstimator(RunSettings):
 
     @property
     def loading_bytes(self) -> int:
+        """Return the host memory in which rank 0 loads the model and any teacher for a GPU."""
+        return self.model_loading_bytes + (self.teacher.loading_bytes if self.teacher else 0)
+
+    @property
+    def model_loading_bytes(self) -> int:
         """Return the host memory in which rank 0 loads the model for a GPU.
 
         Weights that keep the checkpoint's dtype are mapped from its files, and take none. Matrices
@@ -158,8 +171,8 @@ class MemoryEstimator(RunSettings):
 
     @cached_property
     def _activations(self) -> ActivationEstimator:
-        return ActivationEstimator(self)
+        return ActivationEstimator(self, self.teacher)
 
     @cached_property
     def _reference_peak(self) -> Callable[[int, bool], float]:
-        return cache(ReferenceEstimator(self).peak)
+        return cache(ReferenceEstimator(self, self.teacher).peak)

@@ -33,6 +33,7 @@ LORA = {"lora.rank": 16}
 QLORA = LORA | {"model.quantization": "nf4"}
 BF16, EIGHT_BIT = {"train.weight_dtype": "bf16"}, {"train.optimizer_state": "8bit"}
 OFFLOAD = {"memory.offload": "auto"}
+NF4_TEACHER = {"distill.quantization": "nf4"}
 MAX_HOST_FILL = 0.9
 # The settings to suggest, with their effects. The ones that change the result least come first.
 MEMORY_OPTIONS: tuple[tuple[dict[str, Any], str], ...] = (
@@ -94,7 +95,7 @@ def plan_run(
     planner = Planner(config, dims, checkpoint_dtype, hardware, shape, rows, steps)
     # Weights that are loaded already will leave the host's memory again.
     is_loaded = not any(weight.is_meta for weight in hf_model.parameters())
-    free = free_host_bytes() + planner.estimator.loading_bytes * is_loaded
+    free = free_host_bytes() + planner.estimator.model_loading_bytes * is_loaded
     planner = with_host_memory(planner, min(group.all_gather(free)))
     require_supported(planner)
     planner = choose_sharing(planner, corpus, had_sharing)
@@ -117,8 +118,9 @@ def with_host_memory(planner: Planner, free_bytes: int) -> Planner:
 
 
 def require_fp8_hardware(config: Config, device: torch.device) -> None:
-    if config.model.quantization == "fp8" and (reason := missing_fp8_hardware(device)):
-        raise InputError(f"model.quantization: fp8 {reason}. Use none or nf4.").shared()
+    for name, section in (("model", config.model), ("distill", config.distill)):
+        if section.quantization == "fp8" and (reason := missing_fp8_hardware(device)):
+            raise InputError(f"{name}.quantization: fp8 {reason}. Use none or nf4.").shared()
 
 
 def cap_at_limit(available: int | None, config: Config) -> int | None:
@@ -155,7 +157,9 @@ def require_host_memory(planner: Planner) -> None:
     if needed <= usable:
         return
     estimator = planner.estimator
-    if needed == estimator.loading_bytes:
+    if needed == estimator.loading_bytes and needed > 2 * estimator.model_loading_bytes:
+        cause, fix = "distill.teacher: loading it", "Set distill.quantization=nf4"
+    elif needed == estimator.loading_bytes:
         cause, fix = "model.name: loading it", "Set lora.rank=16"
     elif estimator.offloaded_bytes(planner.best):
         cause, fix = "memory.offload: it", "Set memory.offload=auto or train.optimizer_state=8bit"
@@ -214,13 +218,13 @@ def suggestions(planner: Planner) -> list[Suggestion]:
     config = planner.config
     current = {
         f"{section}.{key}": value
-        for section in ("model", "train", "lora", "memory", "distributed")
+        for section in ("model", "train", "lora", "memory", "distributed", "distill")
         for key, value in vars(getattr(config, section)).items()
     }
     auto = dict.fromkeys(("train.micro_batch_size", "memory.checkpointing"), "auto")
     auto |= {"train.cuda_graphs": "auto"} if config.train.cuda_graphs is True else {}
     fitting: list[Suggestion] = []
-    for option, effect in MEMORY_OPTIONS:
+    for option, effect in _memory_options(planner):
         wanted = auto | option | ({"lora.rank": config.lora.rank} if config.lora.rank else {})
         settings = {key: value for key, value in wanted.items() if current[key] != value}
         changed = replace(planner, config=with_values(config, settings))
@@ -236,6 +240,17 @@ def suggestions(planner: Planner) -> list[Suggestion]:
             settings = {"data.max_length": length}
             return [*fitting, Suggestion(settings, needed_gib(shorter), "cuts longer examples")]
     return fitting
+
+
+def _memory_options(planner: Planner) -> list[tuple[dict[str, Any], str]]:
+    """Return `MEMORY_OPTIONS`, and then the same with a 4-bit teacher if that is an option."""
+    teacher, options = planner.estimator.teacher, list(MEMORY_OPTIONS)
+    if not teacher or teacher.quantization not in ("none", "fp8"):
+        return options
+    for option, effect in MEMORY_OPTIONS:
+        others = "" if effect == "the same result" else f", and {effect}"
+        options.append((NF4_TEACHER | option, f"rounds the teacher to 4 bits{others}"))
+    return options
 
 
 def _can_run(planner: Planner) -> bool:

@@ -9,6 +9,7 @@ import torch
 from finetune.memory.dims import BlockDims
 from finetune.memory.exchanged import UnshardedBytes
 from finetune.memory.settings import FP32, RunSettings
+from finetune.memory.teacher import TeacherEstimator
 from finetune.memory.trace import TracedBytes, TraceSettings
 from finetune.models.upcast import SLICE_BYTES
 
@@ -34,6 +35,7 @@ class ReferenceEstimator:
     """Describes `finetune.parity.chunked`. Sizes are in fp32 elements unless they say bytes."""
 
     run: RunSettings
+    teacher: TeacherEstimator | None = None
 
     def peak(self, seq_len: int, offloaded: bool) -> float:
         """Return the reference's peak in bytes: one example in fp32, all blocks checkpointed.
@@ -54,7 +56,42 @@ class ReferenceEstimator:
             block += (sizes.block + sizes.block_gradient) / FP32 + table * dims.tied_head
             table *= 3 if dims.tied_head else 1  # The two gradients are summed in a third tensor.
         phases = hidden + live_blocks * block, self._loss(seq_len), table
-        return FP32 * (inputs * hidden + outside + max(phases))
+        size = inputs * hidden + outside + max(phases)
+        if teacher := self.teacher:  # It runs first, and keeps its logits or their input.
+            its_own = ReferenceEstimator(teacher)
+            size = max(size + its_own._kept_logits(seq_len), its_own._forward(seq_len))
+        return FP32 * size
+
+    def _forms_logits(self, seq_len: int) -> bool:
+        dims = self.run.dims
+        is_whole = _tile_tokens(seq_len, dims.hidden_size, dims.vocab_size) == seq_len
+        return is_whole or not dims.chunked_reference.loss
+
+    def _kept_logits(self, seq_len: int) -> int:
+        """Return the size of the `LazyLogits` of an example."""
+        dims = self.run.dims
+        return seq_len * (dims.vocab_size if self._forms_logits(seq_len) else dims.hidden_size)
+
+    def _forward(self, seq_len: int) -> float:
+        """Return the peak of a frozen model's pass without gradients."""
+        run, dims = self.run, self.run.dims
+        is_upcast = run.matrix_dtype != torch.float32 or run.quantized
+        weights = max((block.dense_params for block in dims.blocks), default=0) * is_upcast
+        weights += SLICE_BYTES // FP32 * bool(dims.experts)
+        scores = dims.num_heads * seq_len**2
+        if self._chunks_attention(seq_len):
+            scores = chunk_elements(seq_len * dims.q_size)
+        in_attention = 3 * scores + 4 * seq_len * dims.q_size
+        inner = dims.intermediate_size
+        in_mlp = 3 * inner * _tile_tokens(seq_len, dims.hidden_size, inner)
+        in_block = 4 * seq_len * dims.hidden_size + weights + max(in_attention, in_mlp)
+        return max(in_block, 2 * self._kept_logits(seq_len) + self._upcast_head)
+
+    @property
+    def _upcast_head(self) -> int:
+        """Return the slice of the LM head that is in fp32 while it runs."""
+        is_upcast = self.run.matrix_dtype != torch.float32
+        return min(self.run.dims.lm_head_params, SLICE_BYTES // FP32) * is_upcast
 
     def _chunks_attention(self, seq_len: int) -> bool:
         dims = self.run.dims
@@ -68,8 +105,12 @@ class ReferenceEstimator:
         logits, gradient = tokens * dims.vocab_size, head * self.run.trains("lm_head")
         # The chunks' gradients are summed in a tensor of their own.
         size = 3 * seq_len * dims.hidden_size + gradient * (tokens < seq_len)
-        if self.run.matrix_dtype != torch.float32:
-            gradient += min(head, SLICE_BYTES // FP32)
+        gradient += self._upcast_head
+        if self.teacher:  # The KL always runs in tiles. Whole logits have a whole gradient.
+            tile = min(seq_len * dims.vocab_size, MIN_CHUNK_ELEMENTS)
+            in_teacher = 3 * tile + ReferenceEstimator(self.teacher)._upcast_head
+            whole = logits * (3 if dims.logit_softcap else 2) * self._forms_logits(seq_len)
+            return size + max(whole + max(6 * tile, in_teacher), whole / 2 + tile + gradient)
         return size + max((4 if dims.logit_softcap else 3) * logits, logits + gradient)
 
     @cached_property

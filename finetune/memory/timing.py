@@ -31,6 +31,11 @@ HOST_LINK_BYTES_PER_S = 20e9  # in each direction
 REFERENCE_SLOWDOWN = 12
 
 
+def _layer_flops(layer: AttentionLayer, length: int) -> int:
+    """Return the forward FLOPs of a layer's attention for each token of an example."""
+    return 2 * layer.num_heads * layer.head_dim * min(length, 2 * (layer.window or length))
+
+
 @dataclass(frozen=True)
 class TimeEstimator:
     run: MemoryEstimator
@@ -41,8 +46,9 @@ class TimeEstimator:
         """Estimate a step's time. A short last micro-batch is padded, so it counts as full."""
         run, dims, recomputed = self.run, self.run.dims, plan.checkpointing
         frozen, tokens = bool(run.config.lora.rank), run.tokens(plan.micro_batch_size)
-        calls = dims.num_layers + recomputed * plan.tiles
+        calls: float = dims.num_layers + recomputed * plan.tiles
         launch_s = LORA_LAUNCH_S_PER_BLOCK if frozen else LAUNCH_S_PER_BLOCK
+        calls += self._teacher_layers / 3  # A forward pass launches a third of a block's kernels.
         host = 0 if cuda_graphs else calls * launch_s
 
         def matmul_flops(block_params: int) -> float:
@@ -52,7 +58,7 @@ class TimeEstimator:
         # A token meets only its own experts, but every micro-batch reads all of them.
         attention = self._attention_flops(self._attended(tokens))
         attention *= 3.5 * dims.num_layers + recomputed
-        flops = tokens * (matmul_flops(self._active_params) + attention)
+        flops = tokens * (matmul_flops(self._active_params) + attention + self._teacher_flops)
         reads = 1 + MLP_SHARE * (plan.tiles - 1) * recomputed / dims.num_layers
         read_tokens = reads * self._tokens_per_read
         device = (flops + read_tokens * matmul_flops(self._block_params)) / self._rate
@@ -87,14 +93,26 @@ class TimeEstimator:
         matmuls = passes * 2 * (dims.num_layers * self._active_params + dims.lm_head_params)
         attention = self._attention_flops(min(tokens, run.shape.max_seqlen))
         attention *= 2 * (5 + run.quantized) * dims.num_layers
-        return REFERENCE_SLOWDOWN * tokens * (matmuls + attention) / self._rate
+        return (
+            REFERENCE_SLOWDOWN * tokens * (matmuls + attention + self._teacher_flops) / self._rate
+        )
+
+    @property
+    def _teacher_layers(self) -> int:
+        return self.run.teacher.dims.num_layers if self.run.teacher else 0
+
+    @cached_property
+    def _teacher_flops(self) -> float:
+        """Return the FLOPs of a teacher's forward pass for each token, or 0 without one."""
+        if not (teacher := self.run.teacher):
+            return 0
+        dims, length = teacher.dims, teacher.shape.max_seqlen
+        params = sum(block.active_params for block in dims.blocks) + dims.lm_head_params
+        return 2 * params + sum(_layer_flops(layer, length) for layer in dims.attention_layers)
 
     def _attention_flops(self, length: int) -> float:
         """Return the forward FLOPs of an average layer for each token of an example."""
-        return sum(
-            2 * layer.num_heads * layer.head_dim * min(length, 2 * (layer.window or length)) * share
-            for layer, share in self._attention_shares
-        )
+        return sum(_layer_flops(layer, length) * share for layer, share in self._attention_shares)
 
     @cached_property
     def _attention_shares(self) -> list[tuple[AttentionLayer, float]]:

@@ -6,7 +6,7 @@ and whatever the model then does to those logits, such as a soft cap, is repeate
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,11 +32,20 @@ class _RecordedLogits(Tensor):
         return result
 
 
+class LazyLogits(NamedTuple):
+    """One example's logits, of which `project(inputs[:, tile], *weights)` computes a tile."""
+
+    inputs: Tensor  # [1, seq_len, features]
+    weights: list[Tensor]
+    project: Callable[..., Tensor]  # Its result is fp32.
+
+
 class ChunkedLoss:
     """Changes one model, so that a call with labels forms no whole logits for a long example."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.has_labels = False  # It is set before each of the model's calls.
+        self.kept: list[LazyLogits] | None = None  # A list gets the logits, and the loss is then 0.
         self._head = model.get_output_embeddings()
         self._weights = ModuleWeights(self._head)
         self._vocab_size = model.config.get_text_config().vocab_size
@@ -69,23 +78,29 @@ class ChunkedLoss:
         if hidden is None:
             return self._stock_loss(logits, labels, *args, **kwargs)
         assert isinstance(logits, _RecordedLogits)
+        project, weights = partial(self._project, logits.replay), self._weights.current()
+        if self.kept is not None:
+            self.kept.append(LazyLogits(hidden, weights, project))
+            return hidden.new_zeros((), dtype=torch.float32)
         if (targets := kwargs.get("shift_labels")) is None:
             targets = pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
-        run, weights = partial(self._token_losses, logits.replay), self._weights.current()
+        run = partial(_token_losses, project)
         cuts = [(slice(None), tile) for tile in self._tiles(hidden)]
         chunks = [Chunk(run, [cut, cut, *[WHOLE] * len(weights)], cut) for cut in cuts]
         losses = torch.empty_like(targets, dtype=torch.float32)
         losses = fill_in_chunks(losses, chunks, [hidden, targets, *weights])
         return losses.sum() / (targets != IGNORE_INDEX).sum()
 
-    def _token_losses(
-        self,
-        transform: Callable[[Tensor], Tensor],
-        hidden: Tensor,
-        targets: Tensor,
-        *weights: Tensor,
+    def _project(
+        self, transform: Callable[[Tensor], Tensor], hidden: Tensor, *weights: Tensor
     ) -> Tensor:
         with self._weights.replaced(weights):
-            logits = transform(self._head(hidden)).float()
-        losses = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-        return losses.view_as(targets)
+            return transform(self._head(hidden)).float()
+
+
+def _token_losses(
+    project: Callable[..., Tensor], hidden: Tensor, targets: Tensor, *weights: Tensor
+) -> Tensor:
+    logits = project(hidden, *weights)
+    losses = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    return losses.view_as(targets)

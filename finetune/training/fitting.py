@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,12 +24,12 @@ from finetune.models.blocks import blocks_of, set_checkpointing
 from finetune.models.host_embedding import offload_embeddings
 from finetune.models.lora import trained_tokens
 from finetune.models.offload import ActivationOffloader
-from finetune.models.survey import Survey
 from finetune.objectives import Objective
 from finetune.optim.adamw import make_adamw
 from finetune.parity.check import ParityChecker
 from finetune.parity.reference import Reference
-from finetune.training.kernels import apply_kernels
+from finetune.training.inspection import Findings
+from finetune.training.kernels import apply_kernels, apply_teacher_kernels
 from finetune.training.proof import ProofFailed, fallbacks, prove
 from finetune.training.samples import SampleGenerator
 from finetune.training.step import StepRunner
@@ -48,21 +48,13 @@ class TrainingSetup:
     plan: ExecutionPlan
 
 
-class Findings(NamedTuple):
-    """The results of the survey and of the precision policy, which rank 0 shares with all ranks."""
-
-    survey: Survey | None  # None for a model with a `ModelSpec`
-    centring: str
-    block_precision: str
-    block_precision_reason: str
-
-
 class PreviousChoices(NamedTuple):
     """What a resumed run had chosen by timing. It chooses the same, as each rounds differently."""
 
     attention_backends: Sequence[str] = ()
     cuda_graphs: bool | None = None
     share_prefixes: bool | None = None
+    teacher_backends: Sequence[str] = ()
 
 
 class PlacedModel(NamedTuple):
@@ -76,6 +68,7 @@ class PlacedModel(NamedTuple):
     sample_generator: SampleGenerator | None
     findings: Findings
     previous: PreviousChoices
+    teacher_findings: Findings | None = None
 
 
 def fit_what_works(placed: PlacedModel, planner: Planner) -> TrainingSetup:
@@ -93,9 +86,11 @@ def fit_what_works(placed: PlacedModel, planner: Planner) -> TrainingSetup:
         _discard_plan(placed)
     if ran:  # Nothing cures it, so the check of step 1 reports it, as `parity.on_fail` says.
         return fit(placed, planner)
+    teacher = placed.objective.teacher
+    its_teacher = f", or its {teacher.model.config.model_type} teacher," if teacher else ""
     raise RunError(
-        f"this {placed.model.model.config.model_type} model does not run on the fast path with "
-        f"these settings ({reason}). Leave train.compile, train.precision and "
+        f"this {placed.model.model.config.model_type} model{its_teacher} does not run on the fast "
+        f"path with these settings ({reason}). Leave train.compile, train.precision and "
         "memory.checkpointing at auto, or set train.fast_path=false."
     ).shared()
 
@@ -107,14 +102,12 @@ def fit(
     proves: bool = False,
 ) -> TrainingSetup:
     """Apply the kernels and warm up, with the first of the planner's plans that really fits."""
-    if planner.hardware.precision == "fp32":
-        placed = placed._replace(findings=placed.findings._replace(block_precision="fp32"))
     for candidate in planner.plans():
         try:
             return _try_plan(placed, planner, candidate, failed or {}, proves)
         except _LargerAttention as chosen:
-            planner = replace(planner, attention_backends=chosen.args)
-            log.info("memory: planning again, as %s attention needs more", "/".join(chosen.args))
+            planner, names = chosen.args
+            log.info("memory: planning again, as %s attention needs more", "/".join(names))
             require_fit(planner)
             break
         except torch.OutOfMemoryError as error:
@@ -129,7 +122,7 @@ def fit(
 
 
 class _LargerAttention(Exception):
-    """The trial chose the backends in `args`, which need more memory than the plan allows for."""
+    """The chosen backends need more memory than planned. `args` are a planner and their names."""
 
 
 def _out_of_memory(placed: PlacedModel) -> RunError:
@@ -146,7 +139,8 @@ def _try_plan(
     failed: Mapping[str, str],
     proves: bool,
 ) -> TrainingSetup:
-    model, objective, strategy, corpus, reference, sample_generator, findings, previous = placed
+    model, objective, strategy, corpus, reference, sample_generator, findings, previous, _ = placed
+    findings = findings.for_precision(planner.hardware.precision)
     config, device, group = planner.config, strategy.device, strategy.group
     _log_plan(planner, plan)
     offloader = _start_offloading(placed, planner, plan)
@@ -161,8 +155,9 @@ def _try_plan(
     )
     names = model.kernels.backend_names
     chosen = replace(planner, attention_backends=names)
+    chosen, teacher = _start_teacher(placed, runner, chosen)
     if chosen.estimate(plan).activations > planner.estimate(plan).activations:
-        raise _LargerAttention(*names)
+        raise _LargerAttention(chosen, [*names, *teacher.get("attention_backends", ())])
     set_checkpointing(model, plan.checkpointing, offloader, plan.tiles)
     checker = None
     if reference and config.parity.every:
@@ -215,8 +210,35 @@ def _try_plan(
         tiles=plan.tiles if plan.tiles > 1 else None,
         offload=list(plan.offload) or None,
         checked_length=checked_length,
+        teacher=teacher or None,
     )
     return TrainingSetup(runner, checker, sample_generator, choices)
+
+
+def _start_teacher(
+    placed: PlacedModel, runner: StepRunner, planner: Planner
+) -> tuple[Planner, dict[str, Any]]:
+    """Apply a teacher's kernels. Return a planner that knows them, and `ExecutionPlan.teacher`."""
+    model, dims, estimator = placed.objective.teacher, planner.dims, planner.estimator.teacher
+    if not (model and dims.teacher and estimator and placed.teacher_findings):
+        return planner, {}
+    findings = placed.teacher_findings.for_precision(estimator.precision)
+    preferred = placed.previous.teacher_backends
+    kernels = apply_teacher_kernels(runner, planner, placed.corpus, findings, preferred)
+    left_out = findings.survey.left_out if findings.survey else {}
+    for part, reason in left_out.items():
+        log.warning("fast path: the teacher runs without %s: %s", part, reason)
+    names = model.kernels.backend_names
+    dims = dims._replace(teacher=dims.teacher._replace(attention_backends=names))
+    return replace(planner, dims=dims), {
+        "storage": estimator.describe_storage(),
+        "centring": findings.centring,
+        "block_precision": findings.block_precision,
+        "block_precision_reason": findings.block_precision_reason,
+        "attention_backends": list(names),
+        "kernels": kernels,
+        "left_out": dict(left_out),
+    }
 
 
 def _log_plan(planner: Planner, plan: MicroBatchPlan) -> None:

@@ -16,32 +16,23 @@ from finetune.memory.planner import Planner
 from finetune.memory.sharing import choose_sharing
 from finetune.models import CausalLM, wrap_model
 from finetune.models.dropout import has_dropout
-from finetune.models.experts import experts_of
 from finetune.models.generic import GenericCausalLM
-from finetune.models.hf_compat import default_attention
 from finetune.models.host_embedding import offload_embeddings
 from finetune.models.lora import add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.multimodal import freeze_non_text
-from finetune.models.precision import FP16_ATTENTION, centre, choose_block_precision
 from finetune.models.storage import (
     cast_weights,
     defer_quantization,
     deferred,
     load_deferred,
-    matrix_shape,
     planned_formats,
-    quantizable,
     quantization_of,
     set_planned_formats,
 )
-from finetune.models.survey import survey
-from finetune.models.upcast import streamed
 from finetune.objectives import Objective, make_objective
-from finetune.ops.kernels.quantization import FP8_MULTIPLE
 from finetune.parity.reference import Reference
 from finetune.training.fitting import (
-    Findings,
     PlacedModel,
     PreviousChoices,
     TrainingSetup,
@@ -49,15 +40,18 @@ from finetune.training.fitting import (
     fit_what_works,
 )
 from finetune.training.inputs import Prompts
+from finetune.training.inspection import (
+    Findings,
+    adopt_survey,
+    inspect_model,
+    warn_of_decoded_matrices,
+)
 from finetune.training.samples import SampleGenerator
-from finetune.training.warm_up import longest_group
+from finetune.training.teacher import prepare_teacher
 from finetune.utils.device import device_name
-from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
-
-CALIBRATION_TOKENS = 1024
 
 
 def prepare(
@@ -67,21 +61,17 @@ def prepare(
     group: Group,
     prompts: Prompts | None = None,
     previous: PreviousChoices | None = None,
+    teacher: PreTrainedModel | None = None,
 ) -> TrainingSetup:
     """Make `hf_model` ready to train, in place, with the fastest micro-batch plan that fits.
 
     Whatever is chosen by measuring is chosen on rank 0, for all ranks. A resumed run passes its
-    `previous` choices.
+    `previous` choices. A `teacher` takes the place of the weights of `distill.teacher`.
     """
     device, previous = group.device, previous or PreviousChoices()
     planner = plan_memory(config, corpus, hf_model, group, previous.share_prefixes)
-    objective = make_objective(config, planner.shape.max_seqlen)
     strategy = choose_strategy(planner, group)
     model = wrap_model(hf_model, config.train.fast_path).eval()
-    if objective.scores_examples and (has_dropout(hf_model) or config.lora.dropout):
-        model.allows_dropout = False
-        level = logging.WARNING if config.lora.dropout else logging.INFO
-        log.log(level, "dropout: off, as %s compares log-probabilities", config.train.objective)
     is_quantized = quantization_of(config, hf_model.config) != "none"
     # Only rank 0 can read the originals, and it cannot run a sharded model alone.
     quantize_base(hf_model, config, device, bool(config.parity.every) and not strategy.sharded)
@@ -90,13 +80,19 @@ def prepare(
     elif config.model.quantization != "none" and config.parity.every:
         log.info("parity: under fsdp, checks do not measure what quantization adds to the loss")
     findings = group.on_main(lambda: _inspect(model, planner, strategy, corpus))
-    if findings.survey and isinstance(model, GenericCausalLM):
-        model.survey = findings.survey
-        own_attention = default_attention(hf_model) if model.own_attention else None
-        dims = planner.dims._replace(chunked_loss=model.chunked_loss, own_attention=own_attention)
-        planner = replace(planner, dims=dims._replace(runs_trees=model.runs_trees))
-        if planner.trees and not model.runs_trees:
-            planner = choose_sharing(planner, corpus)
+    planner = replace(planner, dims=adopt_survey(model, findings, planner.dims))
+    objective: Objective
+    if config.distill.teacher:
+        objective, teacher_findings, planner = prepare_teacher(planner, corpus, group, teacher)
+    else:
+        objective, teacher_findings = make_objective(config, planner.shape.max_seqlen), None
+    if objective.scores_examples and (has_dropout(hf_model) or config.lora.dropout):
+        model.allows_dropout = False
+        level = logging.WARNING if config.lora.dropout else logging.INFO
+        log.log(level, "dropout: off, as %s compares log-probabilities", config.train.objective)
+    models = [model, objective.teacher] if objective.teacher else [model]
+    if planner.trees and not all(each.runs_trees for each in models):
+        planner = choose_sharing(planner, corpus)
     if config.lora.rank:
         _log_extra_trainables(hf_model, config.lora)
     needs_reference = config.parity.every or prompts
@@ -111,8 +107,9 @@ def prepare(
         sample_generator,
         findings,
         previous,
+        teacher_findings,
     )
-    if isinstance(model, GenericCausalLM):
+    if any(isinstance(each, GenericCausalLM) for each in models):
         return fit_what_works(placed, planner)
     return fit(placed, planner)
 
@@ -179,45 +176,18 @@ def _inspect(
     compiled = "compiled" if planner.compiled else "not compiled"
     log.info("device: %s, %s, %s", device_name(device), precision, compiled)
     log.info("storage: %s", planner.estimator.describe_storage())
-    input_ids = longest_group(corpus)[0].input_ids[None, :CALIBRATION_TOKENS]
-    sample = torch.tensor(input_ids, device=device).long()
     loaded_dtype = model.model.get_input_embeddings().weight.dtype
     is_whole = not (strategy.sharded or any(map(deferred, model.modules())))
     stays_on_device = is_whole and "embedding" not in planner.best.offload
     if loaded_dtype == planner.estimator.matrix_dtype and stays_on_device:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
-    with streamed(model, device):
-        found, shape = None, corpus.shape(1)
-        if not model.fused:
-            found = survey(model.model, device, planner.config.train.fast_path, shape.max_seqlen)
-        if found and shape.packed and not found.packs:
-            raise InputError(
-                f"data.packing: a {model.model.config.model_type} model lets packed examples see "
-                "each other. Set data.packing=false."
-            )
-        centring = centre(model, sample)
-        log.info("centring: %s", centring)
-        requested = planner.config.train.block_precision
-        block_precision, reason = choose_block_precision(model, requested, precision, sample)
-    log.info("block precision: %s, %s", block_precision, reason)
-    if planner.config.model.quantization == "fp8":
-        _warn_of_decoded_matrices(model.model, block_precision)
-    return Findings(found, centring, block_precision, reason)
-
-
-def _warn_of_decoded_matrices(hf_model: PreTrainedModel, block_precision: str) -> None:
-    """Name the parts of an fp8 base that save memory and no time, as they do not run in fp8."""
-    shapes = (matrix_shape(*slot) for slot in quantizable(hf_model))
-    parts = {
-        "the attention's projections, which need fp16": block_precision == FP16_ATTENTION,
-        "all blocks, which need fp16": block_precision == "fp16",
-        "the experts": bool(experts_of(hf_model)),
-        f"layers whose sizes are no multiple of {FP8_MULTIPLE}": any(
-            size % FP8_MULTIPLE for shape in shapes for size in shape[-2:]
-        ),
-    }
-    if decoded := "; ".join(part for part, applies in parts.items() if applies):
-        log.warning("model.quantization: stored in fp8, but multiplied in 16 bits: %s", decoded)
+    config = planner.config
+    findings = inspect_model(model, config, corpus, device, precision, config.train.block_precision)
+    log.info("centring: %s", findings.centring)
+    log.info("block precision: %s, %s", findings.block_precision, findings.block_precision_reason)
+    if config.model.quantization == "fp8":
+        warn_of_decoded_matrices(model.model, findings.block_precision, "model.quantization")
+    return findings
 
 
 def _log_extra_trainables(hf_model: PreTrainedModel, lora: LoraConfig) -> None:
