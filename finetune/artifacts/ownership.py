@@ -53,10 +53,11 @@ def require_separate_output(config: Config, written: Sequence[str] = RUN_FILES) 
     has_run = os.path.lexists(output / "run.json")
     top_level = {PurePath(file).parts[0] for file in written}
     inputs = [("model.name", config.model.name)]
+    inputs += [("distill.teacher", config.distill.teacher)] if config.distill.teacher else []
     inputs += [("data.train", source.path) for source in config.data.train]
     inputs += [("data.eval", source.path) for source in config.data.eval or ()]
     for key, name in inputs:
-        path, is_data = _realpath(expand_path(name, key)), key != "model.name"
+        path, is_data = _realpath(expand_path(name, key)), key.startswith("data.")
         folder = f"{path}, the folder of {key}"
         problem = None
         if not os.path.lexists(path):

@@ -40,6 +40,7 @@ _STOCK_SETTINGS = {
     "train.weight_dtype": "fp32",
     "train.optimizer_state": "fp32",
     "model.quantization": "none",
+    "distill.quantization": "none",
     "data.share_prefixes": False,
     "eval.prompts": [],
     "parity.on_fail": "warn",  # stock half precision is expected to fail, and should finish

@@ -26,6 +26,7 @@ from finetune.parity.culprit import SWAPS, find_culprits
 from finetune.parity.metrics import LossAndGradients, ParityResult, compare_gradients
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.training.setup import place_model, plan_memory, prepare, quantize_base
+from finetune.training.teacher import stock_distillation
 from finetune.training.warm_up import warm_up
 from finetune.utils.device import DTYPES, half_precision
 from finetune.utils.errors import RunError, first_line
@@ -125,7 +126,13 @@ def _audit(config: Config, tokens: int) -> dict[str, Any]:
         report["culprits"] = ["graphs"] if report["trials"][0]["passed"] else []
     if report["faults"] and not report["culprits"]:
         report["culprits"], trials = find_culprits(
-            runner.model, rows, measure, limits, runner.strategy.can_retry, config.group_size
+            runner.model,
+            rows,
+            measure,
+            limits,
+            runner.strategy.can_retry,
+            config.group_size,
+            runner.objective.teacher,
         )
         report["trials"] += [{"swapped": parts} | describe(result) for parts, result in trials]
     return report
@@ -139,7 +146,11 @@ def _run_stock_half(
     planner = plan_memory(config, inputs.corpus, hf_model, inputs.group)
     strategy = choose_strategy(planner, inputs.group)
     quantize_base(hf_model, config, strategy.device, keep_originals=False)
-    objective = make_objective(config, planner.shape.max_seqlen)
+    objective = (
+        stock_distillation(config, inputs.group)
+        if config.distill.teacher
+        else make_objective(config, planner.shape.max_seqlen)
+    )
     stock = place_model(HFCausalLM(hf_model), planner, strategy, objective)
     assert stock
     if "activations" in planner.best.offload:

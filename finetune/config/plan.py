@@ -43,6 +43,7 @@ class ExecutionPlan:
     tiles: int | None = None  # how many parts those blocks cut a micro-batch into for their MLP
     offload: list[str] | None = None  # what is kept in host memory
     checked_length: int | None = None  # how many tokens of an example a parity check compares
+    teacher: dict[str, Any] | None = None  # distillation: its storage, precision and kernels
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -64,12 +64,14 @@ def _why_not_exact(planner: Planner) -> str | None:
         return "dropout differs from example to example"
     if not dims.fast:
         return "train.fast_path is false"
-    if dims.own_attention:
-        return "the model runs its own attention"
-    if not dims.runs_trees:
-        return "the model has linear attention, or other layers that carry a state along the row"
-    if planner.shape.max_seqlen > (dims.short_rope_limit or planner.shape.max_seqlen):
-        return "LongRoPE gives a prefix other frequencies in a long example than in a short one"
+    models = {"the model": dims} | ({"the teacher": dims.teacher.dims} if dims.teacher else {})
+    for name, each in models.items():
+        if each.own_attention:
+            return f"{name} runs its own attention"
+        if not each.runs_trees:
+            return f"{name} has linear attention, or other layers that carry a state along the row"
+        if planner.shape.max_seqlen > (each.short_rope_limit or planner.shape.max_seqlen):
+            return "LongRoPE gives a prefix other frequencies in a long example than in a short one"
     return None
 
 
@@ -91,8 +93,11 @@ def _why_no_flex(planner: Planner) -> str | None:
     """Return why a GPU would not run the only backend that skips a tree's masked blocks."""
     if planner.config.attention.backend != "auto" and _named_backends(planner)[0] != "flex":
         return f"attention is {_named_backends(planner)[0]} and not flex"
-    hardware = planner.hardware
-    for layer in set(planner.dims.attention_layers):
+    hardware, teacher = planner.hardware, planner.dims.teacher
+    for layer in {
+        *planner.dims.attention_layers,
+        *(teacher.dims.attention_layers if teacher else ()),
+    }:
         spec = layer.spec(planner.shape, dtype_of(hardware.precision), torch.device("cuda"))
         if refusal := BACKENDS["flex"].support.refusal_on(spec, hardware.capability):
             return f"flex attention {refusal}"

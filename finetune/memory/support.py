@@ -15,6 +15,11 @@ def unsupported_reason(run: RunSettings) -> str | None:
         return "model.quantization: a 4-bit checkpoint cannot be put in fp8. Use none."
     if config.model.quantization == "fp8" and run.precision in ("fp16", "fp32"):
         return "model.quantization: fp8 runs only with bf16. Set train.precision=bf16."
+    if dims.teacher and config.distill.quantization == "fp8":
+        if dims.teacher.dims.published_format != "none":
+            return "distill.quantization: a 4-bit checkpoint cannot be put in fp8. Use none."
+        if run.precision in ("fp16", "fp32"):
+            return "distill.quantization: fp8 runs only with bf16. Set train.precision=bf16."
     if config.lora.rank and run.precision == "fp8":
         return (
             "train.precision: fp8 needs matrices that are trained, which LoRA's base is not. "

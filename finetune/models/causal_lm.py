@@ -104,12 +104,13 @@ class KernelConfig:
 
 
 class ModelOutput(NamedTuple):
-    """A micro-batch's results. An objective gives the first three, as far as it has them."""
+    """A micro-batch's results. An objective gives all but `aux_losses`, as far as it has them."""
 
     loss: Tensor  # summed over the micro-batch
     correct: Tensor | None = None  # how many targets were the top-1 prediction, in an evaluation
     log_probs: Tensor | None = None  # [max_examples]: of each example's trained tokens together
     aux_losses: Tensor | None = None  # [max_examples]: each example's load-balancing loss
+    cross_entropy: Tensor | None = None  # summed, in an evaluation whose `loss` is another one
 
 
 class CausalLM(nn.Module, ABC):

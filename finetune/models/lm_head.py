@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.data.batch import Batch
+from finetune.data.batch import IGNORE_INDEX, Batch
 from finetune.models.lora.token_rows import token_rows_of
 from finetune.ops.kernels.cross_entropy import (
     LMHeadLoss,
@@ -18,8 +18,11 @@ from finetune.ops.kernels.cross_entropy import (
     LossOutput,
     logits_loss,
     logits_token_losses,
+    prepare_lm_head,
 )
+from finetune.ops.kernels.divergence import LMHeadDivergence, TeacherLogits, logits_divergence
 from finetune.ops.kernels.matmul import linear
+from finetune.ops.kernels.rows import copy_rows
 
 
 class LMHead(ABC):
@@ -30,6 +33,20 @@ class LMHead(ABC):
     @abstractmethod
     def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Return each token's log-probability of its target, or 0 if it has none."""
+
+    @abstractmethod
+    def divergence(
+        self, hidden: Tensor, batch: Batch, teacher: TeacherLogits, temperature: float
+    ) -> Tensor:
+        """Sum the distillation loss over the same tokens as `cross_entropy`."""
+
+    @abstractmethod
+    def scored_states(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Return what a teacher must keep of `hidden` for `as_teacher`, [num_scored, features]."""
+
+    @abstractmethod
+    def as_teacher(self, states: Tensor) -> TeacherLogits:
+        """Return the logits of `scored_states`, which are the targets of `divergence`."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,20 @@ class ChunkedLMHead(LMHead):
 
     def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
         return -self._loss.token_losses(hidden, *self._operands(batch))
+
+    def divergence(
+        self, hidden: Tensor, batch: Batch, teacher: TeacherLogits, temperature: float
+    ) -> Tensor:
+        loss = LMHeadDivergence(self._loss, teacher, temperature, batch.scored, _weights(batch))
+        return loss(hidden, self.layer.weight, self.layer.bias, token_rows_of(self.layer))
+
+    def scored_states(self, hidden: Tensor, batch: Batch) -> Tensor:
+        states = hidden.new_empty(len(batch.scored), hidden.shape[1], dtype=self.dtype)
+        return copy_rows(hidden, states, gather=batch.scored) if len(states) else states
+
+    def as_teacher(self, states: Tensor) -> TeacherLogits:
+        weight, bias = prepare_lm_head(self.layer.weight, self.layer.bias, None, self._loss)
+        return TeacherLogits(states, weight, bias, self.transform)
 
     @property
     def _loss(self) -> LMHeadLoss:
@@ -68,6 +99,18 @@ class IdentityLMHead(LMHead):
     def log_probs(self, hidden: Tensor, batch: Batch) -> Tensor:
         return -logits_token_losses(self.logits(hidden), batch.targets.flatten())
 
+    def divergence(
+        self, hidden: Tensor, batch: Batch, teacher: TeacherLogits, temperature: float
+    ) -> Tensor:
+        logits = self.logits(hidden)
+        return logits_divergence(logits, teacher, temperature, batch.scored, _weights(batch))
+
+    def scored_states(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.logits(hidden[batch.scored])
+
+    def as_teacher(self, states: Tensor) -> TeacherLogits:
+        return TeacherLogits(states)
+
 
 @dataclass(frozen=True)
 class FullLogitsLMHead(IdentityLMHead):
@@ -85,3 +128,8 @@ class FullLogitsLMHead(IdentityLMHead):
 
 def _counts(batch: Batch) -> Tensor | None:
     return None if batch.counts is None else batch.counts.flatten()
+
+
+def _weights(batch: Batch) -> Tensor:
+    """Return how many examples train on each token's target, with or without shared prefixes."""
+    return (batch.targets != IGNORE_INDEX if batch.counts is None else batch.counts).flatten()

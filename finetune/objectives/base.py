@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from finetune.data.batch import Baseline, Batch, Example, Row, count_trained_tokens
 from finetune.data.prefixes import Merging
-from finetune.models.causal_lm import ModelOutput
+from finetune.models.causal_lm import CausalLM, ModelOutput
 from finetune.models.hf_compat import aux_loss_coefficient
 from finetune.models.lm_head import LMHead
 
@@ -35,6 +35,7 @@ class Totals(NamedTuple):
     correct: float  # 0 in a step
     log_probs: LogProbs  # empty unless the objective `scores_examples`
     baseline: Baseline | None
+    cross_entropy: float = 0  # normalised; 0 unless the objective's `ModelOutput` has it
 
 
 class Objective(ABC):
@@ -48,6 +49,7 @@ class Objective(ABC):
     merging: Merging = Merging()  # This has the size of a group.
     scores_examples: ClassVar[bool] = False  # `loss` also gives each example's log-probability.
     uses_reference: ClassVar[bool] = False  # It compares those with the untrained model's.
+    teacher: CausalLM | None = None  # a second, frozen model that `before_forward` runs
 
     def normalizer(self, rows: Sequence[Row]) -> int:
         """Return what the summed loss of `rows` is divided by."""

@@ -47,21 +47,26 @@ def find_culprits(
     limits: ParityLimits,
     can_retry: bool,
     group_size: int = 1,
+    teacher: CausalLM | None = None,
 ) -> tuple[list[str], list[tuple[list[str], ParityResult]]]:
     """Return the parts that must be swapped for parity to hold, and each trial's swaps and result.
 
     No part is named if swapping them all does not help. `measure` compares `model` with the
     reference. The model is left with the kernels of the last trial. With `can_retry`, a trial that
-    runs out of memory is left out.
+    runs out of memory is left out. A `teacher` has the same parts swapped.
     """
+    in_use = {*_parts_in_use(model), *(_parts_in_use(teacher) if teacher else ())}
     kernels, checkpointed = model.kernels, sum(map(is_checkpointed, blocks_of(model)))
     how = next(filter(None, map(checkpointing_of, blocks_of(model))), Checkpointing(None, 1))
+    teacher_kernels = teacher.kernels if teacher else kernels
     trials = []
 
     def passes(parts: list[str]) -> bool:
         log.info("parity: trying %s", ", ".join(SWAPS[part] for part in parts))
         trial_kernels, trial_rows = _swap(kernels, rows, parts, group_size)
         model.apply_kernels(trial_kernels)
+        if teacher:
+            teacher.apply_kernels(_swap(teacher_kernels, rows, parts, group_size)[0])
         # Eager attention would otherwise keep every layer's scores.
         blocks = model.num_layers if "eager" in trial_kernels.backend_names else checkpointed
         set_checkpointing(model, blocks, how.offloader, how.tiles)
@@ -78,7 +83,7 @@ def find_culprits(
     # Ruling out the compiler first lets all later trials run without compiling.
     if kernels.compiled and passes(["compile"]):
         return ["compile"], trials
-    parts = _parts_in_use(model)
+    parts = [part for part in SWAPS if part in in_use]
     for part in parts:
         if passes([part]):
             return [part], trials

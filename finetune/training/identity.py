@@ -20,6 +20,7 @@ from finetune.data.pins import Pins
 from finetune.models.hf_compat import aux_loss_coefficient
 from finetune.models.load import digest_weights
 from finetune.models.storage import loading_dtype
+from finetune.models.teacher import load_teacher
 from finetune.training.inputs import Inputs
 from finetune.utils.device import DTYPE_NAMES
 from finetune.utils.text import join_names, to_json
@@ -50,6 +51,12 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
     }
     if inputs.adapter:
         identity["adapter"] = inputs.adapter.digest
+    if inputs.config.distill.teacher:
+        teacher = load_teacher(inputs.config, defer=True)
+        identity["teacher"] = {
+            "architecture": architecture_of(teacher),
+            "weights": digest_weights(teacher),
+        }
     return json.loads(to_json(identity))
 
 
@@ -98,6 +105,11 @@ def identity_changes(old: Identity, new: Identity, old_config: Config, config: C
     if old.get("adapter") != new.get("adapter"):
         renamed = config_changes(old_config, config, ["model.adapter"])
         return [*renamed, "the adapter that it starts from has changed"]
+    if teacher := old.get("teacher"):
+        entries = describe_changes(teacher["architecture"], new["teacher"]["architecture"])
+        if entries or teacher["weights"] != new["teacher"]["weights"]:
+            renamed = config_changes(old_config, config, ["distill.teacher"])
+            return [*renamed, "the teacher has changed"]
     if old["rows"] == new["rows"]:
         return []
     sources = [*config.data.train, *(config.data.eval or [])]

@@ -32,6 +32,12 @@ from finetune.models.storage import (
     loading_dtype,
     set_planned_formats,
 )
+from finetune.models.teacher import (
+    about_teacher,
+    require_readable,
+    require_same_vocabulary,
+    teacher_architecture,
+)
 from finetune.models.vocabulary import add_eos_token_ids, add_tokens
 from finetune.training.starting_adapter import StartingAdapter, open_adapter
 from finetune.utils.device import resolve_precision
@@ -165,12 +171,20 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
             source = adapter.tokenizer_source(source)
             vocab_size = find_contents(empty_model(architecture), adapter.saved).vocab_size
         tokenizer = load_tokenizer(source, repair=not legacy)
+        teacher = teacher_architecture(config) if config.distill.teacher else None
         data = load_data(config.data, tokenizer, pins, legacy, config.train.objective)
+        if teacher:
+            require_same_vocabulary(config, tokenizer, data.new_tokens)
     packing = group.on_main(lambda: can_pack(config, architecture))
+    if packing and teacher:
+        with about_teacher():
+            packing = group.on_main(lambda: can_pack(config, teacher, "teacher"))
     with group.sharing_errors():
         corpus = build_corpus(data.train, data.eval, with_values(config, {"data.packing": packing}))
         require_positions(corpus, architecture)
         _require_vocabulary(data, vocab_size)
+        if teacher:
+            require_readable(teacher, corpus.shape(1).max_seqlen, data.highest_token)
         prompts = _tokenize_prompts(config.eval, tokenizer, data, max_positions(architecture))
     if group.world_size > 1 and len(set(group.all_gather(corpus.digest))) > 1:
         raise InputError(
@@ -211,15 +225,16 @@ def _tokenize_prompts(
     return Prompts(tokens, tokenizer, config.max_new_tokens) if tokens else None
 
 
-def can_pack(config: Config, architecture: PreTrainedConfig) -> bool:
+def can_pack(config: Config, architecture: PreTrainedConfig, role: str = "model") -> bool:
     """Return `data.packing`, or False for a model that cannot keep packed examples apart."""
     model_type = architecture.model_type
     if not config.data.packing or packs(architecture, config.train.fast_path):
         return config.data.packing
     log.warning(
-        "data.packing: turned off, as a %s model lets packed examples see each other. "
+        "data.packing: turned off, as a %s %s lets packed examples see each other. "
         "Each row holds one example",
         model_type,
+        role,
     )
     return False
 

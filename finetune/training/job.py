@@ -124,6 +124,8 @@ def _prepare_and_restore(
         backends = choices.attention_backends if config is not inputs.config else None
         was_auto = checkpoint.state.config["train"].get("cuda_graphs") == "auto"
         previous = PreviousChoices(backends or (), choices.cuda_graphs if was_auto else None)
+        if choices.teacher and config is not inputs.config:
+            previous = previous._replace(teacher_backends=choices.teacher["attention_backends"])
         if checkpoint.state.config["data"].get("share_prefixes") == "auto":
             previous = previous._replace(share_prefixes=choices.share_prefixes)
     setup = prepare(config, inputs.corpus, model, group, inputs.prompts, previous)

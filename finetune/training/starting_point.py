@@ -26,6 +26,11 @@ def resolve_start(config: Config, base_model: str | None = None) -> Config:
 
     `config` must be as it was loaded, since `with_values` makes every key count as set by the user.
     """
+    if teacher := config.distill.teacher:  # A teacher may be a run too, but not an adapter.
+        distill = config.distill.model_copy(
+            update={"teacher": result_of(teacher, "distill.teacher")}
+        )
+        config = config.model_copy(update={"distill": distill})
     name = result_of(config.model.name, "model.name")
     moved_to = base_model and result_of(base_model, "--base-model")
     if config.model.adapter:

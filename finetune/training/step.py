@@ -82,7 +82,7 @@ class StepRunner:
         zeros = partial(torch.zeros, device=self.device)
         self._normalizer, self._losses = zeros(()), zeros(2)
         self._grad_scale, self._squared_norm, self._eval_totals, self._results = (
-            zeros(size, dtype=torch.float64) for size in ((), (), 2, 3)
+            zeros(size, dtype=torch.float64) for size in ((), (), 3, 3)
         )
 
     @property
@@ -155,8 +155,8 @@ class StepRunner:
                     return {}
                 self._run(EVALUATE, partial(self._evaluate_on, batch), len(batch.scored))
         means = self.strategy.all_reduce_sum(self._eval_totals) / self.objective.normalizer(rows)
-        loss, correct = means.tolist()
-        totals = Totals(loss, correct, self._feed.gather_log_probs(), baseline)
+        loss, correct, cross_entropy = means.tolist()
+        totals = Totals(loss, correct, self._feed.gather_log_probs(), baseline, cross_entropy)
         return self.objective.eval_metrics(rows, totals)
 
     def score(
@@ -283,6 +283,8 @@ class StepRunner:
         self._eval_totals[0] += output.loss
         if output.correct is not None:
             self._eval_totals[1] += output.correct
+        if output.cross_entropy is not None:
+            self._eval_totals[2] += output.cross_entropy
 
     def _score_on(self, batch: Batch) -> None:
         """Run the blocks with gradients, without which the compiler fuses them differently."""

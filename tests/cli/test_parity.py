@@ -67,7 +67,7 @@ def wrong_loss_backward(patch):
 
 
 def no_centring(patch):
-    patch.setattr("finetune.training.setup.centre", lambda *_: "skipped")
+    patch.setattr("finetune.training.inspection.centre", lambda *_: "skipped")
 
 
 def test_the_fast_path_passes_where_stock_half_precision_fails(audit, tmp_path):

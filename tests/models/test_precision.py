@@ -64,7 +64,7 @@ def test_each_part_of_the_precision_policy_brings_real_pythia_nearer_to_fp32(
     centred = check(make_trainer(keys))
     assert centred.grad_cosine >= 0.99
     assert 1 - with_policy.grad_cosine < (1 - centred.grad_cosine) / 3
-    monkeypatch.setattr("finetune.training.setup.centre", lambda *_: "skipped")
+    monkeypatch.setattr("finetune.training.inspection.centre", lambda *_: "skipped")
     assert check(make_trainer(keys)).grad_cosine < 0.9
 
 

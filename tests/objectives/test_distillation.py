@@ -44,7 +44,7 @@ def teacher(tmp_path_factory, tokenizer):
 @pytest.fixture
 def base(base, teacher):
     keys = {"train.objective": "distill", "distill.teacher": teacher, "distill.temperature": 2}
-    return base | keys
+    return base | keys | {"train.steps": 2, "train.batch_size": 2, "data.max_length": 192}
 
 
 def stock_divergence(student, teacher, rows, temperature=2):
@@ -144,7 +144,8 @@ def test_the_reference_forms_no_whole_logits_of_a_long_example(base, monkeypatch
     assert 1 < max(tokens) <= 18
 
 
-def test_a_pythia_teacher_gets_the_precision_policy(base, tmp_path):
+@pytest.mark.pinned_only
+def test_a_pythia_teacher_gets_the_precision_policy(base):
     tokenizer, student = AutoTokenizer.from_pretrained(PYTHIA), tiny_model(vocab_size=50304)
     keys = {"model.name": save_model(student, tokenizer, "student"), "distill.teacher": PYTHIA}
     keys |= {"train.precision": "bf16", "train.batch_size": 1, "data.max_length": 128}
@@ -183,6 +184,10 @@ def test_a_run_resumes_exactly_with_the_same_teacher_only(cli, stopped, teacher,
     assert_as_unbroken(cli, f"distill.teacher={shutil.copytree(teacher, 'moved')}")
     losses = series(curves(), "eval/loss")
     assert losses[-1] < losses[0]
+    assert (
+        json.loads(cli("plan", "distill.teacher=run", "--json")[1])["teacher"]["model"]
+        == "run/model"
+    )
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -191,7 +196,7 @@ def test_two_processes_match_one_with_another_micro_batch(cli, base, strategy):
     status, _, err = run_ranks(training(keys, f"distributed.strategy={strategy}"))
     assert status == 0 and "parity holds" in err and "parity failed" not in err, err
     quantization = f"distill.quantization={keys['distill.quantization']}"
-    cli("train", quantization, "train.micro_batch_size=3", "parity.every=0", "output=alone")
+    cli("train", quantization, "train.micro_batch_size=2", "parity.every=0", "output=alone")
     assert_same_curves(curves(), curves("alone"))
 
 

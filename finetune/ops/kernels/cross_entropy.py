@@ -135,7 +135,7 @@ def copies_head(
     return _gains_from_centring(dtype, transform) and (trained or weight_params < LARGE_HEAD)
 
 
-def _prepare_lm_head(
+def prepare_lm_head(
     weight: Tensor, bias: Tensor | None, rows: TokenRows | None, settings: "LMHeadLoss"
 ) -> tuple[Tensor, Tensor | None]:
     """Return the lm_head's weight for the matmuls, with the trainable `rows` put in, and its bias.
@@ -213,7 +213,7 @@ def _losses_and_gradients(
     applied to hidden states that may be in fp16.
     """
     hidden, weight, bias, rows, targets, scored = operands
-    lm_head, lm_bias = _prepare_lm_head(weight, bias, rows, settings)
+    lm_head, lm_bias = prepare_lm_head(weight, bias, rows, settings)
     score, transform, losses = _scorer(hidden.device), settings.transform, []
     hidden_grad, weight_grad, bias_grad, rows_grad = grads = [
         torch.zeros_like(x, dtype=torch.float32) if x is not None and is_needed else None
@@ -250,14 +250,14 @@ def _losses_and_gradients(
     return losses, grads
 
 
-def _normalized(weights: Tensor) -> tuple[Tensor, Tensor]:
+def normalized(weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return `weights` in fp32, divided by their largest magnitude, and that magnitude."""
     weights = weights.float()
     largest = weights.abs().max().clamp(min=torch.finfo(torch.float32).tiny)
     return weights / largest, largest
 
 
-def _scaled(
+def scaled_gradients(
     grads: Sequence[Tensor | None], scale: Tensor, weight: Tensor, settings: "LMHeadLoss"
 ) -> list[Tensor | None]:
     """Scale the gradients in place, to avoid a copy of the lm_head, and return them."""
@@ -275,7 +275,7 @@ class _SummedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, operands: _Operands, settings: "LMHeadLoss", counts: Tensor | None, *_: Any
     ) -> Tensor:
-        weights, ctx.largest = (None, 1) if counts is None else _normalized(counts)
+        weights, ctx.largest = (None, 1) if counts is None else normalized(counts)
         losses, grads = _losses_and_gradients(operands, settings, ctx.needs_input_grad[3:], weights)
         ctx.save_for_backward(*grads)  # Once they are scaled, autograd refuses a second backward.
         ctx.weight, ctx.settings = operands.weight, settings
@@ -284,7 +284,12 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         scale = grads[0] * ctx.largest
-        return None, None, None, *_scaled(ctx.saved_tensors, scale, ctx.weight, ctx.settings)
+        return (
+            None,
+            None,
+            None,
+            *scaled_gradients(ctx.saved_tensors, scale, ctx.weight, ctx.settings),
+        )
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -311,11 +316,11 @@ class _TokenLosses(torch.autograd.Function):
         [saved] = ctx.saved_tensors
         if not ctx.recomputes:
             return None, None, saved.mul_(grads[0][:, None]), None, None, None
-        operands, (weights, largest) = ctx.operands._replace(hidden=saved), _normalized(grads[0])
+        operands, (weights, largest) = ctx.operands._replace(hidden=saved), normalized(grads[0])
         _, results = _losses_and_gradients(
             operands, ctx.settings, ctx.needs_input_grad[2:], weights
         )
-        return None, None, *_scaled(results, largest, operands.weight, ctx.settings)
+        return None, None, *scaled_gradients(results, largest, operands.weight, ctx.settings)
 
 
 def _total(by_chunk: Sequence[Tensor], scored: Tensor, counts: Tensor | None) -> Tensor:
@@ -358,7 +363,7 @@ class LMHeadLoss:
         if torch.is_grad_enabled():
             operands = _Operands(hidden, weight, bias, rows, targets, scored)
             return LossOutput(_SummedLoss.apply(operands, self, counts, *operands.differentiable))
-        lm_head, bias = _prepare_lm_head(weight, bias, rows, self)
+        lm_head, bias = prepare_lm_head(weight, bias, rows, self)
         score, losses, correct = _scorer(hidden.device), [], []
         for index, states, logits in _chunks(hidden, lm_head, scored, trains_head=False):
             _project(states, lm_head, bias, logits)

@@ -11,7 +11,7 @@ MAX_BLOCK, MAX_WARPS = 32768, 32
 
 
 @triton.jit
-def _transform(logits, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):  # type: ignore[no-untyped-def]
+def transform_logits(logits, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):  # type: ignore[no-untyped-def]
     """Apply a `LogitTransform` in fp32, and keep -inf as it is."""
     scores = logits.to(tl.float32)
     if SOFTCAP is not None:
@@ -39,11 +39,11 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
         values = tl.load(
             row + index, index < VOCAB_SIZE, float("-inf"), eviction_policy="evict_last"
         )
-        values = _transform(values, SCALE, SOFTCAP)
+        values = transform_logits(values, SCALE, SOFTCAP)
         new_max = tl.maximum(row_max, tl.max(values))
         sum_exp = sum_exp * tl.exp(row_max - new_max) + tl.sum(tl.exp(values - new_max))
         row_max = new_max
-    target_logit = _transform(tl.load(row + tl.maximum(target, 0)), SCALE, SOFTCAP)
+    target_logit = transform_logits(tl.load(row + tl.maximum(target, 0)), SCALE, SOFTCAP)
     tl.store(losses + token, tl.where(target >= 0, row_max - target_logit + tl.log(sum_exp), 0.0))
     if WITH_GRAD:
         tl.debug_barrier()  # the target's logit must be read before any thread replaces it
@@ -51,7 +51,7 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
         for done in range(0, VOCAB_SIZE, BLOCK):
             index = (VOCAB_SIZE - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
             values = tl.load(row + index, index < VOCAB_SIZE, eviction_policy="evict_first")
-            scores = _transform(values, SCALE, SOFTCAP)
+            scores = transform_logits(values, SCALE, SOFTCAP)
             grad = tl.exp(scores - row_max) * (1 / sum_exp)
             grad -= (index == target).to(tl.float32)
             if SOFTCAP is not None:

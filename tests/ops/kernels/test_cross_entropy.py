@@ -221,4 +221,4 @@ def test_copies_head_says_when_the_lm_head_is_copied(
     loss = LMHeadLoss(torch.bfloat16, transform=LogitTransform(softcap=softcap))
     assert copies_head(32, weight_dtype, trained, loss.dtype, loss.transform) == copies
     with torch.no_grad():
-        assert (cross_entropy._prepare_lm_head(weight, None, None, loss)[0] is not weight) == copies
+        assert (cross_entropy.prepare_lm_head(weight, None, None, loss)[0] is not weight) == copies
