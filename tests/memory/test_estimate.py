@@ -15,7 +15,7 @@ from finetune.memory.planner import Hardware, Planner
 from finetune.memory.settings import MicroBatchPlan
 from finetune.memory.trace import Tracer
 from finetune.training.inputs import load_inputs
-from finetune.training.warm_up import longest_example
+from finetune.training.warm_up import longest_group
 from tests.models.checkpoints import tiny_checkpoint
 from tests.support import DEVICE, SAMPLE, make_config, make_trainer, save_model
 
@@ -68,7 +68,7 @@ def test_the_reference_holds_one_gradient_of_a_large_tied_embedding(base, tokeni
     base |= {"data.eval_fraction": 0, "data.max_length": length}
     estimate = load_inputs(make_config(base)).plan().estimate(MicroBatchPlan(1, 0))
     trainer = make_trainer(base)
-    rows = [longest_example(trainer.corpus)]
+    rows = [longest_group(trainer.corpus)]
     assert not trainer.checker.check(rows).faults(ParityLimits(min_grad_cosine=0.99999))
     peak = peak_bytes(lambda: trainer.checker.warm_up(rows))
     assert estimate.parity == pytest.approx(peak, rel=0.15)
