@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
 from itertools import groupby, pairwise
@@ -16,10 +17,12 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from finetune.config import Config, with_values
+from finetune.config.schema import PREFERENCE_OBJECTIVES
 from finetune.data.batch import IGNORE_INDEX, Example
-from finetune.data.examples import Examples
+from finetune.data.examples import Examples, Role
 from finetune.data.load import LoadedData, load_data
-from finetune.data.packing.corpus import build_corpus
+from finetune.data.packing.balance import describe_imbalance
+from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.data.packing.fit import RecordCounts
 from finetune.data.stats import describe_changes, describe_check
 from finetune.models.load import load_hf_config, load_tokenizer
@@ -33,7 +36,10 @@ NUM_SAMPLES = 3
 MAX_SPAN_CHARS = 400
 MAX_BINS = 12
 BAR_WIDTH = 40
-_DUMPED_LINE = re.compile(rb'\{"input_ids": \[[\d, ]*\], "labels": \[[-\d, ]*\]\}\r?\n')
+_DUMPED_LINE = re.compile(
+    rb'\{"input_ids": \[[\d, ]*\], "labels": \[[-\d, ]*\]'
+    rb'(, "desirable": (true|false))?(, "side": "(chosen|rejected)")?\}\r?\n'
+)
 GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
@@ -43,11 +49,13 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
         _require_replaceable(dump)
     architecture = load_hf_config(config.model.name)
     tokenizer = load_tokenizer(tokenizer_source(config))
-    data = load_data(config.data, tokenizer, stored_pins(config))
+    data = load_data(config.data, tokenizer, stored_pins(config), objective=config.train.objective)
     packed = with_values(config, {"data.packing": can_pack(config, architecture)})
     corpus = build_corpus(data.train, data.eval, packed)
+    is_preference = config.train.objective in PREFERENCE_OBJECTIVES
     if dump:
-        _dump(data, dump)
+        _dump(data, dump, is_preference)
+    samples = _pick_samples(data.train)
     sources = data.sources[: len(config.data.train)]  # leaves out those of data.eval
     lengths, row_length = data.train.lengths, corpus.shape(1).seq_len
     stop_ids = list(dict.fromkeys([*data.end_tokens, tokenizer.eos_token_id]))
@@ -74,15 +82,35 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
         "eval_overlap": corpus.overlap,
         "sources": data.sources,
         "stop_tokens": tokenizer.convert_ids_to_tokens(stop_ids),
-        "samples": [_spans(example, tokenizer) for example in _pick_samples(data.train)],
+        "samples": [_spans(example, tokenizer) for example in samples],
+        "preference": _preference(data.train, samples, corpus, config) if is_preference else None,
+    }
+
+
+def _preference(
+    examples: Examples, samples: Examples, corpus: Corpus, config: Config
+) -> dict[str, Any]:
+    """Count the pairs and labels before the eval split, and name each sample's side or label."""
+    desirable = int(examples.desirable.sum())
+    return {
+        "pairs": int((examples.places["role"] == Role.CHOSEN).sum()),
+        "desirable": desirable,
+        "undesirable": len(examples) - desirable,
+        "imbalance": describe_imbalance(corpus.train.examples, config),
+        "samples": [Role(role).name.lower() for role in samples.places["role"]],
     }
 
 
 def _pick_samples(examples: Examples) -> Examples:
-    """Return each source's first example, topped up to `NUM_SAMPLES` from the start of the data."""
-    firsts = np.unique(examples.places["source"], return_index=True)[1].tolist()
-    chosen = list(dict.fromkeys([*firsts, *range(min(NUM_SAMPLES, len(examples)))]))
-    return examples.take(np.sort(chosen[: max(len(firsts), NUM_SAMPLES)]))
+    """Return the first example of each source and role, topped up to `NUM_SAMPLES`.
+
+    A chosen side brings its rejected one.
+    """
+    roles = examples.places["role"]
+    firsts = np.unique(examples.places["source"] * len(Role) + roles, return_index=True)[1].tolist()
+    picked = list(dict.fromkeys([*firsts, *range(min(NUM_SAMPLES, len(examples)))]))
+    picked = picked[: max(len(firsts), NUM_SAMPLES)]
+    return examples.take(np.unique(picked + [i + 1 for i in picked if roles[i] == Role.CHOSEN]))
 
 
 def _spans(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
@@ -122,13 +150,17 @@ def _require_replaceable(path: Path) -> None:
     raise InputError(f"--dump {path}: that file exists, and is no earlier dump. Give another name.")
 
 
-def _dump(data: LoadedData, path: Path) -> None:
+def _dump(data: LoadedData, path: Path, is_preference: bool) -> None:
     if path.exists() and any(path.samefile(file.path) for file in data.files):
         raise InputError(f"--dump {path}: that is one of the data files. Give another name.")
     try:
         with path.open("w") as file:
-            for input_ids, labels, _ in data.train:
-                line = {"input_ids": input_ids.tolist(), "labels": labels.tolist()}
+            for example, role in zip(data.train, data.train.places["role"], strict=True):
+                line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+                if is_preference:
+                    line["desirable"] = example.desirable
+                if role in (Role.CHOSEN, Role.REJECTED):
+                    line["side"] = Role(role).name.lower()
                 print(json.dumps(line), file=file)
     except OSError as error:
         raise InputError(f"--dump {path}: {error.strerror}. Give a file to write.") from None
@@ -138,11 +170,22 @@ def render(report: dict[str, Any]) -> str:
     supports_colour = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
     coloured = bool(supports_colour) and not os.environ.get("NO_COLOR")
     lines = []
-    for number, spans in enumerate(report["samples"], 1):
-        lines.append(f"example {number}, trained text in {'green' if coloured else '[[ ]]'}:")
+    for title, spans in zip(_titles(report), report["samples"], strict=True):
+        lines.append(f"{title}, trained text in {'green' if coloured else '[[ ]]'}:")
         lines.append("".join(_highlight(span, coloured) for span in spans) + "\n")
     lines += ["examples by their tokens:", table(_bars(report["histogram"])), ""]
     return "\n".join([*lines, printable(table(_statistics(report)))])
+
+
+def _titles(report: dict[str, Any]) -> Iterator[str]:
+    if not report["preference"]:
+        yield from (f"example {index + 1}" for index in range(len(report["samples"])))
+        return
+    number = 0
+    for role in report["preference"]["samples"]:
+        number += role != "rejected"
+        is_side = role in ("chosen", "rejected")
+        yield f"pair {number}, {role}" if is_side else f"example {number}, labelled {role}"
 
 
 def _bars(histogram: list[dict[str, int]]) -> list[tuple[str, str, str]]:
@@ -174,6 +217,15 @@ def _statistics(report: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append((source["key"], f"{read}, read as {', '.join(source['layouts'])}"))
         rows += [("", text) for text in describe_changes(source) or ["nothing cut or dropped"]]
         rows += [("warning", note) for note in source["notes"]]
+    if preference := report["preference"]:
+        if preference["pairs"]:
+            rows.append(("pairs", "{pairs:,}, each of two examples".format(**preference)))
+        if 2 * preference["pairs"] < report["examples"]:
+            rows.append(
+                ("labels", "{desirable:,} good and {undesirable:,} bad".format(**preference))
+            )
+        if preference["imbalance"]:
+            rows.append(("warning", preference["imbalance"]))
     rows.append(("data check", describe_check(report["sources"])))
     rows.append(("stops at", ", ".join(report["stop_tokens"])))
     templates = {

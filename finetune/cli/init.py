@@ -12,9 +12,10 @@ import yaml
 
 from finetune.cli.plan import plan_report
 from finetune.config import Config, with_values
-from finetune.config.schema import dotted_values
+from finetune.config.schema import PREFERENCE_OBJECTIVES, dotted_values
 from finetune.data.packing.corpus import build_corpus
 from finetune.data.packing.sampler import Sampler
+from finetune.data.suggest import suggest_objective
 from finetune.models.load import load_hf_config, max_positions
 from finetune.models.published import published_format
 from finetune.training.inputs import Inputs, load_inputs
@@ -30,6 +31,12 @@ MIN_SEQ_LEN = 256
 NUM_EVALS = 8
 LR_BY_MODEL_SIZE = {5e8: 5e-5, 3e9: 2e-5, math.inf: 1e-5}  # keyed by maximum parameter count
 LORA_RANK, LORA_LR = 16, 2e-4
+# The rates of preference training, for all weights and with LoRA.
+PREFERENCE_LR, ORPO_LR = (1e-6, 1e-5), (8e-6, 8e-5)
+OBJECTIVE_REASONS = {
+    "dpo": "the data has chosen and rejected answers; simpo and orpo read those too",
+    "kto": "the data labels its answers as good or bad",
+}
 COMMENTS = {
     "model.name": "a Hub name, or a folder saved by transformers",
     "data.train": "`finetune data` shows which of its tokens are trained",
@@ -66,6 +73,13 @@ def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, An
         comments["lora.rank"] = "the model is published in 4 bits, so only adapters can be trained"
     positions = max_positions(architecture) or math.inf
     config = choose({"data.max_length": min(config.data.max_length, positions)})
+    if (
+        "train.objective" not in user_keys
+        and (objective := suggest_objective(config.data)) != "sft"
+    ):
+        config = choose({"train.objective": objective})
+        comments["train.objective"] = OBJECTIVE_REASONS[objective]
+        log.info("train.objective: %s, as %s", objective, OBJECTIVE_REASONS[objective])
     inputs = load_inputs(config)
     kinds = {finding["kind"] for source in inputs.data.sources for finding in source["findings"]}
     if "bare_prompt" in kinds and _takes_chat_format(inputs):
@@ -76,8 +90,9 @@ def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, An
     corpus, seq_len = inputs.corpus, config.data.max_length
     tokens, shape = int(corpus.train.lengths.sum()), corpus.shape(1)
     # A small file of short examples would make too few rows, and so too few steps.
-    shortest = max(shape.max_seqlen, MIN_SEQ_LEN)
-    while shape.packed and tokens // seq_len < MIN_STEPS_PER_EPOCH and seq_len // 2 >= shortest:
+    shortest = max(shape.max_seqlen * config.group_size, MIN_SEQ_LEN)
+    packed = shape.max_examples_per_row > config.group_size
+    while packed and tokens // seq_len < MIN_STEPS_PER_EPOCH and seq_len // 2 >= shortest:
         seq_len //= 2
     if (config := choose({"data.max_length": seq_len})) != inputs.config:
         corpus = build_corpus(inputs.data.train, inputs.data.eval, config)
@@ -96,21 +111,30 @@ def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, An
             outcome = f"So {' and '.join(settings)} had to change."
         memory += f" {outcome} `finetune plan` lists the choices."
     steps = Sampler(corpus.train, config.train).steps
-    lr = next(lr for max_size, lr in LR_BY_MODEL_SIZE.items() if plan["weights"] <= max_size)
     config = choose(
         {
-            "train.lr": LORA_LR if config.lora.rank else lr,
+            "train.lr": _learning_rate(config, plan["weights"]),
             "train.warmup_steps": steps // 20,
             "eval.every": math.ceil(steps / NUM_EVALS),
             "checkpoint.keep_best": bool(corpus.eval and config.checkpoint.keep),
         }
     )
+    unit = "pairs" if config.group_size == 2 else "examples"
     about = (
-        f"{len(corpus.train.examples):,} examples of {tokens:,} tokens in all make "
-        f"{steps:,} steps, for a model of {plan['weights']:,} weights."
+        f"{len(corpus.train.examples) // config.group_size:,} {unit} of {tokens:,} tokens in all "
+        f"make {steps:,} steps, for a model of {plan['weights']:,} weights."
     )
     replace_text(target, f"# {about}\n# {memory}\n{_as_yaml(config, comments)}")
     return {"path": str(target), "steps": steps, "about": about, "memory": memory}
+
+
+def _learning_rate(config: Config, weights: int) -> float:
+    if config.train.objective in PREFERENCE_OBJECTIVES:
+        full, lora = ORPO_LR if config.train.objective == "orpo" else PREFERENCE_LR
+    else:
+        full = next(lr for max_size, lr in LR_BY_MODEL_SIZE.items() if weights <= max_size)
+        lora = LORA_LR
+    return lora if config.lora.rank else full
 
 
 def _takes_chat_format(inputs: Inputs) -> bool:
