@@ -205,6 +205,11 @@ def _chats(record: Cells, layout: Layout, sides: list[Turns]) -> list[Sample]:
         if not shared:
             raise BadRecord(f"there is no prompt before the two answers. {_NAME_THE_PROMPT}")
     masks = [[trained and i >= shared for i, (_, trained) in enumerate(side)] for side in sides]
+    if any(any(mask) and not mask[shared] for mask in masks):
+        raise BadRecord(
+            f"the two sides differ in message {shared + 1}, which is not trained, so they answer "
+            "different prompts. Mend one."
+        )
     return [
         records.conversation(record, layout, messages, mask)
         for messages, mask in zip((chosen, rejected), masks, strict=True)

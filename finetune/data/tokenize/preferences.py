@@ -52,6 +52,8 @@ class PreferenceEncoder(ChunkEncoder):
         else:
             samples = FORMATS[_format_of(record, layout)](record, layout, self.reader)
             roles = [_read_label(record, layout.label or "")] * len(samples)
+            if any(isinstance(s, Completion) and not (s.prompt or "").strip() for s in samples):
+                raise BadRecord(f"{layout.prompt[0]!r}, the prompt, is empty. Fill it in.")
         self._note_unused_columns(record, layout, samples)
         drafts = [
             draft._replace(role=role)

@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -185,6 +186,11 @@ LABELLED = {"prompt": "Q?", "completion": " a", "label": False}
             {"objective": "kto"},
             "p.csv:2: 'label', the label, is 'meh'",
         ),
+        (
+            LABELLED | {"prompt": ""},
+            {"objective": "kto"},
+            "p.csv:2: 'prompt', the prompt, is empty",
+        ),
         ({"ask": "Q?", **TEXTS}, {}, "share no start.*data.columns.prompt"),
         (pair(question="Q?"), {}, "could be read as.*data.columns.prompt"),
         (pair(), {"columns": {"chosen": "win"}}, "without the 'win' of data.columns.chosen"),
@@ -240,3 +246,28 @@ def test_each_objective_has_its_own_cached_tokens(tokenizer):
     assert shown(tokenizer, load_file(tokenizer, "p.jsonl", "kto").train) == ["-Q?[ a</s>]"]
     with pytest.raises(InputError, match="their label calls the answer bad"):
         load(tokenizer, "p.jsonl")
+
+
+def spots(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from spots(value[key])
+
+
+def test_any_value_in_any_place_gives_whole_pairs_or_a_counted_record(tokenizer):
+    values = [None, "", 7, [], {}, [[]], ["a"], [{}], HH, "system", "assistant", "tool", SYSTEM]
+    values += [[SYSTEM], [answer("a")], HISTORY, WHOLE["chosen"], json.dumps(HISTORY), "\ud800"]
+    rng = random.Random(0)
+    for name in ("messages", "ultrafeedback", "one whole", "sharegpt", "orca", "alpaca"):
+        records = [CHATS[name][0]]
+        for _ in range(150):
+            records.append(record := json.loads(json.dumps(records[0])))
+            for holder, key in rng.sample(list(spots(record)), rng.randint(1, 2)):
+                holder[key] = rng.choice(values)
+        data = load_records(tokenizer, *records, on_error="skip")
+        [stats] = data.sources
+        lost = stats["dropped_empty"] + stats["dropped_equal"] + stats["skipped_broken"]
+        assert data.train.desirable.tolist() == [True, False] * (len(records) - lost)
+        prompts = [e.input_ids[: (e.labels >= 0).argmax()].tolist() for e in data.train]
+        assert all(prompts) and prompts[::2] == prompts[1::2]
