@@ -24,6 +24,7 @@ from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.balance import describe_imbalance
 from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.data.packing.fit import RecordCounts
+from finetune.data.prefixes import shared_fraction
 from finetune.data.stats import describe_changes, describe_check
 from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.training.inputs import can_pack
@@ -78,6 +79,9 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
         "row_length": row_length,
         "row_fill": round(float(row_fills.mean()), 4),
         "row_fill_before_last": round(float(row_fills[: max(len(row_fills) - 1, 1)].mean()), 4),
+        "shared_prefixes": {
+            "saved_fraction": round(shared_fraction(corpus.train, config.train), 4)
+        },
         "eval_examples": len(corpus.eval.examples),
         "eval_overlap": corpus.overlap,
         "sources": data.sources,
@@ -233,6 +237,8 @@ def _statistics(report: dict[str, Any]) -> list[tuple[str, str]]:
         "lengths": "{shortest:,} to {longest:,} tokens, with a median of {median:,}",
         "rows": "{train_rows:,} of {row_length:,} tokens, {row_fill:.1%} full, or "
         "{row_fill_before_last:.2%} without the last",
+        "prefixes": "{shared_prefixes[saved_fraction]:.1%} of a step's tokens repeat a prefix, "
+        "which data.share_prefixes can compute once",
         "held out": "{eval_examples:,} examples in {eval_rows:,} rows; {eval_overlap:,} of them "
         "also occur in the training set",
     }

@@ -7,7 +7,7 @@ from finetune.config import load_config
 from finetune.config.schema import DataConfig
 from finetune.data.suggest import suggest_objective
 from tests.data.preferences import messages, pair
-from tests.data.support import jsonl, write
+from tests.data.support import WORDS, jsonl, write
 
 PAIRS = [pair(f"Q{n}?") for n in range(6)]
 
@@ -83,3 +83,14 @@ def test_data_counts_labels_and_shows_one_of_each(cli):
     assert [line["desirable"] for line in lines] == [True] * 9 + [False]
     status, _, err = cli("data", *arguments, "train.objective=dpo")
     assert status == 2 and "p.jsonl:1" in err and "train.objective=kto" in err
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_data_shows_what_shared_prefixes_save(cli, objective):
+    prompt = WORDS * 4
+    records = {"dpo": [pair(prompt)], "sft": [{"prompt": prompt, "answer": a} for a in "xy"]}
+    source = write("p.jsonl", jsonl(*records[objective]))
+    arguments = f"data.train={source}", "data.eval_fraction=0", f"train.objective={objective}"
+    saved = json.loads(cli("data", *arguments, "--json")[1])["shared_prefixes"]["saved_fraction"]
+    assert 0.4 < saved < 0.5  # Nearly all of the second example repeats the first.
+    assert f"{saved:.1%} of a step's tokens" in cli("data", *arguments)[1]
