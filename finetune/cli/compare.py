@@ -16,6 +16,7 @@ from finetune.config import Config, with_values
 from finetune.config.schema import PREFERENCE_OBJECTIVES
 from finetune.data.batch import Example
 from finetune.distributed import join_group
+from finetune.memory.fit import row_shape
 from finetune.models.lora import add_adapters, merge_adapters
 from finetune.models.storage import dequantize
 from finetune.objectives import Objective, SupervisedObjective, make_objective
@@ -107,7 +108,9 @@ def _scoring_objective(inputs: Inputs, examples: list[Example]) -> Objective:
     if inputs.config.train.objective not in PREFERENCE_OBJECTIVES:
         return SupervisedObjective()
     config = with_values(inputs.config, {"model.quantization": "none"})
-    objective = make_objective(config, inputs.plan().shape.max_seqlen)
+    objective = make_objective(
+        config, row_shape(config, inputs.corpus, inputs.architecture).max_seqlen
+    )
     if objective.uses_reference:
         model = inputs._replace(config=config).load_model()
         dequantize(model)

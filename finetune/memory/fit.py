@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import parse_flag_from_env
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.config import Config, with_values
+from finetune.data.batch import TILE, BatchShape
 from finetune.data.mismatched import shape_for_mismatched
 from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.sampler import Sampler
@@ -20,6 +21,7 @@ from finetune.memory.allocator import available_bytes
 from finetune.memory.dims import ModelDims
 from finetune.memory.planner import MIN_PARITY_SEQ_LEN, Hardware, Planner
 from finetune.memory.sharing import choose_sharing
+from finetune.models import packs
 from finetune.models.load import max_positions
 from finetune.utils.device import GIB, has_bf16, missing_fp8_hardware, peak_flops, resolve_precision
 from finetune.utils.errors import InputError, RunError
@@ -82,15 +84,13 @@ def plan_run(
     if hardware.on_gpu:
         capability = min(group.all_gather(torch.cuda.get_device_capability(device)))
         hardware = hardware._replace(capability=capability)
-    dims, shape = ModelDims.of(hf_model, config), corpus.shape(1)
+    dims, shape = ModelDims.of(hf_model, config), row_shape(config, corpus, hf_model.config)
     rows = min(config.train.batch_size, len(corpus.train))
-    if config.train.objective == "kto":
-        if rows * int(corpus.train.sizes.max()) < 2:
-            raise InputError(
-                "train.batch_size: kto needs several examples in a step, to estimate its reference "
-                "point. Raise it."
-            ).shared()
-        shape = shape_for_mismatched(corpus, max_positions(hf_model.config))
+    if config.train.objective == "kto" and rows * int(corpus.train.sizes.max()) < 2:
+        raise InputError(
+            "train.batch_size: kto needs several examples in a step, to estimate its reference "
+            "point. Raise it."
+        ).shared()
     steps = Sampler(corpus.train, config.train).steps
     planner = Planner(config, dims, checkpoint_dtype, hardware, shape, rows, steps)
     # Weights that are loaded already will leave the host's memory again.
@@ -101,6 +101,17 @@ def plan_run(
     planner = choose_sharing(planner, corpus, had_sharing)
     require_fit(planner)
     return planner
+
+
+def row_shape(config: Config, corpus: Corpus, architecture: PreTrainedConfig) -> BatchShape:
+    """Return the shape in which the model runs one of the corpus's rows."""
+    if config.train.objective == "kto":
+        return shape_for_mismatched(corpus, max_positions(architecture))
+    shape = corpus.shape(1)
+    if config.group_size == 1 or packs(architecture, config.train.fast_path):
+        return shape
+    seq_len = min(shape.max_seqlen + -shape.max_seqlen % TILE, corpus.max_length)
+    return BatchShape(config.group_size, seq_len, shape.max_seqlen, 1)
 
 
 def require_fit(planner: Planner) -> None:
@@ -232,10 +243,11 @@ def suggestions(planner: Planner) -> list[Suggestion]:
         if is_new and _can_run(changed) and changed.fits:
             slower = ", slower" * bool(changed.best.offload)
             fitting.append(Suggestion(settings, needed_gib(changed), effect + slower))
-    length = planner.shape.seq_len // config.group_size
+    per_row = config.group_size // planner.shape.batch_size
+    length = planner.shape.seq_len // per_row
     while (length := length // 2) >= MIN_PARITY_SEQ_LEN:
         max_seqlen = min(length, planner.shape.max_seqlen)
-        shape = replace(planner.shape, seq_len=config.group_size * length, max_seqlen=max_seqlen)
+        shape = replace(planner.shape, seq_len=per_row * length, max_seqlen=max_seqlen)
         if (shorter := replace(planner, shape=shape, trees=None)).fits:
             settings = {"data.max_length": length}
             return [*fitting, Suggestion(settings, needed_gib(shorter), "cuts longer examples")]

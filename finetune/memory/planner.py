@@ -65,7 +65,7 @@ class Planner:
     dims: ModelDims
     checkpoint_dtype: torch.dtype | None
     hardware: Hardware
-    shape: BatchShape  # with a batch size of 1
+    shape: BatchShape  # of one row, which is two if its pair's sides cannot be packed
     batch_size: int  # rows per step, over all ranks
     steps: int | None = None  # None if the data is not known
     attention_backends: tuple[str, ...] = ()  # what the attention trial has chosen, if it has run
@@ -328,7 +328,9 @@ class Planner:
         if self.dims.experts:  # Each expert's matmul gets only a share of the tokens.
             tokens = MAX_TOKENS
         tokens = tokens if self.hardware.on_gpu else MAX_CPU_TREE_TOKENS
-        sizes = range(1, min(max(tokens // self.shape.seq_len, 1), rows) + 1)
+        sizes = range(
+            1, min(max(tokens // self.shape.seq_len // self.shape.batch_size, 1), rows) + 1
+        )
         if self.trees:  # Among sizes that give the same tree, keep the smallest.
             return sorted({self.estimator.tokens(size): size for size in sizes[::-1]}.values())
         # Among sizes that need the same number of micro-batches, keep the smallest.

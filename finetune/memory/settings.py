@@ -66,11 +66,11 @@ class RunSettings:
     def micro_batch_shape(self, micro_batch_size: int) -> BatchShape:
         if tree := self.tree_size(micro_batch_size):
             return self.shape.as_tree(tree.tokens)
-        return replace(self.shape, batch_size=micro_batch_size)
+        return replace(self.shape, batch_size=micro_batch_size * self.shape.batch_size)
 
     def tokens(self, micro_batch_size: int) -> int:
         tree = self.tree_size(micro_batch_size)
-        return tree.tokens if tree else micro_batch_size * self.seq_len
+        return tree.tokens if tree else micro_batch_size * self.shape.batch_size * self.seq_len
 
     @property
     def lora_params(self) -> int:

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from finetune.config import Config
+from finetune.data.batch import BatchShape
 from finetune.data.packing.corpus import Corpus
 from finetune.memory.dims import ModelDims
 from finetune.models import CausalLM
@@ -43,6 +44,7 @@ def inspect_model(
     model: CausalLM,
     config: Config,
     corpus: Corpus,
+    shape: BatchShape,
     device: torch.device,
     precision: str,
     block_precision: str,
@@ -52,7 +54,7 @@ def inspect_model(
     input_ids = longest_group(corpus)[0].input_ids[None, :CALIBRATION_TOKENS]
     sample = torch.tensor(input_ids, device=device).long()
     with streamed(model, device):
-        found, shape = None, corpus.shape(1)
+        found = None
         if not model.fused:
             found = survey(model.model, device, config.train.fast_path, shape.max_seqlen)
         if found and shape.packed and not found.packs:

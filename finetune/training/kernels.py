@@ -101,11 +101,8 @@ def _select_backends(
     """Select a backend for each of the `attention_specs` of the student or of its teacher."""
     # The row with the most examples is the hardest test of a mask.
     fullest = corpus.train[int(corpus.train.sizes.argmax())]
-    rows: Sequence[Row | Tree] = [fullest, *corpus.train[: shape.batch_size - 1]]
-    if shape.shared:
-        [rows], _ = next(
-            rounds(corpus.train[: planner.batch_size], shape, runner.objective.merging)
-        )
+    others = corpus.train[: (planner.batch_size if shape.shared else shape.batch_size) - 1]
+    [rows], _ = next(rounds([fullest, *others], shape, runner.objective.merging))
     selections, refusals = [], model.unsupported_backends()
     for index, spec in enumerate(model.attention_specs(shape, dtype, runner.device)):
         requested: str | Sequence[str] = planner.config.attention.backend

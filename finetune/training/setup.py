@@ -182,7 +182,9 @@ def _inspect(
     if loaded_dtype == planner.estimator.matrix_dtype and stays_on_device:
         model.to(device)  # It goes there anyway, and then the passes below need not stream it.
     config = planner.config
-    findings = inspect_model(model, config, corpus, device, precision, config.train.block_precision)
+    findings = inspect_model(
+        model, config, corpus, planner.shape, device, precision, config.train.block_precision
+    )
     log.info("centring: %s", findings.centring)
     log.info("block precision: %s, %s", findings.block_precision, findings.block_precision_reason)
     if config.model.quantization == "fp8":

@@ -53,7 +53,7 @@ def prepare_teacher(
     assert teacher and estimator
     model = wrap_model(_load_frozen(config, group, loaded), config.train.fast_path)
     model.allows_dropout = False
-    settings = config, corpus, group.device, estimator.precision, "auto", "teacher"
+    settings = config, corpus, planner.shape, group.device, estimator.precision, "auto", "teacher"
     with about_teacher():
         findings = group.on_main(lambda: inspect_model(model.eval(), *settings))
     log.info("teacher: %s, %s", config.distill.teacher, estimator.describe_storage())

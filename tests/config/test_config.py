@@ -158,7 +158,7 @@ def test_another_trainers_name_or_a_typo_leads_to_our_key(theirs, ours):
     ("key", "message"),
     [
         ("neftune_noise_alpha", "A config takes version, model, data"),
-        ("train.label_smoothing_factor", "train takes steps, epochs"),
+        ("train.label_smoothing_factor", "train takes objective, steps"),
         ("lora.use_dora", "lora takes rank, alpha"),
         ("x.y.z", "A config takes"),
         ("x." * 3000, "A config takes"),

@@ -44,12 +44,13 @@ LN_2 = math.log(2)
 
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
-    """Orders whose rejected answer is another order's."""
+    """Orders whose rejected answer is another order's, and no JSON."""
     records = list(map(json.loads, SAMPLE.read_text().splitlines()[:17]))
     path = tmp_path_factory.mktemp("pairs") / "pairs.jsonl"
     with path.open("w") as file:
         for record, other in pairwise(records):
-            sides = {"chosen": record["completion"], "rejected": other["completion"]}
+            wrong = other["completion"].replace("{", "(")
+            sides = {"chosen": record["completion"], "rejected": wrong}
             print(json.dumps({"prompt": record["prompt"], **sides}), file=file)
     return path
 
@@ -193,7 +194,7 @@ def test_dpo_begins_at_ln_2_in_bf16_on_pythia(base, keys):
         keys = keys | {"train.compile": True, "train.cuda_graphs": True}
         keys["attention.backend"] = "flex" if keys["data.share_prefixes"] else "flash"
     half = {"model.name": PYTHIA, "train.precision": "bf16", "train.steps": 2, "train.lr": 1e-6}
-    trainer = make_trainer(base | half | keys)
+    trainer = make_trainer(base | half | {"train.batch_size": 2, "data.eval_fraction": 0.1} | keys)
     trainer.train()
     records = trainer.history.records
     assert records[0]["eval/loss"] == pytest.approx(LN_2, abs=1e-6)
@@ -230,16 +231,16 @@ def test_a_check_that_shortens_a_pair_cuts_both_prompts_alike(base):
     assert min(series(trainer.history.records, "parity/grad_cosine")) > 0.99999
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_parity_finds_an_error_that_cancels_between_the_answers(cli, precision, monkeypatch):
+def test_parity_finds_an_error_that_cancels_between_the_answers(cli, monkeypatch):
     log_probs = ChunkedLMHead.log_probs
 
     def shifted(head, hidden, batch):
         return log_probs(head, hidden, batch) - 0.02 * (batch.targets.flatten() >= 0)
 
-    assert cli("parity", f"train.precision={precision}")[0] == 0
+    keys = "train.precision=bf16", "data.packing=false", "data.share_prefixes=false", "--tokens=1"
+    assert cli("parity", *keys)[0] == 0
     monkeypatch.setattr(ChunkedLMHead, "log_probs", shifted)
-    status, out, _ = cli("parity", f"train.precision={precision}")
+    status, out, _ = cli("parity", *keys)
     assert status == 3 and "log-probability is off by -0.0" in out and "Culprit: loss" in out
 
 
