@@ -52,6 +52,19 @@ def run(command, environment=ON_CPU):
     return done.returncode, done.stdout, done.stderr
 
 
+def run_forked(command):
+    """Do what `run` does, in a fork."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        process = fork_python(command[1:], ON_CPU, out, err)
+        try:
+            status = process.wait(TIMEOUT_S)
+        finally:
+            process.terminate()  # A launcher passes this on to its ranks.
+        out.seek(0)
+        err.seek(0)
+        return status, out.read(), err.read()
+
+
 def wait_for(condition):
     deadline = time.monotonic() + TIMEOUT_S
     while not condition():
@@ -71,15 +84,23 @@ def has_stepped_twice():
 
 
 @contextmanager
-def running_command(command, environment=None, device=ON_CPU, until=has_stepped_twice, **streams):
-    """Start a command in a new session, wait for `until`, and yield its process and its ranks."""
+def running_command(
+    command, environment=None, device=ON_CPU, until=has_stepped_twice, forked=False, **streams
+):
+    """Start a command, wait for `until`, and yield its process and its ranks.
+
+    It is a fork if `forked` is set, and otherwise a new program in a new session.
+    """
     with Path("log").open("w") as log:
-        process = subprocess.Popen(
-            command,
-            env=(environment or os.environ) | device,
-            start_new_session=True,
-            **{"stdout": log, "stderr": log} | streams,
-        )
+        if forked:
+            process = fork_python(command[1:], device, log, log)
+        else:
+            process = subprocess.Popen(
+                command,
+                env=(environment or os.environ) | device,
+                start_new_session=True,
+                **{"stdout": log, "stderr": log} | streams,
+            )
     tree = [psutil.Process(process.pid)]
     try:
         wait_for(lambda: process.poll() is not None or until())

@@ -210,6 +210,7 @@ def test_a_shape_has_the_published_size_and_can_keep_its_first_layers(shape, wei
     assert shapes(first) == shapes(whole.model.layers[:count])
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_benchmark_that_fails_parity_says_so(capfd):
     alone = "--peers=none", "--attention=none", "train.precision=bf16", "parity.max_loss_delta=0"
     assert main(["bench", *SMALL, *alone]) == 3

@@ -182,7 +182,8 @@ def test_ranks_that_are_stuck_in_a_collective_end_with_their_launcher(
     def are_stuck():
         return [path.read_text() for path in Path().glob("stuck-*")] == [backend] * 2
 
-    with running_command(command, device=BACKENDS[backend], until=are_stuck) as (process, _):
+    options = {"device": BACKENDS[backend], "until": are_stuck, "forked": backend == "gloo"}
+    with running_command(command, **options) as (process, _):
         ranks = psutil.Process(process.pid).children()
         process.send_signal(signum)
         wait_for(lambda: all(map(has_exited, ranks)))

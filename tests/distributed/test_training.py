@@ -1,22 +1,24 @@
 """Training on several real CPU processes, under `accelerate launch` or started directly."""
 
 import json
-import os
 import shutil
-import subprocess
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import torch
 
 from finetune.cli import main
+from tests.forks import fork_python
 from tests.processes import (
     ON_CPU,
     PYTHON,
     TIMEOUT_S,
     free_port,
+    has_stepped_twice,
     launch_ranks,
     run,
+    run_forked,
     run_ranks,
     running_command,
     training,
@@ -56,22 +58,21 @@ def assert_same_run(folder, other, tolerance=1e-4):
     torch.testing.assert_close(*logits, atol=100 * tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_processes_match_one_on_real_pythia(cli, base, strategy):
+def test_two_processes_match_one_on_real_pythia(cli, base):
     """With three rows a step one rank gets fewer, and in an epoch's last step it gets none."""
     keys = [f"model.name={PYTHIA}", "train.steps=4", "train.lr=1e-4", "train.warmup_steps=2"]
-    arguments = training(base, *keys, f"distributed.strategy={strategy}", "--json")
-    # The test of two machines runs FSDP under the launcher.
-    status, out, err = (
-        run([*launch_ranks(), *arguments]) if strategy == "ddp" else run_ranks(arguments)
-    )
-    assert status == 0, err
-    summary = json.loads(out)
-    assert (summary["choices"]["processes"], summary["choices"]["strategy"]) == (2, strategy)
-    assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (2, 0)
-    assert summary["parity"]["worst_grad_cosine"] > 0.9999
+    keys += ["parity.tokens=1"]
     assert cli("train", *keys, "output=one")[0] == 0
-    assert_same_run("run", "one", 1e-3)
+    # DDP's launcher and ranks are new interpreters, so that a run is tested up to their exit.
+    for strategy, start in (("ddp", run), ("fsdp", run_forked)):
+        own = f"distributed.strategy={strategy}", f"output={strategy}", "--json"
+        status, out, err = start([*launch_ranks(), *training(base, *keys, *own)])
+        assert status == 0, err
+        summary = json.loads(out)
+        assert (summary["choices"]["processes"], summary["choices"]["strategy"]) == (2, strategy)
+        assert (summary["parity"]["checks"], summary["parity"]["failed"]) == (2, 0)
+        assert summary["parity"]["worst_grad_cosine"] > 0.9999
+        assert_same_run(strategy, "one", 1e-3)
 
 
 def test_a_run_moves_between_process_counts_and_strategies(cli, stopped, base, tokenizer):
@@ -132,6 +133,7 @@ def test_memory_options_resume_on_two_processes(cli, stopped, base, tokenizer, k
 
 def two_machines(base, *folders):
     port, machines = free_port(), []
+    logs = [Path(f"log-{rank}").absolute() for rank in range(len(folders))]
     for rank, folder in enumerate(folders):
         launcher = [
             *launch_ranks(2, port),
@@ -142,12 +144,14 @@ def two_machines(base, *folders):
         command = [*launcher, *training(base, "distributed.strategy=fsdp")]
         Path(folder).mkdir(exist_ok=True)
         Path(folder, "keys.yaml").write_text(Path("keys.yaml").read_text())
-        machines.append((command, folder))
-    started = [
-        subprocess.Popen(c, cwd=f, env=os.environ | ON_CPU, stderr=subprocess.PIPE, text=True)
-        for c, f in machines
-    ]
-    return [(process.communicate(timeout=TIMEOUT_S)[1], process.returncode) for process in started]
+        with chdir(folder), logs[rank].open("w") as log:
+            machines.append(fork_python(command[1:], ON_CPU, log, log))
+    try:
+        statuses = [machine.wait(TIMEOUT_S) for machine in machines]
+    finally:
+        for machine in machines:
+            machine.terminate()
+    return [(log.read_text(), status) for log, status in zip(logs, statuses, strict=True)]
 
 
 def test_two_machines_train_into_a_folder_that_they_share_and_refuse_any_other(cli, base):
@@ -160,16 +164,19 @@ def test_two_machines_train_into_a_folder_that_they_share_and_refuse_any_other(c
 
 
 def test_bad_input_is_reported_once(base):
-    status, _, err = run([*launch_ranks(), *training(base, "data.train=none.jsonl")])
+    status, _, err = run_forked([*launch_ranks(), *training(base, "data.train=none.jsonl")])
     assert (bool(status), err.count("error: data.train: no file at")) == (True, 1)
     assert "finetune/" not in err  # A traceback would name our source files.
 
 
 def test_the_death_of_one_process_ends_the_others_and_loses_no_checkpoint(cli, base):
     keys = ("train.steps=1000000", "checkpoint.every=1")
-    with running_command([*launch_ranks(), *training(base, *keys)]) as (launcher, trainers):
-        while not list(Path("run/checkpoints").glob("step-*[0-9]")):
-            assert launcher.poll() is None
+    command = [*launch_ranks(), *training(base, *keys)]
+
+    def has_saved():
+        return has_stepped_twice() and any(Path("run/checkpoints").glob("step-*[0-9]"))
+
+    with running_command(command, until=has_saved, forked=True) as (launcher, trainers):
         trainers[-1].kill()
         assert launcher.wait(TIMEOUT_S)
     assert "cannot reach the others" in Path("log").read_text()
@@ -220,5 +227,5 @@ def test_the_parity_command_gives_the_same_metrics_on_a_sharded_model(cli, base)
 )
 def test_a_launch_that_cannot_be_obeyed_is_refused(base, monkeypatch, variable, value, message):
     monkeypatch.setenv(variable, value)
-    status, _, err = run([*PYTHON, *training(base)])
+    status, _, err = run_forked([*PYTHON, *training(base)])
     assert (status, message in err, "Traceback" in err) == (2, True, False)

@@ -97,7 +97,7 @@ def test_a_second_ctrl_c_exits_at_once_and_a_duplicate_of_the_first_does_not(bas
     def are_stuck():  # A signal that came before the stuck step would stop the run in good order.
         return len(list(Path().glob("stuck-*"))) == processes
 
-    with running_command(command, until=are_stuck) as (process, trainers):
+    with running_command(command, until=are_stuck, forked=processes > 1) as (process, trainers):
         for trainer in trainers:
             trainer.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGINT)
@@ -111,8 +111,8 @@ def test_a_second_ctrl_c_exits_at_once_and_a_duplicate_of_the_first_does_not(bas
 
 def test_a_signal_to_one_process_stops_all_at_the_same_step(base):
     command = [*launch_ranks(), *training(base, ENDLESS, "distributed.strategy=fsdp")]
-    with running_command(command) as (launcher, trainers):
-        [second] = [trainer for trainer in trainers if trainer.environ()["RANK"] == "1"]
+    with running_command(command, forked=True) as (launcher, trainers):
+        _, second = sorted(trainers, key=lambda trainer: (trainer.create_time(), trainer.pid))
         second.terminate()
         launcher.wait(TIMEOUT_S)
     assert Path("log").read_text().count("Stopped by SIGTERM") == 1
