@@ -24,6 +24,11 @@ DRAW_CHARTS = (
     *("tests/artifacts/report/", "tests/cli/test_compare.py", "tests/optim/test_loss_scale.py"),
     *("tests/training/test_job.py", "tests/training/test_loop.py"),
 )
+# These make many runs and test no result of parity, whose checks are a third of a small run.
+CHECK_ONE_ROW = (
+    *("tests/artifacts/test_tracking.py", "tests/cli/test_export.py", "tests/cli/test_generate.py"),
+    "tests/training/test_resume.py",
+)
 
 
 def pytest_report_header():
@@ -32,6 +37,7 @@ def pytest_report_header():
 
 def pytest_collection_finish():
     gc.freeze()  # no later collection need scan what the imports made
+    gc.set_threshold(20_000)  # Tracing and compiling make many objects, and few of them in cycles.
 
 
 def pytest_collection_modifyitems(items):
@@ -63,6 +69,26 @@ def blank_charts(request, monkeypatch):
         monkeypatch.setattr("finetune.artifacts.report.charts._draw", lambda *_: "<svg></svg>")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_empty_models():
+    """Draw no values for weights on the meta device, which is most of the time of `empty_model`."""
+    draw = torch.nn.init._no_grad_normal_
+
+    def unless_meta(weight, *arguments):
+        return weight if weight.is_meta else draw(weight, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.init, "_no_grad_normal_", unless_meta)
+        yield
+
+
+@pytest.fixture
+def no_kernels():
+    """Have `torch.compile` trace and partition as Inductor does, and run the graphs as they are."""
+    with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     return support.train_tokenizer()
@@ -83,9 +109,10 @@ def orders(tmp_path_factory):
 
 
 @pytest.fixture
-def base(tiny, orders):
+def base(request, tiny, orders):
     """The keys of a quick fp32 run."""
-    return {
+    one_row = request.node.nodeid.startswith(CHECK_ONE_ROW) and "gpu" not in request.keywords
+    return ({"parity.tokens": 1} if one_row else {}) | {
         "model.name": tiny,
         "data.train": orders,
         "data.max_length": 256,

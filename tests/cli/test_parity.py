@@ -13,6 +13,8 @@ from finetune.ops.kernels import cross_entropy
 from finetune.training.step import StepRunner
 from tests.support import PYTHIA, SAMPLE
 
+SHORT = "data.max_length=128", "--tokens=1"  # one short row
+
 
 @pytest.fixture
 def audit(cli):
@@ -96,7 +98,8 @@ def test_a_planted_fault_is_caught_and_named(
     audit, monkeypatch, plant, culprit, forward_is_right, precision
 ):
     plant(monkeypatch)
-    status, report = audit(f"train.precision={precision}")
+    keys = () if plant is leak_between_examples else SHORT  # A leak needs a row of several.
+    status, report = audit(f"train.precision={precision}", *keys)
     assert (status, report["passed"], report["culprits"]) == (3, False, [culprit])
     assert (abs(report["loss_delta"]) <= 0.01) == forward_is_right
     assert [trial["swapped"] for trial in report["trials"] if trial["passed"]] == [[culprit]]
@@ -109,6 +112,7 @@ def test_lost_bits_are_attributed_to_precision(audit):
     assert (status, report["culprits"]) == (3, ["precision"])
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_a_fault_in_compiled_code_alone_is_attributed_to_the_compiler(cli, monkeypatch):
     forward = FusedBlock.forward
 
@@ -126,7 +130,7 @@ def test_a_fault_in_compiled_code_alone_is_attributed_to_the_compiler(cli, monke
 def test_two_faults_at_once_are_both_named(audit, monkeypatch):
     wrong_rope_theta(monkeypatch)
     wrong_loss_backward(monkeypatch)
-    assert audit()[1]["culprits"] == ["rotary", "loss"]
+    assert audit(*SHORT)[1]["culprits"] == ["rotary", "loss"]
 
 
 def test_a_swap_that_does_not_fit_is_left_out_and_eager_attention_runs_in_chunks(
@@ -139,7 +143,7 @@ def test_a_swap_that_does_not_fit_is_left_out_and_eager_attention_runs_in_chunks
     monkeypatch.setattr("finetune.ops.attention.backends.TINY_BYTES", 0)
     monkeypatch.setattr(EagerAttention, "layout", run_out_of_memory)
     monkeypatch.setattr(FullLogitsLMHead, "cross_entropy", run_out_of_memory)
-    report = audit("attention.backend=sdpa")[1]
+    report = audit("attention.backend=sdpa", *SHORT)[1]
     assert report["culprits"] == ["attention"]
     assert ["loss"] not in [trial["swapped"] for trial in report["trials"]]
 

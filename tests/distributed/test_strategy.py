@@ -47,7 +47,9 @@ def saved_weight_copies(base, keys):
 
 
 @pytest.mark.parametrize("compiled", [False, True, pytest.param("auto", marks=pytest.mark.gpu)])
-def test_a_sharded_model_saves_no_unsharded_copy_in_half_precision(base, compiled):
+def test_a_sharded_model_saves_no_unsharded_copy_in_half_precision(base, compiled, request):
+    if compiled is True:  # The partitioner decides what is saved.
+        request.getfixturevalue("no_kernels")
     if not compiled:
         assert len(saved_weight_copies(base, {})) >= 8  # Without FSDP, the search finds them.
     keys = {"distributed.strategy": "fsdp", "train.compile": compiled}

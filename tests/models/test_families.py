@@ -67,12 +67,14 @@ def test_every_weight_has_the_stock_model_s_gradient(keys_for, name, packing):
 
 @pytest.mark.parametrize("blocks", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.pinned_only
 def test_half_precision_only_rounds(keys_for, name, blocks):
     half = {"train.precision": "bf16", "train.block_precision": blocks}
     assert_every_gradient_is_near(keys_for(name) | half, 0.05)
 
 
 @pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.pinned_only
 def test_the_first_small_updates_of_a_bf16_checkpoint_reach_the_loss(base, tokenizer, recomputed):
     folder = save_model(tiny_model("llama").bfloat16(), tokenizer, "model")
     half = {"train.precision": "bf16", "train.block_precision": "bf16"}
@@ -93,6 +95,7 @@ def test_each_layer_has_its_own_window(keys_for, name, windows):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gptj"])
+@pytest.mark.usefixtures("no_kernels")
 def test_all_blocks_share_one_graph(keys_for, name):
     counters.clear()
     trainer = assert_matches_stock(keys_for(name) | {"train.compile": True})
@@ -103,8 +106,10 @@ def test_all_blocks_share_one_graph(keys_for, name):
 @pytest.mark.pinned_only
 @pytest.mark.parametrize("name", ["llama", "neox"])
 def test_blocks_that_leave_their_sums_to_the_next_keep_every_gradient(
-    base, keys_for, name, monkeypatch
+    base, keys_for, name, monkeypatch, request
 ):
+    if name == "neox":  # Inductor's kernels for NeoX are run in test_neox.py.
+        request.getfixturevalue("no_kernels")
     monkeypatch.setattr(linear, "compiled_dithered", lambda: linear.dithered)
     counters.clear()
     keys = {"train.compile": True, "train.precision": "bf16", "train.block_precision": "bf16"}
@@ -134,6 +139,7 @@ def test_a_tied_model_keeps_parity_where_hooks_exchange_the_gradients(keys_for, 
     assert max(series(trainer.history.records, "parity/worst_layer_error")) < 1e-3
 
 
+@pytest.mark.pinned_only
 def test_real_smollm2_matches_the_stock_model(base):
     short = {"model.name": SMOL, "data.max_length": 256, "train.batch_size": 1}
     trainer = assert_every_gradient_is_near(base | short | {"parity.every": 0}, 1e-3)

@@ -18,6 +18,7 @@ def anywhere(monkeypatch):
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
+@pytest.mark.pinned_only
 def test_it_trains_within_its_own_limits(base, tokenizer, anywhere, kind, compiled):
     name = save_model(tiny_model(kind), tokenizer, "model")
     keys = {"model.name": name, "train.block_precision": "fp8", "train.compile": compiled}
@@ -31,6 +32,7 @@ def test_it_trains_within_its_own_limits(base, tokenizer, anywhere, kind, compil
     assert last < first - 0.1
 
 
+@pytest.mark.pinned_only
 def test_a_limit_that_it_cannot_meet_is_put_down_to_precision(cli, anywhere):
     keys = "train.precision=fp8", "train.block_precision=fp8", "parity.min_grad_cosine=0.9999"
     status, out, _ = cli("parity", *keys, "--tokens=100")

@@ -43,7 +43,8 @@ def keys_for(base, tokenizer, tmp_path):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_family_without_a_spec_gets_the_fast_path(keys_for, model_type):
-    trainer = assert_matches_stock(keys_for(model_type) | {"memory.checkpointing": 1})
+    keys = {"memory.checkpointing": 1, "parity.tokens": 1}
+    trainer = assert_matches_stock(keys_for(model_type) | keys)
     assert trainer.runner.shape.packed and trainer.plan.fast_path and not trainer.plan.left_out
     assert trainer.plan.kernels.startswith("the model's own blocks")
 
@@ -169,6 +170,7 @@ def as_on_a_gpu(monkeypatch):
         yield {"train.compile": "auto", "train.precision": "auto", "parity.tokens": 1}
 
 
+@pytest.mark.pinned_only
 def test_compiling_is_left_out_if_it_fails(keys_for, monkeypatch, as_on_a_gpu, caplog):
     spoil(monkeypatch, raise_if_compiled)
     plan = make_trainer(keys_for("olmo2") | as_on_a_gpu).plan
@@ -177,6 +179,7 @@ def test_compiling_is_left_out_if_it_fails(keys_for, monkeypatch, as_on_a_gpu, c
 
 
 @pytest.mark.parametrize("keys", [{}, {"distributed.strategy": "ddp"}])
+@pytest.mark.pinned_only
 def test_half_precision_is_left_out_if_it_misses_parity(keys_for, monkeypatch, as_on_a_gpu, keys):
     spoil(monkeypatch, lambda kernels, hidden: hidden * (1 + (kernels.dtype != torch.float32)))
     plan = make_trainer(keys_for("olmo2") | as_on_a_gpu | keys).plan
@@ -184,6 +187,7 @@ def test_half_precision_is_left_out_if_it_misses_parity(keys_for, monkeypatch, a
     assert "the loss is off" in plan.left_out["half precision"]
 
 
+@pytest.mark.pinned_only
 def test_what_the_user_named_is_never_left_out(keys_for, monkeypatch, as_on_a_gpu):
     spoil(monkeypatch, raise_if_compiled)
     with pytest.raises(RunError, match=r"no such kernel.*train\.compile"):

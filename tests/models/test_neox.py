@@ -59,6 +59,7 @@ def test_packed_rows_of_real_pythia_match_the_stock_model(base):
     assert relative_error(flat_gradient(trainer.runner.model.model), flat_gradient(stock)) < 0.01
 
 
+@pytest.mark.pinned_only
 def test_all_blocks_share_one_graph_and_nothing_compiles_after_step_1(base):
     counters.clear()
     keys = {"train.compile": True, "train.micro_batch_size": 2, "data.eval_fraction": 0}
@@ -76,6 +77,7 @@ def test_all_blocks_share_one_graph_and_nothing_compiles_after_step_1(base):
     ids=lambda changes: next(iter(changes), "pythia"),
 )
 @pytest.mark.parametrize("blocks", ["fp16", "fp16-attention"])
+@pytest.mark.pinned_only
 def test_centring_on_the_batch_keeps_every_weight_s_gradient(
     base, tokenizer, tmp_path, changes, blocks
 ):
@@ -92,6 +94,8 @@ def test_centring_on_the_batch_keeps_every_weight_s_gradient(
 
 
 @pytest.mark.parametrize(("blocks", "bf16_projections"), [("fp16", 0), ("fp16-attention", 2)])
+@pytest.mark.usefixtures("no_kernels")
+@pytest.mark.pinned_only
 def test_compiled_blocks_keep_their_dtypes_in_the_backward_pass(base, blocks, bf16_projections):
     keys = {"train.compile": True, "data.max_length": 128, "train.block_precision": blocks}
     trainer = make_trainer(base | FP16_BLOCKS | keys)

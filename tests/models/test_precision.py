@@ -55,7 +55,7 @@ def test_centring_that_changes_the_function_stops_the_run(base, monkeypatch):
 def test_each_part_of_the_precision_policy_brings_real_pythia_nearer_to_fp32(
     base, monkeypatch, caplog
 ):
-    keys = base | BF16 | {"model.name": PYTHIA}
+    keys = base | BF16 | {"model.name": PYTHIA, "train.batch_size": 1}
     with caplog.at_level("INFO"):
         with_policy = check(make_trainer(keys))
     assert re.search(r"block precision: fp16\S*, as bf16 misplaces", caplog.text)
@@ -107,6 +107,7 @@ def test_a_model_that_does_not_need_fp16_stays_in_bf16(base):
         (1, "attention.dense", (torch.bfloat16, torch.bfloat16)),
     ],
 )
+@pytest.mark.pinned_only
 def test_a_sublayer_gets_fp16_if_it_needs_it_and_would_not_overflow(
     base, tokenizer, tmp_path, caplog, sharp_layer, huge, expected
 ):
@@ -128,23 +129,25 @@ def test_a_block_precision_that_cannot_be_had_is_refused(base, keys):
         make_trainer(base | keys | {"train.block_precision": "fp16"})
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.pinned_only
-def test_the_export_is_no_worse_than_the_original_in_half_precision(base, cli, dtype):
+def test_the_export_is_no_worse_than_the_original_in_half_precision(base, cli):
     keys = BF16 | {"model.name": PYTHIA, "train.lr": 0, "train.steps": 1, "parity.every": 0}
+    keys |= {"train.batch_size": 1, "data.eval_fraction": 0, "checkpoint.keep": 0}
     assert cli("train", *(f"{key}={value}" for key, value in keys.items()))[0] == 0
     rows = make_trainer(base | keys).corpus.train[:2]
     ids = torch.tensor(rows[0][0].input_ids[None], device=DEVICE).long()
 
-    def divergence(name):
+    def log_probs(model):
+        return model(ids).logits[0].double().log_softmax(-1)
+
+    def divergence(name, dtype):
         """Return the KL divergence from fp32, in which errors cannot cancel as in a mean loss."""
-        exact, half = (
-            model(ids).logits[0].double().log_softmax(-1)
-            for model in (load_stock(PYTHIA), load_stock(name, dtype, "sdpa"))
-        )
-        return torch.nn.functional.kl_div(half, exact, reduction="batchmean", log_target=True)
+        half = log_probs(load_stock(name, dtype, "sdpa"))
+        return torch.nn.functional.kl_div(half, in_fp32, reduction="batchmean", log_target=True)
 
     with torch.no_grad():
         exact, same = (stock_loss(load_stock(name), rows).item() for name in (PYTHIA, "run/model"))
         assert same == pytest.approx(exact, abs=1e-4)
-        assert divergence("run/model") < divergence(PYTHIA) / 2
+        in_fp32 = log_probs(load_stock(PYTHIA))
+        for dtype in (torch.bfloat16, torch.float16):
+            assert divergence("run/model", dtype) < divergence(PYTHIA, dtype) / 2, dtype

@@ -17,6 +17,9 @@ from tests.support import (
     series,
 )
 
+# Two micro-batches accumulate, and a model's own blocks are proved at set-up on one row.
+SHORT = {"train.batch_size": 2, "parity.tokens": 1}
+
 
 @pytest.fixture
 def keys_for(base, tokenizer, tmp_path):
@@ -53,7 +56,7 @@ def assert_every_gradient_is_near(keys, tolerance=1e-4):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_weight_has_the_stock_model_s_gradient(keys_for, name):
-    trainer = assert_every_gradient_is_near(keys_for(name) | {"memory.checkpointing": 1})
+    trainer = assert_every_gradient_is_near(keys_for(name) | SHORT | {"memory.checkpointing": 1})
     assert trainer.runner.model.fused == (name in FUSED)
     assert ("grouped experts" in trainer.plan.kernels) == (name in MIXTURES)
 
@@ -61,7 +64,7 @@ def test_every_weight_has_the_stock_model_s_gradient(keys_for, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_adapter_weight_has_stock_peft_s_gradient(keys_for, name):
     """The base is in bf16, as published ones are. The mixtures have adapters on their experts."""
-    keys = keys_for(name, torch.bfloat16) | {"lora.rank": 4, "memory.checkpointing": True}
+    keys = keys_for(name, torch.bfloat16) | SHORT | {"lora.rank": 4, "memory.checkpointing": True}
     if name in MIXTURES:
         keys["lora.targets"] = ["q_proj", "o_proj", "experts"]
     trainer = make_trainer(keys)
@@ -101,7 +104,8 @@ def test_longrope_gives_each_packed_example_the_frequencies_of_its_own_length(ke
 )
 @pytest.mark.pinned_only
 def test_training_in_bf16_keeps_parity(keys_for, name, keys):
-    trainer = make_trainer(keys_for(name) | {"train.precision": "bf16", "train.steps": 2} | keys)
+    short = {"train.steps": 2, "train.batch_size": 2, "data.eval_fraction": 0.05}
+    trainer = make_trainer(keys_for(name) | {"train.precision": "bf16"} | short | keys)
     trainer.train()
     assert len(series(trainer.history.records, "parity/grad_cosine")) == 2
     assert trainer.history.failed_checks == 0

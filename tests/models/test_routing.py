@@ -59,6 +59,7 @@ def check(trainer):
     return parity, parity.faults(trainer.config.limits)
 
 
+@pytest.mark.pinned_only
 def test_near_ties_pass_and_would_otherwise_look_like_an_error(keys_for, monkeypatch):
     half = {"train.precision": "bf16", "train.block_precision": "bf16"}
     trainer = make_trainer(keys_for("mixtral", num_local_experts=16) | half)

@@ -74,6 +74,7 @@ def test_tiled_and_offloaded_blocks_give_the_stock_gradient(keys_for, planned, k
     assert trainer.plan.offload == ["activations"]
 
 
+@pytest.mark.pinned_only
 def test_each_half_runs_twice_and_the_mlp_sees_only_a_tile(keys_for, planned):
     planned(2, 1, 4)
     trainer, runs = make_trainer(keys_for("llama")), []
@@ -93,6 +94,7 @@ def test_each_half_runs_twice_and_the_mlp_sees_only_a_tile(keys_for, planned):
         ("llama", {"lora.rank": 4, "lora.targets": ["q_proj"], "lora.also_train": ["down_proj"]}),
     ],
 )
+@pytest.mark.pinned_only
 def test_tiles_change_neither_the_loss_nor_the_evaluation(keys_for, kind, keys):
     trainer = with_trained_adapters(keys_for(kind) | keys)
     runner, rows = trainer.runner, trainer.sampler.rows(1)
@@ -106,6 +108,7 @@ def test_tiles_change_neither_the_loss_nor_the_evaluation(keys_for, kind, keys):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.pinned_only
 def test_the_recomputation_draws_the_same_dropout(keys_for, planned, compiled):
     """The gradient is the slope of the loss, which it would not be with other masks."""
     planned(1, 2, 2)
@@ -122,6 +125,7 @@ def test_the_recomputation_draws_the_same_dropout(keys_for, planned, compiled):
     assert (losses[0] - losses[1]) / 0.02 == pytest.approx(grad.norm().item(), rel=0.01)
 
 
+@pytest.mark.pinned_only
 def test_a_compiled_recomputation_leaves_out_the_last_matmul(keys_for, planned, monkeypatch):
     planned(1, 2, 1)
     trainer = make_trainer(keys_for("llama") | {"parity.every": 0})

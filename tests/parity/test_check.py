@@ -53,6 +53,7 @@ def test_the_metrics_are_those_of_a_separately_loaded_stock_model(base, keys, ke
 
 
 @pytest.mark.parametrize("keys", [{}, {"train.precision": "bf16", "train.block_precision": "fp16"}])
+@pytest.mark.pinned_only
 def test_the_check_does_not_change_the_run(base, tokenizer, tmp_path, keys):
     model = tiny_model(hidden_dropout=0.2, attention_dropout=0.2)
     keys = base | keys | {"model.name": save_model(model, tokenizer, tmp_path / "m")}
@@ -87,7 +88,8 @@ def test_the_check_follows_the_weights(base, tokenizer, tmp_path):
 
 @pytest.mark.pinned_only
 def test_the_reference_is_the_model_as_it_would_be_exported_now(base, tmp_path):
-    trainer = make_trainer(base | {"model.name": PYTHIA, "train.steps": 2, "train.lr": 1e-4})
+    short = {"train.steps": 2, "train.batch_size": 1, "data.eval_fraction": 0}
+    trainer = make_trainer(base | short | {"model.name": PYTHIA, "train.lr": 1e-4})
     trainer.train()
     save_trained(trainer, tmp_path / "model")
     exported = stock_loss(load_stock(tmp_path / "model"), trainer.sampler.rows(1)).item()
@@ -110,6 +112,7 @@ def test_the_check_holds_no_second_copy_of_the_gradients(base):
     assert all(seen[name]() is grad for name, grad in buffers.items())
 
 
+@pytest.mark.pinned_only
 def test_a_check_of_long_rows_runs_the_fast_path_once(base, monkeypatch):
     trainer, passes = make_trainer(base), []
     trainer.runner.model.register_forward_pre_hook(lambda *_: passes.append(1))
@@ -131,6 +134,7 @@ def test_a_row_is_cut_to_the_examples_that_the_check_has_time_for():
     assert lengths(40, 10) == [40]
 
 
+@pytest.mark.pinned_only
 def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base, caplog):
     trainer = make_trainer(base)
     full = check(trainer)
@@ -147,6 +151,7 @@ def test_a_reference_that_runs_out_of_memory_gets_fewer_tokens_and_says_so(base,
     assert not flat_gradient(trainer.runner.model.model).any()
 
 
+@pytest.mark.pinned_only
 def test_a_warm_up_runs_only_the_reference_and_finds_the_length_that_fits(base, caplog):
     trainer, lengths = make_trainer(base), []
     rows = trainer.sampler.rows(1)

@@ -25,6 +25,18 @@ def swap_with_older():
     shutil.copytree(NEWEST.with_name("step-2"), NEWEST)
 
 
+_unbroken = []
+
+
+@pytest.fixture
+def unbroken(cli):
+    """The curves and the weights of a run that nothing stops, which is made only once."""
+    if not _unbroken:
+        assert cli("train", *KEYS, "output=unbroken")[0] == 0
+        _unbroken.extend((curves("unbroken"), weights("unbroken")))
+    return tuple(_unbroken)
+
+
 @pytest.mark.parametrize(
     ("damage", "finding"),
     [
@@ -41,14 +53,13 @@ def swap_with_older():
         (swap_with_older, "it holds step 2"),
     ],
 )
-def test_a_damaged_checkpoint_is_skipped_and_kept(cli, stopped, damage, finding):
+def test_a_damaged_checkpoint_is_skipped_and_kept(cli, stopped, unbroken, damage, finding):
     stopped(4, *KEYS)
     damage()
     status, _, err = cli("train", *KEYS)
     assert (status, checkpoints()) == (0, ["step-4", "step-4.damaged", "step-6"])
     assert "warning:" in err and finding in err and "after step 2" in err
-    assert cli("train", *KEYS, "output=unbroken")[0] == 0
-    assert (curves(), weights()) == (curves("unbroken"), weights("unbroken"))
+    assert (curves(), weights()) == unbroken
 
 
 def test_with_no_intact_checkpoint_the_run_starts_anew_and_loses_no_record(cli, stopped):

@@ -152,7 +152,13 @@ def test_the_package_has_the_templates():
     assert len(NAMES) > 100
 
 
-@pytest.mark.parametrize("name", NAMES)
+def case_of(name):
+    """Leave revisions, and all but one of trl's rewrites for training, to the pinned version."""
+    is_variant = re.search(r"_v\d+$|_training$", name) and name != "qwen3_training"
+    return pytest.param(name, marks=[pytest.mark.pinned_only] if is_variant else [])
+
+
+@pytest.mark.parametrize("name", list(map(case_of, NAMES)))
 def test_every_answer_is_trained_once_between_its_prompt_and_its_stop(name):
     writer = Writer(crc32(name.encode()))
     records = [*writer.usual().values(), *(writer.any() for _ in range(RANDOM_RECORDS))]

@@ -55,6 +55,7 @@ def tokens_with_trained_rows(keys):
     return [token["token"] for token in trained_tokens(model)]
 
 
+@pytest.mark.pinned_only
 def test_smollm2_has_learned_chatml_only_after_instruction_tuning():
     def distances(name):
         with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as file:
@@ -137,6 +138,7 @@ def test_loss_and_gradients_are_those_of_peft(base, tokenizer, kind, markers, dt
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["gpt_neox", "llama", "gpt2"])
+@pytest.mark.pinned_only
 def test_half_precision_agrees_with_peft_in_fp32(base, tokenizer, kind, compiled):
     keys = {"train.precision": "bf16", "train.compile": compiled}
     loss_error, gradient_error = errors_against_peft(
@@ -163,6 +165,7 @@ def test_the_backward_pass_forms_no_gradient_of_a_whole_matrix(base, tokenizer, 
     assert (64, trainer.runner.model.model.config.vocab_size) not in shapes
 
 
+@pytest.mark.pinned_only
 def test_weight_decay_leaves_the_rows_alone(base, tokenizer):
     keys = base | chatml_run(tokenizer) | {"train.weight_decay": 100.0}
     runner = make_trainer(parse_lists(keys)).runner
