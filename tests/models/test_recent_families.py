@@ -104,8 +104,9 @@ def test_longrope_gives_each_packed_example_the_frequencies_of_its_own_length(ke
 )
 @pytest.mark.pinned_only
 def test_training_in_bf16_keeps_parity(keys_for, name, keys):
-    short = {"train.steps": 2, "train.batch_size": 2, "data.eval_fraction": 0.05}
-    trainer = make_trainer(keys_for(name) | {"train.precision": "bf16"} | short | keys)
+    if name in MIXTURES:  # They are the slow ones, and QLoRA of Gemma 4 is too noisy on one row.
+        keys = SHORT | {"data.eval_fraction": 0.05} | keys
+    trainer = make_trainer(keys_for(name) | {"train.precision": "bf16", "train.steps": 2} | keys)
     trainer.train()
     assert len(series(trainer.history.records, "parity/grad_cosine")) == 2
     assert trainer.history.failed_checks == 0
