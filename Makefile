@@ -25,10 +25,7 @@ OLD_READER := .venv/transformers-4
 NEWEST := .venv/transformers-newest
 NEWEST_TESTS := tests/models tests/parity tests/memory/test_fit.py tests/memory/test_estimate.py \
 	tests/data/chat tests/data/tokenize/test_legacy.py -m 'not pinned_only'
-# glibc then keeps freed memory, and the tests do not pay for the same page faults again and again.
-KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824
-PYTEST := OMP_NUM_THREADS=1 $(KEEP_MEMORY) $(BIN)/python -m pytest \
-	-n logical --maxprocesses 8 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 EXTRAS_cpu := dev
 EXTRAS_gpu := dev,gpu
 EXTRAS_cuda12 := dev,gpu

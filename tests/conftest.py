@@ -69,19 +69,6 @@ def blank_charts(request, monkeypatch):
         monkeypatch.setattr("finetune.artifacts.report.charts._draw", lambda *_: "<svg></svg>")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_empty_models():
-    """Draw no values for weights on the meta device, which is most of the time of `empty_model`."""
-    draw = torch.nn.init._no_grad_normal_
-
-    def unless_meta(weight, *arguments):
-        return weight if weight.is_meta else draw(weight, *arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.nn.init, "_no_grad_normal_", unless_meta)
-        yield
-
-
 @pytest.fixture
 def no_kernels():
     """Have `torch.compile` trace and partition as Inductor does, and run the graphs as they are."""

@@ -24,12 +24,19 @@ def without_weights() -> Iterator[None]:
 
 
 class _LargeTensorsOnMeta(TorchFunctionMode):
-    """accelerate allocates a weight before moving it to meta, and experts can be too large."""
+    """accelerate allocates a weight before moving it to meta, and experts can be too large.
+
+    This also skips drawing the values of a meta tensor, which PyTorch traces slowly in Python.
+    """
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.empty, torch.zeros):
             tensor = func(*args, **(kwargs or {}) | {"device": "meta"})
             if tensor.ndim == 3 and tensor.numel() > MAX_ALLOCATED:
+                return tensor
+        if func in (nn.init.normal_, Tensor.normal_):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
                 return tensor
         return func(*args, **(kwargs or {}))
 

@@ -80,13 +80,18 @@ class ChunkedParts(NamedTuple):
     loss: bool
 
 
+_chunked_parts: dict[str, ChunkedParts] = {}
+
+
 def chunked_parts(architecture: PreTrainedConfig) -> ChunkedParts:
-    survey, model = survey_architecture(architecture, True), empty_model(architecture)
-    layers = [model.get_submodule(path) for path in survey.attention]
-    return ChunkedParts(
-        bool(layers) and all(own_attention_function(layer, "eager") for layer in layers),
-        survey.logit_transform is not None and has_standard_loss(model),
-    )
+    if (key := architecture.to_json_string(use_diff=False)) not in _chunked_parts:
+        survey, model = survey_architecture(architecture, True), empty_model(architecture)
+        layers = [model.get_submodule(path) for path in survey.attention]
+        _chunked_parts[key] = ChunkedParts(
+            bool(layers) and all(own_attention_function(layer, "eager") for layer in layers),
+            survey.logit_transform is not None and has_standard_loss(model),
+        )
+    return _chunked_parts[key]
 
 
 @torch.no_grad()

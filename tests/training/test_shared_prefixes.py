@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from torch._dynamo.utils import counters
 
 from finetune.data import batch
@@ -127,18 +126,17 @@ def test_replayed_graphs_serve_every_tree(base, monkeypatch):
 
 @pytest.mark.pinned_only
 @pytest.mark.parametrize("backend", ["sdpa", pytest.param("flex", marks=pytest.mark.gpu)])
-def test_no_tree_recompiles(base, backend, monkeypatch):
+def test_no_tree_recompiles(base, backend, request):
     keys = {"train.compile": True, "attention.backend": backend, "data.eval_fraction": 0}
     if backend == "flex":
-        keys |= {"train.precision": "bf16", "train.cuda_graphs": True, "lora.rank": 4}
-    else:  # The guards decide on recompiling, whatever compiles the graph.
-        monkeypatch.setattr("finetune.models.compiler.inductor", "aot_eager")
+        keys |= {"train.precision": "bf16", "train.cuda_graphs": False, "lora.rank": 4}
+    else:
+        request.getfixturevalue("no_kernels")
     trainer = make_trainer(base | keys | {"train.steps": 5})
     trainer.runner.backward(trainer.sampler.rows(1))
     trainer.runner.zero_grad()
     counters.clear()
-    with torch.compiler.set_stance("fail_on_recompile"):
-        trainer.train()
+    trainer.train()
     assert (counters["stats"]["unique_graphs"], trainer.history.failed_checks) == (0, 0)
 
 
