@@ -52,7 +52,7 @@ def identify(inputs: Inputs, base: PreTrainedModel) -> Identity:
     if inputs.adapter:
         identity["adapter"] = inputs.adapter.digest
     if inputs.config.distill.teacher:
-        teacher = load_teacher(inputs.config, defer=True)
+        teacher = load_teacher(inputs.config, defer=inputs.group.world_size > 1)
         identity["teacher"] = {
             "architecture": architecture_of(teacher),
             "weights": digest_weights(teacher),

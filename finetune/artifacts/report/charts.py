@@ -43,6 +43,7 @@ def draw_charts(runs: Mapping[str, Records], limits: ParityLimits) -> list[tuple
     charts = (
         Chart("Training loss", {"train/loss": ""}),
         Chart("Held-out loss", {"eval/loss": ""}),
+        Chart("Held-out cross-entropy", {"eval/cross_entropy": ""}),
         Chart("Reward margin", _both_splits("reward_margin")),
         Chart("Reward accuracy", _both_splits("reward_accuracy"), from_zero=True),
         Chart("An answer's log-probability, training", _both_sides("train")),
