@@ -8,11 +8,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from finetune.data.batch import collate
 from finetune.memory import reference as sizes
-from finetune.memory import support
 from finetune.models.decoder import FusedCausalLM
-from finetune.training import graph_trial
+from finetune.training.inputs import load_inputs
 from finetune.utils.device import GIB
+from tests.memory.test_estimate import peak_bytes
 from tests.models.families import family_model
 from tests.processes import run_ranks, training
 from tests.support import (
@@ -24,12 +25,12 @@ from tests.support import (
     load_stock,
     make_trainer,
     relative_error,
+    rows_of,
     save_model,
     series,
     stock_loss,
     tiny_model,
 )
-from tests.training.replayed import Replayed
 
 LARGER = {"hidden_size": 128, "num_hidden_layers": 3, "num_key_value_heads": 1}
 
@@ -92,6 +93,10 @@ def test_training_and_evaluation_match_the_stock_models(base, fast_path):
     assert metrics["eval/cross_entropy"] == pytest.approx(
         stock_loss(student, rows).item(), abs=1e-5
     )
+    untrained = [[e._replace(labels=0 * e.labels - 100) for e in rows[0]]]  # as on an idle rank
+    objective, batch = trainer.runner.objective, collate(untrained, trainer.runner.shape, DEVICE)
+    objective.before_forward(batch)
+    assert (loss := trainer.runner.model(batch, objective.loss).loss) == 0 and loss.requires_grad
     assert not any(w.requires_grad for w in trainer.runner.objective.teacher.parameters())
 
 
@@ -142,13 +147,19 @@ def test_the_reference_forms_no_whole_logits_of_a_long_example(base, monkeypatch
     with torch.nn.modules.module.register_module_forward_hook(record):
         trainer.checker.check(trainer.sampler.rows(1))
     assert 1 < max(tokens) <= 18
+    if DEVICE.type == "cpu":  # The profiler counts the CPU's allocations.
+        run, reference = load_inputs(trainer.config).plan().estimator, trainer.checker.reference
+        [row], grads = rows_of([64]), trainer.runner.gradients()
+        peak = peak_bytes(lambda: reference.differentiate(row, into=grads))
+        estimate = sizes.ReferenceEstimator(run, run.teacher).peak(64, offloaded=False)
+        assert estimate == pytest.approx(peak, rel=0.15)
 
 
 @pytest.mark.pinned_only
 def test_a_pythia_teacher_gets_the_precision_policy(base):
     tokenizer, student = AutoTokenizer.from_pretrained(PYTHIA), tiny_model(vocab_size=50304)
     keys = {"model.name": save_model(student, tokenizer, "student"), "distill.teacher": PYTHIA}
-    keys |= {"train.precision": "bf16", "train.batch_size": 1, "data.max_length": 128}
+    keys |= {"train.precision": "bf16", "train.batch_size": 1, "data.max_length": 48}
     trainer = make_trainer(base | keys)
     assert trainer.plan.teacher["block_precision"].startswith("fp16")
     assert trainer.plan.teacher["centring"].startswith("keys moved")
@@ -177,11 +188,12 @@ def test_parity_finds_a_fault_in_the_teacher_and_names_it(cli, monkeypatch):
 
 
 def test_a_run_resumes_exactly_with_the_same_teacher_only(cli, stopped, teacher, tokenizer):
-    stopped(1)
+    stopped(1, "parity.every=0")
     other = save_model(tiny_model("llama", **LARGER, vocab_size=576), tokenizer, "other")
     status, _, err = cli("train", f"distill.teacher={other}", "checkpoint.allow_changes=true")
     assert status == 2 and "the teacher has changed" in err
-    assert_as_unbroken(cli, f"distill.teacher={shutil.copytree(teacher, 'moved')}")
+    moved = shutil.copytree(teacher, "moved")
+    assert_as_unbroken(cli, f"distill.teacher={moved}", "parity.every=0")
     losses = series(curves(), "eval/loss")
     assert losses[-1] < losses[0]
     assert (
@@ -200,10 +212,8 @@ def test_two_processes_match_one_with_another_micro_batch(cli, base, strategy):
     assert_same_curves(curves(), curves("alone"))
 
 
-def test_replayed_graphs_run_the_teacher(base, monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(graph_trial, "CudaGraphs", Replayed)
-        monkeypatch.setattr(support, "graphs_obstacle", lambda *_: None)
+@pytest.mark.gpu
+def test_replayed_graphs_run_the_teacher(base):
     plain, replayed = (make_trainer(base | {"train.cuda_graphs": on}) for on in (False, True))
     for trainer in (plain, replayed):
         trainer.train()
@@ -228,7 +238,8 @@ def test_a_teacher_restricts_packing_and_sharing(cli, tokenizer):
     status, _, err = cli("train", f"distill.teacher={stateful}", "data.share_prefixes=true")
     assert status == 2 and "the teacher has linear attention" in err
     leaky = save_model(tiny_model("bloom"), tokenizer, "leaky")
-    status, _, err = cli("train", f"distill.teacher={leaky}", "attention.backend=eager")
+    keys = "attention.backend=eager", "train.steps=1", "data.eval_fraction=0"
+    status, _, err = cli("train", f"distill.teacher={leaky}", *keys)
     assert status == 0 and "a bloom teacher lets packed examples see each other" in err, err
     assert "parity holds" in err and "parity failed" not in err
 

@@ -7,7 +7,6 @@ The two vocabularies may be padded to different sizes. The teacher's softmax lea
 the student lacks, and gives no probability to those that only the student has.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -209,11 +208,10 @@ def logits_divergence(
         losses = score_chunk(chunk.float(), targets, None, transforms, temperature)
         return (losses * counts[scored[part]]).sum()
 
-    size = _plain_chunk_tokens(len(logits), logits.shape[1], logits.device)
-    chunks, total = logits[scored].split(size), logits[:0].float().sum()
-    for number in range(math.ceil(len(scored) / size)):
-        operands = chunks[number], slice(number * size, (number + 1) * size)
-        total = total + checkpoint(
-            summed_loss, *operands, use_reentrant=False, preserve_rng_state=False
+    size, losses = _plain_chunk_tokens(len(logits), logits.shape[1], logits.device), []
+    for number, chunk in enumerate(logits[scored].split(size)):
+        part = slice(number * size, (number + 1) * size)
+        losses.append(
+            checkpoint(summed_loss, chunk, part, use_reentrant=False, preserve_rng_state=False)
         )
-    return total
+    return torch.stack(losses).sum()
