@@ -152,13 +152,13 @@ def test_a_fault_in_no_swappable_part_names_its_layer_and_no_culprit(cli, monkey
     def spoil(decoder, _):
         spoiled.extend(decoder.layers[1].parameters())
 
-    def drop_gradients(self, rows, grad_scale):
-        loss = accumulate(self, rows, grad_scale)
+    def drop_gradients(self, *arguments):
+        loss = accumulate(self, *arguments)
         torch._foreach_zero_([weight.grad for weight in spoiled])
         return loss
 
-    spoiled, accumulate = [], StepRunner.accumulate
-    monkeypatch.setattr(StepRunner, "accumulate", drop_gradients)
+    spoiled, accumulate = [], StepRunner._accumulate
+    monkeypatch.setattr(StepRunner, "_accumulate", drop_gradients)
     on_apply_kernels(monkeypatch, spoil)
     status, out, _ = cli("parity", "--tokens=100")
     assert status == 3

@@ -66,7 +66,7 @@ def reference_of(model, chunked=True):
 
 
 def example_of(tokens):
-    ids, labels = rows_of([tokens])[0][0]
+    ids, labels, _ = rows_of([tokens])[0][0]
     labels = labels.copy()
     labels[: tokens // 4] = IGNORE_INDEX
     return Example(ids, labels)
@@ -84,7 +84,7 @@ def test_chunks_give_the_stock_loss_and_gradients_without_whole_scores_or_logits
     reference = reference_of(model)
     with ShapesMade() as made:
         actual = reference.differentiate([example])
-    ids, labels = (torch.tensor(part, device=DEVICE).long()[None] for part in example)
+    ids, labels = (torch.tensor(part, device=DEVICE).long()[None] for part in example[:2])
     loss = model(ids, labels=labels, use_cache=False).loss
     loss.backward()
     assert_same(actual, (loss.item(), {n: w.grad for n, w in model.named_parameters()}))
@@ -112,7 +112,7 @@ def test_a_short_example_runs_as_in_the_stock_model_even_after_a_long_one():
     model, short = build("gpt-oss").cpu(), [example_of(16)]
     stock, chunked = copy.deepcopy(model), Reference(model)
     chunked.score([example_of(TOKENS)])
-    ids, labels = (torch.tensor(part).long()[None] for part in short[0])
+    ids, labels = (torch.tensor(part).long()[None] for part in short[0][:2])
     assert chunked.score(short) == stock.eval()(ids, labels=labels).loss.item()
 
 
