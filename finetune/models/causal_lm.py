@@ -18,6 +18,7 @@ from finetune.models.lm_head import ChunkedLMHead, FullLogitsLMHead, LMHead
 from finetune.models.routing import Routing
 from finetune.ops.attention import AttentionBackend, AttentionSpec
 from finetune.ops.kernels.cross_entropy import LogitTransform
+from finetune.ops.kernels.epilogues import import_library
 
 
 class AttentionLayer(NamedTuple):
@@ -203,6 +204,8 @@ class CausalLM(nn.Module, ABC):
 
     def _set_kernels(self, kernels: KernelConfig) -> None:
         self.kernels = kernels
+        if "flex" in kernels.backend_names:
+            import_library(kernels.device)
         self._trained = [weight for weight in self.parameters() if weight.requires_grad]
 
     def _make_lm_head(self, transform: LogitTransform) -> LMHead:

@@ -1,6 +1,7 @@
 """Sharing prefixes changes nothing that a step sees or computes."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from finetune.memory import support
 from finetune.training import graph_trial
 from tests.models.families import BALANCED
 from tests.models.small import small_model
-from tests.processes import run_ranks, training
+from tests.processes import PYTHON, run, run_ranks, training
 from tests.support import (
     DEVICE,
     SAMPLE,
@@ -138,6 +139,15 @@ def test_no_tree_recompiles(base, backend, request):
     counters.clear()
     trainer.train()
     assert (counters["stats"]["unique_graphs"], trainer.history.failed_checks) == (0, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("quack"), reason="needs the flash4 extra")
+def test_flex_is_captured_in_a_process_that_has_not_imported_quack(base, monkeypatch):
+    monkeypatch.setenv("TORCH_LOGS", "recompiles")
+    keys = ["attention.backend=flex", "train.precision=bf16", "train.compile=true", "lora.rank=4"]
+    status, _, err = run([PYTHON, *training(base, *keys, "train.cuda_graphs=true")], {})
+    assert status == 0 and "fused matmuls: quack" in err and "SUPPORTED_NODES" not in err, err
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,11 @@
 
 import logging
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
+
+import torch
+
+from finetune.utils.device import is_hopper
 
 log = logging.getLogger(__name__)
 
@@ -22,3 +26,13 @@ def fastest_library() -> str:
         return "quack"
     log.info("fused matmuls: Triton, as quack-kernels %s is not installed", QUACK_VERSION)
     return "Triton"
+
+
+def import_library(device: torch.device) -> None:
+    """Import quack now if `device` will use it, and not at its first call.
+
+    The import registers a pytree node. A graph with FlexAttention is guarded by the number of
+    those, so one that was compiled earlier would compile again, even while it is being captured.
+    """
+    if is_hopper(device) and fastest_library() == "quack":
+        import_module(f"{__package__}.epilogues_quack")
