@@ -16,11 +16,10 @@ from finetune.ops.kernels.cross_entropy import (
     LMHeadLoss,
     LogitTransform,
     LossOutput,
-    logits_loss,
-    logits_token_losses,
     prepare_lm_head,
 )
 from finetune.ops.kernels.divergence import LMHeadDivergence, TeacherLogits, logits_divergence
+from finetune.ops.kernels.full_logits import logits_loss, logits_token_losses
 from finetune.ops.kernels.matmul import linear
 from finetune.ops.kernels.rows import copy_rows
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from tests.support import (
     assert_as_unbroken,
     curves,
     flat_gradient,
+    load_adapted,
     load_stock,
     make_trainer,
     read_metrics,
@@ -152,6 +154,33 @@ def test_a_resume_scores_only_what_a_longer_run_adds_and_on_the_untrained_model(
     assert curves() == curves("unbroken")
     status, _, err = cli("train", *keys, "train.steps=8", "train.objective=simpo")
     assert status == 2 and "train.objective" in err
+
+
+def test_a_signal_during_the_reference_pass_stops_the_run_cleanly(cli, monkeypatch):
+    score = StepRunner.score
+
+    def interrupted(runner, rows, **options):
+        signal.raise_signal(signal.SIGTERM)
+        return score(runner, rows, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StepRunner, "score", interrupted)
+        status, _, err = cli("train")
+    assert status == 143 and "No checkpoint was saved" in err and "Traceback" not in err
+    assert cli("train", "train.steps=1", "parity.every=0")[0] == 0
+    assert series(curves(), "train/loss") == pytest.approx([LN_2])
+
+
+def test_the_reference_of_an_adapter_that_is_trained_further_has_that_adapter(cli, base, orders):
+    sft = f"data.train={orders}", "train.objective=sft", "lora.rank=4", "train.lr=1e-2"
+    assert cli("train", *sft, "parity.every=0", "output=sft")[0] == 0
+    assert cli("train", "model.name=sft", "train.steps=1")[0] == 0
+    [_, step] = curves()
+    chosen = examples_of(make_trainer(base).sampler.rows(1))[::2]
+    adapted = load_adapted(base["model.name"], "sft/model")
+    expected = np.mean([log_prob(adapted, example).item() for example in chosen])
+    assert step["train/chosen_log_prob"] == pytest.approx(expected, rel=1e-5)
+    assert step["train/loss"] == pytest.approx(LN_2, abs=1e-6)
 
 
 @pytest.mark.parametrize(("objective", "strategy"), [("dpo", "fsdp"), ("kto", "ddp")])

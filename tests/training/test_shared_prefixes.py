@@ -146,7 +146,7 @@ def test_no_tree_recompiles(base, backend, request):
 def test_flex_is_captured_in_a_process_that_has_not_imported_quack(base, monkeypatch):
     monkeypatch.setenv("TORCH_LOGS", "recompiles")
     keys = ["attention.backend=flex", "train.precision=bf16", "train.compile=true", "lora.rank=4"]
-    status, _, err = run([PYTHON, *training(base, *keys, "train.cuda_graphs=true")], {})
+    status, _, err = run([*PYTHON, *training(base, *keys, "train.cuda_graphs=true")], {})
     assert status == 0 and "fused matmuls: quack" in err and "SUPPORTED_NODES" not in err, err
 
 

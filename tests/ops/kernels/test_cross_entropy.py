@@ -9,8 +9,8 @@ from finetune.ops.kernels.cross_entropy import (
     LogitTransform,
     TokenRows,
     copies_head,
-    logits_loss,
 )
+from finetune.ops.kernels.full_logits import logits_loss
 from tests.support import DEVICE, relative_error
 
 TOKENS, HIDDEN_SIZE, VOCAB_SIZE = 1001, 16, 304
