@@ -45,7 +45,7 @@ def exchange(keys):
         seen.update({name: w.detach().clone() for name, w in block.named_parameters()})
 
     block.register_forward_pre_hook(record)
-    for kernels in (in_bf16, _swap(in_bf16, rows, ["precision"])[0], in_bf16):
+    for kernels in (in_bf16, _swap(in_bf16, rows, ["precision"], 1)[0], in_bf16):
         model.apply_kernels(kernels)
         assert not trainer.checker.check(rows).faults(trainer.config.limits)
         for name, expected in whole.items():

@@ -35,7 +35,7 @@ def backward_alone(stock, rows):
     use_torch_kernels(stock)
     total = 0.0
     for example in (example for row in rows for example in row):
-        ids, labels = (torch.tensor(part, device=stock.device).long()[None] for part in example)
+        ids, labels = (torch.tensor(part, device=stock.device).long()[None] for part in example[:2])
         share = count_trained_tokens([[example]]) / count_trained_tokens(rows)
         loss = share * stock(input_ids=ids, labels=labels, use_cache=False).loss
         loss.backward()

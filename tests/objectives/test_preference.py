@@ -127,7 +127,7 @@ def test_the_loss_and_gradient_are_the_paper_s(base, tokenizer, objective, share
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_qlora_run_learns_reports_and_resumes_exactly(cli, stopped, pairs, objective):
     keys = f"train.objective={objective}", "lora.rank=4", "model.quantization=nf4", "train.steps=5"
-    keys += ("train.lr=1e-2", "preference.beta=2", f"data.eval={pairs}")
+    keys += ("train.lr=3e-3", f"data.eval={pairs}")
     stopped(2, *keys)
     assert_as_unbroken(cli, *keys)
     summary = json.loads(Path("run/run.json").read_text())["summary"]

@@ -151,12 +151,12 @@ def test_graphs_never_cost_the_parity_check_its_length(base, anywhere, timed, mo
             raise torch.OutOfMemoryError
         return compare(checker, rows)
 
-    def with_a_check(runner, checker, corpus, reserve_memory, *rest):
+    def with_a_check(runner, checker, corpus, sizes, reserve_memory, *rest):
         def reserve():
             checker.check(corpus.train[:1])
             reserve_memory()
 
-        return graph_trial.try_cuda_graphs(runner, checker, corpus, reserve, *rest)
+        return graph_trial.try_cuda_graphs(runner, checker, corpus, sizes, reserve, *rest)
 
     monkeypatch.setattr(ParityChecker, "_compare", short_of_memory)
     monkeypatch.setattr(warm_up, "try_cuda_graphs", with_a_check)  # A CPU preallocates nothing.
