@@ -29,7 +29,7 @@ Key = NDArray[np.int32]
 
 
 class Merging(NamedTuple):
-    """What an objective asks of the trees."""
+    """The rules by which an objective's examples may be merged into prefix trees."""
 
     group_size: int = 1  # This many consecutive examples stay in one tree.
     # If set, examples share only tokens that they train alike, so that each example's

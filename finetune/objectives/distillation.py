@@ -1,7 +1,6 @@
 """Distillation (Hinton et al., 2015): the mean KL divergence from a teacher's predictions."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,13 +10,14 @@ from finetune.data.batch import Batch, Example, Row
 from finetune.models import CausalLM
 from finetune.models.causal_lm import ModelOutput
 from finetune.models.lm_head import LMHead
-from finetune.objectives.base import Objective, Scorer, Term, Totals
+from finetune.objectives.base import Totals
+from finetune.objectives.supervised import SupervisedObjective
 
 # The loss of one example under a transformers student, as a mean over its trained tokens.
 StockLoss = Callable[[Example, PreTrainedModel, torch.device], Tensor]
 
 
-class Distillation(Objective):
+class Distillation(SupervisedObjective):
     """The mean over trained tokens of temperature^2 * KL(teacher || student).
 
     The frozen `teacher` runs on each micro-batch before the student does, and keeps only the hidden
@@ -51,15 +51,9 @@ class Distillation(Objective):
         targets = self.teacher.lm_head.as_teacher(states)
         return lm_head.divergence(hidden, batch, targets, self.temperature)
 
-    def reference_terms(self, examples: Sequence[Example], score: Scorer) -> list[Term]:
-        total = self.normalizer([examples])
-        return [partial(self._term, e, self.normalizer([[e]]) / total) for e in examples]
-
-    def _term(
-        self, example: Example, share: float, model: PreTrainedModel, device: torch.device
-    ) -> Tensor:
+    def stock_loss(self, example: Example, model: PreTrainedModel, device: torch.device) -> Tensor:
         assert self._stock_loss
-        return self._stock_loss(example, model, device) * share
+        return self._stock_loss(example, model, device)
 
     def eval_metrics(self, rows: Sequence[Row], totals: Totals) -> dict[str, float]:
         cross_entropy = torch.tensor(totals.cross_entropy, dtype=torch.float64)

@@ -29,12 +29,12 @@ class KTO(PreferenceObjective):
         self.weights = weights
         self.max_seqlen = max_seqlen
 
-    def unpaired(self, examples: Sequence[Example]) -> list[Example]:
+    def mismatched_examples(self, examples: Sequence[Example]) -> list[Example]:
         return mismatched(examples, self.max_seqlen)
 
     def baseline(self, rows: Sequence[Row], score: Scorer) -> Baseline:
         examples = examples_of(rows)
-        others = self.unpaired(examples)
+        others = self.mismatched_examples(examples)
         reference, current = self.reference.of([*examples, *others], score), score(others)
         divergence = fmean(current[key] - reference[key] for key in map(example_key, others))
         reference_point = max(divergence, 0)
@@ -48,7 +48,10 @@ class KTO(PreferenceObjective):
         return torch.where(answers.desirable, good * (-rewards).sigmoid(), bad * rewards.sigmoid())
 
     def margin_and_accuracy(self, answers: Answers) -> tuple[Tensor, Tensor]:
-        """A label that no answer has counts as lying at the reference point."""
+        """Return the mean desirable less the mean undesirable reward, and the reward accuracy.
+
+        If a step has no desirable answer, or no undesirable one, that mean reward counts as 0.
+        """
         rewards, is_good = self.rewards(answers), answers.desirable
         good, bad = (rewards[side].sum() / side.sum().clamp(min=1) for side in (is_good, ~is_good))
         return good - bad, (rewards.where(is_good, -rewards) > MIN_WINNING_MARGIN).double().mean()

@@ -77,8 +77,11 @@ class PreferenceObjective(Objective):
     def losses(self, answers: Answers) -> Tensor:
         """Return each group's loss."""
 
-    def unpaired(self, examples: Sequence[Example]) -> list[Example]:
-        """Return the other examples that a step of these scores, without gradients."""
+    def mismatched_examples(self, examples: Sequence[Example]) -> list[Example]:
+        """Return the prompts with mismatched answers that a step on `examples` also scores.
+
+        They get no gradient. Only KTO has any, from which it estimates its reference point.
+        """
         return []
 
     def forget_provisional(self) -> None:

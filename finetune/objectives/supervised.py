@@ -19,7 +19,16 @@ class SupervisedObjective(Objective):
 
     def reference_terms(self, examples: Sequence[Example], score: Scorer) -> list[Term]:
         total = self.normalizer([examples])
-        return [partial(_term, e, self.normalizer([[e]]) / total) for e in examples]
+        return [partial(self._term, e, self.normalizer([[e]]) / total) for e in examples]
+
+    def stock_loss(self, example: Example, model: PreTrainedModel, device: torch.device) -> Tensor:
+        """Return one example's loss under a transformers model, as a mean over trained tokens."""
+        return stock_losses(model, example, device)[0]
+
+    def _term(
+        self, example: Example, share: float, model: PreTrainedModel, device: torch.device
+    ) -> Tensor:
+        return self.stock_loss(example, model, device) * share
 
     def eval_metrics(self, rows: Sequence[Row], totals: Totals) -> dict[str, float]:
         return {
@@ -27,7 +36,3 @@ class SupervisedObjective(Objective):
             "eval/perplexity": torch.tensor(totals.loss, dtype=torch.float64).exp().item(),
             "eval/accuracy": totals.correct,
         }
-
-
-def _term(example: Example, share: float, model: PreTrainedModel, device: torch.device) -> Tensor:
-    return stock_losses(model, example, device)[0] * share

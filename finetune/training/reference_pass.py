@@ -35,7 +35,7 @@ def score_reference(
     stored, start = objective.reference, time.perf_counter()
     count, logged = len(stored), start
     stored.forget_provisional()
-    repeats = not objective.unpaired(corpus.train[0])
+    repeats = not objective.mismatched_examples(corpus.train[0])
     last_step = min(sampler.steps, sampler.steps_per_epoch) if repeats else sampler.steps
     for step in [*range(first_step, last_step + 1), None]:
         if must_stop():
@@ -44,8 +44,10 @@ def score_reference(
         examples = examples_of(rows)
         if not all(example in stored for example in examples):
             stored.add(runner.score(rows, as_in_training=bool(step)))
-        if not all(example in stored for example in objective.unpaired(examples)):
-            stored.add(runner.score(fill_rows(objective.unpaired(examples), runner.shape)))
+        if not all(example in stored for example in objective.mismatched_examples(examples)):
+            stored.add(
+                runner.score(fill_rows(objective.mismatched_examples(examples), runner.shape))
+            )
         if step and time.perf_counter() - logged > LOG_EVERY_S:
             logged = time.perf_counter()
             log.info("reference: scored the examples of %d of %d steps", step, last_step)

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from finetune.config.schema import PAIRED_OBJECTIVES, Columns, DataConfig, ObjectiveName, Source
+from finetune.config.schema import (
+    PAIRED_OBJECTIVES,
+    PREFERENCE_OBJECTIVES,
+    Columns,
+    DataConfig,
+    ObjectiveName,
+    Source,
+)
 from finetune.data.io import layouts
 from finetune.data.io.layouts import Layout, LayoutDetector, Names, find_pair, normalize_name
 from finetune.utils.errors import InputError
@@ -17,7 +24,7 @@ def detector_for(source: Source, config: DataConfig, objective: ObjectiveName) -
     format, columns = config.format, config.columns
     if source.format or source.columns:
         format, columns = source.format or "auto", source.columns or Columns()
-    if objective not in (*PAIRED_OBJECTIVES, "kto"):
+    if objective not in PREFERENCE_OBJECTIVES:
         return LayoutDetector(format, columns)
     _require_usable(columns, objective)
     return (LabelDetector if objective == "kto" else PairDetector)(format, columns, objective)
