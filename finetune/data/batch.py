@@ -32,6 +32,10 @@ Row = Sequence[Example]
 Baseline = Callable[[Example], float]  # gives an example's entry of `Batch.baselines`
 
 
+def round_up_to_tile(tokens: float) -> int:
+    return math.ceil(tokens / TILE) * TILE
+
+
 def examples_of(rows: Sequence[Row]) -> list[Example]:
     return [example for row in rows for example in row]
 
@@ -201,33 +205,45 @@ def collate(
 
     The result lives in `out`, a `batch_buffer` of this shape or a larger one, or in a new buffer.
     """
-    out = batch_buffer(shape, device) if out is None else out[: buffer_size(shape)]
-    buffer = np.zeros(len(out), np.int64)
-    sample, by_token, by_example = _split_buffer(buffer, shape)
-    _, targets, positions, ends, _, order = by_token
-    targets.fill(IGNORE_INDEX)
-    # In a tree, each token of padding sees only itself.
-    padding_positions = np.arange(shape.seq_len) % (1 if shape.shared else shape.max_seqlen)
-    positions[:], ends[:] = padding_positions, np.arange(1, shape.seq_len + 1)
-    first = 0
-    for index, tree in enumerate(map(Tree.of, rows)):
-        last_tokens, trained_tokens, desirable, baselines = by_example[:, first:]
-        end = _lay_out(tree, by_token[:, index], last_tokens, trained_tokens)
-        positions[index, end:] = padding_positions[: shape.seq_len - end]
-        count = len(tree.examples)
-        last_tokens[:count] += index * shape.seq_len
-        desirable[:count] = [example.desirable for example in tree.examples]
+    out = batch_buffer(shape, device) if out is None else out
+    return HostBatch(rows, shape, device).copy_to(out, baseline)
+
+
+class HostBatch:
+    """A micro-batch that is laid out in host memory, ready for a single copy to `device`."""
+
+    def __init__(self, rows: Sequence[Row | Tree], shape: BatchShape, device: torch.device) -> None:
+        self._shape, self._examples = shape, list[Example]()
+        # A pageable copy would wait for the GPU's queue to drain.
+        pinned = device.type == "cuda"
+        self._flat = torch.empty(buffer_size(shape), dtype=torch.int64, pin_memory=pinned)
+        (buffer := self._flat.numpy()).fill(0)
+        sample, by_token, by_example = _split_buffer(buffer, shape)
+        _, targets, positions, ends, _, order = by_token
+        targets.fill(IGNORE_INDEX)
+        # In a tree, each token of padding sees only itself.
+        padding_positions = np.arange(shape.seq_len) % (1 if shape.shared else shape.max_seqlen)
+        positions[:], ends[:] = padding_positions, np.arange(1, shape.seq_len + 1)
+        for index, tree in enumerate(map(Tree.of, rows)):
+            last_tokens, trained_tokens, desirable, _ = by_example[:, len(self._examples) :]
+            end = _lay_out(tree, by_token[:, index], last_tokens, trained_tokens)
+            positions[index, end:] = padding_positions[: shape.seq_len - end]
+            count = len(tree.examples)
+            last_tokens[:count] += index * shape.seq_len
+            desirable[:count] = [example.desirable for example in tree.examples]
+            self._examples += tree.examples
+        if len(trained := np.flatnonzero(targets != IGNORE_INDEX)):
+            sample[:] = trained[np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS]
+        order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORE_INDEX)])
+        self._baselines = by_example[3].view(np.float64)
+        self._num_scored = round_up_to_tile(len(trained))
+
+    def copy_to(self, out: Tensor, baseline: Baseline | None = None) -> Batch:
+        """Return the micro-batch in `out`, a `batch_buffer` of its shape or a larger one."""
         if baseline:
-            baselines.view(np.float64)[:count] = list(map(baseline, tree.examples))
-        first += count
-    if len(trained := np.flatnonzero(targets != IGNORE_INDEX)):
-        sample[:] = trained[np.arange(SAMPLED_TOKENS) * len(trained) // SAMPLED_TOKENS]
-    order.flat[:] = np.concatenate([trained, np.flatnonzero(targets == IGNORE_INDEX)])
-    flat = torch.from_numpy(buffer)
-    if device.type == "cuda":
-        flat = flat.pin_memory()  # a pageable copy would wait for the GPU's queue to drain
-    out.copy_(flat, non_blocking=True)
-    return batch_views(out, shape, math.ceil(len(trained) / TILE) * TILE)
+            self._baselines[: len(self._examples)] = list(map(baseline, self._examples))
+        out[: len(self._flat)].copy_(self._flat, non_blocking=True)
+        return batch_views(out, self._shape, self._num_scored)
 
 
 def _lay_out(

@@ -13,6 +13,7 @@ from finetune.utils.errors import InputError
 
 # Under `auto`, sharing must save this share of the tokens, and be this much faster by estimate.
 MIN_SAVED_FRACTION, MIN_SPEED_UP = 0.1, 1.05
+BLOCK_SPARSE = ("flex", "flash4")
 
 
 def choose_sharing(planner: Planner, corpus: Corpus, had_sharing: bool | None = None) -> Planner:
@@ -47,7 +48,7 @@ def choose_sharing(planner: Planner, corpus: Corpus, had_sharing: bool | None = 
     shared = replace(planner, trees=steps, sharing_reason=saving)
     if requested is True or (had_sharing and shared.fits):
         return shared
-    if planner.hardware.on_gpu and (reason := _why_no_flex(planner)):
+    if planner.hardware.on_gpu and (reason := _why_not_block_sparse(planner)):
         return without(f"{reason}, although {saving}")
     if not shared.fits:
         return without(f"the trees do not fit in memory, although {saving}")
@@ -89,16 +90,18 @@ def _why_no_backend(planner: Planner) -> str | None:
     return f"attention.backend {' or '.join(names)} has no mask for them"
 
 
-def _why_no_flex(planner: Planner) -> str | None:
-    """Return why a GPU would not run the only backend that skips a tree's masked blocks."""
-    if planner.config.attention.backend != "auto" and _named_backends(planner)[0] != "flex":
-        return f"attention is {_named_backends(planner)[0]} and not flex"
+def _why_not_block_sparse(planner: Planner) -> str | None:
+    """Return why a GPU would not run a backend that skips a tree's masked blocks."""
+    name = "flex" if planner.config.attention.backend == "auto" else _named_backends(planner)[0]
+    if name not in BLOCK_SPARSE:
+        return f"attention is {name} and not {' or '.join(BLOCK_SPARSE)}"
     hardware, teacher = planner.hardware, planner.dims.teacher
+    shape = planner.shape.as_tree(planner.shape.seq_len)
     for layer in {
         *planner.dims.attention_layers,
         *(teacher.dims.attention_layers if teacher else ()),
     }:
-        spec = layer.spec(planner.shape, dtype_of(hardware.precision), torch.device("cuda"))
-        if refusal := BACKENDS["flex"].support.refusal_on(spec, hardware.capability):
-            return f"flex attention {refusal}"
+        spec = layer.spec(shape, dtype_of(hardware.precision), torch.device("cuda"))
+        if refusal := BACKENDS[name].support.refusal_on(spec, hardware.capability):
+            return f"{name} attention {refusal}"
     return None

@@ -8,7 +8,13 @@ import numpy as np
 import torch
 
 from finetune.config.schema import TrainConfig
-from finetune.data.batch import IGNORE_INDEX, TILE, BatchShape, count_trained_tokens, examples_of
+from finetune.data.batch import (
+    IGNORE_INDEX,
+    BatchShape,
+    count_trained_tokens,
+    examples_of,
+    round_up_to_tile,
+)
 from finetune.data.examples import Rows
 from finetune.data.packing.sampler import Sampler
 from finetune.data.prefixes import Merging, trees
@@ -116,9 +122,9 @@ def scored_sizes(rows: Rows, shape: BatchShape, config: TrainConfig) -> list[int
         _trained_in_trees(rows, shape, config) if shape.shared else _trained_in_rows(rows, shape)
     )
     sizes = [tokens]
-    for size in np.ceil(np.quantile(trained, QUANTILES[::-1]) / TILE) * TILE:
+    for size in map(round_up_to_tile, np.quantile(trained, QUANTILES[::-1])):
         if 0 < size <= sizes[-1] - MIN_SPACING * tokens:
-            sizes.append(int(size))
+            sizes.append(size)
     return sizes
 
 

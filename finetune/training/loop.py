@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 from finetune.artifacts.history import History, Metrics
 from finetune.config import Config
@@ -104,7 +105,9 @@ class Trainer:
         rows = self.sampler.rows(step)
         lr = learning_rate(step, self.steps, self.config.train)
         seed_step(self.runner.device, self.config.train.seed, step, self.runner.group.rank)
-        loss, grad_norm, taken, aux_loss, own_metrics, shared = self.runner.step(rows, lr)
+        loss, grad_norm, taken, aux_loss, own_metrics, shared = self.runner.step(
+            rows, lr, partial(self.sampler.rows, step + 1)
+        )
         synchronize(self.runner.device)
         seconds = time.perf_counter() - start
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from finetune.data.batch import examples_of
 from finetune.data.micro_batches import fill_rows
@@ -43,7 +44,8 @@ def score_reference(
         rows = sampler.rows(step) if step else corpus.eval[:]
         examples = examples_of(rows)
         if not all(example in stored for example in examples):
-            stored.add(runner.score(rows, as_in_training=bool(step)))
+            next_rows = partial(sampler.rows, step + 1) if step else None
+            stored.add(runner.score(rows, as_in_training=bool(step), next_rows=next_rows))
         if not all(example in stored for example in objective.mismatched_examples(examples)):
             stored.add(
                 runner.score(fill_rows(objective.mismatched_examples(examples), runner.shape))

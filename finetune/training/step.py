@@ -32,6 +32,8 @@ CLIP_EPS = 1e-6  # torch's clip_grad_norm_ uses the same.
 TRAIN, TRAIN_WITHOUT_DROPOUT, EVALUATE = "train", "check", "eval"
 SCORE, CAST, NORM, UPDATE = "score", "cast", "norm", "update"
 
+NextRows = Callable[[], Sequence[Row]]  # reads the rows of the following step
+
 
 class StepResult(NamedTuple):
     loss: float
@@ -89,15 +91,16 @@ class StepRunner:
     def shape(self) -> BatchShape:
         return self.model.kernels.shape
 
-    def step(self, rows: Sequence[Row], lr: float) -> StepResult:
+    def step(self, rows: Sequence[Row], lr: float, next_rows: NextRows = list) -> StepResult:
         """Compute the gradient, clip it and update the weights, unless something is not finite.
 
-        The device decides whether to skip, so the host synchronizes only once, at the end.
+        The device decides whether to skip, so the host synchronizes only once, at the end. Until
+        then it lays out `next_rows()`, so the next step starts at once if it gets the same list.
         """
         set_learning_rate(self.optimizer, lr)
         with self.objective.without_provisional():
             baseline = self._baseline(rows)
-        loss, aux_loss, norm = self._scaled_backward(rows, baseline, updates=True)
+        loss, aux_loss, norm = self._scaled_backward(rows, baseline, next_rows)
         taken = math.isfinite(loss + aux_loss + norm)
         if taken and self._last_scale:
             self.loss_scale.accept(self._last_scale)
@@ -160,7 +163,11 @@ class StepRunner:
         return self.objective.eval_metrics(rows, totals)
 
     def score(
-        self, rows: Sequence[Row], as_in_training: bool = False, merging: Merging | None = None
+        self,
+        rows: Sequence[Row],
+        as_in_training: bool = False,
+        merging: Merging | None = None,
+        next_rows: NextRows | None = None,
     ) -> dict[int, float]:
         """Return the examples' log-probabilities, exactly as an evaluation or a step has them."""
         part, work = (SCORE, self._score_on) if as_in_training else (EVALUATE, self._evaluate_on)
@@ -168,6 +175,8 @@ class StepRunner:
         with torch.set_grad_enabled(as_in_training), mode, self._weights_fixed(part):
             for batch, _ in self._feed.micro_batches(rows, merging or self.objective.merging):
                 self._run(part, partial(work, batch), len(batch.scored))
+        if next_rows:
+            self._feed.prefetch(next_rows(), self.objective.merging)
         return self._feed.gather_log_probs()
 
     def leading_rows(self, rows: Sequence[Row], micro_batches: int) -> Sequence[Row]:
@@ -236,9 +245,12 @@ class StepRunner:
         return self.objective.baseline(rows, score)
 
     def _scaled_backward(
-        self, rows: Sequence[Row], baseline: Baseline | None, updates: bool = False
+        self, rows: Sequence[Row], baseline: Baseline | None, next_rows: NextRows | None = None
     ) -> tuple[float, float, float]:
-        """Return both losses and the gradient norm, and lower the loss scale if fp16 overflows."""
+        """Return both losses and the gradient norm, and lower the loss scale if fp16 overflows.
+
+        With `next_rows`, this is a training step, which also updates the weights.
+        """
         kernels = self.model.kernels
         uses_fp16 = torch.float16 in (kernels.dtype, kernels.attention_dtype)
         for attempt, scale in enumerate(self.loss_scale.attempts() if uses_fp16 else [0.0]):
@@ -250,8 +262,9 @@ class StepRunner:
             self._results[:2] = self._losses
             squared_norm = self.strategy.sum_over_shards(self._squared_norm)
             self._results[2] = squared_norm.sqrt() / self._grad_scale
-            if updates:
+            if next_rows:
                 self._run(UPDATE, self._update)
+                self._feed.prefetch(next_rows(), self.objective.merging)
             loss, aux_loss, norm = self._results.tolist()
             # A lower scale cannot help if the forward pass itself overflowed.
             if math.isfinite(norm) or not math.isfinite(loss):

@@ -112,6 +112,17 @@ def test_two_processes_match_one(cli, base, strategy):
     assert_same_curves(curves(), curves("plain"))
 
 
+def test_a_step_is_laid_out_once_during_the_step_before(base, monkeypatch):
+    keys = {"parity.every": 0, "data.eval_fraction": 0}
+    ahead, plain = make_trainer(base | keys), make_trainer(base | keys)
+    monkeypatch.setattr(plain.runner._feed, "prefetch", lambda *_: None)
+    assert ahead.train_step(1)["train/loss"] == pytest.approx(plain.train_step(1)["train/loss"])
+    ahead.runner.evaluate(ahead.sampler.rows(2)[:1])  # Other rows do not take its place.
+    prefetched = ahead.runner._feed._prefetched
+    assert ahead.train_step(2)["train/loss"] == pytest.approx(plain.train_step(2)["train/loss"])
+    assert not list(prefetched.rounds)
+
+
 def test_replayed_graphs_serve_every_tree(base, monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(graph_trial, "CudaGraphs", Replayed)
@@ -126,10 +137,14 @@ def test_replayed_graphs_serve_every_tree(base, monkeypatch):
 
 
 @pytest.mark.pinned_only
-@pytest.mark.parametrize("backend", ["sdpa", pytest.param("flex", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "backend", ["sdpa", *(pytest.param(b, marks=pytest.mark.gpu) for b in ("flex", "flash4"))]
+)
 def test_no_tree_recompiles(base, backend, request):
+    if backend == "flash4":
+        pytest.importorskip("flash_attn")
     keys = {"train.compile": True, "attention.backend": backend, "data.eval_fraction": 0}
-    if backend == "flex":
+    if backend != "sdpa":
         keys |= {"train.precision": "bf16", "train.cuda_graphs": False, "lora.rank": 4}
     else:
         request.getfixturevalue("no_kernels")

@@ -5,7 +5,6 @@ pair or a single example.
 """
 
 import logging
-import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from finetune.config.schema import Config, Source
-from finetune.data.batch import TILE, BatchShape
+from finetune.data.batch import BatchShape, round_up_to_tile
 from finetune.data.examples import Examples, Role, Rows, from_signed
 from finetune.data.packing.balance import describe_imbalance
 from finetune.data.packing.pack import pack
@@ -39,7 +38,7 @@ class Corpus:
         """Return the smallest shape of `batch_size` rows that fits any micro-batch of this data."""
         splits = [rows for rows in (self.train, self.eval) if rows]
         longest_row = max(int(rows.lengths.max()) for rows in splits)
-        padded = math.ceil(longest_row / TILE) * TILE
+        padded = round_up_to_tile(longest_row)
         return BatchShape(
             batch_size=batch_size,
             seq_len=padded if longest_row > self.max_length else min(self.max_length, padded),

@@ -19,6 +19,7 @@ class Sampler:
         self._rows = rows
         self._config = config
         self._epoch = -1
+        self._last: tuple[int, list[Row]] | None = None
         self._order = np.arange(len(rows))
         self.steps_per_epoch = math.ceil(len(rows) / config.batch_size)
         # Rounded first, since 1.1 * 10 is a hair over 11.
@@ -26,7 +27,15 @@ class Sampler:
         self.steps = config.steps or max(1, steps)
 
     def rows(self, step: int) -> list[Row]:
-        """Return the global batch of `step`, which counts from 1."""
+        """Return the global batch of `step`, which counts from 1.
+
+        Asked for one step twice in a row, it returns the same list, which must not be changed.
+        """
+        if not self._last or self._last[0] != step:
+            self._last = step, self._read(step)
+        return self._last[1]
+
+    def _read(self, step: int) -> list[Row]:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if self._config.shuffle and epoch != self._epoch:
             rng = np.random.default_rng([self._config.seed, epoch + 1])

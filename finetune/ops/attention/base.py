@@ -75,6 +75,8 @@ class BackendSupport:
     softcap: bool = True
     sinks: bool = True
     trees: bool = True  # It has a `tree_layout`.
+    tree_capability: tuple[int, int] | None = None  # If set, that works on this GPU alone.
+    max_tree_head_dim: int = 65535
 
     def refusal(self, spec: AttentionSpec) -> str | None:
         """Return the reason why the backend cannot run `spec`, or None if it can."""
@@ -100,8 +102,15 @@ class BackendSupport:
             return "has no soft cap on attention scores"
         if spec.sinks and not self.sinks:
             return "has no attention sinks"
-        if spec.shape.shared and not self.trees:
+        return self._tree_refusal(spec, capability) if spec.shape.shared else None
+
+    def _tree_refusal(self, spec: AttentionSpec, capability: tuple[int, int] | None) -> str | None:
+        if not self.trees:
             return "has no mask for shared prefixes"
+        if self.tree_capability and capability != self.tree_capability:
+            return "shares prefixes only on compute capability {}.{}".format(*self.tree_capability)
+        if max(spec.head_dim, spec.v_head_dim) > self.max_tree_head_dim:
+            return f"shares prefixes only with heads of up to {self.max_tree_head_dim}"
         return None
 
 

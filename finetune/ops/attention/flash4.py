@@ -1,7 +1,8 @@
 """FlashAttention-4, whose kernels for Hopper and Blackwell are compiled at the first call.
 
 The library's own entry points break a compiled graph. The custom ops here call the same forward and
-backward functions. With cu_seqlens, they take q, k and v with the batch's rows end to end.
+backward functions. Their `layout` is a list of tensors: none for full rows, the cu_seqlens for
+packed rows, which they then take end to end, or the block-sparse mask of a tree.
 """
 
 import os
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from finetune.ops.attention import base
 from finetune.ops.attention.base import HALF, AttentionBackend, AttentionSpec, BackendSupport
+from finetune.ops.attention.block_mask import counts_and_indices, tree_blocks
 from finetune.ops.kernels.rope import QKVLayout
 from finetune.utils.files import cache_folder
 
@@ -29,7 +31,9 @@ class Flash4Attention(AttentionBackend):
         dropout=False,
         softcap=False,
         sinks=False,
-        trees=False,
+        # Elsewhere, the kernels' tiles do not match the blocks of a tree's mask.
+        tree_capability=(9, 0),
+        max_tree_head_dim=128,
     )
     fix = f"To try it, {INSTALL}."
 
@@ -37,29 +41,42 @@ class Flash4Attention(AttentionBackend):
         super().__init__(spec)
         _interface()
 
-    def layout(self, positions: Tensor) -> Tensor | None:
+    def layout(self, positions: Tensor) -> list[Tensor]:
         shape = self.spec.shape
         if shape.packed or shape.max_seqlen < shape.seq_len:
-            return base.cu_seqlens(positions, shape.max_segments)
-        return None
+            return [base.cu_seqlens(positions, shape.max_segments)]
+        return []
+
+    def tree_layout(self, positions: Tensor, ends: Tensor) -> list[Tensor]:
+        """List the partial and the full blocks by query, the same by key, and the mask's inputs.
+
+        Those are each token's end, and with a window, its position and the first one that it sees.
+        """
+        window = self.spec.window
+        partial, full = tree_blocks(positions, ends, window)
+        blocks = [
+            x for each in (partial, full, partial.mT, full.mT) for x in counts_and_indices(each)
+        ]
+        by_token = [ends, positions, positions - window + 1] if window else [ends]
+        return [*blocks, *(x[0].int() for x in by_token)]
 
     def attend(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        layout: Tensor | None,
+        layout: list[Tensor],
         dropout: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
         spec, (q, k, v) = self.spec, base.pad_heads(q, k, v)
-        qkv = [x if layout is None else x.flatten(0, 1) for x in (q, k, v)]
+        qkv = [x.flatten(0, 1) if _is_varlen(layout) else x for x in (q, k, v)]
         output, _ = _forward(*qkv, layout, spec.shape.max_seqlen, spec.window or 0, spec.scale)
         return output.view(q.shape)[..., : spec.v_head_dim]
 
-    def attend_qkvpacked(self, qkv: Tensor, heads: QKVLayout, layout: Tensor | None) -> Tensor:
+    def attend_qkvpacked(self, qkv: Tensor, heads: QKVLayout, layout: list[Tensor]) -> Tensor:
         """Run `attend` on the views of `qkv`, and write their gradients into one such tensor."""
-        spec, rows = self.spec, qkv if layout is None else qkv.flatten(0, 1)
+        spec, rows = self.spec, qkv.flatten(0, 1) if _is_varlen(layout) else qkv
         options = spec.shape.max_seqlen, spec.window or 0, spec.scale
         output = _QKVPacked.apply(rows, heads, layout, *options)
         return output.view(*qkv.shape[:2], heads.num_heads, heads.head_dim)
@@ -79,14 +96,22 @@ def _interface() -> Any:
     return interface
 
 
+def _is_varlen(layout: list[Tensor]) -> bool:
+    return len(layout) == 1
+
+
 def _options(
-    cu_seqlens: Tensor | None, max_seqlen: int, window: int, scale: float
+    layout: list[Tensor], max_seqlen: int, window: int, scale: float, backward: bool = False
 ) -> dict[str, Any]:
+    if len(layout) > 1:
+        from finetune.ops.attention.flash4_tree import tree_options
+
+        return {"softmax_scale": scale} | tree_options(layout, backward)
     options: dict[str, Any] = {"causal": True, "softmax_scale": scale}
     if window:
         options |= {"window_size_left": window - 1, "window_size_right": 0}
-    if cu_seqlens is not None:
-        options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    if _is_varlen(layout):
+        options |= {"cu_seqlens_q": layout[0], "cu_seqlens_k": layout[0]}
         options |= {"max_seqlen_q": max_seqlen, "max_seqlen_k": max_seqlen}
     return options
 
@@ -105,13 +130,13 @@ def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens: Tensor | None,
+    layout: list[Tensor],
     max_seqlen: int,
     window: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     output, logsumexp = _empty_outputs(q)
-    options = _options(cu_seqlens, max_seqlen, window, scale)
+    options = _options(layout, max_seqlen, window, scale)
     qkv = (x.detach() for x in (q, k, v))
     _interface()._flash_attn_fwd(*qkv, return_lse=True, out=output, lse=logsumexp, **options)
     return output, logsumexp
@@ -119,11 +144,12 @@ def _forward(
 
 @torch.library.custom_op("finetune::flash4_backward", mutates_args=())
 def _backward(
-    tensors: list[Tensor], cu_seqlens: Tensor | None, max_seqlen: int, window: int, scale: float
+    tensors: list[Tensor], layout: list[Tensor], max_seqlen: int, window: int, scale: float
 ) -> list[Tensor]:
     """Return the gradients of q, k and v from [q, k, v, output, grad_output, logsumexp]."""
     gradients = _empty_gradients(tensors)
-    _write_gradients(tensors, gradients, _options(cu_seqlens, max_seqlen, window, scale))
+    options = _options(layout, max_seqlen, window, scale, backward=True)
+    _write_gradients(tensors, gradients, options)
     return gradients
 
 
@@ -135,14 +161,14 @@ def _empty_qkv_gradient(tensors: list[Tensor], *_: Any) -> Tensor:
 def _qkvpacked_backward(
     tensors: list[Tensor],
     heads: list[int],
-    cu_seqlens: Tensor | None,
+    layout: list[Tensor],
     max_seqlen: int,
     window: int,
     scale: float,
 ) -> Tensor:
     """Return the gradient of qkv from [qkv, output, grad_output, logsumexp]."""
     views, gradient = QKVLayout.from_ints(heads).views, _empty_qkv_gradient(tensors)
-    options = _options(cu_seqlens, max_seqlen, window, scale)
+    options = _options(layout, max_seqlen, window, scale, backward=True)
     _write_gradients([*views(tensors[0]), *tensors[1:]], views(gradient), options)
     return gradient
 
@@ -160,31 +186,32 @@ class _QKVPacked(torch.autograd.Function):
         ctx: Any,
         qkv: Tensor,
         heads: QKVLayout,
-        cu_seqlens: Tensor | None,
+        layout: list[Tensor],
         max_seqlen: int,
         window: int,
         scale: float,
     ) -> Tensor:
         ctx.heads, ctx.options = heads.as_ints(), (max_seqlen, window, scale)
-        output, logsumexp = _forward(*heads.views(qkv), cu_seqlens, *ctx.options)
-        ctx.save_for_backward(qkv, output, logsumexp, cu_seqlens)
+        output, logsumexp = _forward(*heads.views(qkv), layout, *ctx.options)
+        ctx.save_for_backward(qkv, output, logsumexp, *layout)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, output, logsumexp, cu_seqlens = ctx.saved_tensors
+        qkv, output, logsumexp, *layout = ctx.saved_tensors
         tensors = [qkv, output, grads[0], logsumexp]
-        return _qkvpacked_backward(tensors, ctx.heads, cu_seqlens, *ctx.options), *[None] * 5
+        return _qkvpacked_backward(tensors, ctx.heads, layout, *ctx.options), *[None] * 5
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3])
     ctx.options = inputs[4:]
 
 
-def _autograd_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *qkv, cu_seqlens, output, logsumexp = ctx.saved_tensors
-    return *_backward([*qkv, output, grad, logsumexp], cu_seqlens, *ctx.options), *[None] * 4
+def _autograd_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    q, k, v, output, logsumexp, *layout = ctx.saved_tensors
+    gradients = _backward([q, k, v, output, grad, logsumexp], layout, *ctx.options)
+    return *gradients, [None] * len(layout), None, None, None
 
 
 _forward.register_fake(_empty_outputs)

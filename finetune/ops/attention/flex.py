@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 
 from finetune.ops.attention import base
 from finetune.ops.attention.base import AttentionBackend, AttentionSpec, BackendSupport
+from finetune.ops.attention.block_mask import BLOCK, counts_and_indices, tree_blocks
 
 # Outside compiled blocks, each kind of layer needs a graph for each batch shape, with and without
 # gradients. That can be more than the 8 graphs that the compiler allows a function by default.
 RECOMPILE_LIMIT = 64
-BLOCK = 128  # tokens on each side of a block of the mask
 
 
 class FlexAttention(AttentionBackend):
@@ -42,7 +42,7 @@ class FlexAttention(AttentionBackend):
         q_start = kv_start[:, None]
         visible = (kv_start <= q_start) & (kv_start + BLOCK > first)  # [batch, 1, blocks, blocks]
         full = (kv_start < q_start) & (kv_start >= last)
-        return _block_mask(visible, full, mask_mod, seq_len)
+        return _block_mask(visible & ~full, full, mask_mod, seq_len)
 
     def tree_layout(self, positions: Tensor, ends: Tensor) -> BlockMask:
         window, seq_len = self.spec.window, positions.shape[1]
@@ -57,21 +57,8 @@ class FlexAttention(AttentionBackend):
             distance = positions[b, q_idx] - positions[b, kv_idx]
             return in_tree(b, h, q_idx, kv_idx) & (distance < window)
 
-        def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
-            """Return each block's least and greatest value, [batch, 1, 1, blocks]."""
-            blocks = pad(values, (0, -seq_len % BLOCK)).unflatten(1, (-1, BLOCK))[:, None, None]
-            return blocks.amin(-1), blocks.amax(-1)
-
-        first_end, last_end = extremes(ends)
-        kv_start = torch.arange(0, seq_len, BLOCK, device=positions.device)
-        q_start = kv_start[:, None]
-        visible = (kv_start <= q_start) & (q_start < last_end)  # [batch, 1, blocks, blocks]
-        full = (kv_start < q_start) & (q_start + BLOCK <= first_end)
-        if window:
-            lowest, highest = extremes(positions)
-            visible &= lowest.mT - highest < window
-            full &= highest.mT - lowest < window
-        return _block_mask(visible, full, in_window if window else in_tree, seq_len)
+        partial, full = tree_blocks(positions, ends, window)
+        return _block_mask(partial, full, in_window if window else in_tree, seq_len)
 
     def attend(
         self,
@@ -90,22 +77,15 @@ class FlexAttention(AttentionBackend):
                 return self._compiled(*arguments)
 
 
-def _block_mask(visible: Tensor, full: Tensor, mask_mod: Any, seq_len: int) -> BlockMask:
-    """Build the mask from the blocks in which any pair is attended, and those in which all are."""
+def _block_mask(partial: Tensor, full: Tensor, mask_mod: Any, seq_len: int) -> BlockMask:
+    """Build the mask from the blocks that are partly attended, and those that are fully so."""
     return BlockMask.from_kv_blocks(
-        *_counts_and_indices(visible & ~full),
-        *_counts_and_indices(full),
+        *counts_and_indices(partial),
+        *counts_and_indices(full),
         BLOCK_SIZE=(BLOCK, BLOCK),
         mask_mod=mask_mod,
         seq_lengths=(seq_len, seq_len),
     )
-
-
-def _counts_and_indices(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Return how many blocks of each row are set, and the row's indices with those first."""
-    indices = blocks.int().argsort(dim=-1, descending=True, stable=True)
-    counts = blocks.sum(-1, dtype=torch.int32)
-    return counts, indices.to(torch.int32, memory_format=torch.contiguous_format)
 
 
 def _attend(

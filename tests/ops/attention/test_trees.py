@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
@@ -21,6 +23,8 @@ OPTIONS = [{}, {"window": 3}, {"window": 270, "gqa_groups": 2}, {"softcap": 9.0}
 def cases():
     for name, backend in (BACKENDS | {"chunked": ChunkedEagerAttention}).items():
         marks = [pytest.mark.gpu] if backend.support.min_capability else []
+        if name == "flash4" and not find_spec("flash_attn"):
+            marks.append(pytest.mark.skip(reason="needs the flash4 extra"))
         for options in OPTIONS if backend.support.trees else ():
             if all(getattr(backend.support, option, True) for option in options):
                 yield pytest.param(backend, options, marks=marks, id=f"{name}-{options}")
@@ -31,6 +35,16 @@ def test_a_backend_gives_each_branch_what_it_gets_alone(backend, options):
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     spec = AttentionSpec(SHAPE, 2, 64, dtype, DEVICE, **options)
     assert Autotuner(spec, [TREE]).run(backend, timed=False).failure is None
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "refusal"),
+    [((9, 0), 128, ""), ((9, 0), 256, "heads of up to 128"), ((10, 0), 64, "capability 9.0")],
+)
+def test_flash4_takes_trees_only_where_its_tiles_fit_their_blocks(capability, head_dim, refusal):
+    spec = AttentionSpec(SHAPE, 2, head_dim, torch.bfloat16, DEVICE)
+    found = BACKENDS["flash4"].support.refusal_on(spec, capability)
+    assert refusal in found if refusal else found is None
 
 
 def test_the_trial_finds_a_backend_that_lets_branches_see_each_other():
