@@ -7,8 +7,12 @@ cu_seqlens, [max_segments + 1]. They take q, k and v as [1, batch * seq_len, num
 
 import ctypes
 import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -64,10 +68,28 @@ def _fmha() -> Any:
         if file.name == "libcudart.so.12":
             ctypes.CDLL(str(file.locate()))
     try:
-        from xformers.ops import fmha
+        with _hiding_flash4():
+            from xformers.ops import fmha
     except ImportError as error:
         raise ImportError(f"{error}; run: {INSTALL}") from error
     return fmha
+
+
+@contextmanager
+def _hiding_flash4() -> Iterator[None]:
+    """Make `flash_attn` unimportable inside this context, unless it is FlashAttention-2.
+
+    FlashAttention-4 installs under that name too, and xFormers fails to import if it finds it.
+    """
+    if not find_spec("flash_attn") or find_spec("flash_attn.flash_attn_interface"):
+        yield
+        return
+    package = import_module("flash_attn")
+    sys.modules["flash_attn"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        sys.modules["flash_attn"] = package
 
 
 def _mask(seqstart: Tensor, max_seqlen: int, window: int) -> Any:
