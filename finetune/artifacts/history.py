@@ -24,6 +24,27 @@ class Sample(TypedDict):
     finished: bool  # generation reached a stop token
 
 
+class ScoredAnswer(TypedDict):
+    """The model's answer to one held-out example, and what `eval.metric` made of it."""
+
+    where: str  # the example's file and line
+    prompt: str  # the end of it, if it is long
+    reference: str
+    answer: str
+    finished: bool  # generation reached a stop token
+    score: float | None  # None if the user's function failed
+    error: str | None  # why it did
+
+
+class TaskResults(TypedDict):
+    """What `eval.metric` gave before training and at the latest evaluation, example by example."""
+
+    metric: str
+    step: int  # of `after`
+    before: list[ScoredAnswer]  # empty if the metric was first set when the run resumed
+    after: list[ScoredAnswer]  # empty until a step after 0 has been scored
+
+
 @dataclass
 class History:
     records: list[Metrics] = field(default_factory=list)
@@ -36,6 +57,9 @@ class History:
     failed_checks: int = 0
     resumes: list[str] = field(default_factory=list)  # a line for each: its step and its changes
     samples: list[Sample] = field(default_factory=list)
+    task: TaskResults | None = None
+    warnings: list[str] = field(default_factory=list)  # those of the log, each once
+    ran_out_of_patience: bool = False  # `eval.patience` ended the run at `step`.
 
     def has_samples_for(self, step: float) -> bool:
         """Return True if the latest samples were generated at `step`."""

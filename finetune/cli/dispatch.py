@@ -94,15 +94,30 @@ def _doctor(_: Namespace) -> Outcome:
 
 
 def _init(args: Namespace) -> Outcome:
-    defaults = {"model.name": args.model, "data.train": args.data, "output": f"runs/{args.to.stem}"}
-    config = apply_overrides(defaults, args.overrides)
-    with importing():
-        from finetune.cli.init import init, render
+    from finetune.cli.init_command import render, run_init
 
-    config = _resolve(args, config)
-    # `init` writes the keys of its overrides, and does not choose other values for them.
-    fixed = ("model.adapter", "model.quantization", "lora.rank") if config.model.adapter else ()
-    return Outcome(init(config, [*args.overrides, *fixed], args.to), render)
+    return Outcome(run_init(args, partial(_resolve, args)), render)
+
+
+def _sweep(args: Namespace) -> Outcome:
+    from finetune.cli.sweep import exit_status_of, render, sweep
+
+    report = sweep(args.config, args.grid, args.overrides, args.base_model)
+    return Outcome(report, render, exit_status_of(report))
+
+
+def _report(args: Namespace) -> Outcome:
+    from finetune.cli.report import render, report
+
+    return Outcome(report(args.runs, args.to), render)
+
+
+def _eval(args: Namespace) -> Outcome:
+    request_expandable_segments()
+    with importing():
+        from finetune.cli.eval import evaluate, render
+
+    return Outcome(evaluate(args), render)
 
 
 def _train(args: Namespace) -> Outcome:
@@ -118,19 +133,31 @@ def _generate(args: Namespace) -> Outcome:
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
         prompt = prompt.replace("\r\n", "\n").removesuffix("\n")
     with importing():
-        from finetune.cli.generate import Request, generate
+        from finetune.cli.generate import Request, generate, generate_many, render_many
 
-    sampling = args.max_new_tokens, args.temperature, args.seed
-    request = Request(prompt, args.system, args.format, *sampling)
-    write = len if args.json else partial(print, end="", file=args.stdout, flush=True)
-    return Outcome(generate(args.run, request, args.base, write, args.base_model), lambda _: "")
+    if args.prompts:
+        return Outcome(generate_many(Request.of(args), args.prompts), render_many)
+    return Outcome(generate(Request.of(args), prompt, _streaming(args)), lambda _: "")
+
+
+def _chat(args: Namespace) -> Outcome:
+    with importing():
+        from finetune.cli.chat import chat
+        from finetune.cli.generate import Request
+
+    return Outcome(chat(Request.of(args), _streaming(args)), lambda _: "")
+
+
+def _streaming(args: Namespace) -> Callable[[str], Any]:
+    """Return the function that shows an answer as it comes, which does nothing with `--json`."""
+    return len if args.json else partial(print, end="", file=args.stdout, flush=True)
 
 
 def _export(args: Namespace) -> Outcome:
     with importing():
         from finetune.cli.export import export, render
 
-    names = "merge", "best", "dtype", "public", "base_model"
+    names = "merge", "best", "dtype", "public", "base_model", "ollama"
     options = {name: getattr(args, name) for name in names}
     return Outcome(export(args.run, args.to, hub_name=args.push, **options), render)
 
@@ -186,7 +213,11 @@ _COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "doctor": _doctor,
     "init": _init,
     "train": _train,
+    "sweep": _sweep,
+    "eval": _eval,
+    "report": _report,
     "generate": _generate,
+    "chat": _chat,
     "export": _export,
     "data": _data,
     "plan": _plan,

@@ -1,137 +1,121 @@
-"""`finetune generate`: answer a prompt, which is formatted as the prompts were in training.
+"""`finetune generate`: answer prompts, which are formatted as the prompts were in training."""
 
-Generation runs in fp32, like the parity reference, whatever dtype the weights are stored in.
-"""
-
+import json
 import logging
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-from finetune.artifacts.export.load import load_base, load_named_base, named_base
-from finetune.artifacts.export.save import TrainedModel
-from finetune.data.chat.prompt import PromptFormat, encode_prompt, render_prompt
-from finetune.distributed import join_group
-from finetune.memory.allocator import available_bytes, release
-from finetune.models.generation import answer
-from finetune.models.load import load_tokenizer, max_positions
-from finetune.models.published import published_format
-from finetune.models.storage import dequantize, quantize
-from finetune.models.upcast import streamed
-from finetune.models.vocabulary import end_tokens
-from finetune.training.stored import find_stored, open_stored, path_of
-from finetune.utils.device import device_name
-from finetune.utils.errors import InputError, RunError, first_line
+from finetune.cli.answerer import Answerer, StoredAnswerer
+from finetune.data.chat.prompt import PromptFormat, render_prompt
+from finetune.evaluate.answers import Answer, Decoding
+from finetune.utils.errors import InputError
+from finetune.utils.files import read_text
 from finetune.utils.text import printable
 
 log = logging.getLogger(__name__)
 
-MAX_WEIGHTS_FRACTION = 0.8  # of free GPU memory; larger models are streamed from the host
-
 
 @dataclass(frozen=True)
 class Request:
-    prompt: str
+    """The options that `generate` and `chat` share."""
+
+    source: Path
     system: str | None
     format: PromptFormat | None  # None means the format that was used in training
-    max_new_tokens: int
-    temperature: float
-    seed: int
+    decoding: Decoding
+    precision: str
+    with_base: bool
+    base_model: str | None  # a moved base's new path
+
+    @classmethod
+    def of(cls, args: Namespace) -> "Request":
+        decoding = Decoding(args.max_new_tokens, args.temperature, args.seed)
+        options = args.precision, args.base, args.base_model
+        return cls(args.run, args.system, args.format, decoding, *options)
 
 
-def generate(
-    source: Path,
-    request: Request,
-    with_base: bool,
-    write: Callable[[str], Any],
-    base_model: str | None = None,
-) -> dict[str, Any]:
-    """Stream the answer to `write` and return a report. `base_model` is a moved base's new path."""
-    device, stored = join_group().device, find_stored(source)
-    model, tokenizer, provenance = trained = open_stored(stored, base_model)
-    base = provenance.base.name if provenance else named_base(path_of(stored)) or base_model
-    if with_base and not base:
-        raise InputError(f"--base: {source} does not say what it was trained from. Leave it out.")
-    prompt_format, text = _choose_format(trained, request), request.prompt
-    if prompt_format == "chat":
-        option = "--system" if request.system else "--prompt"
-        date = provenance.template_date if provenance else None
-        text = render_prompt(tokenizer, text, request.system, option, date)
-    eos_tokens = tokenizer.convert_ids_to_tokens([*end_tokens(model), tokenizer.eos_token_id])
+def generate(request: Request, prompt: str, write: Callable[[str], Any]) -> dict[str, Any]:
+    """Stream the answer to `write`, and return a report."""
+    model, prompt_format, texts = _open(request, {"--prompt": prompt})
 
-    def ask(tag: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-        ids = encode_prompt(tokenizer, text, prompt_format, max_positions(model.config), "--prompt")
-        vocab = tokenizer.get_vocab()  # the base model's may differ, so tokens are matched by text
-        stop_ids = {*end_tokens(model), *(vocab[token] for token in eos_tokens if token in vocab)}
-        _move_to_device(model, device)
-        write(f"[{tag}]\n" if with_base else "")
-        torch.manual_seed(request.seed)
-        with streamed(model, device):
-            output = answer(
-                *(model, tokenizer, ids, device, request.max_new_tokens, stop_ids),
-                request.temperature,
-                write=lambda piece: write(printable(piece)),
-            )
+    def ask(tag: str, model: Answerer) -> dict[str, Any]:
+        ids = model.encode(texts["--prompt"], prompt_format, "--prompt")
+        write(f"[{tag}]\n" if request.with_base else "")
+        answer = model.stream(ids, request.decoding, lambda piece: write(printable(piece)))
         write("\n")
-        if not output.finished:
-            log.info("the answer was cut off after %d tokens; see --max-new-tokens", output.tokens)
-        return {"answer": output.text, "tokens": output.tokens, "finished": output.finished}
+        if not answer.finished:
+            log.info("the answer was cut off after %d tokens; see --max-new-tokens", answer.tokens)
+        model.close()
+        return describe_answer(answer)
 
-    try:
-        is_adapter = provenance and provenance.kind == "adapter"
-        _read_deferred(model, device, bool(provenance and is_adapter and provenance.trained_in_nf4))
-        report = {"source": str(path_of(stored)), "prompt": request.prompt, "format": prompt_format}
-        report |= ask("fine-tuned", model, tokenizer)
-        if not (with_base and base):
-            return report
-        del trained, model
-        release()
-        if provenance:
-            model = load_base(provenance.base, base_model)
-        else:
-            model = load_named_base(base, base_model)
-        _read_deferred(model, device, in_nf4=False)
-        return report | {"base": ask("base", model, load_tokenizer(base_model or base))}
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            f"{first_line(error)}\nFree the GPU, or set CUDA_VISIBLE_DEVICES= to use the CPU."
-        ) from None
+    report = {"source": str(model.path), "prompt": prompt, "format": prompt_format}
+    report |= ask("fine-tuned", model)
+    return report | ({"base": ask("base", model.open_base())} if request.with_base else {})
 
 
-def _read_deferred(model: PreTrainedModel, device: torch.device, in_nf4: bool) -> None:
-    if in_nf4 or published_format(model.config) != "none":
-        quantize(model, device, keep_originals=False)
-    else:
-        dequantize(model)
+def generate_many(request: Request, path: Path) -> dict[str, Any]:
+    """Answer each prompt of a JSON Lines file, in batches and with one load of the model."""
+    prompts = _read_prompts(path)
+    model, prompt_format, texts = _open(request, prompts)
+
+    def ask(model: Answerer) -> list[dict[str, Any]]:
+        ids = [model.encode(text, prompt_format, where) for where, text in texts.items()]
+        answers = model.answers(ids, request.decoding)
+        if cut := sum(not answer.finished for answer in answers):
+            log.info("%d of %d answers were cut off; see --max-new-tokens", cut, len(answers))
+        model.close()
+        return list(map(describe_answer, answers))
+
+    pairs = zip(prompts.values(), ask(model), strict=True)
+    answers = [{"prompt": prompt} | answer for prompt, answer in pairs]
+    if request.with_base:
+        for answer, base in zip(answers, ask(model.open_base()), strict=True):
+            answer["base"] = base
+    return {"source": str(model.path), "format": prompt_format, "answers": answers}
 
 
-def _choose_format(trained: TrainedModel, request: Request) -> PromptFormat:
-    prompt_format: PromptFormat = "chat" if trained.tokenizer.chat_template else "raw"
-    reason = f"as the tokenizer has {'a' if prompt_format == 'chat' else 'no'} template"
-    if request.format == "chat" and prompt_format == "raw":
-        raise InputError("--format: this tokenizer has no chat template. Use raw.")
-    if request.format:
-        prompt_format, reason = request.format, "as --format asks"
-    elif trained.provenance:
-        prompt_format, reason = trained.provenance.prompt_format, "as in training"
-    if prompt_format == "raw" and request.system is not None:
-        raise InputError(
-            "--system is for a chat, and this prompt is bare text. Put it in --prompt."
-        )
-    layout = "in the chat template" if prompt_format == "chat" else "bare text"
-    log.info("prompt: %s, %s", layout, reason)
-    return prompt_format
+def render_many(report: dict[str, Any]) -> str:
+    return "\n".join(printable(json.dumps(a, ensure_ascii=False)) for a in report["answers"])
 
 
-def _move_to_device(model: PreTrainedModel, device: torch.device) -> None:
-    size = sum(weight.nbytes for weight in model.parameters())
-    if device.type == "cpu" or size <= MAX_WEIGHTS_FRACTION * available_bytes(device):
-        model.to(device)
-    else:
-        first = next(model.parameters())  # transformers' generate() puts its inputs on this device
-        first.data = first.data.to(device)
-        log.warning("%s has no room for the model, and gets a block at a time", device_name(device))
+def describe_answer(answer: Answer) -> dict[str, Any]:
+    return {"answer": answer.text, "tokens": answer.tokens, "finished": answer.finished}
+
+
+def _open(
+    request: Request, prompts: Mapping[str, str]
+) -> tuple[StoredAnswerer, PromptFormat, dict[str, str]]:
+    """Load the model, and render the prompts, whose keys say where each one came from."""
+    model = StoredAnswerer(request.source, request.base_model, request.precision)
+    if request.with_base:
+        model.require_base()
+    prompt_format = model.choose_format(request.format, request.system is not None)
+    texts, system = dict(prompts), request.system
+    date = model.provenance.template_date if model.provenance else None
+    for where, prompt in prompts.items() if prompt_format == "chat" else ():
+        option = "--system" if system and where == "--prompt" else where
+        texts[where] = render_prompt(model.tokenizer, prompt, system, option, date)
+    return model, prompt_format, texts
+
+
+def _read_prompts(path: Path) -> dict[str, str]:
+    prompts = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError):
+            value = None
+        prompt = value.get("prompt") if isinstance(value, dict) else value
+        if not isinstance(prompt, str):
+            raise InputError(
+                f'{path}:{number}: this is no prompt. Give a JSON string, or {{"prompt": "..."}}.'
+            )
+        prompts[f"{path}:{number}"] = prompt
+    if not prompts:
+        raise InputError(f"{path} has no prompts. Give one on each line.")
+    return prompts

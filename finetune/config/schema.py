@@ -27,6 +27,7 @@ Format = Literal["auto", "text", "completion", "alpaca", "chat"]
 ObjectiveName = Literal["sft", "dpo", "simpo", "orpo", "kto", "distill"]
 PAIRED_OBJECTIVES = ("dpo", "simpo", "orpo")  # These score a chosen and a rejected answer together.
 PREFERENCE_OBJECTIVES = (*PAIRED_OBJECTIVES, "kto")
+METRICS = ("exact", "number", "json", "choice")
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
 
@@ -120,6 +121,7 @@ class DataConfig(Section):
     train: Annotated[Sources, AfterValidator(_all_or_no_weights)]
     eval: Annotated[Sources, AfterValidator(_no_weights)] | None = None
     eval_fraction: Fraction = 0.05
+    max_examples: Positive | None = None
     subset: Text | None = None
     split: Text | None = None
     eval_split: Text | None = None
@@ -147,6 +149,7 @@ class TrainConfig(Section):
     micro_batch_size: Auto | Positive = "auto"
     lr: Annotated[float, Field(ge=0)] = 2e-5
     warmup_steps: Count = 0
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     weight_decay: Annotated[float, Field(ge=0)] = 0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -229,8 +232,18 @@ class ParityConfig(Section):
     on_fail: Literal["warn", "stop"] = "warn"
 
 
+def _metric_name(name: str) -> str:
+    file, _, function = name.rpartition(":")
+    if name not in METRICS and not (file.endswith(".py") and function.isidentifier()):
+        raise ValueError(f"{', '.join(METRICS)} or FILE.py:function")
+    return name
+
+
 class EvalConfig(Section):
     every: Count = 100
+    metric: Annotated[Text, AfterValidator(_metric_name)] | None = None
+    max_examples: Positive = 256
+    patience: Positive | None = None
     prompts: Annotated[list[Text], Field(max_length=100), ONE_OR_MORE] = []
     max_new_tokens: Positive = 128
 

@@ -34,7 +34,7 @@ FIXED = (
 HYPERPARAMETERS = (
     *(f"train.{name}" for name in ("lr", "warmup_steps", "schedule", "weight_decay", "betas")),
     *(f"train.{name}" for name in ("eps", "max_grad_norm", "precision", "block_precision")),
-    *("train.fast_path", "lora.dropout", "distill.temperature"),
+    *("train.warmup_ratio", "train.fast_path", "lora.dropout", "distill.temperature"),
     *(key for key in dotted_keys() if key.startswith("preference.")),
 )
 _LENGTH = ("train.steps", "train.epochs")

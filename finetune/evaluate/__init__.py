@@ -1,0 +1,1 @@
+"""Generate answers to held-out questions, score them, and say whether two scores differ."""
