@@ -32,6 +32,7 @@ def export(
     hub_name: str | None = None,
     public: bool = False,
     base_model: str | None = None,
+    ollama: bool = False,
 ) -> dict[str, Any]:
     """Copy or convert `source` into `target`, and push it if asked. `source` is never changed.
 
