@@ -1,21 +1,17 @@
-"""Summarize a run's history, detect a model that got worse, and format the summary as text."""
+"""Summarize a run's history, and format the summary as text."""
 
 import math
-from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import PurePath
-from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
-from finetune.artifacts.history import History, best_step
+from finetune.artifacts.history import History
+from finetune.artifacts.report.regression import find_regression
+from finetune.artifacts.report.task import describe_task, summarize_task
+from finetune.artifacts.report.verdict import conclude, list_warnings
 from finetune.data.stats import describe_changes, describe_check
 from finetune.utils.text import printable, table
 
-MIN_RISE = 0.001  # a smaller rise in the held-out loss is rounding noise
-MIN_SHARE_ABOVE_BEST = 0.02  # ending this far above the best held-out loss counts as overfitting
-# The training loss varies from batch to batch, so only a large rise counts: by 25%, plus 0.25.
-TRAINING_RISE = 0.25
-TRAINING_WINDOW = 10  # the final training loss is the median of at most this many steps
 # Each metric of a preference objective, with its label and its format.
 PREFERENCE_METRICS = {
     "reward_margin": ("reward margin", "+.4f"),
@@ -23,59 +19,6 @@ PREFERENCE_METRICS = {
     "chosen_log_prob": ("chosen log-prob", ".2f"),
     "rejected_log_prob": ("rejected log-prob", ".2f"),
 }
-
-
-class Regression(NamedTuple):
-    got_worse: bool  # True if worse than the base model, False if only worse than an earlier step
-    finding: str
-    advice: str
-
-
-def find_regression(history: History) -> Regression | None:
-    """Look for a rise in the held-out loss or, without two evaluations, in the training loss."""
-    if len(losses := history.eval_losses()) > 1:
-        return _by_held_out_loss(losses)
-    return _by_training_loss([r["train/loss"] for r in history.records if "train/loss" in r])
-
-
-def _by_held_out_loss(losses: Mapping[int, float]) -> Regression | None:
-    first, last, best = losses[min(losses)], losses[max(losses)], best_step(losses, losses)
-    if best is None or last <= losses[best] + MIN_RISE:
-        return None
-    lowest = f"{losses[best]:,.4f} at step {best:,}"
-    overfitting_advice = (
-        "Train for fewer steps or on more data, or set checkpoint.keep_best=true and use "
-        "`finetune export --best`."
-    )
-    if not last <= first + MIN_RISE:  # also if it is NaN
-        ended = f"{last:,.4f}" if math.isfinite(last) else "a value that is not finite"
-        finding = f"The model got worse: its held-out loss rose from {first:,.4f} to {ended}"
-        if best != min(losses):
-            return Regression(True, f"{finding}, after a low of {lowest}.", overfitting_advice)
-        advice = (
-            "Lower train.lr, say to a tenth. If that does not help, check the examples with "
-            "`finetune data`."
-        )
-        return Regression(True, f"{finding}.", advice)
-    if last > losses[best] * (1 + MIN_SHARE_ABOVE_BEST):
-        finding = f"The held-out loss ended at {last:,.4f}, above its low of {lowest}."
-        return Regression(False, finding, overfitting_advice)
-    return None
-
-
-def _by_training_loss(losses: Sequence[float]) -> Regression | None:
-    finite = [loss for loss in losses if math.isfinite(loss)]
-    if len(finite) < 2:
-        return None
-    first, late = finite[0], median(finite[-min(TRAINING_WINDOW, len(finite) // 2) :])
-    if late <= first * (1 + TRAINING_RISE) + TRAINING_RISE:
-        return None
-    return Regression(
-        True,
-        f"The model got worse, to judge by its training loss, which rose from {first:,.4f} to "
-        f"about {late:,.4f}.",
-        "Lower train.lr, say to a tenth. A held-out loss (data.eval_fraction) is a surer measure.",
-    )
 
 
 def summarize(history: History) -> dict[str, Any]:
@@ -94,6 +37,12 @@ def summarize(history: History) -> dict[str, Any]:
     for name in ("train", "eval"):
         if losses := series(f"{name}/loss"):
             summary[f"{name}_loss"] = {"first": losses[0], "last": losses[-1]}
+    if scores := series("eval/score"):
+        summary["eval_score"] = {"first": scores[0], "last": scores[-1]}
+    if history.task:
+        summary["task"] = summarize_task(history.task)
+    if history.ran_out_of_patience:
+        summary["ran_out_of_patience"] = True
     for split, name in product(("train", "eval"), PREFERENCE_METRICS):
         if values := series(f"{split}/{name}"):
             summary[f"{split}_{name}"] = {"first": values[0], "last": values[-1]}
@@ -116,6 +65,7 @@ def summarize(history: History) -> dict[str, Any]:
     summary["got_worse"] = bool(regression and regression.got_worse)
     if regression:
         summary["warning"] = f"{regression.finding} {regression.advice}"
+    summary["warnings"] = list(history.warnings)
     return summary
 
 
@@ -124,14 +74,23 @@ def _magnitude(error: float) -> float:
 
 
 def render(summary: dict[str, Any]) -> str:
+    """Return the terminal's summary: whether the run worked, its warnings, and its figures."""
+    lines = [f"warning: {summary['warning']}"] if "warning" in summary else []
+    lines += conclude(summary).statements
+    lines += [f"warning: {warning}" for warning in list_warnings(summary)]
     results = [(name, summary[name]) for name in ("model", "report") if name in summary]
-    figures = table([*describe(summary), *results])
-    return f"{figures}\nwarning: {summary['warning']}" if "warning" in summary else figures
+    opening = [printable(line).replace("\n", "\\n") for line in lines]
+    return "\n".join([*opening, table([*describe(summary), *results])])
 
 
 def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
     """Return the summary as rows of a label and a text, for the terminal and the report."""
-    lines = [("steps", "{steps} ({skipped_steps} skipped), {tokens:,} tokens".format(**summary))]
+    lines = describe_task(summary["task"]) if "task" in summary else []
+    lines.append(
+        ("steps", "{steps} ({skipped_steps} skipped), {tokens:,} tokens".format(**summary))
+    )
+    if summary.get("ran_out_of_patience"):
+        lines.append(("ended early", "by eval.patience, as the last evaluations had no new best"))
     lines += [("resumed", printable(resume)) for resume in summary["resumes"]]
     if "tokens_per_s" in summary:
         lines.append(("speed", f"{summary['tokens_per_s']:,.0f} tokens/s"))
@@ -161,7 +120,6 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         counts = [f"{source['examples']:,} examples", *describe_changes(source, origins=False)]
         name = PurePath(source["path"]).name.replace("\n", "\\n")
         lines.append((source["key"], f"{name}: {', '.join(counts)}"))
-        lines += [("warning", note.replace("\n", "\\n")) for note in source.get("notes", ())]
     if any("check" in source for source in summary.get("data", ())):
         lines.append(("data check", describe_check(summary["data"])))
     choices = summary["choices"]

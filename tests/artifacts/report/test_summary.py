@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from finetune.artifacts.history import History
-from finetune.artifacts.report.summary import describe, find_regression, summarize
+from finetune.artifacts.report.regression import find_regression
+from finetune.artifacts.report.summary import describe, summarize
 from tests.support import read_page
 
 
