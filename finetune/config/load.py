@@ -8,7 +8,7 @@ import json
 import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,9 @@ from finetune.utils.errors import InputError
 from finetune.utils.files import read_text, shipped_folder
 from finetune.utils.text import redact
 
+MAX_ERROR_CHARACTERS = 2000
+MAX_VALUE_CHARACTERS = 200  # of a value that an error quotes
+MAX_EXPECTATIONS = 5
 _KEYS = dotted_keys()
 _SECTIONS = {key[:end] for key in _KEYS for end, letter in enumerate(key) if letter == "."}
 _SHORT_REPR = reprlib.Repr()
@@ -41,6 +44,22 @@ Settings = dict[str, Setting]
 Values = Mapping[str, Any]  # by dotted key, such as "train.lr"
 
 
+@contextmanager
+def _shortening_errors() -> Iterator[None]:
+    """Cut the middle out of an overlong error, which keeps the place at its start and the fix."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (_shorten(str(error), MAX_ERROR_CHARACTERS),)
+        raise
+
+
+def _shorten(text: str, limit: int) -> str:
+    kept = (limit - 3) // 2
+    return text if len(text) <= limit else f"{text[:kept]}...{text[-kept:]}"
+
+
+@_shortening_errors()
 def load_config(
     name: str,
     overrides: Sequence[str] = (),
@@ -68,6 +87,7 @@ def load_config(
     return _resolve(merged, str(path))
 
 
+@_shortening_errors()
 def apply_overrides(values: Values, overrides: Sequence[str] = ()) -> Config:
     """Build a config from values under dotted keys, with KEY=VALUE overrides on top."""
     return _resolve(_merge(_from_values(values), _parse_overrides(overrides)), "config")
@@ -81,7 +101,28 @@ def _resolve(settings: Settings, source: str) -> Config:
         settings.setdefault("wandb.project", Setting(project, "WANDB_PROJECT"))
     config = _validate(settings, source)
     require_consistent_objective(config)
+    _require_one_warmup(config, settings)
+    _require_hub_model_for_revision(config, settings)
     return config
+
+
+def _require_one_warmup(config: Config, settings: Settings) -> None:
+    if config.train.warmup_ratio is not None and config.train.warmup_steps:
+        ratio, steps = (settings[f"train.warmup_{name}"].origin for name in ("ratio", "steps"))
+        raise InputError(
+            f"{ratio}: train.warmup_ratio takes the place of train.warmup_steps, which is "
+            f"{config.train.warmup_steps} ({steps}). Set train.warmup_steps=0, or "
+            "train.warmup_ratio=null."
+        )
+
+
+def _require_hub_model_for_revision(config: Config, settings: Settings) -> None:
+    name = config.model.name
+    if config.model.revision and os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
+        raise InputError(
+            f"{settings['model.revision'].origin}: model.revision is for a model on the Hub, and "
+            f"{name} is a local folder. Set model.revision=null."
+        )
 
 
 def _from_values(values: Values) -> Settings:
@@ -108,6 +149,7 @@ def _merge(*layers: Settings) -> Settings:
     return merged
 
 
+@_shortening_errors()
 def with_values(config: Config, values: dict[str, Any]) -> Config:
     """Return a validated copy of `config` with `values` set under their dotted keys."""
     current = {key: attrgetter(key)(config) for key in _KEYS}
@@ -233,7 +275,7 @@ def _validate(settings: Settings, source: str) -> Config:
 
 def _describe_errors(error: ValidationError, settings: Settings, source: str) -> str:
     """Return one line for each invalid key, joining pydantic's errors for a union's types."""
-    expectations: dict[str, list[str]] = {}
+    expectations: dict[str, list[str]] = {}  # Each item of a list may repeat the same ones.
     for detail in error.errors():
         place = ".".join(map(str, detail["loc"])) + "."
         key = next(key for key in _KEYS if place.startswith(key + "."))
@@ -244,9 +286,12 @@ def _describe_errors(error: ValidationError, settings: Settings, source: str) ->
         if key in _SOURCE_LISTS and len(detail["loc"]) > 3:
             field = detail["loc"][3]
             expected = "a path" if detail["type"] == "missing" else f"{field}: {expected}"
-        expectations.setdefault(key, []).append(expected)
+        listed = expectations.setdefault(key, [])
+        if expected not in listed and len(listed) < MAX_EXPECTATIONS:
+            listed.append(expected)
     return "\n".join(
-        f"{settings[key].origin}: {key} cannot be {_SHORT_REPR.repr(settings[key].value)}. "
+        f"{settings[key].origin}: {key} cannot be "
+        f"{_shorten(_SHORT_REPR.repr(settings[key].value), MAX_VALUE_CHARACTERS)}. "
         f"Expected: {', or '.join(expected)}."
         if key in settings
         else f"{source}: {key} is required. Add it, or pass {key}=VALUE."

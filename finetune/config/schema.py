@@ -1,7 +1,9 @@
 """Every config key, with its type and default. docs/config.md says what each means."""
 
 import io
+import math
 import os
+from decimal import Decimal
 from functools import reduce
 from operator import getitem
 from typing import Annotated, Any, Literal, NamedTuple
@@ -46,6 +48,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     name: PathText
+    revision: Text | None = None
     adapter: PathText | None = None
     quantization: Literal["none", "nf4", "fp8"] = "none"
 
@@ -164,6 +167,12 @@ class TrainConfig(Section):
     compile: Auto | bool = "auto"
     cuda_graphs: Auto | bool = "auto"
     fast_path: bool = True
+
+    def num_warmup_steps(self, steps: int) -> int:
+        """Return the length of the warm-up in a run of `steps` steps. A ratio is rounded up."""
+        if self.warmup_ratio is None:
+            return self.warmup_steps
+        return math.ceil(Decimal(str(self.warmup_ratio)) * steps)  # In floats, 0.07 * 100 > 7.
 
 
 class PreferenceConfig(Section):

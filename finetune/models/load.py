@@ -1,4 +1,7 @@
-"""Load an HF model, its config and its tokenizer, or say what is wrong with `model.name`."""
+"""Load an HF model, its config and its tokenizer, or say what is wrong with `model.name`.
+
+A `revision` is a branch, a tag or a commit of a Hub model. It has no effect on a local folder.
+"""
 
 import copy
 import logging
@@ -19,8 +22,9 @@ from transformers import (
 )
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from finetune.models.checkpoint import Checkpoint, Source, safetensors_files
+from finetune.models.checkpoint import Checkpoint, Source
 from finetune.models.dummy import fill_weights, without_weights
+from finetune.models.hub import current_commit, record_commit, safetensors_files
 from finetune.models.linear_attention import use_torch_kernels
 from finetune.models.lora.peft_format import ADAPTER_CONFIG
 from finetune.models.multimodal import auto_class
@@ -40,7 +44,7 @@ from finetune.models.storage import (
 )
 from finetune.models.trainable import require_causal_lm, require_known_type
 from finetune.utils.errors import InputError, first_line
-from finetune.utils.text import join_names
+from finetune.utils.text import join_names, quote_short
 
 log = logging.getLogger(__name__)
 
@@ -51,19 +55,31 @@ _ROUND_TRIP_TEXT = "two red ladders, 12 saws\nand a café"
 
 
 @contextmanager
-def _loading(part: str, name: str) -> Iterator[str]:
+def _loading(part: str, name: str, revision: str | None = None) -> Iterator[str]:
     """Yield `name` with `~` expanded, and turn any error in the body into an `InputError`."""
     try:
         yield str(Path(name).expanduser()) if name.startswith("~") else name
     except Exception as error:  # The errors of the Hub, tokenizers and safetensors share no base.
+        at, fix = (
+            "",
+            "Give a Hub name such as EleutherAI/pythia-14m, or a folder saved by transformers.",
+        )
+        if revision:
+            at = f" at revision {quote_short(revision)}"
+            fix = "Give a Hub name, and in model.revision one of its branches, tags or commits."
         raise InputError(
-            f"model.name: cannot load the {part} of {name!r} ({first_line(error)})\n"
-            "Give a Hub name such as EleutherAI/pythia-14m, or a folder saved by transformers. "
+            f"model.name: cannot load the {part} of {name!r}{at} ({first_line(error)})\n{fix} "
             "A private model needs HF_TOKEN, and a first download needs the network."
         ) from None
 
 
-def load_hf_config(name: str) -> PreTrainedConfig:
+def resolve_commit(name: str, revision: str | None = None) -> str | None:
+    """Return the commit that a Hub model's `revision` names now, or None for a local folder."""
+    with _loading("config", name, revision) as source:
+        return current_commit(source, revision)
+
+
+def load_hf_config(name: str, revision: str | None = None) -> PreTrainedConfig:
     """Load the config, and refuse a model that cannot be trained. No weights are downloaded."""
     with _loading("config", name) as source:
         is_adapter = Path(source, ADAPTER_CONFIG).exists()
@@ -72,15 +88,21 @@ def load_hf_config(name: str) -> PreTrainedConfig:
             f"model.name: {name!r} is a LoRA adapter, where a whole model is needed. Give its base "
             "model, or what `finetune export RUN --to DIR --merge` writes."
         )
-    with _loading("config", name):
-        entries = PreTrainedConfig.get_config_dict(source)[0]
+    with _loading("config", name, revision):
+        entries = PreTrainedConfig.get_config_dict(source, revision=revision)[0]
     require_known_type(name, entries)
-    with _loading("config", name):
-        architecture = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    architecture = _read_config(name, revision)
     require_causal_lm(name, architecture)
     if published_format(architecture) == "mxfp4" and not architecture.dtype:
         architecture.dtype = torch.bfloat16  # gpt-oss's config does not say what its files hold.
     return architecture
+
+
+def _read_config(name: str, revision: str | None) -> PreTrainedConfig:
+    with _loading("config", name, revision) as source:
+        return transformers.AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
 
 
 def max_positions(architecture: PreTrainedConfig) -> int | None:
@@ -88,12 +110,16 @@ def max_positions(architecture: PreTrainedConfig) -> int | None:
     return getattr(architecture.get_text_config(), "max_position_embeddings", None)
 
 
-def load_tokenizer(name: str, repair: bool = True) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    name: str, revision: str | None = None, *, repair: bool = True
+) -> PreTrainedTokenizerBase:
     """Load the tokenizer. With `repair`, one that loses text is reloaded from tokenizer.json."""
-    with _loading("tokenizer", name) as source:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    with _loading("tokenizer", name, revision) as source:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
     if repair and not _round_trips(tokenizer):
-        tokenizer = _reload_from_json(source, tokenizer)
+        tokenizer = _reload_from_json(source, revision, tokenizer)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or tokenizer.vocab_size < 8:
         raise InputError(f"model.name: {name!r} has no tokenizer files. Save them beside it.")
@@ -107,10 +133,12 @@ def _round_trips(tokenizer: PreTrainedTokenizerBase) -> bool:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip() == _ROUND_TRIP_TEXT
 
 
-def _reload_from_json(source: str, loaded: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def _reload_from_json(
+    source: str, revision: str | None, loaded: PreTrainedTokenizerBase
+) -> PreTrainedTokenizerBase:
     """Bypass the model's tokenizer class, which rebuilds the pipeline despite tokenizer.json."""
     with suppress(Exception):  # The file may be missing. The data check then reports the lost text.
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source, revision=revision)
         if tokenizer.eos_token and _round_trips(tokenizer):
             log.warning(
                 "model.name: as a %s, its tokenizer loses text, so tokenizer.json is used as it is",
@@ -121,7 +149,11 @@ def _reload_from_json(source: str, loaded: PreTrainedTokenizerBase) -> PreTraine
 
 
 def load_model(
-    name: str, dtype: torch.dtype = torch.float32, quantization: str = "none", defer: bool = False
+    name: str,
+    dtype: torch.dtype = torch.float32,
+    quantization: str = "none",
+    defer: bool = False,
+    revision: str | None = None,
 ) -> PreTrainedModel:
     """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32.
 
@@ -129,16 +161,17 @@ def load_model(
     deferred: they stay in the files until `storage.quantize` or `storage.dequantize` reads them.
     With `defer`, so are the blocks' other matrices.
     """
-    with _loading("config", name) as source:
-        architecture = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    commit = resolve_commit(name, revision)
+    architecture = _read_config(name, commit)
     is_published = published_format(architecture) != "none"
-    with _loading("weights", name):
+    with _loading("weights", name, commit) as source:
         defers = defer or is_published or quantization != "none"
-        paths = safetensors_files(source) if defers else []
+        paths = safetensors_files(source, commit) if defers else []
     if paths:
         empty = empty_model(architecture)
-        with _loading("weights", name):
+        with _loading("weights", name, commit):
             model, report = _load_deferring(source, paths, empty, dtype, quantization, defer)
+            model.generation_config = _read_generation_config(source, commit)
     elif is_published:
         raise InputError(
             f"model.name: {name!r} has no safetensors files, which a 4-bit checkpoint needs. Save "
@@ -147,9 +180,10 @@ def load_model(
     else:
         if defer:
             log.info("model.name: it has no safetensors files, so process 0 loads it whole")
-        with _loading("weights", name):
+        with _loading("weights", name, commit):
             model, report = auto_class(architecture).from_pretrained(
                 source,
+                revision=commit,
                 dtype=dtype,
                 attn_implementation="eager",
                 # Hub kernels would enter the reference, and `train()` would undo our own forwards.
@@ -167,6 +201,7 @@ def load_model(
             "model.name: %s in %r are not used, and are left out of an exported model",
             *(join_names(unused, 3), name),
         )
+    record_commit(model, commit)
     use_torch_kernels(model)
     cast_weights(model, dtype, text_only=False)
     _restore_fp32_buffers(model)
@@ -197,13 +232,16 @@ def _load_deferring(
         set_planned_formats(model, formats)
     copy_quantization_config(published, model.config)
     model.name_or_path = model.config.name_or_path = source
-    try:
-        model.generation_config = GenerationConfig.from_pretrained(source)
-    except OSError:
-        model.generation_config = GenerationConfig.from_pretrained(
-            source, "config.json", _from_model_config=True
-        )
     return model, report
+
+
+def _read_generation_config(source: str, revision: str | None) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(source, revision=revision)
+    except OSError:
+        return GenerationConfig.from_pretrained(
+            source, "config.json", revision=revision, _from_model_config=True
+        )
 
 
 def _restore_fp32_buffers(model: PreTrainedModel) -> None:

@@ -159,8 +159,8 @@ def set_step_count(optimizer: torch.optim.Optimizer, updates: int) -> None:
 
 def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
     """Return the learning rate of `step`, counted from 1. Neither the first nor the last is 0."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    if step <= (warmup := config.num_warmup_steps(steps)):
+        return config.lr * step / warmup
+    progress = (step - 1 - warmup) / (steps - warmup)
     decay = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
     return config.lr * decay.get(config.schedule, 1.0)

@@ -80,6 +80,7 @@ def initial_provenance(
     """Describe a run before its first step. `config` has the absolute path of a local model."""
     dtype = DTYPE_NAMES[loading_dtype(config, inputs.architecture.dtype)]
     base = {"name": config.model.name, "dtype": dtype, "digest": identity["weights"]}
+    base["revision"] = Pins.model_validate(identity.get("pins", {})).commit_of(config.model)
     base["quantization"] = config.model.quantization
     base["quantizes_experts"] = identity.get("quantizes_experts", False)
     provenance = describe_provenance(
@@ -100,7 +101,7 @@ def identity_changes(old: Identity, new: Identity, old_config: Config, config: C
         what = "its weights differ"
         if entries:
             what = f"its config.json differs ({join_names(entries, 3)})"
-        renamed = config_changes(old_config, config, ["model.name"])
+        renamed = config_changes(old_config, config, ["model.name", "model.revision"])
         return [*renamed, f"the model has changed: {what}"]
     if old.get("adapter") != new.get("adapter"):
         renamed = config_changes(old_config, config, ["model.adapter"])

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config import Config, with_values
-from finetune.config.schema import EvalConfig
+from finetune.config.schema import EvalConfig, ModelConfig
 from finetune.data.chat.prompt import encode_prompt, render_prompt
 from finetune.data.load import LoadedData, load_data
 from finetune.data.packing.corpus import Corpus, build_corpus
@@ -16,7 +16,13 @@ from finetune.distributed import Group, join_group
 from finetune.memory.fit import plan_run, require_host_memory
 from finetune.memory.planner import Planner
 from finetune.models import load, packs
-from finetune.models.load import empty_model, load_hf_config, load_tokenizer, max_positions
+from finetune.models.load import (
+    empty_model,
+    load_hf_config,
+    load_tokenizer,
+    max_positions,
+    resolve_commit,
+)
 from finetune.models.lora import frozen_token_layers, set_trained_tokens
 from finetune.models.lora.also_train import also_trained
 from finetune.models.lora.contents import find_contents
@@ -64,6 +70,11 @@ class Inputs(NamedTuple):
     prompts: Prompts | None
     quantizes_experts: bool = True  # False resumes a QLoRA run of a version that could not.
     adapter: StartingAdapter | None = None  # the adapter that the run trains further
+
+    @property
+    def commit(self) -> str | None:
+        """Return the commit of `model.name` on the Hub, or None for a local folder."""
+        return self.data.pins.commit_of(self.config.model)
 
     def plan(self) -> Planner:
         """Plan the memory without loading any weights, and refuse a run that cannot fit."""
@@ -139,7 +150,7 @@ class Inputs(NamedTuple):
     def _load(self) -> PreTrainedModel:
         name, dtype = self.config.model.name, loading_dtype(self.config, self.architecture.dtype)
         defer = self.group.world_size > 1
-        model = load.load_model(name, dtype, self.config.model.quantization, defer)
+        model = load.load_model(name, dtype, self.config.model.quantization, defer, self.commit)
         _require_unquantized(also_trained(model, self.config.lora))
         load.require_finite_weights(model, name)
         if self.adapter:
@@ -164,13 +175,16 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
     group = join_group(needs_device=False)
     with group.sharing_errors():
         resolve_precision(config.train.precision, group.device)
-        architecture = load_hf_config(config.model.name)
+    commit = group.on_main(lambda: model_commit(config.model, pins))
+    pins = (pins or Pins()).with_commit(config.model, commit)
+    with group.sharing_errors():
+        architecture = load_hf_config(config.model.name, commit)
         require_lora_if_quantized(config, architecture)
         source, vocab_size = config.model.name, architecture.get_text_config().vocab_size
         if adapter := open_adapter(config.model.adapter) if config.model.adapter else None:
             source = adapter.tokenizer_source(source)
             vocab_size = find_contents(empty_model(architecture), adapter.saved).vocab_size
-        tokenizer = load_tokenizer(source, repair=not legacy)
+        tokenizer = load_tokenizer(source, commit, repair=not legacy)
         teacher = teacher_architecture(config) if config.distill.teacher else None
         data = load_data(config.data, tokenizer, pins, legacy, config.train.objective)
         if teacher:
@@ -194,6 +208,15 @@ def load_inputs(config: Config, pins: Pins | None = None, legacy: bool = False) 
     return Inputs(
         config, group, tokenizer, data, corpus, architecture, prompts, quantizes_experts, adapter
     )
+
+
+def model_commit(model: ModelConfig, pins: Pins | None) -> str | None:
+    """Return the Hub commit that a run pinned, or else the one that `model.revision` names now."""
+    pinned = pins.commit_of(model) if pins else None
+    if commit := pinned or resolve_commit(model.name, model.revision):
+        reason = ", as when the run began" if pinned else ""
+        log.info("model.name: %s at commit %s%s", model.name, commit, reason)
+    return commit
 
 
 def require_lora_if_quantized(config: Config, architecture: PreTrainedConfig) -> None:

@@ -1,5 +1,6 @@
 """Open the adapter that a run trains further, with what its own run recorded and saved."""
 
+import os
 import shlex
 from pathlib import PurePath
 from typing import NamedTuple
@@ -36,6 +37,14 @@ class StartingAdapter(NamedTuple):
         if not self.provenance or self.quantization == "none":
             return True
         return self.provenance.base.quantizes_experts
+
+    def revision_of(self, base: str) -> str | None:
+        """Return the revision that it was trained on, if `base` is the Hub model that it names."""
+        name, revision = self.saved.options.base_model_name_or_path, self.saved.options.revision
+        if self.provenance:
+            name, revision = self.provenance.base.name, self.provenance.base.revision
+        is_named = base == (name or "").strip() and not os.path.isdir(base)  # noqa: PTH112
+        return (revision or None) if is_named else None
 
     def tokenizer_source(self, base: str) -> str:
         """Return the adapter's folder if a tokenizer was saved there, and else `base`."""

@@ -1,10 +1,12 @@
 """Resolve a `model.name` that is a run or an adapter, once, before a command uses the config.
 
-Afterwards `model.name` is a whole model, `model.adapter` is the adapter on it if there is one, and
-the `lora` keys describe that adapter. So the config that a run stores resolves to itself.
+Afterwards `model.name` and `model.revision` are a whole model, `model.adapter` is the adapter on it
+if there is one, and the `lora` keys describe that adapter. So the config that a run stores resolves
+to itself.
 """
 
 import logging
+import shlex
 
 from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.load import rewording_base_errors
@@ -33,10 +35,17 @@ def resolve_start(config: Config, base_model: str | None = None) -> Config:
         config = config.model_copy(update={"distill": distill})
     name = result_of(config.model.name, "model.name")
     moved_to = base_model and result_of(base_model, "--base-model")
+    revision = config.model.revision
     if config.model.adapter:
-        adapter = _open_named_adapter(config.model.adapter, name)
+        adapter = _open_named_adapter(config.model.adapter, name, revision)
         base = moved_to or name
-    elif is_adapter(name):
+    elif is_adapter(name, revision):
+        if revision:
+            download = shlex.join(["hf", "download", name, "--revision", revision])
+            raise InputError(
+                f"model.revision is for a whole model, and {name} is an adapter. Run `{download} "
+                "--local-dir DIR`, and give DIR as model.name, without model.revision."
+            )
         adapter = _open_intact(name)
         base = moved_to or _recorded_base(adapter)
     else:
@@ -47,8 +56,9 @@ def resolve_start(config: Config, base_model: str | None = None) -> Config:
         log.info("model.name: training on from the run's model, %s", name)
         return with_values(config, {"model.name": name})
 
+    revision = None if moved_to else revision or adapter.revision_of(base)
     with rewording_base_errors(base, moved_to):
-        model = empty_model(load_hf_config(base))
+        model = empty_model(load_hf_config(base, revision))
     recorded = adapter.provenance.settings if adapter.provenance else {}
     values = adopt_settings(model, adapter.saved, config.lora, recorded)
     if own := adapter.quantization:
@@ -61,7 +71,8 @@ def resolve_start(config: Config, base_model: str | None = None) -> Config:
         log.info("adapter: it has no record of its base's weights, so they cannot be compared")
     if (dropout := adapter.saved.options.lora_dropout) != config.lora.dropout:
         log.info("lora.dropout: %g, where the adapter had %g", config.lora.dropout, dropout)
-    return with_values(config, values | {"model.name": base, "model.adapter": adapter.name})
+    values |= {"model.name": base, "model.revision": revision, "model.adapter": adapter.name}
+    return with_values(config, values)
 
 
 def resolve_start_on_all_ranks(config: Config, base_model: str | None) -> Config:
@@ -70,8 +81,8 @@ def resolve_start_on_all_ranks(config: Config, base_model: str | None) -> Config
         return resolve_start(config, base_model)
 
 
-def _open_named_adapter(name: str, model_name: str) -> StartingAdapter:
-    if is_adapter(model_name):
+def _open_named_adapter(name: str, model_name: str, revision: str | None) -> StartingAdapter:
+    if is_adapter(model_name, revision):
         raise InputError(
             f"model.adapter: model.name is an adapter already ({model_name}). Give only one."
         )
@@ -96,9 +107,4 @@ def _recorded_base(adapter: StartingAdapter) -> str:
     options, path = adapter.saved.options, adapter.saved.folder / ADAPTER_CONFIG
     if not (base := (options.base_model_name_or_path or "").strip()):
         raise InputError(f"{path} names no base model. Pass --base-model PATH.")
-    if options.revision not in (None, "main"):
-        raise InputError(
-            f"{path} asks for revision {options.revision} of {base}. Download that revision, and "
-            "pass --base-model PATH."
-        )
     return base

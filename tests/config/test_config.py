@@ -7,8 +7,9 @@ from typing import get_args
 import pytest
 import yaml
 
-from finetune.config import load_config
+from finetune.config import apply_overrides, load_config
 from finetune.config.document import mapping_of
+from finetune.config.load import MAX_ERROR_CHARACTERS
 from finetune.config.schema import BackendName, Source, dotted_keys
 from finetune.config.suggest import HINTS
 from finetune.ops.attention import BACKENDS
@@ -213,3 +214,43 @@ def test_the_schema_names_every_backend():
 def test_the_docs_list_exactly_the_keys_of_the_schema():
     page = (ROOT / "docs" / "config.md").read_text()
     assert re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE) == dotted_keys()
+
+
+@pytest.mark.parametrize(
+    ("ratio", "steps", "expected"), [(0.07, 100, 7), (0.01, 101, 2), (0, 9, 0), (1, 9, 9)]
+)
+def test_a_warmup_ratio_is_rounded_up(ratio, steps, expected):
+    assert load(MINIMAL, f"train.warmup_ratio={ratio}").train.num_warmup_steps(steps) == expected
+
+
+def test_a_warmup_ratio_is_refused_beside_warmup_steps():
+    text = MINIMAL + "train:\n  warmup_steps: 5\n"
+    assert load(text).train.num_warmup_steps(100) == 5
+    with pytest.raises(InputError, match=r"is 5 \(c\.yaml:6\)\. Set train\.warmup_steps=0"):
+        load(text, "train.warmup_ratio=0.1")
+    config = load(text, "train.warmup_ratio=0.1", "train.warmup_steps=0")
+    assert config.train.num_warmup_steps(100) == 10
+
+
+def test_a_local_folder_has_no_revision():
+    assert load(MINIMAL, "model.revision=1.10").model.revision == "1.10"
+    Path("m").mkdir()
+    with pytest.raises(InputError, match=r"m is a local folder\. Set model\.revision=null"):
+        load(MINIMAL, "model.revision=main")
+
+
+@pytest.mark.parametrize(
+    ("values", "ending"),
+    [
+        ({"data.train": [{"prompt": "a", "completion": "b"}] * 2000}, "not permitted."),
+        ({"data.train": [{"path": "a", f"key{n}": 1} for n in range(2000)]}, "not permitted."),
+        ({"eval.prompts": [[[[["x" * 100] * 6] * 6] * 6] * 6] * 6}, "a valid string."),
+        ({"train." + "x\n" * 5000: 1}, "fast_path."),
+        (dict.fromkeys(dotted_keys()[:-1], "\0" * 200) | {"output": []}, "a valid string."),
+    ],
+)
+def test_an_error_is_short_whatever_the_value(values, ending):
+    with pytest.raises(InputError) as raised:
+        apply_overrides({"model.name": "m", "data.train": "d"} | values)
+    assert len(str(raised.value)) <= MAX_ERROR_CHARACTERS
+    assert str(raised.value).endswith(ending)

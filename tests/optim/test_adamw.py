@@ -5,7 +5,7 @@ import torch
 
 from finetune.config import apply_overrides
 from finetune.optim import adamw
-from tests.support import DEVICE, relative_error
+from tests.support import DEVICE, read_metrics, relative_error, series
 
 pytest.importorskip("triton")
 
@@ -41,3 +41,14 @@ def test_our_kernel_follows_pytorchs_adamw_through_skipped_steps(size, monkeypat
         assert relative_error(weight - first, other - first) < 1e-5
         for key, value in reference.state[other].items():
             assert relative_error(optimizer.state[weight][key], value) < 1e-5
+
+
+def test_a_warmup_ratio_follows_the_length_of_an_extended_run(cli):
+    keys = "train.warmup_ratio=0.6", "train.lr=1e-3", "train.schedule=constant", "parity.every=0"
+    assert cli("train", *keys, "train.steps=2")[0] == 0  # 1.2 steps are rounded up to 2.
+    assert cli("train", *keys, "train.steps=6")[0] == 0  # 3.6 steps are rounded up to 4.
+    expected = [0.5e-3, 1e-3, 0.75e-3, 1e-3, 1e-3, 1e-3]
+    assert series(read_metrics(), "train/lr") == pytest.approx(expected)
+    status, _, err = cli("train", *keys, "train.steps=7", "train.warmup_ratio=0.1")
+    assert status == 2
+    assert "train.warmup_ratio was 0.6 and is now 0.1" in err

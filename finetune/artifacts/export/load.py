@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from finetune.artifacts.export.integrity import require_intact
 from finetune.artifacts.export.provenance import Base, read_provenance
 from finetune.artifacts.export.save import TrainedModel
+from finetune.models.hf_compat import hub_commit
 from finetune.models.load import digest_weights, load_hf_config, load_model, load_tokenizer
 from finetune.models.lora import adapted_part, load_adapter
 from finetune.models.lora.peft_format import ADAPTER_CONFIG
@@ -30,7 +31,8 @@ def load_base(base: Base, moved_to: str | None = None) -> PreTrainedModel:
 
     The matrices that the run held quantized are deferred, as `load_model` describes.
     """
-    model = load_named_base(base.name, moved_to, DTYPES[base.dtype], base.quantization)
+    dtype = DTYPES[base.dtype]
+    model = load_named_base(base.name, moved_to, base.revision, dtype, base.quantization)
     if part := matching_part(model, base):
         if not base.quantizes_experts and published_format(part.config) == "none":
             leave_experts_unquantized(part)
@@ -58,10 +60,16 @@ def _whole_and_text_part(model: PreTrainedModel) -> Iterator[PreTrainedModel]:
 
 
 def load_named_base(
-    name: str, moved_to: str | None, dtype: torch.dtype = torch.float32, quantization: str = "none"
+    name: str,
+    moved_to: str | None,
+    revision: str | None = None,
+    dtype: torch.dtype = torch.float32,
+    quantization: str = "none",
 ) -> PreTrainedModel:
+    """Load `name` at `revision`, or else `moved_to`, to which the revision does not apply."""
     with rewording_base_errors(name, moved_to):
-        return load_model(moved_to or name, dtype, quantization)
+        source, revision = (moved_to, None) if moved_to else (name, revision)
+        return load_model(source, dtype, quantization, revision=revision)
 
 
 @contextmanager
@@ -89,6 +97,16 @@ def named_base(folder: Path) -> str | None:
         raise InputError(f"{path} names no base model. Set base_model_name_or_path.") from None
 
 
+def named_revision(folder: Path) -> str | None:
+    """Return the revision of the base model that an adapter's config names, if it names one."""
+    if not named_base(folder):
+        return None
+    revision = json.loads((path := folder / ADAPTER_CONFIG).read_bytes()).get("revision")
+    if not isinstance(revision, str | None):
+        raise InputError(f"{path}: its revision is not text. Give a commit, or null.")
+    return revision
+
+
 def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedModel:
     """Load a model or adapter on the CPU. An adapter is attached to its base model, not merged.
 
@@ -103,7 +121,7 @@ def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedMo
     if provenance:
         model = load_base(provenance.base, base_model)
     else:
-        model = adapted_part(load_named_base(base, base_model), folder)
+        model = adapted_part(load_named_base(base, base_model, named_revision(folder)), folder)
     try:
         load_adapter(model, folder)
         if (folder / "generation_config.json").exists():
@@ -113,6 +131,6 @@ def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedMo
             f"cannot load the adapter in {folder} ({first_line(error)}). Give one of the run's "
             "checkpoints."
         ) from None
-    has_tokenizer = (folder / "tokenizer_config.json").exists()
-    tokenizer = load_tokenizer(str(folder) if has_tokenizer else base_model or base)
-    return TrainedModel(model, tokenizer, provenance)
+    if (folder / "tokenizer_config.json").exists():
+        return TrainedModel(model, load_tokenizer(str(folder)), provenance)
+    return TrainedModel(model, load_tokenizer(base_model or base, hub_commit(model)), provenance)

@@ -44,15 +44,15 @@ def result_of(name: str, key: str) -> str:
     return name
 
 
-def is_adapter(name: str) -> bool:
+def is_adapter(name: str, revision: str | None = None) -> bool:
     """Return True for an adapter's folder or Hub name, and False for a name that is not found."""
     if not is_hub_name(name):
         return os.path.isfile(Path(name, ADAPTER_CONFIG).expanduser())  # noqa: PTH113
     try:
-        if (cached := try_to_load_from_cache(name, ADAPTER_CONFIG)) is not None:
+        if (cached := try_to_load_from_cache(name, ADAPTER_CONFIG, revision=revision)) is not None:
             return isinstance(cached, str)  # The cache also knows of files that do not exist.
         with no_progress_bars():
-            return bool(hf_hub_download(name, ADAPTER_CONFIG))
+            return bool(hf_hub_download(name, ADAPTER_CONFIG, revision=revision))
     except Exception:  # Loading the name as a model reports what is wrong with it.
         return False
 

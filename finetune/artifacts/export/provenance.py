@@ -38,6 +38,7 @@ class Base(BaseModel):
     # The run's `model.quantization` decides how the base is loaded. Older runs lack this field.
     quantization: Literal["none", "nf4", "fp8"] = "none"
     quantizes_experts: bool = False  # whether `model.quantization` covered the experts, if any
+    revision: str | None = None  # the commit of a Hub model, which older runs did not record
 
 
 class DataSource(BaseModel):

@@ -1,4 +1,4 @@
-"""A mock Hub on a local port, with just the endpoints that `datasets` needs for a download."""
+"""A mock Hub on a local port, with just the endpoints that downloading data or a model needs."""
 
 import hashlib
 import json
@@ -26,12 +26,14 @@ def commit_of(files):
 
 def _response(repositories, url, form):
     """Return an error code, the body, and the commit that the requested revision resolves to."""
-    match = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", url.path)
+    prefix = "(/api/datasets|/api/models|/datasets|)"
+    match = re.fullmatch(prefix + r"/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", url.path)
     if not match or match[2] not in repositories:
         return "RepoNotFound", b"", COMMIT
     history = repositories[match[2]]
     history = history if isinstance(history, list) else [history]
     revisions = {commit_of(files): files for files in history} | {"main": history[-1]}
+    revisions |= {f"v{number}": files for number, files in enumerate(history, 1)}
     if not (files := revisions.get(match[4] or "main")):
         return "RevisionNotFound", b"", COMMIT
     return *_content(match[2], files, match[3], unquote(match[5] or ""), url, form), commit_of(
@@ -59,7 +61,10 @@ def _content(name, files, action, path, url, form):
 
 @contextmanager
 def serve(repositories):
-    """Yield the address. A repository is a dict of path to content, or one such dict per commit."""
+    """Yield the address. A repository is a dict of path to content, or one such dict per commit.
+
+    The commits are tagged v1, v2 and so on.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
