@@ -8,6 +8,6 @@ packing/    fits examples to the sequence length, packs them into rows, and samp
 
 `load` is the entry point. It returns `examples`, which `batch` collates into tensors, and the
 `pins` that a resume needs. `stats` reports on each source, with its `findings` and the result of
-the data `check`. `suggest` tells which objective the data suits. `tokenizer` has helpers that the
-stages share.
+the data `check`. `origins` leads from an example back to its record. `suggest` tells which
+objective the data suits. `tokenizer` has helpers that the stages share.
 """

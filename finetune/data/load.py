@@ -15,6 +15,7 @@ from finetune.data.examples import Examples
 from finetune.data.io.files import File
 from finetune.data.io.preference_layouts import detector_for
 from finetune.data.io.sources import locate
+from finetune.data.origins import SourceOrigins
 from finetune.data.packing.fit import fit
 from finetune.data.pins import Pins
 from finetune.data.stats import SourceStats, describe_check, log_stats, source_stats
@@ -40,6 +41,7 @@ class LoadedData:
     end_tokens: list[int]  # the ids with which the chat template ends an answer
     prompt_format: PromptFormat  # `chat` if any source holds conversations
     pins: Pins  # what a resumed run needs to get the same examples
+    origins: list[SourceOrigins]  # for each source, the way from an example back to its record
 
 
 def load_data(
@@ -68,11 +70,13 @@ def load_data(
     check = DataCheck(tokenizer, cache.template)
 
     tokenized: list[TokenizedSource] = []
-    examples, all_stats = {}, []
+    examples, all_stats, origins = {}, [], []
     for key, sources in splits.items():
         places = []
         for source, files in zip(sources, located[key], strict=True):
-            cached, reused = cache.load(files, detector_for(source, config, objective))
+            detector = detector_for(source, config, objective)
+            cached, reused = cache.load(files, detector)
+            origins.append(SourceOrigins(files, cached.sequences, detector, config.encoding))
             fitted = fit(cached, files, config, tokenizer.bos_token_id)
             fitted.places["source"] = len(tokenized)
             stats = source_stats(files, cached, fitted, check, config.train_on == "all")
@@ -111,4 +115,5 @@ def load_data(
         tokenizer.convert_tokens_to_ids(end_tokens),
         "chat" if has_chat else "raw",
         pins,
+        origins,
     )

@@ -20,7 +20,7 @@ _LISTS = (pa.ListType, pa.LargeListType)
 def read_parquet(reading: ReadContext) -> Iterator[Record]:
     with reading.file.open() as file:
         table = pq.ParquetFile(_seekable(file), buffer_size=2**20, pre_buffer=False)
-        yield from _records(table.iter_batches(BATCH_ROWS, use_threads=False))
+        yield from _records(table.iter_batches(BATCH_ROWS, use_threads=False), reading)
 
 
 def read_arrow(reading: ReadContext) -> Iterator[Record]:
@@ -28,17 +28,17 @@ def read_arrow(reading: ReadContext) -> Iterator[Record]:
         is_stream = file.read(6) != b"ARROW1"
     with reading.file.open() as file:
         if is_stream:
-            yield from _records(pa.ipc.open_stream(file))
+            yield from _records(pa.ipc.open_stream(file), reading)
         else:
             table = pa.ipc.open_file(_seekable(file))
-            yield from _records(map(table.get_batch, range(table.num_record_batches)))
+            yield from _records(map(table.get_batch, range(table.num_record_batches)), reading)
 
 
 def _seekable(file: BinaryIO) -> BinaryIO:
     return file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
 
 
-def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
+def _records(batches: Iterable[pa.RecordBatch], reading: ReadContext) -> Iterator[Record]:
     number = 0
     for stored in batches:
         restorers = [_json_restorer(field.type) for field in stored.schema]
@@ -46,7 +46,8 @@ def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
         for start in range(0, stored.num_rows, BATCH_ROWS):
             batch = stored.slice(start, BATCH_ROWS)
             size = batch.nbytes
-            for cells in zip(*map(_cells, batch.columns), strict=True):
+            columns = [_cells(column, reading.keeps_types) for column in batch.columns]
+            for cells in zip(*columns, strict=True):
                 number += 1
                 try:
                     if size > MAX_CHARACTERS and _characters(cells) > MAX_CHARACTERS:
@@ -65,21 +66,21 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _cells(column: pa.Array) -> list[Any]:
-    """Return a column's values, with numbers and dates as text: float32 0.1 becomes "0.1"."""
+def _cells(column: pa.Array, keeps_types: bool) -> list[Any]:
+    """Return a column's values. As text, a number keeps its digits: float32 0.1 becomes "0.1"."""
     dtype = column.type
-    if pa.types.is_floating(dtype):
+    if pa.types.is_floating(dtype) and not keeps_types:
         column = column.cast(pa.float32()) if pa.types.is_float16(dtype) else column
         column = pc.if_else(pc.is_finite(column), column, None)
     try:
-        if pa.types.is_primitive(dtype) or pa.types.is_decimal(dtype):
+        if not keeps_types and (pa.types.is_primitive(dtype) or pa.types.is_decimal(dtype)):
             column = column.cast(pa.string())
         return column.to_pylist()
     except (ValueError, OverflowError, NotImplementedError):
         # An unreadable cell becomes bytes, which is an error only if the layout uses its column.
         if len(column) == 1:
             return [b""]
-        return [_cells(column.slice(index, 1))[0] for index in range(len(column))]
+        return [_cells(column.slice(index, 1), keeps_types)[0] for index in range(len(column))]
 
 
 def _json_restorer(dtype: pa.DataType) -> Callable[[Any], Any] | None:

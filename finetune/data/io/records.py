@@ -45,6 +45,7 @@ class ReadContext:
     detector: LayoutDetector
     named_encoding: str | None = None
     notes: list[str] = field(default_factory=list)  # warnings about guesses made on the way
+    keeps_types: bool = False  # If False, Parquet and Arrow give numbers and dates as text.
 
     @cached_property
     def encoding(self) -> str:

@@ -26,6 +26,7 @@ class Item(NamedTuple):
     line: int
     layout: Layout
     content: dict[str, Any] | str | TextPart | BadRecord  # a string is unparsed JSON
+    record: int = 0  # its index among the file's records, as several may share a line
 
 
 @dataclass
@@ -80,9 +81,9 @@ class ChunkReader:
         else:
             reading.notes.append("it holds no records")
         context, rest = "", ""
-        for line, content, size in chain(seen, records):
+        for record, (line, content, size) in enumerate(chain(seen, records)):
             if not isinstance(content, TextPart):
-                yield Item(index, line, layout or DOCUMENT, content), size
+                yield Item(index, line, layout or DOCUMENT, content, record), size
                 continue
             text = rest + content.text
             cut = len(text) if content.last else self.encoder.last_token_boundary(text)

@@ -32,7 +32,10 @@ TokenSpans = list[list[int]]  # one example: untrained and trained spans alterna
 FIRST_SPECIMENS = 32  # from a source's first chunk, which may be its only one
 # One entry for each tokenized sequence, before it is fitted to `data.max_length`.
 SEQUENCES = np.dtype(
-    [("length", "i8"), ("line", "i8"), ("file", "i4"), ("kind", "u1"), ("role", "u1")]
+    [
+        *[("length", "i8"), ("line", "i8"), ("record", "i8"), ("file", "i4")],
+        *[("kind", "u1"), ("role", "u1")],
+    ]
 )
 
 
@@ -116,8 +119,9 @@ class ChunkEncoder:
         for draft, examples in tokenized:
             result.counts["turns_apart"] += len(examples) - 1
             lengths.append([sum(map(len, example)) for example in examples])
+            origin = draft.item.line, draft.item.record, draft.item.file
             for example, length in zip(examples, lengths[-1], strict=True):
-                sequences.append((length, draft.item.line, draft.item.file, draft.kind, draft.role))
+                sequences.append((length, *origin, draft.kind, draft.role))
                 spans += example
                 trained += [index % 2 == 1 for index in range(len(example))]
         tokens = np.fromiter(chain.from_iterable(spans), np.int32)
