@@ -18,6 +18,8 @@ _SIGNATURES = {
     "metrics.jsonl": rb'\{"step": \d+[,}]|\0|\Z',  # a crash can leave it empty or zeroed
     "samples.jsonl": rb'\{"step": \d+, "prompt": ',
     "report.html": rb"<!doctype html>\n.*<title>(Run|Comparison) .*\n\.verdict \{",
+    "overlay.html": rb'<!doctype html>\n.*\n<meta name="generator" content="finetune report">',
+    "sweep.json": rb'\{\n  "version": \d+,\n  "wandb_group": ',
     "compare.json": rb'\{\n  "version": \d+,\n  "group": ',
     "bench.json": rb'\{\n  "version": \d+,\n  "model": .*\n  "lora_rank": ',
     "bench.svg": rb"<\?xml .*<svg .* tokens a step, ",

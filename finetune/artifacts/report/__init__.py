@@ -1,1 +1,5 @@
-"""A run's summary, and report.html: a single file that needs no network and runs no script."""
+"""A run's summary, and the report pages: single files that need no network and run no script.
+
+`summary` and `page` show one run, with the `regression` and the `verdict` on its `task`. `overlay`
+shows the `results` of several runs and their `ranking`, and imports no torch.
+"""

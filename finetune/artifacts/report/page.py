@@ -1,97 +1,97 @@
-"""Write report.html. Every value is escaped except the charts, which hold no text from a user."""
+"""Write the report.html of a run, or of `finetune compare`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from finetune.artifacts.history import History, Sample
+from finetune.artifacts.history import History
 from finetune.artifacts.ownership import is_foreign
+from finetune.artifacts.report.answers import group_answers, list_samples
 from finetune.artifacts.report.charts import Records, draw_charts
 from finetune.artifacts.report.summary import describe, describe_path
+from finetune.artifacts.report.task import describe_interval
+from finetune.artifacts.report.templates import write_html
+from finetune.artifacts.report.verdict import Verdict, conclude, list_warnings
 from finetune.config import Config
-from finetune.utils.durable import replace_text
+from finetune.config.schema import METRICS
+from finetune.evaluate.statistics import format_score
 from finetune.utils.errors import RunError
-from finetune.utils.text import printable, redact
 
-Tone = Literal["good", "bad", "neutral"]  # the colour of the verdict
+EXAMPLES_SHOWN = 3  # in a group of answers, before the rest are unfolded
 
 
-def _write_page(
-    path: Path,
-    config: Config,
-    *,
-    title: str,
-    verdict: str,
-    tone: Tone,
-    figures: Sequence[Sequence[str]],
-    runs: Mapping[str, Records],
-    choices: Mapping[str, Any],
-    samples: Sequence[Sample] = (),
-) -> None:
+class Card(NamedTuple):
+    label: str
+    value: str
+    notes: list[str]
+
+
+def _write_page(path: Path, config: Config, runs: Mapping[str, Records], **values: Any) -> None:
     """Render page.html. Each row of `figures` starts with a label, which is empty in a header."""
-    environment = Environment(
-        loader=PackageLoader("finetune.artifacts.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    settings = config.model_dump(mode="json")
-    page = environment.get_template("page.html").render(
-        title=title,
-        config=config,
-        verdict=verdict,
-        tone=tone,
-        figures=figures,
-        charts=draw_charts(runs, config.limits),
-        choices=choices,
-        samples=samples,
-        settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
-    )
     if is_foreign(path):
         raise RunError(f"cannot write {path}: a file of yours has that name.")
-    replace_text(path, printable(redact(page)))
+    settings = config.model_dump(mode="json")
+    write_html(
+        path,
+        "page.html",
+        config=config,
+        charts=draw_charts(runs, config.limits, config.eval.metric in METRICS),
+        settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
+        examples_shown=EXAMPLES_SHOWN,
+        **{"cards": (), "groups": (), "samples": ()} | values,
+    )
 
 
 def write_run_report(
     path: Path, config: Config, summary: dict[str, Any], history: History, problem: str
 ) -> None:
     """Write a run's report. `problem` says why the run ended early, and is empty if it did not."""
-    tone: Tone = "bad"
-    parity = summary.get("parity")
-    if summary["status"] == "stopped" and not (parity and parity["failed"]):
-        tone, verdict = "neutral", problem
-    elif problem:
-        verdict = f"The run stopped: {problem}"
-    elif not parity:
-        tone, verdict = "neutral", "The run finished. Parity was not checked."
-    elif parity["failed"]:
-        verdict = (
-            "The run left the reference in {failed} of {checks} parity checks. "
-            "Run finetune parity to find the culprit."
-        ).format(**parity)
-    else:
-        tone, verdict = "good", "The run matched the reference in every parity check."
-    if notes := sum(len(source["notes"]) for source in summary.get("data", ())):
-        verdict += f" The data has {notes} warning{'s' * (notes > 1)}, listed below."
-        tone = "bad" if tone == "bad" else "neutral"
-    if warning := summary.get("warning"):
-        verdict = f"{warning} {verdict}"
-        tone = "bad" if summary["got_worse"] or tone == "bad" else "neutral"
+    verdict = conclude(summary)
+    if problem and summary["status"] != "stopped":
+        problem = f"The run stopped: {problem}"
+    statements = [problem, summary.get("warning"), *verdict.statements, _parity_sentence(summary)]
     _write_page(
         path,
         config,
+        {"": history.records},
         title=f"Run {path.parent.name}",
-        verdict=verdict,
-        tone=tone,
+        question="Did it work?",
+        verdict=verdict._replace(statements=list(filter(None, statements))),
+        cards=_score_cards(summary["task"]) if "task" in summary else (),
+        warnings=list_warnings(summary),
+        groups=group_answers(history.task) if history.task else (),
+        samples=list_samples(history.samples),
         figures=describe(summary),
-        runs={"": history.records},
-        samples=history.samples,
         choices=summary["choices"],
     )
+
+
+def _parity_sentence(summary: dict[str, Any]) -> str:
+    if not (parity := summary.get("parity")):
+        return "Parity was not checked."
+    if parity["failed"]:
+        return (
+            "The run left the reference in {failed} of {checks} parity checks. "
+            "Run finetune parity to find the culprit."
+        ).format(**parity)
+    return "The run matched the reference in every parity check."
+
+
+def _score_cards(task: dict[str, Any]) -> Sequence[Card]:
+    metric, cards = task["metric"], []
+    for key, label in (("before", "Score before"), ("after", f"Score at step {task['step']:,}")):
+        if side := task[key]:
+            notes = [f"95% interval {describe_interval(side, metric)}"]
+            notes.append(f"{side['unfinished']:,} of {side['examples']:,} never stopped")
+            notes += [f"the metric failed on {side['failed']:,}"] * bool(side["failed"])
+            cards.append(Card(label, format_score(side["score"], metric), notes))
+    if verdict := task["verdict"]:
+        change = "+" * (verdict["difference"] > 0) + format_score(verdict["difference"], metric)
+        notes = [f"95% interval {describe_interval(verdict, metric)}", f"metric: {metric}"]
+        cards.append(Card("Change", change.replace("%", " points"), notes))
+    return cards
 
 
 def comparison_table(report: dict[str, Any]) -> list[tuple[str, ...]]:
@@ -118,13 +118,16 @@ def write_comparison_report(
 ) -> None:
     """Write the report of `finetune compare`. Its first run must be the fast path."""
     fast = next(iter(report["runs"].values()))
+    is_good = report["passed"] and not fast.get("got_worse")
+    headline = "Yes" if is_good else "Yes, but the model got worse" if report["passed"] else "No"
     _write_page(
         path,
         config,
+        curves,
         title=f"Comparison {path.parent.name}",
-        verdict=report["verdict"],
-        tone="good" if report["passed"] and not fast.get("got_worse") else "bad",
+        question="Did the fast path keep fp32's quality?",
+        verdict=Verdict("good" if is_good else "bad", headline, [report["verdict"]]),
+        warnings=list_warnings(fast),
         figures=comparison_table(report),
-        runs=curves,
         choices=fast["choices"],
     )

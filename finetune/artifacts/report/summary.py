@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.artifacts.history import History
 from finetune.artifacts.report.regression import find_regression
-from finetune.artifacts.report.task import describe_task, summarize_task
+from finetune.artifacts.report.task import describe_task, format_number, summarize_task
 from finetune.artifacts.report.verdict import conclude, list_warnings
 from finetune.data.stats import describe_changes, describe_check
 from finetune.utils.text import printable, table
@@ -132,10 +132,6 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _first_to_last(values: dict[str, float | None], spec: str) -> str:
     return " -> ".join(format_number(value, spec) for value in values.values())
-
-
-def format_number(value: float | None, spec: str) -> str:
-    return "not finite" if value is None else format(value, spec)
 
 
 def describe_parity(parity: dict[str, Any] | None) -> str:

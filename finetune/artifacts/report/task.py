@@ -45,6 +45,10 @@ def _summarize_answers(answers: Sequence[ScoredAnswer]) -> Json | None:
     return summarize_scores(scores_of(answers)) | {"unfinished": unfinished}
 
 
+def format_number(value: float | None, spec: str) -> str:
+    return "not finite" if value is None else format(value, spec)
+
+
 def describe_interval(side: Json, metric: str) -> str:
     return " to ".join(format_score(side["interval"][end], metric) for end in ("low", "high"))
 

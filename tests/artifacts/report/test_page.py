@@ -19,7 +19,9 @@ def test_a_run_s_report_has_its_figures_and_choices_and_needs_no_other_file(cli)
     rule = "fastest" if torch.cuda.is_available() else f"first of {', '.join(BACKENDS)}"
     assert f"{summary['choices']['attention']}, the {rule} whose values" in page.text
     assert summary["choices"]["attention_trials"][0]["failure"] in page.text
-    assert len(page.charts) == (6 if torch.cuda.is_available() else 5)
+    assert len(page.charts) == (8 if torch.cuda.is_available() else 7)
+    assert {"Learning rate", "Gradient norm, before clipping"} < page.charts.keys()
+    assert "the task was not scored" in page.text and "Set eval.metric" in page.text
     assert page.links and all(link.startswith("#") for link in page.links)
     assert not page.tags & {"script", "link", "img", "iframe"}
 
@@ -47,8 +49,8 @@ def test_memory_is_drawn_as_allocated_against_reserved():
         {"step": step, "memory/allocated_gib": 40.0, "memory/reserved_gib": 50.0}
         for step in (1, 2, 3)
     ]
-    [(title, svg)] = draw_charts({"": records}, ParityLimits())
-    assert "memory" in title and "allocated" in svg and "reserved" in svg
+    [(title, svg, legend)] = draw_charts({"": records}, ParityLimits())
+    assert "memory" in title and [label for label, _ in legend] == ["allocated", "reserved"]
     lines = re.findall(r'<path d="M \S+ (\S+) \nL [^"]*\nL [^"]*" clip-path[^>]*#0072b2', svg)
     allocated, reserved = map(float, lines)
     assert reserved < allocated  # an SVG's y runs downwards
