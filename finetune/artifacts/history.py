@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
+from finetune.evaluate.scored import ScoredAnswer
 from finetune.utils import durable
 from finetune.utils.errors import InputError
 from finetune.utils.files import read_text
@@ -22,18 +23,6 @@ class Sample(TypedDict):
     prompt: str
     answer: str
     finished: bool  # generation reached a stop token
-
-
-class ScoredAnswer(TypedDict):
-    """The model's answer to one held-out example, and what `eval.metric` made of it."""
-
-    where: str  # the example's file and line
-    prompt: str  # the end of it, if it is long
-    reference: str
-    answer: str
-    finished: bool  # generation reached a stop token
-    score: float | None  # None if the user's function failed
-    error: str | None  # why it did
 
 
 class TaskResults(TypedDict):
@@ -70,8 +59,31 @@ class History:
         return {int(r["step"]): r["eval/loss"] for r in self.records if "eval/loss" in r}
 
 
+def standings(records: Sequence[Mapping[str, Any]]) -> dict[int, float]:
+    """Map each evaluated step to a number that is lower the better the step is.
+
+    That is its held-out loss, or if the run has scores, its rank by score and then by loss.
+    """
+    evaluated = {int(r["step"]): r for r in records if r.get("eval/loss") is not None}
+    keys = {
+        step: (-record["eval/score"], record["eval/loss"])
+        for step, record in evaluated.items()
+        if math.isfinite(record["eval/loss"]) and record.get("eval/score") is not None
+    }
+    if not keys:
+        return {step: record["eval/loss"] for step, record in evaluated.items()}
+    ranks = {key: rank for rank, key in enumerate(sorted(set(keys.values())))}
+    return {step: ranks[key] for step, key in keys.items()}
+
+
+def evaluations_since_best(records: Sequence[Metrics]) -> int:
+    """Count the evaluations after the first one that no later one has beaten."""
+    values = [value if math.isfinite(value) else math.inf for value in standings(records).values()]
+    return len(values) - 1 - values.index(min(values)) if values else 0
+
+
 def best_step(losses: Mapping[int, float], among: Container[int]) -> int | None:
-    """Return the step in `among` with the lowest finite loss (the latest on a tie), or None."""
+    """Return the step in `among` with the lowest finite loss or standing, the latest on a tie."""
     steps = [step for step, loss in losses.items() if step in among and math.isfinite(loss)]
     return min(reversed(steps), key=lambda step: losses[step], default=None)
 

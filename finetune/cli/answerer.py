@@ -1,12 +1,14 @@
 """Load a stored model, or its base, so that it answers prompts as it was trained to."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.artifacts.export.load import load_base, load_named_base, named_base
@@ -14,21 +16,19 @@ from finetune.artifacts.export.provenance import Provenance
 from finetune.data.chat.prompt import PromptFormat, encode_prompt
 from finetune.data.tokenizer import Piece, PieceEncoder
 from finetune.distributed import join_group
-from finetune.evaluate.answers import Answer, Decoding
-from finetune.memory.allocator import available_bytes, release
-from finetune.models.generation import answer
+from finetune.evaluate.answers import Answer, Decoding, Detokenizer
+from finetune.evaluate.generator import Generator
+from finetune.evaluate.sampling import TokenSampler
+from finetune.evaluate.standalone import standalone_generator
+from finetune.memory.allocator import release
 from finetune.models.load import load_tokenizer, max_positions
 from finetune.models.published import published_format
 from finetune.models.storage import dequantize, quantize
-from finetune.models.upcast import streamed
 from finetune.models.vocabulary import end_tokens
 from finetune.training.stored import find_stored, open_stored, path_of
-from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, RunError, first_line
 
 log = logging.getLogger(__name__)
-
-MAX_WEIGHTS_FRACTION = 0.8  # of free GPU memory; larger models are streamed from the host
 
 
 class Answerer:
@@ -50,7 +50,8 @@ class Answerer:
         self.stop_ids = {*end_tokens(model), *(vocab[t] for t in stop_tokens if t in vocab)}
         self.precision = precision
         self._model: Any = model
-        self._in_nf4, self._device, self._is_ready = in_nf4, join_group().device, False
+        self._in_nf4, self._group = in_nf4, join_group()
+        self._generator: Generator | None = None
 
     def encode(self, text: str, prompt_format: PromptFormat, option: str) -> list[int]:
         """Tokenize bare text or a rendered chat prompt. Errors name `option`."""
@@ -71,30 +72,47 @@ class Answerer:
 
     def answers(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[Answer]:
         """Answer all prompts, in batches."""
-        return [self.stream(prompt, decoding, len) for prompt in prompts]
+        if not prompts:
+            return []
+        with _explaining_out_of_memory():
+            generator, start = self._ready(prompts), time.perf_counter()
+            with tqdm(desc="generate", total=len(prompts), unit=" answers", disable=None) as bar:
+                tokens = generator.generate(prompts, decoding, self.stop_ids, on_batch=bar.update)
+        assert tokens is not None
+        count, seconds = sum(map(len, tokens)), time.perf_counter() - start
+        log.info(f"generation: {len(tokens):,} answers of {count:,} tokens in {seconds:.1f} s")
+        return [
+            Detokenizer(self.tokenizer, prompt, self.stop_ids).finish(ids)
+            for prompt, ids in zip(prompts, tokens, strict=True)
+        ]
 
     def stream(
         self, prompt: Sequence[int], decoding: Decoding, write: Callable[[str], Any]
     ) -> Answer:
         """Answer one prompt, and pass the text to `write` as it comes."""
+        text = Detokenizer(self.tokenizer, prompt, self.stop_ids, write)
+
+        def show(sampler: TokenSampler, _: Any) -> bool:
+            text.stream(sampler.tokens[0])
+            return False
+
         with _explaining_out_of_memory():
-            if not self._is_ready:
-                _read_deferred(self._model, self._device, self._in_nf4)
-                _move_to_device(self._model, self._device)
-                self._is_ready = True
-            torch.manual_seed(decoding.seed)
-            with streamed(self._model, self._device):
-                return Answer(
-                    *answer(
-                        *(self._model, self.tokenizer, list(prompt), self._device),
-                        *(decoding.max_new_tokens, self.stop_ids, decoding.temperature, write),
-                    )
-                )
+            tokens = self._ready([prompt]).generate([prompt], decoding, self.stop_ids, show)
+        assert tokens is not None
+        return text.finish(tokens[0])
 
     def close(self) -> None:
         """Free the model's memory."""
-        self._model = None
+        self._model = self._generator = None
         release()
+
+    def _ready(self, prompts: Sequence[Sequence[int]]) -> Generator:
+        if not self._generator:
+            _read_deferred(self._model, self._group.device, self._in_nf4)
+            self._generator = standalone_generator(
+                self._model, self._group, self.precision, prompts
+            )
+        return self._generator
 
 
 class StoredAnswerer(Answerer):
@@ -164,13 +182,3 @@ def _read_deferred(model: PreTrainedModel, device: torch.device, in_nf4: bool) -
         quantize(model, device, keep_originals=False)
     else:
         dequantize(model)
-
-
-def _move_to_device(model: PreTrainedModel, device: torch.device) -> None:
-    size = sum(weight.nbytes for weight in model.parameters())
-    if device.type == "cpu" or size <= MAX_WEIGHTS_FRACTION * available_bytes(device):
-        model.to(device)
-    else:
-        first = next(model.parameters())  # transformers' generate() puts its inputs on this device
-        first.data = first.data.to(device)
-        log.warning("%s has no room for the model, and gets a block at a time", device_name(device))

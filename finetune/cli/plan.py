@@ -61,6 +61,8 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
         teacher = {"teacher": teacher | {"storage": its.describe_storage()}}
     else:
         del sizes["teacher"]
+    if not config.eval.metric:
+        del sizes["generation"]
     assumption = f"{ASSUMED_GPU_GIB} GiB are assumed, as there is no GPU and no memory.limit_gib"
     return {
         "model": config.model.name,
@@ -96,6 +98,7 @@ def render(report: dict[str, Any]) -> str:
         "activations": "micro-batch {micro_batch_size} x {row_length} tokens, batch {batch_size}; "
         "activation checkpointing in {checkpointing} of {blocks} blocks",
         "parity": "{checked_length} tokens of an example, reusing the activations' memory",
+        "generation": "one answer of eval.metric, likewise; a batch takes what is spare",
         "cuda_graphs": "{cuda_graphs_reason}",
         "teacher": "{teacher[weights]:,} weights, frozen, as {teacher[storage]}",
         "peak": "{memory_reason}",

@@ -1,6 +1,8 @@
 """Estimate the peak memory of a run on one device, in bytes.
 
-peak = weights + gradients + optimizer + teacher + max(activations, parity check) + CUDA graphs
+peak = weights + gradients + optimizer + teacher + max(activations, between steps) + CUDA graphs
+
+The parity check and generation run between steps.
 """
 
 import math
@@ -9,8 +11,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
+import torch
+
 from finetune.memory.activations import ActivationEstimator
 from finetune.memory.exchanged import UnshardedBytes
+from finetune.memory.generation import GenerationEstimator
 from finetune.memory.reference import ReferenceEstimator
 from finetune.memory.settings import FP32, HALF, MicroBatchPlan, RunSettings
 from finetune.memory.teacher import TeacherEstimator
@@ -32,16 +37,21 @@ class MemoryEstimate(NamedTuple):
     parity: int  # The check runs between steps, so it reuses the activations' memory.
     cuda_graphs: int = 0  # the extra memory of the graphs' pool, which the check cannot reuse
     teacher: int = 0  # A teacher's activations are in `activations` and `parity`, and not here.
+    generation: int = 0  # what `eval.metric` needs for one answer at a time
+
+    @property
+    def between_steps(self) -> int:
+        return max(self.parity, self.generation)
 
     @property
     def peak(self) -> int:
         state = self.weights + self.gradients + self.optimizer + self.teacher
-        return state + max(self.activations, self.parity) + self.cuda_graphs
+        return state + max(self.activations, self.between_steps) + self.cuda_graphs
 
     def with_cuda_graphs(self) -> "MemoryEstimate":
         """Add the check's memory to the activations', and workspaces for the capture's stream."""
         return self._replace(
-            cuda_graphs=min(self.activations, self.parity) + CUBLAS_WORKSPACE_BYTES
+            cuda_graphs=min(self.activations, self.between_steps) + CUBLAS_WORKSPACE_BYTES
         )
 
 
@@ -62,7 +72,21 @@ class MemoryEstimator(RunSettings):
             parity = workspace + self._reference_peak(parity_seq_len, "activations" in plan.offload)
         sizes = map(math.ceil, (weights, gradients, optimizer, activations, parity))
         teacher = math.ceil(self.teacher.weight_bytes) if self.teacher else 0
-        return MemoryEstimate(*sizes)._replace(teacher=teacher)
+        return MemoryEstimate(*sizes)._replace(teacher=teacher, generation=self._one_answer_bytes)
+
+    @cached_property
+    def generation(self) -> GenerationEstimator:
+        is_plain = self.matrix_dtype == torch.float32 and self.strategy != "fsdp"
+        return GenerationEstimator(self.dims, casts_weights=self.quantized or not is_plain)
+
+    @cached_property
+    def _one_answer_bytes(self) -> int:
+        """Return the memory in which the longest example can be answered in fp32."""
+        if not self.config.eval.metric:
+            return 0
+        lengths = self.shape.max_seqlen, self.config.eval.max_new_tokens
+        size = self.generation.bytes(1, *lengths, FP32, self.dims.runs_trees)
+        return math.ceil(size) + CUBLAS_WORKSPACE_BYTES * self.on_gpu
 
     @cached_property
     def teacher(self) -> TeacherEstimator | None:

@@ -15,7 +15,7 @@ from finetune.data.batch import BatchShape
 from finetune.data.prefixes import SampledSteps
 from finetune.memory import support
 from finetune.memory.dims import ModelDims
-from finetune.memory.estimate import MemoryEstimate, MemoryEstimator
+from finetune.memory.estimate import CUBLAS_WORKSPACE_BYTES, MemoryEstimate, MemoryEstimator
 from finetune.memory.exchanged import bytes_sent_per_step
 from finetune.memory.settings import MicroBatchPlan, OffloadedPart
 from finetune.memory.timing import TimeEstimator
@@ -169,6 +169,14 @@ class Planner:
         """Return the memory in which a plan runs, with the shortest parity check."""
         peak = self.estimate(plan, parity_seq_len=self._parity_lengths[-1]).peak
         return RESERVED_PER_ALLOCATED * peak
+
+    def room_between_steps(self, plan: MicroBatchPlan, cuda_graphs: bool) -> tuple[float, float]:
+        """Return the planned memory that is free between steps, and how much more would fit."""
+        estimate = self.estimate(plan, cuda_graphs)
+        room = max(estimate.between_steps, 0 if estimate.cuda_graphs else estimate.activations)
+        workspace = CUBLAS_WORKSPACE_BYTES * self.hardware.on_gpu
+        spare = SAFE_FILL * (self.hardware.memory_bytes or 0) - estimate.peak
+        return room - workspace, max(spare, 0)
 
     def host_bytes(self, plan: MicroBatchPlan) -> int:
         """Return the host memory that the first machine needs, to load or to train and save."""

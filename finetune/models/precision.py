@@ -63,7 +63,7 @@ def centre(model: CausalLM, input_ids: Tensor) -> str:
         return "none, as the keys have no bias that rotary leaves alone"
     ids = input_ids[:, :CENTRING_CHECK_TOKENS]
     before = model.model(ids, labels=ids, use_cache=False).loss.item()
-    description = f"{_centre_keys(model, input_ids)}; {_centre_lm_head(model.model)}"
+    description = f"{centre_keys(model, input_ids)}; {_centre_lm_head(model.model)}"
     after = model.model(ids, labels=ids, use_cache=False).loss.item()
     if abs(after - before) > MAX_CENTRING_LOSS_CHANGE:
         raise RunError(
@@ -73,7 +73,8 @@ def centre(model: CausalLM, input_ids: Tensor) -> str:
     return description
 
 
-def _centre_keys(model: FusedCausalLM, input_ids: Tensor) -> str:
+@torch.no_grad()
+def centre_keys(model: FusedCausalLM, input_ids: Tensor) -> str:
     """Subtract the mean key from a fused QKV projection's bias.
 
     A constant added to every key shifts all of a query's scores alike. That holds only in the

@@ -9,8 +9,8 @@ import copy
 import inspect
 import math
 import operator
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from finetune.models.blocks import blocks_of
-from finetune.models.hf_compat import expert_matrices, is_experts
+from finetune.models.hf_compat import expert_matrices, is_experts, is_linear
 from finetune.models.lora.experts import expert_adapter
 from finetune.models.storage import (
     WeightSlot,
@@ -33,6 +33,7 @@ from finetune.models.storage import (
     substitute_weights,
     transposed_like,
 )
+from finetune.ops.kernels.matmul import fp32_product
 from finetune.ops.kernels.quantization import decode_rows
 
 SLICE_BYTES = 2**28  # A slice has this much in fp32 weights, or else it is a single expert.
@@ -43,6 +44,7 @@ class Upcaster:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._dtype = torch.float32  # what matrices become, which only `autocast` changes
         self.uses_originals = False  # Quantized matrices are read unquantized, where they can be.
         # Reading a layer's experts may merge them, which should not be repeated for each slice.
         self.read_experts = lru_cache(2)(operator.call)
@@ -73,17 +75,48 @@ class Upcaster:
             changes.enter_context(substitute_weights(part, slots, self._upcast))
         return changes
 
+    @contextmanager
+    def autocast(self, model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+        """Run the blocks' matmuls in `dtype` inside this context. The logits stay fp32."""
+        with ExitStack() as changes:
+            if dtype != torch.float32:
+                lm_head = _hf_model(model).get_output_embeddings()
+                _override(lm_head, partial(self._fp32_logits, lm_head, lm_head.forward), changes)
+                changes.enter_context(self._computing_in(dtype))
+            yield
+
+    @contextmanager
+    def _computing_in(self, dtype: torch.dtype) -> Iterator[None]:
+        before, self._dtype, is_half = self._dtype, dtype, dtype != torch.float32
+        try:
+            # Autocast's cache would hold a second copy of all trained weights.
+            with torch.autocast(self.device.type, dtype, enabled=is_half, cache_enabled=False):
+                yield
+        finally:
+            self._dtype = before
+
+    def _fp32_logits(self, lm_head: Any, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        weight = lm_head.weight
+        is_plain = type(lm_head) is nn.Linear and lm_head.bias is None
+        is_ready = is_plain and weight.is_cuda and weight.dtype == self._dtype
+        with self._computing_in(torch.float32):
+            if not is_ready:
+                return forward(hidden.float())
+            logits = fp32_product(hidden.flatten(0, -2).to(weight.dtype), weight.T)
+        return logits.unflatten(0, hidden.shape[:-1])
+
     def _needs_upcast(self, weight: Tensor) -> bool:
         return weight.dtype != torch.float32 or weight.device.type != self.device.type
 
     def _upcast(self, module: Any, weight: Tensor) -> Tensor:
         is_unread = weight.ndim > 1 and "weight" in deferred(module)
         if weight.is_floating_point() and not is_unread:
-            return weight.to(self.device).float()
+            is_matrix = weight.ndim > 1 and is_linear(module)
+            return weight.to(self.device).to(self._dtype if is_matrix else torch.float32)
         if weight.ndim == 1:  # MXFP4's scales
             return weight
         matrix = (self._original(module, "weight") or partial(read_matrix, module, "weight"))()
-        return transposed_like(module, matrix.decoded().to(self.device).float())
+        return transposed_like(module, matrix.decoded(self._dtype).to(self.device).to(self._dtype))
 
     def _original(self, module: nn.Module, name: str) -> Any:
         quantized = getattr(module, "quantized", {}).get(name)
@@ -126,15 +159,16 @@ class Upcaster:
         tensors = dict(zip(keys, args[3:], strict=True))
         for name in expert_matrices(experts):
             codes, scales = (tensors.pop(f"{name}.{part}", None) for part in ("codes", "scales"))
+            dtype = torch.float32 if f"{name}.A" in tensors else self._dtype
             if name in tensors:
-                matrix = tensors[name].to(self.device).float()
+                matrix = tensors[name].to(self.device).to(dtype)
             elif read := self._original(experts, name):
                 matrix = self.read_experts(read).values[rows.start : rows.stop]
                 matrix = matrix.to(self.device).float()
             else:
                 _, _, format, shape = stored_matrix(experts, name)
                 assert codes is not None and scales is not None
-                matrix = decode_rows(codes, scales, format, shape, torch.float32, rows)
+                matrix = decode_rows(codes, scales, format, shape, dtype, rows)
             if f"{name}.A" in tensors:
                 with torch.autocast(self.device.type, enabled=False):
                     matrix = matrix.baddbmm(tensors.pop(f"{name}.B"), tensors.pop(f"{name}.A"))
@@ -188,7 +222,7 @@ def _override(module: nn.Module, forward: Callable[..., Tensor], changes: ExitSt
     attributes["forward"] = forward
 
 
-def streamed(model: nn.Module, device: torch.device) -> ExitStack:
+def streamed(model: nn.Module, device: torch.device, upcaster: Upcaster | None = None) -> ExitStack:
     """Return a context in which a model of any size runs on `device` in fp32, without gradients.
 
     Its vectors and buffers move there for good. Its matrices are copied there as they are needed,
@@ -201,6 +235,6 @@ def streamed(model: nn.Module, device: torch.device) -> ExitStack:
     # Gemma 4 takes a row from the embedding without calling it.
     embedding = _hf_model(model).get_input_embeddings().weight
     stored, embedding.data = embedding.data, embedding.data.to(device)
-    changes = Upcaster(device).apply(model)
+    changes = (upcaster or Upcaster(device)).apply(model)
     changes.callback(setattr, embedding, "data", stored)
     return changes

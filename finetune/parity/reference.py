@@ -39,7 +39,7 @@ class Reference:
         self.objective = objective or SupervisedObjective()
         self._follower: LogProbFollower | None = None
         self.strategy = ParallelStrategy(Group(model.device))
-        self._upcaster = Upcaster(model.device)
+        self.upcaster = Upcaster(model.device)
         self._original_bytes = original_bytes(model)
         # Eager attention would otherwise keep every layer's scores.
         set_checkpointing(self.model, len(blocks_of(model)))
@@ -49,8 +49,8 @@ class Reference:
         """Follow the weights to where `strategy` placed them. The ranks then split the examples."""
         strategy.share_weights(model, self.model)
         self.strategy = strategy
-        self._upcaster = Upcaster(strategy.device)
-        self._upcaster.apply(self.model)
+        self.upcaster = Upcaster(strategy.device)
+        self.upcaster.apply(self.model)
         self._original_bytes = strategy.group.all_gather(self._original_bytes)[0]
 
     @property
@@ -62,12 +62,12 @@ class Reference:
     def unquantized(self) -> Iterator[None]:
         """Run the same adapters on the unquantized base weights, which only rank 0 has."""
         strategy, self.strategy = self.strategy, ParallelStrategy(Group(self.strategy.device))
-        self._upcaster.uses_originals = True
+        self.upcaster.uses_originals = True
         try:
             yield
         finally:
-            self.strategy, self._upcaster.uses_originals = strategy, False
-            self._upcaster.read_experts.cache_clear()
+            self.strategy, self.upcaster.uses_originals = strategy, False
+            self.upcaster.read_experts.cache_clear()
 
     @contextmanager
     def following(self, follower: LogProbFollower) -> Iterator[None]:

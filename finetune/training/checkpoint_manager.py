@@ -8,14 +8,21 @@ from contextlib import closing
 from finetune.artifacts.checkpoint.store import CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import ModelState
 from finetune.artifacts.checkpoint.writer import CheckpointWriter
-from finetune.artifacts.history import History, best_step
-from finetune.config.schema import CheckpointConfig
+from finetune.artifacts.history import History, best_step, standings
+from finetune.config.schema import CheckpointConfig, Config
 from finetune.utils.errors import RunError, Stop
 from finetune.utils.signals import Signals
 
 AUTO_INTERVAL_S = 600
 AUTO_WRITES_APART = 4  # On a slow disk, `auto` waits this many times as long as a write takes.
 SAVE_MARGIN = 1.5  # A time limit allows for a save that is this many times slower than estimated.
+
+
+def checkpoint_policy(config: Config) -> CheckpointConfig:
+    """Return the `checkpoint` section. A run that may end by `eval.patience` keeps its best."""
+    is_implied = bool(config.eval.patience and config.checkpoint.keep)
+    keep_best = config.checkpoint.keep_best or is_implied
+    return config.checkpoint.model_copy(update={"keep_best": keep_best})
 
 
 class CheckpointManager:
@@ -72,7 +79,7 @@ class CheckpointManager:
             due_soon = every > 0
             due = every > 0 and history.step // every > self._saved_step // every
         if self._config.keep_best and "eval/loss" in history.records[-1]:
-            best = best_step(history.eval_losses(), range(1, history.step + 1))
+            best = best_step(standings(history.records), range(1, history.step + 1))
             if self._group.all_reduce_max(best == history.step):
                 due_soon = due = True
         if due_soon and not self._has_snapshot:
@@ -115,8 +122,8 @@ class CheckpointManager:
             self._has_pruned = True
 
     def _prune(self, history: History) -> None:
-        losses = history.eval_losses() if self._config.keep_best else {}
-        self._writer.prune(losses, self._current_state().pinned_step)
+        ranked = standings(history.records) if self._config.keep_best else {}
+        self._writer.prune(ranked, self._current_state().pinned_step)
 
     def _poll(self) -> Stop | None:
         """Return this rank's reason to stop, if it has one."""

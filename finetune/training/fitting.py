@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 class TrainingSetup:
     runner: StepRunner
     checker: ParityChecker | None  # None when parity is off
-    sample_generator: SampleGenerator | None  # None without `eval.prompts`
+    sample_generator: SampleGenerator | None  # None without `eval.prompts` and `eval.metric`
     plan: ExecutionPlan
 
 
@@ -178,6 +178,9 @@ def _try_plan(
     has_graphs, checked_length = bool(runner.graphs), checker.max_seqlen if checker else None
     if device.type == "cuda":
         log.info("CUDA graphs: %s, as %s", "on" if has_graphs else "off", graphs_reason)
+    estimated = float(chosen.estimate(plan, has_graphs, checked_length).peak)
+    if sample_generator:
+        estimated += sample_generator.plan_memory(planner, plan, has_graphs)
     quantization, is_lora = planner.estimator.quantization, bool(config.lora.rank)
     choices = ExecutionPlan(
         device=group.on_main(lambda: device_name(device)),
@@ -204,7 +207,7 @@ def _try_plan(
         tree_tokens=shape.seq_len if shape.shared else None,
         cuda_graphs=has_graphs,
         cuda_graphs_reason=graphs_reason,
-        estimated_gib=chosen.estimate(plan, has_graphs, checked_length).peak / GIB,
+        estimated_gib=estimated / GIB,
         micro_batch_size=plan.micro_batch_size,
         checkpointing=plan.checkpointing,
         tiles=plan.tiles if plan.tiles > 1 else None,

@@ -14,8 +14,8 @@ from finetune.memory import allocator
 from finetune.memory.planner import GRAPHS_DO_NOT_FIT
 from finetune.models.dropout import without_dropout
 from finetune.parity.check import ParityChecker
-from finetune.training.cuda_graphs import CudaGraphs
 from finetune.training.step import StepRunner
+from finetune.utils.cuda_graphs import CudaGraphs
 from finetune.utils.device import fork_rng, synchronize
 from finetune.utils.errors import RunError, first_line
 

@@ -27,7 +27,7 @@ from finetune.models.lora import trained_tokens
 from finetune.objectives import PreferenceObjective
 from finetune.training import resume
 from finetune.training.as_begun import inputs_as_begun, model_as_begun, tower_tensors
-from finetune.training.checkpoint_manager import CheckpointManager
+from finetune.training.checkpoint_manager import CheckpointManager, checkpoint_policy
 from finetune.training.exporter import Exporter
 from finetune.training.fitting import PreviousChoices, TrainingSetup
 from finetune.training.identity import identify, initial_provenance
@@ -37,6 +37,8 @@ from finetune.training.reference_pass import score_reference
 from finetune.training.resume import Start, find_start
 from finetune.training.setup import prepare
 from finetune.training.step import StepRunner
+from finetune.training.task import Task, load_task
+from finetune.training.warning_log import collecting_warnings
 from finetune.utils.device import device_name
 from finetune.utils.errors import InputError, ParityError, RunError, Stopped, first_line
 from finetune.utils.signals import Signals
@@ -50,6 +52,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
     _require_checkpoints(config)
     group, folder = join_group(), RunFolder(config)
     with ExitStack() as stack, group.reporting_lost_ranks():
+        warning_log = stack.enter_context(collecting_warnings())
         check_launcher_options(config, group)
         wandb_mode = group.on_main(lambda: resolve_mode(config.wandb.mode))
 
@@ -57,10 +60,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         inputs = load_inputs(config, group.on_main(lambda: resume.stored_pins(config)))
         inputs = inputs_as_begun(inputs, group.on_main(lambda: resume.stored_run(config)))
         steps = Sampler(inputs.corpus.train, config.train).steps
-        if config.checkpoint.keep_best and not inputs.corpus.eval:
-            raise InputError(
-                "checkpoint.keep_best needs held-out data. Set data.eval or data.eval_fraction."
-            ).shared()
+        task = load_task(inputs)
         if group.world_size == 1 and group.device.type == "cuda" and torch.cuda.device_count() > 1:
             log.warning("this run uses one GPU. For all, start it with accelerate launch")
 
@@ -87,7 +87,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
                 is_chat = inputs.data.prompt_format == "chat"
                 files = collect_companions(model, inputs.tokenizer, config.model.name, is_chat)
                 folder.checkpoints.companions = files
-                keep_best = config.checkpoint.keep_best or start.pinned_step is not None
+                keep_best = checkpoint_policy(config).keep_best or start.pinned_step is not None
                 policy = config.checkpoint.model_copy(update={"keep_best": keep_best})
                 sizes = estimator.checkpoint_bytes, estimator.trained_bytes
                 steps_left = range(start.history.step + 1, steps + 1)
@@ -95,10 +95,12 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         if group.device.type == "cuda":
             probe_allocator(group.device, expandable_requested)
         try:
-            setup = _prepare_and_restore(inputs, model, start.checkpoint)
+            setup = _prepare_and_restore(inputs, task, model, start.checkpoint)
 
             # Loop and artifacts
-            return Job(inputs, setup, folder, start, signals).run(wandb_mode)
+            job = Job(inputs, setup, folder, start, signals)
+            warning_log.continue_in(job.history.warnings)
+            return job.run(wandb_mode)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{first_line(error)}\n`finetune plan` shows what takes the memory."
@@ -114,7 +116,7 @@ def _require_checkpoints(config: Config) -> None:
 
 
 def _prepare_and_restore(
-    inputs: Inputs, model: PreTrainedModel, checkpoint: Checkpoint | None
+    inputs: Inputs, task: Task | None, model: PreTrainedModel, checkpoint: Checkpoint | None
 ) -> TrainingSetup:
     group = inputs.group
     device = group.on_main(lambda: device_name(group.device))
@@ -128,7 +130,7 @@ def _prepare_and_restore(
             previous = previous._replace(teacher_backends=choices.teacher["attention_backends"])
         if checkpoint.state.config["data"].get("share_prefixes") == "auto":
             previous = previous._replace(share_prefixes=choices.share_prefixes)
-    setup = prepare(config, inputs.corpus, model, group, inputs.prompts, previous)
+    setup = prepare(config, inputs.corpus, model, group, inputs.prompts, previous, task=task)
     if checkpoint:
         _restore_reference(inputs, setup.runner, checkpoint)
         restore(checkpoint, setup.runner.state, tower_tensors(checkpoint, model))
@@ -168,7 +170,12 @@ class Job:
         trained = TrainedModel(runner.model.model, inputs.tokenizer, self.provenance)
         self.exporter = Exporter(runner, trained, folder, self.history)
         self.checkpoints = CheckpointManager(
-            config.checkpoint, config.train.max_minutes, runner.state, store, signals, self._state
+            checkpoint_policy(config),
+            config.train.max_minutes,
+            runner.state,
+            store,
+            signals,
+            self._state,
         )
         if isinstance(runner.objective, PreferenceObjective) and runner.objective.uses_reference:
             store.reference = runner.objective.reference.to_bytes
@@ -247,7 +254,9 @@ class Job:
 
     def _stop_for_parity(self, stop: ParityStop) -> NoReturn:
         self._try_last_checkpoint()
-        self.history.records.append(stop.record)
+        records = self.history.records
+        is_after_step = records and records[-1]["step"] == stop.record["step"]  # by eval.patience
+        records.append((records.pop() if is_after_step else {}) | stop.record)
         self.history.failed_checks += 1
         self.exporter.finish()
         self.tracker.log(stop.record)

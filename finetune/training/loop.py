@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from finetune.artifacts.history import History, Metrics
+from finetune.artifacts.history import History, Metrics, evaluations_since_best
 from finetune.config import Config
 from finetune.data.batch import count_tokens, count_trained_tokens, first_rows
 from finetune.data.packing.corpus import Corpus
@@ -18,6 +18,7 @@ from finetune.parity.metrics import ParityResult
 from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.fitting import TrainingSetup
 from finetune.training.reference_pass import score_reference
+from finetune.training.task import record_scores
 from finetune.training.throughput import Throughput
 from finetune.utils.console import Progress
 from finetune.utils.device import peak_flops, seed_step, synchronize
@@ -76,19 +77,23 @@ class Trainer:
         self.memory = MemoryMeter(runner.device, runner.graphs.peak_bytes if runner.graphs else 0)
 
     def train(self) -> bool:
-        """Train to the last step. Return False if the checkpoint manager stopped the run early."""
+        """Train to the last step, or until `eval.patience` ends the run.
+
+        Return False if the checkpoint manager stopped the run early.
+        """
         history, steps = self.history, self.steps
         self._log_schedule()
         runner, must_stop = self.runner, self._must_stop
         if not (history.step or score_reference(runner, self.corpus, self.sampler, 1, must_stop)):
             return False
+        history.ran_out_of_patience = self._is_out_of_patience()
         last: Metrics = history.records[-1] if history.records else {"step": 0}
         if self._needs_evaluation(last):
             self._evaluate_and_record(last)
             if history.step:
                 self._stop_if_diverged(history.step)
         with Progress(steps, history.step, self.runner.group.is_main) as progress:
-            while history.step < steps and not self._must_stop():
+            while not self._is_over and not self._must_stop():
                 step = history.step + 1
                 metrics = self._check_parity(step) | self.train_step(step)
                 if step == steps and math.isfinite(metrics["train/loss"]):
@@ -96,9 +101,9 @@ class Trainer:
                 self._evaluate_and_record({"step": step, **metrics}, self.memory.metrics)
                 progress.advance(metrics["train/loss"], metrics["perf/tokens_per_s"])
                 self._stop_if_diverged(step)
-                if self.checkpoint_manager and step < steps:
+                if self.checkpoint_manager and not self._is_over:
                     self.checkpoint_manager.after_step(history)
-        return history.step == steps and not self._needs_evaluation(history.records[-1])
+        return self._is_over and not self._needs_evaluation(history.records[-1])
 
     def train_step(self, step: int) -> Metrics:
         start = time.perf_counter()
@@ -142,14 +147,33 @@ class Trainer:
             len(self.corpus.train),
             len(self.corpus.eval),
         )
-        if self.config.train.warmup_steps >= self.steps:
-            log.warning("train.warmup_steps: the warm-up lasts the whole run")
+        if (train := self.config.train).num_warmup_steps(self.steps) >= self.steps:
+            key = "warmup_steps" if train.warmup_ratio is None else "warmup_ratio"
+            log.warning("train.%s: the warm-up lasts the whole run", key)
+
+    @property
+    def _is_over(self) -> bool:
+        return self.history.step == self.steps or self.history.ran_out_of_patience
+
+    def _is_out_of_patience(self) -> bool:
+        history, patience = self.history, self.config.eval.patience
+        if not (patience and history.records) or history.step == self.steps:
+            return False
+        last = history.records[-1]
+        is_evaluated = "eval/loss" in last and not self._needs_evaluation(last)
+        is_out = is_evaluated and evaluations_since_best(history.records) >= patience
+        return bool(self.runner.group.all_reduce_max(is_out))
 
     def _must_stop(self) -> bool:
         return bool(self.checkpoint_manager and self.checkpoint_manager.must_stop())
 
     def _needs_evaluation(self, record: Metrics) -> bool:
-        return self._needs_eval_loss(record) or self._needs_samples(record["step"])
+        needs_answers = self._needs_score(record) or self._needs_samples(record["step"])
+        return self._needs_eval_loss(record) or needs_answers
+
+    def _needs_score(self, record: Metrics) -> bool:
+        has_task = bool(self.sample_generator and self.sample_generator.task)
+        return has_task and self._evaluates_at(record["step"]) and "eval/score" not in record
 
     def _needs_eval_loss(self, record: Metrics) -> bool:
         is_due = self._evaluates_at(record["step"])
@@ -157,7 +181,8 @@ class Trainer:
 
     def _needs_samples(self, step: float) -> bool:
         is_due = self._evaluates_at(step)
-        return is_due and bool(self.sample_generator) and not self.history.has_samples_for(step)
+        has_prompts = bool(self.sample_generator and self.sample_generator.prompts)
+        return is_due and has_prompts and not self.history.has_samples_for(step)
 
     def _evaluates_at(self, step: float) -> bool:
         return step == self.steps or step % (self.config.eval.every or self.steps) == 0
@@ -170,19 +195,31 @@ class Trainer:
                 record = record | self.runner.evaluate(self.corpus.eval, self._must_stop)
             if "eval/loss" in record:
                 log.info("step %d: held-out loss %.4f", step, record["eval/loss"])
-        if self.sample_generator and self._needs_samples(step):
-            self.history.samples += self.sample_generator.samples(step, self._must_stop)
+        generator = self.sample_generator
+        if generator and generator.task and self._needs_score(record) and "eval/loss" in record:
+            start, answers = time.perf_counter(), generator.scored_answers(self._must_stop)
+            if answers:
+                record = record | record_scores(self.history, generator.task.name, step, answers)
+                record["perf/scoring_seconds"] = time.perf_counter() - start
+        if generator and self._needs_samples(step):
+            self.history.samples += generator.samples(step, self._must_stop)
         if records and records[-1]["step"] == step:
             records.pop()
         records.append(record | memory())
+        if self._is_out_of_patience():
+            self.history.ran_out_of_patience, patience = True, self.config.eval.patience
+            log.info("step %d: no new best in %d evaluations, so the run ends", step, patience)
+            if "parity/grad_cosine" not in record:  # A run's last step always has a check.
+                records[-1] |= self._check_parity(step, is_forced=True)
         self.publish(records[-1], not self._needs_evaluation(record))
 
-    def _check_parity(self, step: int) -> Metrics:
+    def _check_parity(self, step: int, is_forced: bool = False) -> Metrics:
         """If a check is due, run it on the step's first rows, before the weights are updated."""
         tokens, training_s = self.config.parity.tokens, self.history.training_seconds
         group = self.runner.group
         # The schedule goes by the clock, on which the ranks could disagree.
-        if not self.checker or not group.all_reduce_max(self.schedule.is_due(step, training_s)):
+        is_due = is_forced or self.schedule.is_due(step, training_s)
+        if not self.checker or not group.all_reduce_max(is_due):
             return {}
         start = time.perf_counter()
         min_rows = group.world_size * (1 + self.runner.shape.shared)  # Rows share with others too.
@@ -211,7 +248,7 @@ class Trainer:
 
     def _stop_if_diverged(self, step: int) -> None:
         last = self.history.records[-1]
-        ends_badly = step == self.steps and not math.isfinite(
+        ends_badly = self._is_over and not math.isfinite(
             last["train/loss"] + last.get("eval/loss", 0)
         )
         if ends_badly or self.history.skips_in_a_row >= min(MAX_SKIPS_IN_A_ROW, self.steps):

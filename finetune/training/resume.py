@@ -2,12 +2,13 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from finetune.artifacts.checkpoint.store import STATE, Checkpoint, CheckpointStore
-from finetune.artifacts.history import History, best_step
+from finetune.artifacts.history import History, best_step, standings
 from finetune.artifacts.run_folder import RunFolder
 from finetune.artifacts.run_record import read_record, stored_config
 from finetune.config import Config, with_values
@@ -15,9 +16,11 @@ from finetune.config.schema import dotted_keys
 from finetune.data.pins import Pins
 from finetune.models.lora.token_rows import TrainedToken
 from finetune.training.as_begun import StoredRun, unavoidable_changes
+from finetune.training.checkpoint_manager import checkpoint_policy
 from finetune.training.format_1 import Correction, find_correction, is_format_1
 from finetune.training.identity import Identity, config_changes, identity_changes, pins_of
 from finetune.training.inputs import Inputs
+from finetune.training.task import set_aside_other_scores
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
 
@@ -65,6 +68,9 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
     if record and finished:
         changes, correction = _compare(folder, inputs, record.config, record.identity, identity)
         wanted = correction.earlier_steps if correction else steps
+        ended_early = record.summary.get("ran_out_of_patience")
+        if ended_early and not _is_more_patient(config, record.config):
+            wanted = min(wanted, record.summary["steps"])
         if (done := record.summary["steps"]) >= wanted:
             if changes or done > wanted:
                 change = "; ".join(changes) or f"it took {done} steps, and this one has {wanted}"
@@ -100,17 +106,23 @@ def find_start(folder: RunFolder, inputs: Inputs, identity: Identity, steps: int
     changes += config_changes(old_config, config, (*_LENGTH, *FREE))
     history.resumes.append("; ".join([f"after step {history.step}", *changes]))
     log.info("resume: from %s, %s", checkpoint.path, history.resumes[-1])
-    return Start(identity, checkpoint, pinned_step=_pinned_step(folder, checkpoint, old_config))
+    pinned_step = _pinned_step(folder, checkpoint, old_config)
+    set_aside_other_scores(history, old_config, config)
+    return Start(identity, checkpoint, pinned_step=pinned_step)
+
+
+def _is_more_patient(config: Config, before: Config) -> bool:
+    return (config.eval.patience or math.inf) > (before.eval.patience or math.inf)
 
 
 def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, old_config: Config) -> int | None:
     """Return the step that `checkpoint.keep_best` kept, if the run goes on without that key."""
-    if folder.config.checkpoint.keep_best:
+    if checkpoint_policy(folder.config).keep_best:
         return None
     history, step = checkpoint.state.history, checkpoint.state.pinned_step
     kept = [saved for saved in folder.checkpoints.steps() if saved <= history.step]
-    if old_config.checkpoint.keep_best:
-        step = best_step(history.eval_losses(), kept)
+    if checkpoint_policy(old_config).keep_best:
+        step = best_step(standings(history.records), kept)
     if step not in kept:
         return None
     log.info("checkpoint: step %d stays, as checkpoint.keep_best had kept it", step)

@@ -47,6 +47,7 @@ from finetune.training.inspection import (
     warn_of_decoded_matrices,
 )
 from finetune.training.samples import SampleGenerator
+from finetune.training.task import Task
 from finetune.training.teacher import prepare_teacher
 from finetune.utils.device import device_name
 from finetune.utils.text import join_names
@@ -62,6 +63,7 @@ def prepare(
     prompts: Prompts | None = None,
     previous: PreviousChoices | None = None,
     teacher: PreTrainedModel | None = None,
+    task: Task | None = None,
 ) -> TrainingSetup:
     """Make `hf_model` ready to train, in place, with the fastest micro-batch plan that fits.
 
@@ -95,9 +97,11 @@ def prepare(
         planner = choose_sharing(planner, corpus)
     if config.lora.rank:
         _log_extra_trainables(hf_model, config.lora)
-    needs_reference = config.parity.every or prompts
+    needs_reference = config.parity.every or prompts or task
     reference = place_model(model, planner, strategy, objective if needs_reference else None)
-    sample_generator = SampleGenerator(reference, prompts) if reference and prompts else None
+    sample_generator = None
+    if reference and (prompts or task):
+        sample_generator = SampleGenerator(reference, planner, prompts, task)
     placed = PlacedModel(
         model,
         objective,

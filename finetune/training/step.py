@@ -23,8 +23,8 @@ from finetune.objectives.base import LogProbs, Totals
 from finetune.ops.kernels.matmul import emulate_cpu_bf16
 from finetune.optim.adamw import by_dtype, capturable, set_learning_rate, step_unless
 from finetune.optim.loss_scale import LossScale
-from finetune.training.cuda_graphs import CudaGraphs
 from finetune.training.feed import Feed
+from finetune.utils.cuda_graphs import CudaGraphs
 
 CLIP_EPS = 1e-6  # torch's clip_grad_norm_ uses the same.
 # These name the parts of a step that can be CUDA graphs. A parity check of a model with dropout

@@ -18,7 +18,7 @@ from finetune.artifacts.export.companions import Files, collect_companions, read
 from finetune.artifacts.export.load import holds_model, load_base, load_trained_model
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
 from finetune.artifacts.export.save import TrainedModel
-from finetune.artifacts.history import best_step, read_metrics
+from finetune.artifacts.history import best_step, read_metrics, standings
 from finetune.artifacts.run_record import stored_config
 from finetune.models.load import load_tokenizer
 from finetune.models.lora import rebuild_adapters
@@ -124,7 +124,7 @@ def _load_unchanged_base(
 
 
 def _find_best(run: Path) -> Stored:
-    """Return the kept weights with the lowest held-out loss in the run's present history.
+    """Return the kept weights with the best score, or held-out loss, in the present history.
 
     A step's number does not identify weights, as a run can be rolled back and trained again. So a
     model or a checkpoint counts only if its own record has the losses that metrics.jsonl has.
@@ -143,9 +143,9 @@ def _find_best(run: Path) -> Stored:
                 _log_rolled_back(folder)
     store = CheckpointStore(run / "checkpoints")
     kept = {*models, *store.steps()}
-    while (step := best_step(losses, kept)) is not None:
+    while (step := best_step(standings(records), kept)) is not None:
         if best := models.get(step) or _open_if_current(store.path(step), step, records):
-            _log_best(step, losses)
+            _log_best(step, records)
             return best
         kept.remove(step)
     raise InputError(
@@ -174,10 +174,14 @@ def _log_rolled_back(path: Path) -> None:
     log.info("--best: passing over %s, which is from a history that was rolled back", path.name)
 
 
-def _log_best(step: int, losses: dict[int, float]) -> None:
-    log.info("--best: step %d, with a held-out loss of %.4f", step, losses[step])
-    if (overall := best_step(losses, losses)) is not None and losses[overall] < losses[step]:
+def _log_best(step: int, records: list[dict[str, float]]) -> None:
+    by_step, ranked = {record["step"]: record for record in records}, standings(records)
+    loss, score = by_step[step]["eval/loss"], by_step[step].get("eval/score")
+    scored = "" if score is None else f"a score of {score:.4g} and "
+    log.info("--best: step %d, with %sa held-out loss of %.4f", step, scored, loss)
+    if (overall := best_step(ranked, ranked)) is not None and ranked[overall] < ranked[step]:
+        better = f"the loss was lower, {by_step[overall]['eval/loss']:.4f}"
+        if score is not None and by_step[overall]["eval/score"] > score:
+            better = f"the score was higher, {by_step[overall]['eval/score']:.4g}"
         why = "which was not kept, as checkpoint.keep_best was off" if overall else "the base model"
-        log.warning(
-            "--best: the loss was lower, %.4f, at step %d, %s", losses[overall], overall, why
-        )
+        log.warning("--best: %s, at step %d, %s", better, overall, why)

@@ -11,7 +11,7 @@ from finetune.memory.planner import Planner
 from finetune.memory.settings import MicroBatchPlan
 from finetune.optim.adamw import allocate_state
 from finetune.parity.check import ParityChecker
-from finetune.training.cuda_graphs import scored_sizes
+from finetune.training.graph_sizes import scored_sizes
 from finetune.training.graph_trial import try_cuda_graphs
 from finetune.training.samples import SampleGenerator
 from finetune.training.step import StepRunner
@@ -45,6 +45,8 @@ def capture_and_reserve(
         reason = reason or given_reason
 
     def reserve_memory() -> None:
+        if sample_generator:
+            sample_generator.plan_memory(planner, plan, bool(runner.graphs))
         if preallocates:
             rows_at_once = plan.micro_batch_size * runner.group.world_size
             # A second micro-batch finds the first one's gradients, buckets and cast weights.

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig
 from finetune.cli import main
 from finetune.cli.generate import Request, generate
 from finetune.data.chat.prompt import encode_prompt, render_prompt
-from finetune.models.generation import answer
+from finetune.evaluate.answers import Decoding
 from tests.data.support import jsonl, train_sentencepiece, write
 from tests.support import DEVICE, load_adapted, load_stock, save_model, tiny_model
 
@@ -60,7 +60,8 @@ def test_it_gives_the_trained_answer_and_stops_at_the_eos_token(command, runs, f
 
 def test_it_streams_whole_characters_and_no_control_character(runs):
     pieces = []
-    report = generate(runs / "raw", Request("blue?", None, None, 50, 0, 0), False, pieces.append)
+    request = Request(runs / "raw", None, None, Decoding(50), "auto", False, None)
+    report = generate(request, "blue?", pieces.append)
     assert report["answer"] == ANSWERS["blue?"]
     assert "".join(pieces) == "é € \\x1b[2J ok\n"
     assert len(list(filter(None, pieces))) > 5
@@ -129,7 +130,7 @@ def test_an_adapter_answers_on_the_weights_that_it_was_trained_on(
     assert expected != greedy(load_stock(tiny), ids, 20)
 
     def answered(source):
-        options = "--prompt=Note:", "--max-new-tokens=20", "--json"
+        options = "--prompt=Note:", "--max-new-tokens=20", "--precision=fp32", "--json"
         return json.loads(command("generate", source, *options)[1])["answer"]
 
     assert answered("run") == answered("run/checkpoints/step-3") == tokenizer.decode(expected)
@@ -139,7 +140,7 @@ def test_an_adapter_answers_on_the_weights_that_it_was_trained_on(
 
 @pytest.mark.gpu
 def test_a_model_too_large_for_the_gpu_is_streamed_from_the_host(command, runs, monkeypatch):
-    monkeypatch.setattr("finetune.cli.generate.available_bytes", lambda _: 1)
+    monkeypatch.setattr("finetune.evaluate.standalone.available_bytes", lambda _: 1)
     status, out, err = command("generate", runs / "chat", "--prompt=red?")
     assert (status, out, "a block at a time" in err) == (0, "three ladders\n", True)
 
@@ -159,9 +160,18 @@ def test_a_prompt_has_the_tokens_that_training_put_before_its_answer(cli, form):
     assert ids.count(tokenizer.bos_token_id) == 1
 
 
-def test_an_answer_stops_at_max_position_embeddings(tokenizer):
-    model = tiny_model("gpt2", max_position_embeddings=16)
-    assert answer(model, tokenizer, [5] * 10, torch.device("cpu"), 100, set())[1:] == (6, False)
+def test_a_file_of_prompts_is_answered_in_its_order(command, runs):
+    lines = '"blue?"\r\n\r\n{"prompt": "red?"}\r\n"blue?"'
+    Path("p.jsonl").write_text(lines, "utf-16")
+    status, out, err = command(
+        "generate", runs / "chat", "--prompts=p.jsonl", "--base", "--max-new-tokens=20"
+    )
+    answers = list(map(json.loads, out.splitlines()))
+    assert (status, [a["prompt"] for a in answers]) == (0, ["blue?", "red?", "blue?"]), err
+    assert all(a["answer"] == ANSWERS[a["prompt"]] != a["base"]["answer"] for a in answers)
+    Path("p.jsonl").write_text('"red?"\nred?\n')
+    status, _, err = command("generate", runs / "chat", "--prompts=p.jsonl")
+    assert (status, "p.jsonl:2: this is no prompt" in err) == (2, True)
 
 
 @pytest.mark.parametrize(

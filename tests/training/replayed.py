@@ -2,7 +2,7 @@
 
 import torch
 
-from finetune.training.cuda_graphs import CudaGraphs
+from finetune.utils.cuda_graphs import CudaGraphs
 
 
 class Replayed(CudaGraphs):

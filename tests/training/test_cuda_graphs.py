@@ -16,7 +16,7 @@ from finetune.memory.planner import GRAPHS_DO_NOT_FIT
 from finetune.models.decoder import FusedCausalLM
 from finetune.parity.check import ParityChecker
 from finetune.training import graph_trial, warm_up
-from finetune.training.cuda_graphs import scored_sizes
+from finetune.training.graph_sizes import scored_sizes
 from finetune.utils.device import GIB
 from finetune.utils.errors import RunError
 from tests.processes import run_ranks, training

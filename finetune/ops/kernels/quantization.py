@@ -34,11 +34,11 @@ class StoredMatrix(NamedTuple):
     format: str  # a key of BYTES_PER_WEIGHT, or "" if the matrix is not quantized
     shape: list[int]  # [out_features, in_features], or [num_experts, out_features, in_features]
 
-    def decoded(self) -> Tensor:
-        """Return the weights, of `shape`. Only quantized ones are converted, to fp32."""
+    def decoded(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return the weights, of `shape`. Only quantized ones are converted, to `dtype`."""
         if self.scales is None:
             return self.values
-        return decode(self.values, self.scales, self.format, self.shape, torch.float32)
+        return decode(self.values, self.scales, self.format, self.shape, dtype)
 
 
 def empty_codes(format: str, shape: list[int], device: torch.device) -> tuple[Tensor, Tensor]:

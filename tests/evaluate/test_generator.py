@@ -1,0 +1,171 @@
+"""Batched generation, against the stock model in fp32 on each prompt alone."""
+
+import copy
+import logging
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from finetune.distributed import Group
+from finetune.evaluate import decode, standalone
+from finetune.evaluate.answers import Decoding
+from finetune.evaluate.generator import CACHED, PADDED, UNPADDED
+from finetune.evaluate.standalone import standalone_generator
+from finetune.models.hf_compat import set_attention
+from finetune.utils.errors import RunError
+from tests.models.families import FAMILIES, family_model
+from tests.support import DEVICE, PYTHIA, tiny_model
+
+RNG = np.random.default_rng(0)
+PROMPTS = [RNG.integers(2, 300, length).tolist() for length in (13, 1, 21, 13, 6)]
+OTHERS = {
+    "neox": ("gpt_neox", {}),
+    "llama": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
+    "gpt2": ("gpt2", {}),
+    "gptj": ("gptj", {"rotary_dim": 16}),
+    "bloom": ("bloom", {}),
+    "mamba": ("mamba", {}),
+}
+OWN_CACHE = ("qwen3.5", "qwen3.5-moe", "gptj", "bloom", "mamba")
+
+
+def build(name, **changes):
+    if name in FAMILIES:
+        model = family_model(name, **changes)
+    else:
+        model = tiny_model(OTHERS[name][0], **OTHERS[name][1] | changes)
+    set_attention(model, "eager")
+    model.set_experts_implementation("eager")
+    return model.eval().to(DEVICE)
+
+
+def generator_of(model, precision="fp32", prompts=PROMPTS):
+    return standalone_generator(copy.deepcopy(model), Group(DEVICE), precision, prompts)
+
+
+@torch.no_grad()
+def stock_logits(model, prompt, answer):
+    ids = torch.tensor([[*prompt, *answer[:-1]]], device=DEVICE)
+    return model(ids, use_cache=False).logits[0, len(prompt) - 1 :]
+
+
+def assert_greedy(model, prompts, answers):
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert stock_logits(model, prompt, answer).argmax(-1).tolist() == answer
+
+
+@pytest.mark.parametrize("name", [*OTHERS, *FAMILIES])
+def test_a_batch_gives_each_prompt_the_stock_logits_that_it_gets_alone(name, monkeypatch):
+    monkeypatch.setattr("finetune.memory.generation.MAX_PREFILL_COLUMNS", 8)
+    generator, steps = generator_of(model := build(name)), []
+    assert generator.method.own_cache == (name not in OWN_CACHE)
+    prompts = sorted(PROMPTS, key=len, reverse=True)
+    answers = generator.generate(prompts, Decoding(12), (), lambda _, x: steps.append(x.clone()))
+    assert_greedy(model, prompts, answers)
+    assert generator.method.pads and len(steps) == 12
+    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        actual = torch.stack([logits[row] for logits in steps])
+        torch.testing.assert_close(actual, stock_logits(model, prompt, answer), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", [CACHED, PADDED, UNPADDED], ids=["cached", "padded", "unpadded"])
+def test_answers_end_at_a_stop_token_whatever_the_batches(method):
+    generator = generator_of(model := build("llama"))
+    generator.method, sizes = method, []
+    whole = generator.generate(PROMPTS, Decoding(20), ())
+    stop_ids = {whole[0][2], whole[1][5], whole[2][1], whole[3][8]}
+    ends = [next((i + 1 for i, t in enumerate(a) if t in stop_ids), 20) for a in whole]
+    expected = [answer[:end] for answer, end in zip(whole, ends, strict=True)]
+    assert generator.generate(PROMPTS, Decoding(20), stop_ids) == expected
+    generator.budget = generator.estimator.bytes(2, 21, 20, 4, method.own_cache)
+    assert generator.generate(PROMPTS, Decoding(20), stop_ids, on_batch=sizes.append) == expected
+    assert len(sizes) > 1 and len(set(ends)) > 2
+    assert_greedy(model, PROMPTS, expected)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(monkeypatch):
+    generator, run = generator_of(model := build("neox")), decode.CachedDecoder.run
+
+    def limited(decoder, prompts, *arguments):
+        if len(prompts) > 2:
+            raise torch.OutOfMemoryError
+        run(decoder, prompts, *arguments)
+
+    monkeypatch.setattr(decode.CachedDecoder, "run", limited)
+    assert_greedy(model, PROMPTS, generator.generate(PROMPTS, Decoding(4), ()))
+
+
+def test_each_answer_stops_at_the_models_last_position():
+    generator = generator_of(model := build("gpt2", max_position_embeddings=24))
+    answers = generator.generate(PROMPTS, Decoding(15), ())
+    assert list(map(len, answers)) == [11, 15, 3, 11, 15]
+    assert_greedy(model, PROMPTS, answers)
+
+
+def test_a_long_prompt_does_not_change_longropes_frequencies_for_a_short_one():
+    prompts = [RNG.integers(2, 300, 90).tolist(), *PROMPTS[:2]]
+    generator = generator_of(model := build("phi4"))
+    assert_greedy(model, prompts, generator.generate(prompts, Decoding(5), ()))
+
+
+def test_a_model_that_padding_changes_is_not_padded():
+    model = build("mamba")
+    for block in model.backbone.layers:  # Like RWKV, it then ignores the attention mask.
+        block.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+        )
+    generator = generator_of(model)
+    assert generator.method == UNPADDED
+    assert_greedy(model, PROMPTS, generator.generate(PROMPTS, Decoding(5), ()))
+
+
+def test_an_overflow_goes_on_in_fp32_unless_fp16_was_named(monkeypatch):
+    model = build("llama")
+    model.model.layers[0].mlp.down_proj.register_forward_pre_hook(
+        lambda _, inputs: inputs[0] * (1e6 if inputs[0].shape[1] > 15 else 1)
+    )
+    monkeypatch.setattr(standalone, "half_dtypes", lambda *_: [torch.float16, torch.float32])
+    generator = generator_of(model, "auto", PROMPTS[1:2])
+    assert generator.dtype == torch.float16
+    answers = generator.generate(PROMPTS, Decoding(3), ())
+    assert (generator.dtype, list(map(len, answers))) == (torch.float32, [3] * 5)
+    with pytest.raises(RunError, match="overflows in fp16"):
+        generator_of(model, "fp16", PROMPTS[1:2]).generate(PROMPTS, Decoding(3), ())
+
+
+@pytest.mark.pinned_only
+def test_real_pythia_refuses_bf16_and_needs_its_centring_for_fp16(monkeypatch, caplog):
+    model = AutoModelForCausalLM.from_pretrained(
+        PYTHIA, dtype=torch.float32, attn_implementation="eager"
+    )
+    texts = ["Note: two red ladders go to the library on Monday, and", "Once upon a time there"]
+    prompts = AutoTokenizer.from_pretrained(PYTHIA)(texts)["input_ids"]
+    halves = [torch.bfloat16, torch.float16, torch.float32]
+    monkeypatch.setattr(standalone, "half_dtypes", lambda *_: halves)
+    caplog.set_level(logging.INFO, "finetune")
+    assert generator_of(model, "auto", prompts).dtype == torch.float16, caplog.text
+    assert generator_of(model, "bf16", prompts).dtype == torch.bfloat16
+    assert "For the model's own answers, use fp32" in caplog.text
+    monkeypatch.setattr(standalone, "_centre", lambda *_: None)
+    assert generator_of(model, "auto", prompts).dtype == torch.float32, caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "neox", "gemma2", "gemma4", "gpt-oss", "qwen3.5"])
+def test_graphs_and_half_precision_follow_the_stock_model(name, monkeypatch):
+    monkeypatch.setattr(decode, "VISIBLE_STEP", 64)
+    monkeypatch.setattr(decode, "MIN_DROPPED_ROWS", 1)
+    generator = generator_of(model := build(name))
+    whole = generator.generate(PROMPTS, Decoding(100), ())
+    stop_ids = {answer[30] for answer in whole[:3]}
+    assert_greedy(model, PROMPTS, generator.generate(PROMPTS, Decoding(100), stop_ids))
+    assert_greedy(model, PROMPTS, whole)
+    assert generator.cached.uses_graphs == (name != "gpt-oss")
+    half = generator_of(model, "auto")
+    assert half.dtype == torch.float16
+    for prompt, answer in zip(PROMPTS, half.generate(PROMPTS, Decoding(100), ()), strict=True):
+        logits = stock_logits(model, prompt, answer)
+        gaps = logits.amax(-1) - logits[range(100), answer]
+        assert gaps.mean() < 0.005
