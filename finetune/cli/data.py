@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -27,7 +27,7 @@ from finetune.data.packing.fit import RecordCounts
 from finetune.data.prefixes import shared_fraction
 from finetune.data.stats import describe_changes, describe_check
 from finetune.models.load import load_hf_config, load_tokenizer
-from finetune.training.inputs import can_pack
+from finetune.training.inputs import can_pack, model_commit
 from finetune.training.resume import stored_pins
 from finetune.training.starting_adapter import tokenizer_source
 from finetune.utils.errors import InputError
@@ -48,11 +48,15 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
     """Report on the examples and packed rows that a run, new or resumed, in `output` would use."""
     if dump:
         _require_replaceable(dump)
-    architecture = load_hf_config(config.model.name)
-    tokenizer = load_tokenizer(tokenizer_source(config))
-    data = load_data(config.data, tokenizer, stored_pins(config), objective=config.train.objective)
+    pins = stored_pins(config)
+    commit = model_commit(config.model, pins)
+    architecture = load_hf_config(config.model.name, commit)
+    tokenizer = load_tokenizer(tokenizer_source(config), commit)
+    data = load_data(config.data, tokenizer, pins, objective=config.train.objective)
     packed = with_values(config, {"data.packing": can_pack(config, architecture)})
     corpus = build_corpus(data.train, data.eval, packed)
+    available = len(data.train)
+    data = replace(data, train=corpus.sample or data.train)
     is_preference = config.train.objective in PREFERENCE_OBJECTIVES
     if dump:
         _dump(data, dump, is_preference)
@@ -67,7 +71,8 @@ def preview(config: Config, dump: Path | None) -> dict[str, Any]:
             for field in fields(RecordCounts)
         },
         "examples": len(lengths),
-        "tokens": sum(source["tokens"] for source in sources),
+        "sampled_from": available if corpus.sample else None,
+        "tokens": int(lengths.sum(dtype=np.int64)),
         "trained_tokens": data.train.count_trained_tokens(),
         "shortest": int(lengths.min()),
         "median": int(np.median(lengths)),
@@ -221,6 +226,9 @@ def _statistics(report: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append((source["key"], f"{read}, read as {', '.join(source['layouts'])}"))
         rows += [("", text) for text in describe_changes(source) or ["nothing cut or dropped"]]
         rows += [("warning", note) for note in source["notes"]]
+    if report["sampled_from"]:
+        sample = "{examples:,} of the {sampled_from:,} examples, as data.max_examples asks"
+        rows.append(("sample", sample.format(**report)))
     if preference := report["preference"]:
         if preference["pairs"]:
             rows.append(("pairs", "{pairs:,}, each of two examples".format(**preference)))

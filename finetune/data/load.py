@@ -50,15 +50,18 @@ def load_data(
     pins: Pins | None = None,
     legacy: bool = False,
     objective: ObjectiveName = "sft",
+    eval_only: bool = False,
 ) -> LoadedData:
     """Locate, tokenize, fit and check every source.
 
     This changes `tokenizer`: it gains the special tokens, and the chat template if one is used.
     A resumed run passes the `pins` of its first start. `legacy` asks for a format-1 run's tokens.
     A preference `objective` reads pairs or labels. A pair gives two examples, the chosen one first.
+    With `eval_only`, `data.train` is not opened, and gives no examples.
     """
     pins = pins.model_copy(deep=True) if pins else Pins()
-    splits = {"data.train": config.train, "data.eval": config.eval or []}
+    splits = {} if eval_only else {"data.train": config.train}
+    splits["data.eval"] = config.eval or []
     located = {key: locate(sources, config, key, pins) for key, sources in splits.items()}
     template = choose_template(tokenizer, config)
     new_tokens = add_special_tokens(tokenizer, config.special_tokens, template.tokens)
@@ -106,7 +109,7 @@ def load_data(
     if not legacy:
         log.info("data check: %s", describe_check(all_stats))
     return LoadedData(
-        examples["data.train"],
+        examples.get("data.train") or Examples.of([]),
         examples.get("data.eval"),
         all_stats,
         [file for sources in located.values() for files in sources for file in files],

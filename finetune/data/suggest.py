@@ -1,8 +1,9 @@
-"""Tell from the training data's columns which objective it was made for."""
+"""Tell from the data's columns which objective it was made for, and what its format is."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from finetune.config.schema import DataConfig, ObjectiveName
+from finetune.config.schema import DataConfig, ObjectiveName, Source
 from finetune.data.formats.records import Cells, columns_of
 from finetune.data.io import cells
 from finetune.data.io.files import File
@@ -15,18 +16,17 @@ from finetune.data.pins import Pins
 from finetune.utils.errors import BadRecord, InputError
 
 
-def suggest_objective(config: DataConfig) -> ObjectiveName:
+def suggest_objective(config: DataConfig, key: str = "data.train") -> ObjectiveName:
     """Return `dpo` if all sources are pairs, `kto` if some or all have labels instead, or `sft`.
 
     Labels count only if each is true or false, and some are false. This reports no fault in the
-    data, as loading it does.
+    data, as loading it does. `key` is data.train or data.eval.
     """
     if config.train_on == "all":
         return "sft"
     has_pairs, labels = False, set[bool | None]()
     try:
-        located = locate(config.train, config, "data.train", Pins())
-        for source, files in zip(config.train, located, strict=True):
+        for source, files in _located(config, key):
             detector = detector_for(source, config, "kto")  # It matches pairs as well.
             for file in files:
                 for layout, record in _records(file, detector, config):
@@ -44,6 +44,23 @@ def suggest_objective(config: DataConfig) -> ObjectiveName:
     if has_pairs:
         return "kto" if labels else "dpo"
     return "kto" if False in labels else "sft"
+
+
+def detected_formats(config: DataConfig, key: str, objective: ObjectiveName) -> set[str]:
+    """Return the format of each file's first record. This reports no fault in the data."""
+    formats = set()
+    with suppress(InputError, BadRecord):
+        for source, files in _located(config, key):
+            detector = detector_for(source, config, objective)
+            for file in files:
+                layout, _ = next(_records(file, detector, config), (None, None))
+                formats |= {layout.format} if layout else set()
+    return formats
+
+
+def _located(config: DataConfig, key: str) -> Iterator[tuple[Source, list[File]]]:
+    sources = config.train if key == "data.train" else config.eval or []
+    return zip(sources, locate(sources, config, key, Pins()), strict=True)
 
 
 def _records(

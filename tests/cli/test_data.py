@@ -102,3 +102,13 @@ def test_a_broken_record_stops_a_run_before_the_weights_are_loaded(cli, tiny):
     write("d.csv", "question,answer\nq,a\nq,a,b\n")
     status, _, err = cli("train", "model.name=no-weights", "data.train=d.csv")
     assert (status, "error: d.csv:3: " in err, Path("run").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+def test_a_sample_is_what_is_shown_and_dumped_and_keeps_pairs_whole(cli, objective):
+    pairs = [{"prompt": f"Pick {n}:", "chosen": " this", "rejected": " that"} for n in range(20)]
+    keys = [f"data.train={write('p.jsonl', jsonl(*pairs))}", f"train.objective={objective}"]
+    _, out, err = cli("data", *keys, "data.max_examples=3", "--dump=d.jsonl")
+    dumped = list(map(json.loads, Path("d.jsonl").read_text().splitlines()))
+    assert [line["side"] for line in dumped] == ["chosen", "rejected"] * 3
+    assert "a sample of 3 of 16 training pairs" in err and "6 of the 40 examples" in out

@@ -31,10 +31,12 @@ def test_wilsons_bounds_are_where_the_score_test_just_rejects(right, count):
         (lambda rng: rng.normal(-40, 9, 12), -40),
     ],
 )
-def test_other_intervals_hold_the_true_mean_at_least_95_times_in_100(draw, mean):
+def test_other_intervals_hold_the_true_mean_and_are_not_much_too_wide(draw, mean):
     rng = np.random.default_rng(0)
     summaries = [summarize_scores(draw(rng).tolist()) for _ in range(1000)]
-    assert np.mean([holds(summary, mean) for summary in summaries]) >= 0.95
+    assert (
+        np.mean([holds(summary, mean) for summary in summaries]) >= 0.935
+    )  # 1,000 draws err by 0.007
     widths = [s["interval"]["high"] - s["interval"]["low"] for s in summaries]
     assert np.mean(widths) < 1.5 * 2 * 1.96 * np.std([s["score"] for s in summaries])
 

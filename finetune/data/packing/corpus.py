@@ -1,4 +1,4 @@
-"""Build a run's train and eval rows: hold out, mix the sources by weight, shuffle and pack.
+"""Build a run's train and eval rows: hold out, sample, mix sources by weight, shuffle and pack.
 
 Each of these moves whole groups: `Config.group_size` consecutive examples, which are a preference
 pair or a single example.
@@ -24,7 +24,9 @@ from finetune.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 MAX_GROWTH = 100  # the factor by which the sources' weights may lengthen an epoch
+MAX_HELD_OUT_BESIDE_SAMPLE = 1000
 _FINGERPRINT_TOKENS = 8
+_SAMPLE_STREAM = 1  # keeps the draws of `data.max_examples` apart from the split and the shuffle
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Corpus:
     eval: Rows
     max_length: int  # `data.max_length`, which only a row of preference pairs may exceed
     overlap: int = 0  # held-out examples that are training examples too
+    sample: Examples | None = None  # what `data.max_examples` kept, if it left any out
 
     def shape(self, batch_size: int) -> BatchShape:
         """Return the smallest shape of `batch_size` rows that fits any micro-batch of this data."""
@@ -67,6 +70,10 @@ def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> 
     group_size = config.group_size
     if held_out is None:
         train, held_out = hold_out(train, data.eval_fraction, rng, group_size)
+    sample = None
+    if data.max_examples:
+        sample, held_out = _sample_splits(train, held_out, config)
+        train = sample or train
     if overlap := count_overlap(train, held_out):
         log.warning(
             "%s of the %s eval examples also occur in the training set, so the held-out loss "
@@ -83,7 +90,7 @@ def build_corpus(train: Examples, held_out: Examples | None, config: Config) -> 
     if group_size > 1:
         capacity = max(int(_group_lengths(s, group_size).max(initial=capacity)) for s in splits)
     train_rows, eval_rows = (_make_rows(s, group_size, data.packing, capacity) for s in splits)
-    return Corpus(train_rows, eval_rows, data.max_length, overlap)
+    return Corpus(train_rows, eval_rows, data.max_length, overlap, sample)
 
 
 def _take_groups(examples: Examples, groups: NDArray[np.integer], group_size: int) -> Examples:
@@ -104,12 +111,16 @@ def _make_rows(examples: Examples, group_size: int, packing: bool, capacity: int
     return Rows(_take_groups(examples, np.asarray(order), group_size), np.asarray(sizes))
 
 
+def _starts_group(examples: Examples, group_size: int) -> NDArray[np.bool_]:
+    is_rejected = examples.places["role"] == Role.REJECTED
+    return ~is_rejected & (np.arange(len(examples)) % group_size == 0)
+
+
 def hold_out(
     examples: Examples, fraction: float, rng: np.random.Generator, group_size: int = 1
 ) -> tuple[Examples, Examples]:
     """Split off a share of the groups. A pair stays together, even if KTO scores each side."""
-    starts_group = examples.places["role"] != Role.REJECTED
-    starts_group &= np.arange(len(examples)) % group_size == 0
+    starts_group = _starts_group(examples, group_size)
     total = int(starts_group.sum())
     is_eval = np.zeros(total, bool)
     if fraction:
@@ -120,6 +131,57 @@ def hold_out(
         is_eval[rng.permutation(total)[:count]] = True
     is_eval = is_eval[np.cumsum(starts_group) - 1]
     return examples.take(~is_eval), examples.take(is_eval)
+
+
+def _sample_splits(
+    train: Examples, held_out: Examples, config: Config
+) -> tuple[Examples | None, Examples]:
+    """Return the sample of `data.max_examples`, or None if it is all of `train`, and the eval set.
+
+    The eval set does not depend on the sample's size, so that runs of several sizes compare.
+    """
+    data, group_size, count = config.data, config.group_size, config.data.max_examples or 0
+    unit = "pairs" if (train.places["role"] == Role.CHOSEN).sum() * 2 == len(train) else "examples"
+    if (total := int(_starts_group(train, group_size).sum())) <= count:
+        log.info("data.max_examples: there are only %s %s, so all are used", f"{total:,}", unit)
+        return None, held_out
+    sample = _draw(train, count, config, [source.weight for source in data.train])
+    kept = int(_starts_group(sample, group_size).sum())
+    log.info("data.max_examples: a sample of %s of %s training %s", f"{kept:,}", f"{total:,}", unit)
+    limit = MAX_HELD_OUT_BESIDE_SAMPLE
+    if not data.eval and (total := int(_starts_group(held_out, group_size).sum())) > limit:
+        held_out = _draw(held_out, limit, config, [None])
+        log.info("data.max_examples: and of %s of %s held-out ones", f"{limit:,}", f"{total:,}")
+    return sample, held_out
+
+
+def _draw(
+    examples: Examples, count: int, config: Config, weights: Sequence[float | None]
+) -> Examples:
+    """Draw `count` groups, and keep their order. Without weights, a larger draw holds a smaller.
+
+    With them, each source gives about its share of the tokens. One that is too small for its share
+    is taken whole, and `mix_sources` repeats it.
+    """
+    starts_group = _starts_group(examples, config.group_size)
+    origins = examples.places["source"][starts_group]
+    order = np.random.default_rng([config.train.seed, _SAMPLE_STREAM]).permutation(len(origins))
+    is_drawn = np.zeros(len(origins), bool)
+    if not weights[0]:
+        is_drawn[order[:count]] = True
+    elif count < len(weights):
+        raise InputError(
+            f"data.max_examples: each of the {len(weights)} sources needs an example to have its "
+            "weight. Raise it."
+        )
+    else:
+        sizes = np.bincount(origins, minlength=len(weights))
+        tokens = np.bincount(examples.places["source"], examples.lengths, len(weights))
+        shares = np.array(weights) * sizes / np.maximum(tokens, 1)
+        ends = np.rint((count - len(weights)) * np.cumsum(shares) / shares.sum()).astype(int)
+        for source, quota in enumerate(1 + np.diff(ends, prepend=0)):
+            is_drawn[order[origins[order] == source][:quota]] = True
+    return examples.take(is_drawn[np.cumsum(starts_group) - 1])
 
 
 def mix_sources(

@@ -58,3 +58,37 @@ def test_weights_are_shares_of_the_tokens_and_leave_nothing_out(base):
 def test_weights_that_would_swell_an_epoch_are_refused(base):
     with pytest.raises(InputError, match=r"would repeat short.jsonl [\d,]+ times"):
         weighted(base, 1, 1000)
+
+
+def test_a_sample_is_seeded_and_keeps_the_held_out_examples_of_the_whole_run():
+    def sampled(count, seed=0):
+        return corpus_of(range(2, 102), **{"data.max_examples": count, "train.seed": seed})
+
+    whole, small, large = sampled(None), sampled(10), sampled(30)
+    assert len(lengths_in(small.train)) == 10
+    assert (
+        set(lengths_in(small.train)) < set(lengths_in(large.train)) < set(lengths_in(whole.train))
+    )
+    assert lengths_in(small.eval) == lengths_in(large.eval) == lengths_in(whole.eval)
+    assert lengths_in(small.train) not in (
+        lengths_in(whole.train)[:10],
+        lengths_in(sampled(10, 1).train),
+    )
+    assert (small.digest, whole.digest) == (sampled(10).digest, sampled(95).digest)
+
+
+def test_a_sample_bounds_a_held_out_share_but_not_data_eval():
+    lengths, keys = [2] * 2400, {"data.max_examples": 5, "data.eval_fraction": 0.5}
+    assert len(corpus_of(lengths, **keys).eval.examples) == 1000
+    config = make_config({"model.name": "m", "data.train": "d", "data.eval": "e"} | keys)
+    examples = Examples.of(rows_of(lengths)[0])
+    assert len(build_corpus(examples, examples, config).eval.examples) == 2400
+
+
+def test_a_sample_keeps_the_sources_weights(base):
+    corpus = weighted(base | {"data.max_examples": 50}, 3, 1)
+    lengths = np.array(lengths_in(corpus.train))
+    assert len(corpus.sample) == 50 <= len(lengths) < 60
+    assert lengths[lengths < 10].sum() / lengths.sum() == pytest.approx(0.25, abs=0.01)
+    with pytest.raises(InputError, match="each of the 2 sources needs an example"):
+        weighted(base | {"data.max_examples": 1}, 3, 1)
