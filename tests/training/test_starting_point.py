@@ -162,7 +162,7 @@ def test_the_other_commands_take_it(cli, command, base, first, monkeypatch):
     assert (written["model"]["adapter"], written["lora"]["rank"]) == ("first/model", 4)
     assert command("plan", "--config", "finetune.yaml")[0] == 0
 
-    monkeypatch.setattr("finetune.api._run_command", command)
+    monkeypatch.setattr("finetune.api._run_command", lambda *line, **_: command(*line))
     Path("base").rename("moved")
     run = finetune.train(None, base | {"model.name": "first", "output": "api"}, base_model="moved")
     assert held_out(run.folder)[0] == pytest.approx(held_out("first")[-1], abs=1e-5)
