@@ -62,6 +62,7 @@ def test_failures_are_raised_with_the_commands_message(base):
         (lambda run: run.evaluate(base="yes"), "base cannot be 'yes'"),
         (lambda run: run.evaluate(max_examples=1.5), "max_examples cannot be 1.5"),
         (lambda run: run.evaluate(5), "data cannot be 5"),
+        (lambda run: run.evaluate(["a.jsonl", "b.jsonl"]), "Give one path"),
         (lambda run: run.export("out", ollama=1), "ollama cannot be 1"),
         (lambda run: run.export(None), "to cannot be None"),
         (lambda run: run.export("out", merge="no"), "merge cannot be 'no'"),

@@ -20,19 +20,19 @@ from finetune.api.arguments import (
     as_overrides,
     as_path,
     as_settings,
-    as_text,
-    paths_to_text,
     require,
 )
 from finetune.api.process import Names, in_callers_terms, run_process
 from finetune.api.records import is_table
 from finetune.api.scoring import MetricServer
-from finetune.api.sources import FOLDER, InMemory, saved_in, separate, with_files
+from finetune.api.sources import FOLDER, SOURCE_KEYS, saved_in, separate, separate_all, with_files
 from finetune.artifacts.history import read_metrics
 from finetune.artifacts.ownership import RUN_FILES, require_separate_output
 from finetune.artifacts.run_record import read_values
 from finetune.config import apply_overrides, load_config, to_yaml
+from finetune.utils.durable import replace_text
 from finetune.utils.errors import InputError, ParityError, RunError
+from finetune.utils.text import to_jsonl
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -150,8 +150,8 @@ class Run:
     ) -> dict[str, Any]:
         """Score the model's answers, and return the report of `finetune eval` with its `answers`.
 
-        `data` takes what `data.eval` does, and is by default the run's held-out examples. A
-        `metric` that is a function of the answer and the record is called in this process.
+        `data` is a path, a Hub name or data in memory, and by default the run's held-out examples.
+        A `metric` that is a function of the answer and the record is called in this process.
         """
         integer = "an integer or None"
         options = {
@@ -161,24 +161,26 @@ class Run:
             "max-new-tokens": require(max_new_tokens, Integral | None, "max_new_tokens", integer),
             "precision": _precision(precision),
         }
-        sources, in_memory = separate(data, "data")
-        require(sources, str | list | dict | None, "data", "a path, or records")
-        keys = as_overrides(as_settings(overrides))
+        values, in_memory = separate_all(as_settings(overrides))
+        given, found = separate(data, "data")
+        require(given, str | None, "data", "one path or Hub name, or records")
         with _scratch_folder() as scratch, ExitStack() as stack:
-            files = stack.enter_context(saved_in(scratch, in_memory))
-            names = {file: source.name for source, file in zip(in_memory, files, strict=True)}
+            files = stack.enter_context(saved_in(scratch, [*in_memory, *found]))
+            names = {file: source.name for source, file in files}
+            options["data"] = with_files({"data": given}, files)["data"]
             server = None
             if callable(metric):
                 server = stack.enter_context(closing(MetricServer(metric, scratch)))
                 options["metric"], names[Path(server.option)] = server.option, server.name
-            if data is not None:
-                options["data"] = as_text(with_files(sources, in_memory, files), "data")
             path = scratch / "answers.jsonl" if answers is None else as_path(answers, "answers")
             command = self._command_line("eval", options | {"answers": path}, base_model)
+            keys = as_overrides(with_files(values, files))
             report = _run_command(*command, *keys, names=names, metric=server)
-            with path.open(encoding="utf-8") as lines:
-                report["answers"] = list(map(json.loads, lines))
-        return _renamed(report, names)
+            lines = list(map(json.loads, path.read_bytes().splitlines()))
+        report = _renamed(report | {"answers": lines}, names)
+        if answers is not None and files:  # The file names records by a path that is gone.
+            replace_text(path.resolve(), to_jsonl(report["answers"]))
+        return report
 
     def export(
         self,
@@ -219,13 +221,7 @@ def train(
     resumes. A failure raises `RunError`, or its subclasses `InputError` and `ParityError`.
     `base_model` is where the base of a starting adapter is now.
     """
-    values, in_memory = as_settings(overrides), list[InMemory]()
-    for key, value in values.items():
-        if key in ("data.train", "data.eval"):
-            values[key], found = separate(value, key)
-            in_memory += found
-        else:
-            values[key] = paths_to_text(value)
+    values, in_memory = separate_all(as_settings(overrides))
     if config is None or (isinstance(config, str) and not config):
         settings = apply_overrides(values)
     else:
@@ -238,11 +234,11 @@ def train(
     given = settings.model_dump(mode="json", include={"model", "lora"}, exclude_unset=True)
     document = settings.model_dump(mode="json", exclude={"model", "lora"}) | given
     with _scratch_folder() as scratch, saved_in(output, in_memory) as files:
-        for source, file in zip(in_memory, files, strict=True):
-            data, key = document["data"], source.key.removeprefix("data.")
-            data[key] = with_files(data[key], [source], [file])
+        sources = {key: document["data"][key.removeprefix("data.")] for key in SOURCE_KEYS}
+        for key, listed in with_files(sources, files).items():
+            document["data"][key.removeprefix("data.")] = listed
         (path := scratch / "config.yaml").write_text(to_yaml(document), encoding="utf-8")
-        names = {file: source.name for source, file in zip(in_memory, files, strict=True)}
+        names = {file: source.name for source, file in files}
         _run_command("train", "--config", path, *flags, names=names)
     return Run(output)
 

@@ -52,10 +52,10 @@ def as_flags(options: Mapping[str, Any]) -> list[str]:
 
 
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={as_text(value, key)}" for key, value in settings.items()]
+    return [f"{key}={_as_text(value, key)}" for key, value in settings.items()]
 
 
-def as_text(value: Any, name: str) -> str:
+def _as_text(value: Any, name: str) -> str:
     """Spell a config value as the command line does. JSON is YAML too."""
-    value = from_python(paths_to_text(value), name, "overrides")
+    value = from_python(value, name, "overrides")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -16,6 +16,7 @@ from finetune.utils import durable
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names, quote_short
 
+SOURCE_KEYS = ("data.train", "data.eval")
 FOLDER = "records"  # in a run's folder
 DIGEST_CHARACTERS = 12
 MAX_TEXTS_TRIED = 20
@@ -29,6 +30,20 @@ class InMemory(NamedTuple):
 
     def file_name(self, digest: str = "0" * DIGEST_CHARACTERS) -> str:
         return f"{self.key.rpartition('.')[2]}-{digest[:DIGEST_CHARACTERS]}.jsonl"
+
+
+Saved = list[tuple[InMemory, Path]]
+
+
+def separate_all(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], list[InMemory]]:
+    """Return the overrides as a config takes them, and the data in memory that they held."""
+    values, in_memory = {}, []
+    for key, value in overrides.items():
+        values[key], found = (
+            separate(value, key) if key in SOURCE_KEYS else (paths_to_text(value), [])
+        )
+        in_memory += found
+    return values, in_memory
 
 
 def separate(value: Any, key: str) -> tuple[Any, list[InMemory]]:
@@ -99,18 +114,22 @@ def _is_source(mapping: Mapping[Any, Any]) -> bool:
     return has_path or mapping.keys() <= Source.model_fields.keys()
 
 
-def with_files(sources: Any, in_memory: Sequence[InMemory], files: Sequence[Path]) -> Any:
-    """Return a source or a list of them, with these files in place of the placeholder paths."""
-    listed = list(sources) if isinstance(sources, list) else [sources]
-    for source, file in zip(in_memory, files, strict=True):
-        given = listed[source.place]
-        listed[source.place] = given | {"path": str(file)} if isinstance(given, dict) else str(file)
-    return listed if isinstance(sources, list) else listed[0]
+def with_files(values: Mapping[str, Any], files: Saved) -> dict[str, Any]:
+    """Return a copy of `values` in which the saved files replace their placeholder paths."""
+    values = dict(values)
+    for source, file in files:
+        if source.key in values:
+            is_many = isinstance(given := values[source.key], list)
+            listed = list(given) if is_many else [given]
+            old = listed[source.place]
+            listed[source.place] = old | {"path": str(file)} if isinstance(old, dict) else str(file)
+            values[source.key] = listed if is_many else listed[0]
+    return values
 
 
 @contextmanager
-def saved_in(output: Path, sources: Sequence[InMemory]) -> Iterator[list[Path]]:
-    """Save each source under `output`, and yield the paths for the body to start a command.
+def saved_in(output: Path, sources: Sequence[InMemory]) -> Iterator[Saved]:
+    """Save each source under `output`, and yield the files for the body to start a command.
 
     A file is named by its content, so new data never replaces a run's own. Afterwards a new file
     stays only if the run in `output` names it, so a call that is refused leaves nothing behind.
@@ -119,7 +138,7 @@ def saved_in(output: Path, sources: Sequence[InMemory]) -> Iterator[list[Path]]:
     new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     added: list[Path] = []
     try:
-        yield [_save(source, folder, added) for source in sources]
+        yield [(source, _save(source, folder, added)) for source in sources]
     finally:
         for path in added:
             with suppress(OSError):

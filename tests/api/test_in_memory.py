@@ -95,3 +95,30 @@ def test_records_are_never_written_among_a_users_data_or_over_a_file(train, reco
     with pytest.raises(finetune.InputError, match="was changed after it was saved"):
         train({"data.train": records})
     assert saved.read_text() == "edited"
+
+
+def test_a_run_is_evaluated_on_what_it_saved_and_on_other_records(train, records, command):
+    train({"data.train": records, "train.steps": 1})
+    run, options = finetune.Run("run"), {"metric": "exact", "max_new_tokens": 2}
+    printed = json.loads(
+        command("eval", "run", "--metric=exact", "--max-new-tokens=2", "--json")[1]
+    )
+    report = run.evaluate(**options)
+    assert report | {"answers": None} == printed
+    [saved] = Path("run/records").iterdir()
+    for answer in report["answers"]:
+        file, line = answer["where"].rsplit(":", 1)
+        assert saved.samefile(file)
+        assert answer["reference"].strip() == records[int(line) - 1]["completion"].strip()
+
+    saved.unlink()
+    again = run.evaluate(overrides={"data.train": records}, **options)["answers"]
+    assert [a["answer"] for a in again] == [a["answer"] for a in report["answers"]]
+
+    frame = pd.DataFrame(records[:2]).set_axis(["q", "a"], axis=1)
+    columns = {"data.columns.prompt": ["q"], "data.columns.completion": "a"}
+    report = run.evaluate(frame, columns, answers="answers.jsonl", **options)
+    assert [answer["where"] for answer in report["answers"]] == ["data[0]", "data[1]"]
+    assert (
+        list(map(json.loads, Path("answers.jsonl").read_text().splitlines())) == report["answers"]
+    )
