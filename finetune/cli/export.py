@@ -1,15 +1,23 @@
 """`finetune export`: write a run's model or one of its checkpoints as a standalone folder."""
 
 import logging
+import shlex
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from finetune.artifacts.checkpoint.store import Checkpoint
+from finetune.artifacts.export.companions import read_files
 from finetune.artifacts.export.hub import push, require_pushable
 from finetune.artifacts.export.integrity import require_intact
+from finetune.artifacts.export.load import rewording_base_errors
+from finetune.artifacts.export.ollama import FILE as MODELFILE
+from finetune.artifacts.export.ollama import INPUTS, ollama_files, require_importable
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
 from finetune.artifacts.export.save import TrainedModel, copy_trained_model, save_trained_model
+from finetune.artifacts.run_record import stored_config
+from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.models.lora import merge_adapters, saved_weights
 from finetune.models.storage import dequantize, frozen_block_matrices
 from finetune.ops.kernels.dither import dithered
@@ -36,7 +44,8 @@ def export(
 ) -> dict[str, Any]:
     """Copy or convert `source` into `target`, and push it if asked. `source` is never changed.
 
-    Without a `target`, a saved model is pushed from where it is.
+    Without a `target`, a saved model is pushed from where it is. `ollama` merges any adapter,
+    and adds a Modelfile.
     """
     if hub_name is not None:
         require_pushable(hub_name)
@@ -51,8 +60,12 @@ def export(
         )
     # An adapter's config names its base model, so it cannot be copied if that model has moved.
     is_copy = provenance and not (merge or dtype or (base_model and provenance.kind == "adapter"))
-    if not target and not (hub_name and is_copy):
+    if ollama and provenance and (provenance.kind == "adapter" or provenance.version == 1):
+        is_copy = False  # Format 1 does not say in its tokenizer's config whether it adds a BOS.
+    if not target and (ollama or not (hub_name and is_copy)):
         raise InputError("export needs a folder to write. Add --to DIR.")
+    if ollama:
+        require_importable(architecture := _architecture(stored, provenance, base_model))
     if target:
         _prepare_target(target := target.resolve(), folder)
     if provenance and is_copy:
@@ -60,10 +73,14 @@ def export(
         if base_model:
             log.info("--base-model: this is a whole model, so its base is not loaded")
         if target:
-            copy_trained_model(folder, _with_moved_base(provenance, base_model), target)
+            extras = {}
+            if ollama:
+                tokenizer, files = load_tokenizer(str(folder)), read_files(folder, INPUTS)
+                extras = ollama_files(architecture, tokenizer, files, provenance)
+            copy_trained_model(folder, _with_moved_base(provenance, base_model), target, extras)
     else:
         assert target
-        provenance = _convert_and_save(stored, target, merge, dtype, base_model)
+        provenance = _convert_and_save(stored, target, merge, dtype, base_model, ollama)
     target = target or folder
     return {
         "source": str(folder),
@@ -73,17 +90,44 @@ def export(
         "step": provenance.step,
         "eval_loss": provenance.eval_loss.get(provenance.step),
         "url": push(target, hub_name, public) if hub_name else None,
+        "modelfile": str(target / MODELFILE) if ollama else None,
     }
 
 
+def _architecture(
+    stored: Stored, provenance: Provenance | None, base_model: str | None
+) -> PreTrainedConfig:
+    """Load the config of the model that an export would hold, and no weights."""
+    if isinstance(stored, Checkpoint):
+        name = stored_config(stored.state.config, stored.path).model.name
+        revision = (stored.state.origin or {}).get("base", {}).get("revision")
+    elif provenance and provenance.kind == "adapter":
+        name, revision = provenance.base.name, provenance.base.revision
+    else:
+        try:
+            return load_hf_config(str(stored))
+        except InputError:
+            assert provenance
+            require_intact(stored, provenance)  # Its error names a checkpoint to use instead.
+            raise
+    with rewording_base_errors(name, base_model):
+        return load_hf_config(base_model) if base_model else load_hf_config(name, revision)
+
+
 def _convert_and_save(
-    stored: Stored, target: Path, merge: bool, dtype: str | None, base_model: str | None
+    stored: Stored,
+    target: Path,
+    merge: bool,
+    dtype: str | None,
+    base_model: str | None,
+    ollama: bool,
 ) -> Provenance:
     model, tokenizer, provenance = trained = open_stored(stored, base_model)
     assert provenance
     files = companions_of(stored, trained, base_model)
     provenance = _with_moved_base(provenance, base_model)
-    if merge and provenance.kind == "adapter":
+    extras = ollama_files(model.config, tokenizer, files, provenance) if ollama else {}
+    if (merge or ollama) and provenance.kind == "adapter":
         dequantize(model)
         merge_adapters(model)
         provenance.kind, provenance.dtype = "merged model", None
@@ -92,7 +136,8 @@ def _convert_and_save(
     if dtype := dtype or provenance.dtype:
         _cast_weights(model, dtype, provenance.kind == "adapter")
         provenance.dtype = dtype
-    return save_trained_model(TrainedModel(model, tokenizer, provenance), target, files=files)
+    result = TrainedModel(model, tokenizer, provenance)
+    return save_trained_model(result, target, files=files, extras=extras)
 
 
 def _with_moved_base(provenance: Provenance, base_model: str | None) -> Provenance:
@@ -127,4 +172,7 @@ def _prepare_target(target: Path, source: Path) -> None:
 
 def render(report: dict[str, Any]) -> str:
     lines = ["The {kind} of {source} is in {path}".format(**report)]
-    return printable("\n".join(lines + [f"and at {report['url']}"] * bool(report["url"])))
+    lines += [f"and at {report['url']}"] * bool(report["url"])
+    if modelfile := report["modelfile"]:
+        lines.append(f"Import it with: ollama create NAME -f {shlex.quote(modelfile)}")
+    return printable("\n".join(lines))

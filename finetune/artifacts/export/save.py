@@ -42,11 +42,13 @@ def save_trained_model(
     state: Mapping[str, Tensor] | None = None,
     files: Files | None = None,
     rescue: Path | None = None,
+    extras: Files | None = None,
 ) -> Provenance:
     """Write `folder` atomically, and return the provenance that was saved in it.
 
     A sharded model needs its gathered `saved_weights` as `state`. `files` is the output of
     `collect_companions`. If a failure follows the weights' write, they are kept in `rescue`.
+    `extras` are further files, without which the model still counts as whole.
     """
     model, tokenizer, provenance = result
     assert provenance
@@ -60,6 +62,7 @@ def save_trained_model(
         _write_weights(model, state, provenance, staging)
         try:
             provenance = _write_metadata(provenance, files, staging)
+            durable.write_files(extras or {}, staging)
             durable.commit(folder)
         except Exception as error:
             if not rescue or not staging.exists():
@@ -100,8 +103,10 @@ def write_provenance_and_card(provenance: Provenance, folder: Path) -> None:
         log.warning("the model card was not written (%s)", first_line(error))
 
 
-def copy_trained_model(source: Path, provenance: Provenance, folder: Path) -> None:
-    """Copy a saved model. One of format 1 gains the base model's files, which it lacks."""
+def copy_trained_model(
+    source: Path, provenance: Provenance, folder: Path, extras: Files | None = None
+) -> None:
+    """Copy a saved model, and add `extras`. One of format 1 gains the base model's files too."""
     with durable.writing(folder), durable.staging(folder) as staging:
         unfinished = shutil.ignore_patterns(f"*{durable.PARTIAL_SUFFIX}")
         shutil.copytree(source, staging, ignore=unfinished, dirs_exist_ok=True)
@@ -111,6 +116,7 @@ def copy_trained_model(source: Path, provenance: Provenance, folder: Path) -> No
             )
             missing = {name: files[name] for name in files if not (staging / name).exists()}
             _write_companions(provenance, missing, staging)
+        durable.write_files(extras or {}, staging)
         durable.commit(folder)
 
 
