@@ -3,24 +3,22 @@
 import logging
 import math
 import shlex
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from finetune.cli.plan import plan_report
 from finetune.config import Config, with_values
-from finetune.config.schema import PREFERENCE_OBJECTIVES, dotted_values
-from finetune.data.packing.corpus import build_corpus
+from finetune.config.commented import comment_lines, commented_yaml
+from finetune.config.schema import PREFERENCE_OBJECTIVES
+from finetune.data.packing.corpus import Corpus, build_corpus
 from finetune.data.packing.sampler import Sampler
 from finetune.data.suggest import suggest_objective
+from finetune.evaluate.suggest import suggest_max_new_tokens, suggest_metric
 from finetune.models.load import load_hf_config, max_positions
 from finetune.models.published import published_format
 from finetune.training.inputs import Inputs, load_inputs
 from finetune.utils.durable import replace_text
-from finetune.utils.errors import InputError
 from finetune.utils.text import printable
 
 log = logging.getLogger(__name__)
@@ -28,15 +26,22 @@ log = logging.getLogger(__name__)
 MAX_BATCH_SIZE, MIN_STEPS_PER_EPOCH = 32, 40
 MIN_TOKENS_FOR_ONE_EPOCH = 10**7  # smaller data sets get two epochs
 MIN_SEQ_LEN = 256
-NUM_EVALS = 8
+NUM_EVALS, NUM_SCORED_EVALS = 8, 4  # Scoring generates answers, which takes far longer than a loss.
 LR_BY_MODEL_SIZE = {5e8: 5e-5, 3e9: 2e-5, math.inf: 1e-5}  # keyed by maximum parameter count
-LORA_RANK, LORA_LR = 16, 2e-4
-# The rates of preference training, for all weights and with LoRA.
-PREFERENCE_LR, ORPO_LR = (1e-6, 1e-5), (8e-6, 8e-5)
+PREFERENCE_LR, ORPO_LR = 1e-6, 8e-6
+LORA_RANK, LORA_LR_FACTOR = 16, 10
 OBJECTIVE_REASONS = {
     "dpo": "the data has chosen and rejected answers; simpo and orpo read those too",
     "kto": "the data labels its answers as good or bad",
 }
+METRIC_REASONS = {
+    "exact": "the answers are short, so each must match",
+    "number": "the answers end in a number, which must match",
+    "json": "the answers are JSON, so the score is the share of right fields",
+    "choice": "the answers are letters of choices",
+}
+OWN_METRIC = "no built-in metric suits these answers; score.py:f scores with your f(answer, record)"
+MAX_NEW_TOKENS = "the length limit of a generated answer, which holds nearly all of the data's"
 COMMENTS = {
     "model.name": "a Hub name, or a folder saved by transformers",
     "data.train": "`finetune data` shows which of its tokens are trained",
@@ -55,19 +60,14 @@ COMMENTS = {
 }
 
 
-def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, Any]:
-    """Fit `config` to the model and data, and write it. The keys in `overrides` are left alone."""
-    if target.exists() or target.is_symlink():
-        raise InputError(f"--to: {target} exists already. Give another name.")
-    if not target.parent.is_dir():
-        raise InputError(f"--to: there is no folder {target.parent}. Make it, or give another.")
-    user_keys = {override.partition("=")[0] for override in overrides}
+def init(config: Config, user_keys: Collection[str], target: Path) -> dict[str, Any]:
+    """Fit `config` to the model and data, and write it. The `user_keys` are left alone."""
     comments = COMMENTS | {key: COMMENTS.get(key, "") for key in user_keys}
 
     def choose(values: dict[str, Any]) -> Config:
         return with_values(config, {key: v for key, v in values.items() if key not in user_keys})
 
-    architecture = load_hf_config(config.model.name)
+    architecture = load_hf_config(config.model.name, config.model.revision)
     if published_format(architecture) != "none" and not config.lora.rank:
         config = choose({"lora.rank": LORA_RANK})
         comments["lora.rank"] = "the model is published in 4 bits, so only adapters can be trained"
@@ -100,10 +100,24 @@ def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, An
     epochs = 1 if tokens >= MIN_TOKENS_FOR_ONE_EPOCH else 2
     config = choose({"train.batch_size": min(batch_size, MAX_BATCH_SIZE), "train.epochs": epochs})
 
+    metric = None
+    if has_answers(inputs, corpus):
+        metric, max_new_tokens = metric_for(config, inputs, corpus)
+        config = choose({"eval.metric": metric, "eval.max_new_tokens": max_new_tokens})
+        comments["eval.max_new_tokens"] = MAX_NEW_TOKENS
+        if "eval.metric" not in user_keys:
+            comments["eval.metric"] = METRIC_REASONS[metric] if metric else OWN_METRIC
+            log.info("eval.metric: %s, as %s", metric or "none", comments["eval.metric"])
+    if config.eval.metric:
+        comments["checkpoint.keep_best"] = "keep the best score for `finetune export --best`"
+        comments["eval.every"] = "steps between evaluations, each of which generates answers"
+
     plan = plan_report(config, processes=1)
-    memory = "It needs at least {needed_gib:.1f} GiB, and {memory_reason}.".format(**plan)
+    memory = describe_memory(plan)
     if not plan["fits"]:
-        usable = [fix for fix in plan["suggestions"] if not user_keys & fix["settings"].keys()]
+        usable = [
+            fix for fix in plan["suggestions"] if fix["settings"].keys().isdisjoint(user_keys)
+        ]
         outcome = "It does NOT fit."
         if usable:
             config = choose(settings := usable[0]["settings"])
@@ -111,30 +125,46 @@ def init(config: Config, overrides: Sequence[str], target: Path) -> dict[str, An
             outcome = f"So {' and '.join(settings)} had to change."
         memory += f" {outcome} `finetune plan` lists the choices."
     steps = Sampler(corpus.train, config.train).steps
+    if config.train.warmup_ratio is None:
+        config = choose({"train.warmup_steps": steps // 20})
+    elif "train.warmup_steps" not in user_keys:
+        comments["train.warmup_ratio"] = comments.pop("train.warmup_steps")
     config = choose(
         {
-            "train.lr": _learning_rate(config, plan["weights"]),
-            "train.warmup_steps": steps // 20,
-            "eval.every": math.ceil(steps / NUM_EVALS),
+            "train.lr": learning_rate(config, plan["weights"]),
+            "eval.every": math.ceil(
+                steps / (NUM_SCORED_EVALS if config.eval.metric else NUM_EVALS)
+            ),
             "checkpoint.keep_best": bool(corpus.eval and config.checkpoint.keep),
         }
     )
+    about = describe_run(config, corpus, plan)
+    replace_text(target, comment_lines([about, memory]) + commented_yaml(config, comments))
+    report = {"path": str(target), "steps": steps, "about": about, "memory": memory}
+    return report | {"metric": metric, "commands": next_commands(config, target, metric)}
+
+
+def describe_run(config: Config, corpus: Corpus, plan: dict[str, Any]) -> str:
     unit = "pairs" if config.group_size == 2 else "examples"
-    about = (
-        f"{len(corpus.train.examples) // config.group_size:,} {unit} of {tokens:,} tokens in all "
-        f"make {steps:,} steps, for a model of {plan['weights']:,} weights."
+    return (
+        f"{len(corpus.train.examples) // config.group_size:,} {unit} of "
+        f"{int(corpus.train.lengths.sum()):,} tokens in all make "
+        f"{Sampler(corpus.train, config.train).steps:,} steps, for a model of "
+        f"{plan['weights']:,} weights."
     )
-    replace_text(target, f"# {about}\n# {memory}\n{_as_yaml(config, comments)}")
-    return {"path": str(target), "steps": steps, "about": about, "memory": memory}
 
 
-def _learning_rate(config: Config, weights: int) -> float:
+def describe_memory(plan: dict[str, Any]) -> str:
+    return "It needs at least {needed_gib:.1f} GiB, and {memory_reason}.".format(**plan)
+
+
+def learning_rate(config: Config, weights: int) -> float:
+    """Return a starting rate for a model of so many weights. LoRA's is ten times the full one."""
     if config.train.objective in PREFERENCE_OBJECTIVES:
-        full, lora = ORPO_LR if config.train.objective == "orpo" else PREFERENCE_LR
+        lr = ORPO_LR if config.train.objective == "orpo" else PREFERENCE_LR
     else:
-        full = next(lr for max_size, lr in LR_BY_MODEL_SIZE.items() if weights <= max_size)
-        lora = LORA_LR
-    return lora if config.lora.rank else full
+        lr = next(lr for max_size, lr in LR_BY_MODEL_SIZE.items() if weights <= max_size)
+    return round(lr * LORA_LR_FACTOR, 12) if config.lora.rank else lr
 
 
 def _takes_chat_format(inputs: Inputs) -> bool:
@@ -143,30 +173,29 @@ def _takes_chat_format(inputs: Inputs) -> bool:
     return inputs.config.data.format == "auto" and not any(s.startswith("text") for s in layouts)
 
 
-def _as_yaml(config: Config, comments: dict[str, str]) -> str:
-    """Format the keys that are in `comments` as YAML, in the schema's order."""
-    values = {key: value for key, value in dotted_values(config).items() if key in comments}
-    values["data.train"] = sources[0] if len(sources := values["data.train"]) == 1 else sources
-    lines = []
-    for section, keys in groupby(values, lambda key: key.partition(".")[0]):
-        lines += [""] if section in values else ["", f"{section}:"]
-        for key in keys:
-            name = key if key == section else f"  {key.partition('.')[2]}"
-            line = f"{name}: {_inline_yaml(values[key])}"
-            lines.append(f"{line:30}  # {comments[key]}" if comments[key] else line)
-    return "\n".join(lines) + "\n"
+def metric_for(config: Config, inputs: Inputs, corpus: Corpus) -> tuple[str | None, int]:
+    """Return the metric that suits the held-out answers, if one does, and their length limit."""
+    arguments = config, inputs.data, corpus, inputs.tokenizer
+    return config.eval.metric or suggest_metric(*arguments), suggest_max_new_tokens(*arguments)
 
 
-def _inline_yaml(value: Any) -> str:
-    if isinstance(value, float):
-        return repr(value).replace("e-0", "e-").removesuffix(".0")
-    options: Any = {"default_flow_style": True, "allow_unicode": True, "width": math.inf}
-    text = yaml.safe_dump([value], **options)
-    if len(text.splitlines()) > 1:
-        text = yaml.safe_dump([value], default_style='"', **options)
-    return text.strip()[1:-1]
+def has_answers(inputs: Inputs, corpus: Corpus) -> bool:
+    """Return True if there are held-out examples with a prompt, whose answers can be scored."""
+    layouts = (layout for source in inputs.data.sources for layout in source["layouts"])
+    return bool(corpus.eval) and not all(layout.startswith("text") for layout in layouts)
+
+
+def next_commands(config: Config, target: Path, metric: str | None) -> list[str]:
+    """Return the commands that train the config and, if a metric suits, score the result."""
+    commands = [["finetune", "train", "--config", str(target)]]
+    if metric:
+        options = [] if config.eval.metric else ["--metric", metric]
+        commands.append(["finetune", "eval", config.output, "--base", *options])
+    return list(map(shlex.join, commands))
 
 
 def render(report: dict[str, Any]) -> str:
-    command = shlex.join(["finetune", "train", "--config", report["path"]])
-    return printable("{about}\n{memory}\nWrote {path}. Train with: ".format(**report) + command)
+    train, *score = report["commands"]
+    lines = [report["about"], report["memory"], f"Wrote {report['path']}. Train with: {train}"]
+    lines += [f"Then score it beside the base model with: {command}" for command in score]
+    return printable("\n".join(filter(None, lines)))

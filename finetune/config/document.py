@@ -183,3 +183,14 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-0123456
 def to_yaml(values: dict[str, Any]) -> str:
     """Write a config's values so that loading them gives the same config."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def to_inline_yaml(value: Any) -> str:
+    """Write one value on one line, so that loading it gives the same value."""
+    if isinstance(value, float):
+        return repr(value).replace("e-0", "e-").removesuffix(".0")
+    options: Any = {"default_flow_style": True, "allow_unicode": True, "width": math.inf}
+    text = yaml.dump([value], Dumper=_Dumper, sort_keys=False, **options)
+    if len(text.splitlines()) > 1:
+        text = yaml.dump([value], Dumper=_Dumper, sort_keys=False, default_style='"', **options)
+    return text.strip()[1:-1]

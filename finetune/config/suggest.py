@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection
 
+from finetune.config.foreign import unmatched
 from finetune.config.schema import dotted_keys
 
 # What transformers, TRL, PEFT, axolotl, LLaMA-Factory, Unsloth and torchtune call our keys.
@@ -10,12 +11,16 @@ from finetune.config.schema import dotted_keys
 _OTHER_NAMES = {
     "model.name": "base_model model_name model_name_or_path model_id pretrained_model_name_or_path "
     "checkpoint_dir checkpointer tokenizer tokenizer_name",
+    "model.revision": "model_revision revision_of_model",
+    "model.adapter": "lora_model_dir adapter_name_or_path",
     "model.quantization, which can be nf4 or fp8": "load_in_4bit load_in_8bit quantization_bit "
     "quantization_config quantization_method bnb_4bit_quant_type quantize_base",
     "data.train": "dataset datasets dataset_name dataset_path dataset_dir train_dataset train_file "
     "data_files data_path",
     "data.eval": "eval_dataset test_datasets validation_file dataset_val",
-    "data.eval_fraction": "val_set_size val_size test_size validation_split_percentage",
+    "data.eval_fraction": "val_set_size val_size test_size validation_split_percentage "
+    "test_split_size",
+    "data.max_examples": "max_samples max_train_samples num_samples",
     "data.subset": "dataset_config dataset_config_name",
     "data.split": "dataset_train_split train_split train_on_split",
     "data.eval_split": "dataset_test_split",
@@ -30,6 +35,7 @@ _OTHER_NAMES = {
     "assistant_only_loss train_on_responses_only mask_history roles_to_train",
     "data.max_length": "sequence_len sequence_length max_seq_length max_seq_len seq_len cutoff_len "
     "block_size model_max_length",
+    "data.overlong": "excess_length_strategy truncation_mode",
     "data.packing": "sample_packing neat_packing packed",
     "train.objective": "rl stage pref_loss loss_type",
     "preference.beta": "rl_beta dpo_beta pref_beta orpo_alpha",
@@ -43,7 +49,8 @@ _OTHER_NAMES = {
     "per_device_train_batch_size global_batch_size gradient_accumulation_steps",
     "train.micro_batch_size": "per_device_eval_batch_size eval_batch_size auto_find_batch_size",
     "train.lr": "learning_rate",
-    "train.warmup_steps, a number of steps": "warmup_ratio num_warmup_steps warmup",
+    "train.warmup_steps, a number of steps": "num_warmup_steps warmup",
+    "train.warmup_ratio": "warmup_proportion warmup_fraction",
     "train.schedule": "lr_scheduler_type lr_scheduler scheduler",
     "train.betas": "adam_beta1 adam_beta2",
     "train.eps": "adam_epsilon",
@@ -61,7 +68,7 @@ _OTHER_NAMES = {
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
     "lora.targets": "target_modules lora_target_modules lora_target lora_target_linear "
-    "lora_attn_modules apply_lora_to_mlp",
+    "lora_target_parameters lora_attn_modules apply_lora_to_mlp",
     "lora.also_train": "modules_to_save lora_modules_to_save additional_target",
     "attention.backend": "attn_implementation flash_attention flash_attn sdp_attention "
     "xformers_attention flex_attention",
@@ -70,34 +77,34 @@ _OTHER_NAMES = {
     "memory.offload": "activation_offloading enable_activation_offloading fsdp_cpu_offload",
     "eval.every": "eval_steps eval_strategy evaluation_strategy evals_per_epoch "
     "run_val_every_n_steps",
+    "eval.metric": "compute_metrics predict_with_generate do_causal_lm_eval eval_causal_lm_metrics "
+    "metric_for_best_model",
+    "eval.max_examples": "max_eval_samples",
+    "eval.patience": "early_stopping early_stopping_patience early_stopping_steps",
+    "eval.max_new_tokens": "eval_max_new_tokens generation_max_length",
     "checkpoint.every": "save_steps save_strategy saves_per_epoch save_every_n_steps",
     "checkpoint.keep": "save_total_limit keep_last_n_checkpoints",
-    "checkpoint.keep_best": "load_best_model_at_end metric_for_best_model",
+    "checkpoint.keep_best": "load_best_model_at_end",
     "distributed.strategy": "fsdp fsdp_config deepspeed",
     "wandb.project": "wandb_project",
     "wandb.mode": "report_to use_wandb wandb_mode metric_logger",
     "output": "output_dir",
     "output, whose last part names the run": "run_name wandb_name",
 }
-# These settings of other trainers need no key here, for the reason given.
-_NOT_KEYS = {
-    "The same command resumes a run": "resume resume_from_checkpoint auto_resume_from_checkpoints",
-    "Every step is logged": "logging_steps logging_strategy log_every_n_steps",
-    "`finetune export --push` uploads a model": "push_to_hub hub_model_id",
-    "A model's own code is never run": "trust_remote_code",
-}
 HINTS = {
-    name: hint
-    for hint, names in (
-        *((f"Here it is {ours}.", names) for ours, names in _OTHER_NAMES.items()),
-        *((f"{fact}, so remove it.", names) for fact, names in _NOT_KEYS.items()),
-    )
-    for name in names.split()
+    name: f"Here it is {ours}." for ours, names in _OTHER_NAMES.items() for name in names.split()
 }
+TRANSLATE = "`finetune init --from FILE` translates a whole axolotl, LLaMA-Factory or TRL config."
 
 
 def suggest(key: str) -> str:
-    """Return a sentence that says which key to use in place of the unknown `key`."""
+    """Say which key to use in place of the unknown `key`, or why there is none."""
+    is_foreign = key in HINTS or unmatched.find(key) is not None
+    hint = _nearest(key)
+    return f"{hint.removesuffix('.')}, and {TRANSLATE}" if is_foreign and "." not in key else hint
+
+
+def _nearest(key: str) -> str:
     keys = dotted_keys()
     section, _, name = key.lower().replace("-", "_").lstrip("_").rpartition(".")
     siblings = _names_in(section, keys)
@@ -120,9 +127,15 @@ def suggest(key: str) -> str:
         return f"The nearest is {spellings[close]}."
     if close := _closest(name, HINTS, 0.9):
         return HINTS[close]
-    if siblings:
-        return f"{section or 'A config'} takes {', '.join(siblings)}."
-    return suggest(".".join(section.split(".")[:3]))  # the section is what is unknown
+    choices = f"{section or 'A config'} takes {', '.join(siblings)}." if siblings else ""
+    if found := unmatched.find(name):
+        effect, reason, _ = found
+        if reason.partition(" ")[0].isalpha():  # A key's name stays in lower case.
+            reason = reason[0].upper() + reason[1:]
+        return f"{reason}, so remove it. {choices if effect == 'result' else ''}".strip()
+    if choices:
+        return choices
+    return _nearest(".".join(section.split(".")[:3]))  # the section is what is unknown
 
 
 def _names_in(section: str, keys: Collection[str]) -> list[str]:

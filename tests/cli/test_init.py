@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from finetune.config import load_config
+from finetune.cli.init import learning_rate
+from finetune.config import apply_overrides, load_config
 from tests.support import SAMPLE, save_model, tiny_model
 
 
@@ -42,7 +43,7 @@ def test_the_user_s_values_survive_the_round_trip_through_yaml(init, orders):
     assert init("--data", name, *keys, "data.columns.prompt=prompt", "train.eps=1e-10")[0] == 0
     config = load_config("finetune.yaml")
     assert (config.data.train[0].path, config.eval.prompts) == (name, prompts)
-    assert (config.lora.rank, config.train.batch_size, config.train.lr) == (8, 5, 2e-4)
+    assert (config.lora.rank, config.train.batch_size, config.train.lr) == (8, 5, 5e-4)
     assert (config.data.columns.prompt, config.train.eps) == ("prompt", 1e-10)
 
 
@@ -93,3 +94,50 @@ def test_a_model_that_is_published_in_4_bits_gets_adapters(init, tokenizer):
     status, _, err = init("--model=four-bit")
     assert status == 0, err
     assert load_config("finetune.yaml").lora.rank == 16
+
+
+def test_json_answers_get_their_metric_and_the_hint_leads_on_to_eval(init):
+    status, out, _ = init("data.eval_fraction=0.2")
+    config = load_config("finetune.yaml")
+    assert (status, config.eval.metric) == (0, "json")
+    assert 48 <= config.eval.max_new_tokens < 128
+    assert out.index("finetune train --config") < out.index("finetune eval runs/finetune --base")
+    steps = json.loads(init("data.eval_fraction=0.2", "--to=again.yaml", "--json")[1])["steps"]
+    assert 3 <= steps / config.eval.every <= 4
+
+
+def test_free_form_answers_get_a_comment_and_no_held_out_data_gets_no_metric(init):
+    answer = " It depends on the weather, and on what the neighbours have to say about it."
+    records = ({"prompt": f"Question {n}?", "completion": answer} for n in range(20))
+    Path("prose.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    out = init("--data=prose.jsonl")[1]
+    assert "finetune eval" not in out and load_config("finetune.yaml").eval.metric is None
+    assert "score.py:f" in Path("finetune.yaml").read_text()
+    assert init("data.eval_fraction=0", "--to=all.yaml")[0] == 0
+    assert "metric" not in Path("all.yaml").read_text()
+
+
+def test_a_warmup_ratio_and_a_template_variable_are_written(init):
+    keys = "train.warmup_ratio=0.1", "data.format=chat", "data.template_kwargs.style=brief"
+    assert init(*keys)[0] == 0
+    config = load_config("finetune.yaml")
+    assert (config.train.warmup_ratio, config.train.warmup_steps) == (0.1, 0)
+    assert config.data.template_kwargs == {"style": "brief"}
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo", "simpo", "orpo", "kto"])
+@pytest.mark.parametrize("weights", [10**7, 10**9, 10**11])
+def test_lora_gets_ten_times_the_rate(objective, weights):
+    keys = {"model.name": "m", "data.train": "d", "train.objective": objective}
+    full, lora = (learning_rate(apply_overrides(keys | {"lora.rank": r}), weights) for r in (0, 8))
+    assert lora == pytest.approx(10 * full)
+
+
+def test_lora_that_is_chosen_to_fit_the_memory_gets_its_rate(init, tokenizer):
+    config = tiny_model().config
+    config.update({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24})
+    config.update({"num_attention_heads": 16})
+    save_model(config, tokenizer, "large")
+    assert init("--model=large", "memory.limit_gib=5", "memory.offload=none")[0] == 0
+    written = load_config("finetune.yaml")
+    assert (written.lora.rank > 0, written.train.lr) == (True, 2e-4)
