@@ -68,7 +68,7 @@ def evaluate(args: Namespace) -> Report:
     scored = _score(model, metric, questions, found, decoding)
     lines: list[Report] = [dict(answer) for answer in scored]
     _write_answers(args.answers, lines)  # They outlive a failure of the base model.
-    report = {"source": str(files.path), "data": found.names, "metric": metric.name}
+    report: Report = {"source": str(files.path), "data": found.names, "metric": metric.name}
     report |= _summarize(scored)
     report |= {
         "max_new_tokens": decoding.max_new_tokens,
@@ -261,9 +261,10 @@ def _notes(report: Report, models: dict[str, Report]) -> list[str]:
             f"{unfinished:,} of {total:,} answers never stopped within {limit:,} tokens, and "
             f"were scored as far as they got. {advice}"
         )
-    if "base" in report and 2 * report["base"]["unfinished"] > total:
+    has_gain = "base" in report and report["comparison"]["difference"] > 0
+    if has_gain and 2 * report["base"]["unfinished"] > total:
         notes.append(
-            "Most of the base model's answers never stopped. Part of any gain may be that "
+            "Most of the base model's answers never stopped. Part of the gain may be that "
             "training taught the answers' form, and not the task."
         )
     for name, result in models.items():

@@ -241,7 +241,7 @@ class ModelFiles:
         except InputError as error:
             raise InputError(f"the run's data cannot be read: {error}\n{fix}") from None
         recorded = identity["sources"][len(config.data.train) if eval_only else 0 :]
-        stores = (data.eval or data.train).stores
+        stores: Sequence[Any] = (data.eval or data.train).stores
         for source, store, before in zip(data.sources, stores, recorded, strict=False):
             if xxh3_128_hexdigest(store) == before["tokens"]:
                 continue

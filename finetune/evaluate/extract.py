@@ -18,19 +18,19 @@ NUMBER = re.compile(
 )
 _UNIT_POWER = re.compile(r"(?<=[A-Za-z])\^\{?\d\}?")  # as in `12 cm^2`
 
-_WRAPPING = r"[\s*_`$\"'(\[{]*"
+_WRAPPING = r"[\s*_`$\"'(\[{]*+"
 _ONLY_LETTER = re.compile(rf"{_WRAPPING}([A-Za-z])[\s*_`$\"')\]}}.:]*")
 # `A` and `I` are words too, so before another word they need a verb to be options.
 _CAPITAL = r"(?:[B-HJ-Z]|[AI](?! (?!is\b|because\b|or\b|and\b)[a-z]))(?![\w'\u2019-]|\.\w)"
 _STATED_LETTER = re.compile(
     r"(?:(?i:\b(?:answer|choice|option)(?:\W{0,4}(?:is|would be|should be)\b\W{0,2}?|[*\"]*:)"
-    r"\s*(?:option|choice|letter)?)|####|\\boxed\{(?:\\text\w*\{)?|<answer>)"
+    r"\s*+(?:option|choice|letter)?)|####|\\boxed\{(?:\\text\w*\{)?|<answer>)"
     rf"{_WRAPPING}({_CAPITAL}|[a-z](?=[)\]}}*<]|\.?[ \t]*(?:\n|\Z)))"
 )
 _LABEL = re.compile(r"^[ \t*]*(?:[(\[]?([A-Za-z])[)\]]|([A-Z])[.:](?!\w)|([A-Z]) - )", re.MULTILINE)
 _ANY_LETTER = re.compile(rf"(?<![\w'\u2019.°-])(?=[A-J])({_CAPITAL})")
 
-_FENCED = re.compile(r"```[ \t]*(?:json\w*)?\s*(?=[{\[])", re.IGNORECASE)
+_FENCED = re.compile(r"```[ \t]*+(?:json\w*+)?\s*+(?=[{\[])", re.IGNORECASE)
 _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=str, strict=False)
 
 

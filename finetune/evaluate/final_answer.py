@@ -28,7 +28,8 @@ class FinalAnswers:
 
     def extract(self, prompt: Sequence[int], text: str) -> str:
         """Return the final answer in `text`, or "" if its reasoning never ended."""
-        prompt_end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:]).rstrip()
+        last_ids = prompt[-PROMPT_END_TOKENS:]
+        prompt_end = self._tokenizer.decode(last_ids, clean_up_tokenization_spaces=False).rstrip()
         text = text.strip().removesuffix(self._after)
         for opening, closing in self._blocks.items():
             if closing in text:

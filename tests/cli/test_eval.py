@@ -3,9 +3,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from datasets import Dataset, DatasetDict
 
 from finetune.artifacts.checkpoint.store import checksum
 from finetune.cli import main
+from finetune.cli.eval import render
 from tests.data.support import WORDS, chat, jsonl, write
 from tests.support import ROOT, read_metrics, snapshot
 
@@ -71,6 +73,7 @@ def test_a_run_is_scored_on_its_held_out_examples_beside_its_base(runs, evaluate
     assert [report["base"][key] for key in ("score", "examples", "unfinished")] == [0, 10, 10]
     assert (report["comparison"]["outcome"], report["worse"]) == ("better", [])
     assert "metric: exact, which suits" in err and "up to 32 tokens" in err
+    assert "Difference: +100.0 points" in render(report) and "Part of the gain" in render(report)
     for line in (lines := lines_of("a.jsonl")):
         record = RECORDS[int(line["where"].rpartition(":")[2]) - 1]
         assert (line["prompt"], line["answer"]) == (record["note"], record["reply"])
@@ -88,7 +91,7 @@ def test_examples_that_got_worse_and_failures_are_shown(runs, command):
     write("m.py", source + "    return answer != record['reply']")
     status, out, _ = command("eval", runs / "raw", "--base", "--metric=m.py:f", BRIEF)
     assert status == 0 and "Got worse" in out and "'ladder' (0.000)" in out
-    assert "(1.000, never stopped)" in out and "Most of the base model's answers never" in out
+    assert "(1.000, never stopped)" in out and "Part of the gain" not in out
     assert "fine-tuned answers, which count as wrong" in out and "no \\x1b[2J mills (m.py:2)" in out
 
 
@@ -133,6 +136,12 @@ def test_an_exported_model_needs_data_and_prompts_it_as_in_training(runs, comman
 def test_a_model_from_elsewhere_is_scored_on_any_layout(tiny, evaluate, record, reference):
     report, _ = evaluate(tiny, "--data", write("d.jsonl", jsonl(record)), BRIEF)
     assert (report["metric"], report["lowest"][0]["reference"]) == ("number", reference)
+
+
+def test_a_split_of_other_data_can_be_named(runs, evaluate):
+    splits = {"train": Dataset.from_list(RECORDS), "hard": Dataset.from_list(RECORDS[:2])}
+    DatasetDict(splits).save_to_disk("saved")
+    assert evaluate(runs / "raw", "--data=saved", "data.split=hard")[0]["examples"] == 2
 
 
 def test_data_that_has_moved_can_be_named_and_data_that_has_changed_is_refused(
