@@ -94,9 +94,13 @@ def test_a_run_keeps_the_commit_of_its_model(hub, tiny):
         hub.run("export", source, "--merge", "--to", to)
         return load(Path(to, "model.safetensors").read_bytes())
 
+    def scored():
+        hub.run("eval", "run", "--metric=exact", "--max-new-tokens=3", "--answers=answers.jsonl")
+        return Path("answers.jsonl").read_text()
+
     hub.train()
     assert commit_in("run/model") == hub.first
-    before, weights = answer("run", "--base"), merged("run", "before")
+    before, weights, answers = answer("run", "--base"), merged("run", "before"), scored()
 
     # A run of an earlier version has no commit, and gains one when it resumes.
     shutil.copytree("run", "old")
@@ -120,6 +124,7 @@ def test_a_run_keeps_the_commit_of_its_model(hub, tiny):
     assert first_loss("new") != first_loss("run")
     torch.testing.assert_close(merged("run/checkpoints/step-1", "after"), weights, rtol=0, atol=0)
     assert answer("run")["answer"] == before["answer"]
+    assert scored() == answers
     assert hub.train("train.steps=2")["resumes"]
     log = hub.train("train.steps=3", "model.revision=v2", status=2)
     assert 'model.revision was null and is now "v2"; the model has changed' in log
@@ -153,5 +158,6 @@ def test_a_run_keeps_the_commit_of_its_model(hub, tiny):
     hub.online.close()
     assert hub.train("train.steps=3")["resumes"]
     assert answer("run")["tokens"]
+    assert scored()
     assert merged("run", "offline").keys() == weights.keys()
     assert commit_in("offline") == hub.first
