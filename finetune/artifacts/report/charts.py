@@ -174,7 +174,7 @@ def plot(axes: Axes, chart: Chart, runs: Mapping[str, Records]) -> None:
                 linestyle=(0, dashes) if dashes else "-",
                 color=colour,
                 # Curves that agree hide each other, so the first is wider and lies beneath.
-                linewidth=2.4 if order == 0 and len(runs) > 1 else 1.2,
+                linewidth=2.4 if order == 0 and 1 < len(runs) <= len(COLOURS) else 1.2,
                 marker="o" if len(steps) <= MAX_MARKERS else "",
                 markersize=3,
                 label=f"{run} {name}".strip(),

@@ -74,13 +74,16 @@ def describe_run(run: Json) -> dict[str, str]:
     cells = {"status": _STATUS_LABELS.get(status, status), "score": ""}
     if task:
         cells["score"] = format_score(task["after"]["score"], task["metric"])
-    elif "eval_score" in run:  # A run has no summary until it ends.
-        cells["score"] = format_number(run["eval_score"]["last"], ".3f")
+    elif (score := run.get("eval_score", {}).get("last")) is not None:  # It has no summary yet.
+        cells["score"] = format_score(score, run.get("metric", ""))
     cells["95% interval"] = describe_interval(task["after"], task["metric"]) if task else ""
     cells["never stopped"] = f"{task['after']['unfinished']:,}" if task else ""
-    for key, label in (("eval_loss", "held-out loss"), ("train_loss", "training loss")):
-        loss = run.get(key, {}).get("last")
-        cells[label] = format_number(loss, ".3g" if (loss or 0) > 1e4 else ".4f") * (key in run)
+    loss = run.get("eval_loss", {}).get("last")
+    spec = ".3g" if (loss or 0) > 1e4 else ".4f"
+    cells["held-out loss"] = format_number(loss, spec) if "eval_loss" in run else ""
+    if (step := run.get("eval_step", run["steps"])) != run["steps"] or not step:
+        for label in filter(cells.get, ("score", "held-out loss")):
+            cells[label] += f" at step {step:,}"
     cells["steps"] = f"{run['steps']:,}" if run["steps"] else ""
     cells["tokens/s"] = f"{run['tokens_per_s']:,.0f}" if "tokens_per_s" in run else ""
     cells["reserved GiB"] = f"{run['memory']['reserved_gib']:.2f}" if "memory" in run else ""
@@ -99,12 +102,12 @@ def render_runs(report: Json, locations: Sequence[tuple[str, str]]) -> str:
     """Format the result of `compare_runs` for the terminal."""
     runs, best = report["runs"], report["best"]
     names = ["  run", *(f"{'*' if run == best else ' '} {run['name']}" for run in runs)]
-    figures = _figures_table(runs, ("95% interval", "training loss", "reserved GiB"))
-    lines = [*(f"warning: {warning}" for warning in report["warnings"]), report["verdict"]]
+    figures = _figures_table(runs, ("95% interval", "reserved GiB"))
+    lines = [report["verdict"], *(f"warning: {warning}" for warning in report["warnings"])]
     return "\n".join(
         [
-            table([[name, *row] for name, row in zip(names, figures, strict=True)]),
             *(printable(line).replace("\n", "\\n") for line in lines),
+            table([[name, *row] for name, row in zip(names, figures, strict=True)]),
             table([*([("best run", best["output"])] if best else []), *locations]),
         ]
     )

@@ -10,6 +10,7 @@ from finetune.artifacts.history import History
 from finetune.artifacts.ownership import is_foreign
 from finetune.artifacts.report.answers import group_answers, list_samples
 from finetune.artifacts.report.charts import Records, draw_charts
+from finetune.artifacts.report.regression import find_regression
 from finetune.artifacts.report.summary import describe, describe_path
 from finetune.artifacts.report.task import describe_interval
 from finetune.artifacts.report.templates import write_html
@@ -51,7 +52,8 @@ def write_run_report(
     verdict = conclude(summary)
     if problem and summary["status"] != "stopped":
         problem = f"The run stopped: {problem}"
-    statements = [problem, summary.get("warning"), *verdict.statements, _parity_sentence(summary)]
+    _, finding, advice = find_regression(history) or (False, "", "")
+    statements = [problem, finding, *verdict.statements, advice, _parity_sentence(summary)]
     _write_page(
         path,
         config,
@@ -89,7 +91,10 @@ def _score_cards(task: dict[str, Any]) -> Sequence[Card]:
             cards.append(Card(label, format_score(side["score"], metric), notes))
     if verdict := task["verdict"]:
         change = "+" * (verdict["difference"] > 0) + format_score(verdict["difference"], metric)
-        notes = [f"95% interval {describe_interval(verdict, metric)}", f"metric: {metric}"]
+        notes = [
+            f"95% interval {describe_interval(verdict, metric).replace('%', '')}",
+            f"metric: {metric}",
+        ]
         cards.append(Card("Change", change.replace("%", " points"), notes))
     return cards
 

@@ -155,7 +155,9 @@ def _describe_best(ranking: Ranking) -> str:
     task = _task(best)
     score = format_score(task["after"]["score"], task["metric"])
     before = task["before"] and format_score(task["before"]["score"], task["metric"])
-    return f"It has the highest final score, {score}" + (f", from {before}." if before else ".")
+    return f"It has the highest final score, {score}" + (
+        f" ({before} before training)." if before else "."
+    )
 
 
 def _describe_lead(ranking: Ranking) -> list[str]:

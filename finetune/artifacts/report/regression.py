@@ -40,10 +40,12 @@ def find_regression(history: History) -> Regression | None:
     found = [by_loss, by_score, _by_peak(task, history), _by_stops(task), _by_errors(history.task)]
     if not (regressions := [regression for regression in found if regression]):
         return None
+    # Advice to train more would contradict that for a model that got worse.
+    worse = [regression for regression in regressions if regression.got_worse]
     return Regression(
-        any(regression.got_worse for regression in regressions),
+        bool(worse),
         " ".join(regression.finding for regression in regressions),
-        " ".join(dict.fromkeys(regression.advice for regression in regressions)),
+        " ".join(regression.advice for regression in worse or regressions),
     )
 
 
@@ -56,14 +58,16 @@ def scored_nothing(task: Json) -> bool:
 def _by_score(task: Json, loss_fell: bool) -> Regression | None:
     metric, before, after, verdict = (task[key] for key in ("metric", "before", "after", "verdict"))
     although = ", although its held-out loss fell" if loss_fell else ""
-    read = "Read its answers in the report, and check that eval.metric suits them."
-    train_more = (
-        f"{read} If it does, try a higher train.lr, more steps, more data or a larger model."
-    )
+    read = "Read its answers in the report. If eval.metric judges them fairly,"
+    train_more = f"{read} try a higher train.lr, more steps, more data or a larger model."
     change = " to ".join(format_score(side["score"], metric) for side in (before, after) if side)
     if verdict and verdict["outcome"] == "worse":
         finding = f"The model got worse at the task: its score fell from {change}{although}."
-        return Regression(True, finding, f"{read} If it does, lower train.lr or train less.")
+        return Regression(
+            True,
+            finding,
+            f"{read} lower train.lr or train less.",
+        )
     if scored_nothing(task):
         result = (
             "got 0 of {:,} held-out answers right"

@@ -46,6 +46,10 @@ class Result(NamedTuple):
         for key in ("eval/score", "eval/loss", "train/loss"):
             if values := self.series(key):
                 figures[key.replace("/", "_")] = {"first": values[0], "last": values[-1]}
+        if evaluated := [record["step"] for record in self.records if "eval/loss" in record]:
+            figures["eval_step"] = evaluated[-1]
+        if self.config.eval.metric:
+            figures["metric"] = self.config.eval.metric
         if self.task:
             figures["task"] = {key: value for key, value in self.task.items() if key != "scores"}
         figures |= {key: self.summary[key] for key in _SUMMARY_FIGURES if key in self.summary}

@@ -1,5 +1,7 @@
 """Answer "did it work?" from a run's summary, which may be that of an earlier version."""
 
+import re
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from finetune.artifacts.report.regression import scored_nothing
@@ -14,6 +16,8 @@ NOT_SCORED = (
     f"eval.metric ({', '.join(METRICS)} or FILE.py:function), or run "
     "`finetune eval RUN --metric M --base`."
 )
+_STEP = re.compile(r"step \d")
+_NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)*")
 
 
 class Verdict(NamedTuple):
@@ -62,7 +66,18 @@ def _describe_outcome(task: Json) -> list[str]:
 
 
 def list_warnings(summary: Json) -> list[str]:
-    """Return each warning of the log and of the data once, without the summary's own `warning`."""
+    """Return each warning of the log and of the data once, without the summary's own `warning`.
+
+    Those that several steps gave with only other numbers, as skipped steps do, become one.
+    """
     notes = [note for source in summary.get("data", ()) for note in source.get("notes", ())]
-    warnings = dict.fromkeys([*summary.get("warnings", ()), *notes])
-    return [warning for warning in warnings if warning != summary.get("warning")]
+    alike = defaultdict(list)
+    for warning in dict.fromkeys([*summary.get("warnings", ()), *notes]):
+        if warning != summary.get("warning"):
+            alike[_NUMBER.sub("", warning) if _STEP.match(warning) else warning].append(warning)
+    return [
+        f"{first} (and likewise at {len(rest):,} more, up to step {_NUMBER.findall(rest[-1])[0]})"
+        if rest
+        else first
+        for first, *rest in alike.values()
+    ]

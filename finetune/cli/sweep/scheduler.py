@@ -19,7 +19,7 @@ from finetune.utils.signals import POLL_S, Launcher, stop_signals
 
 log = logging.getLogger(__name__)
 
-PROGRESS_INTERVAL_S = 20
+PROGRESS_INTERVAL_S = 30
 
 
 class Scheduler:

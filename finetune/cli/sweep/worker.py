@@ -13,7 +13,7 @@ from finetune.artifacts.report.results import Result, read_result
 from finetune.cli.sweep.devices import Device
 from finetune.cli.sweep.folder import Trial
 from finetune.config import to_yaml
-from finetune.utils.errors import InputError, ParityError, RunError
+from finetune.utils.errors import InputError
 from finetune.utils.signals import CALLER_VARIABLE, ENTRYPOINT_VARIABLE
 
 LOG_TAIL_BYTES = 8000  # enough to hold the error message
@@ -38,6 +38,7 @@ class Worker:
 
     def __init__(self, trial: Trial, device: Device, scratch: Path, flags: Sequence[str]) -> None:
         self.trial, self.device = trial, device
+        self._earlier_record = self._record_stamp()
         # The run gets the config as it was validated, whatever has become of the user's file. Keys
         # that the user left out stay out, as they may be taken from a starting adapter.
         config = scratch / f"{trial.name}.yaml"
@@ -67,21 +68,24 @@ class Worker:
         status, waiting = self.exit_status(), self.trial.result
         try:
             stored = read_result(waiting.folder, waiting.name)
-        except InputError as error:
+        except (InputError, OSError) as error:
             return waiting._replace(status="failed", error=self._error() if status else str(error))
         if not status and stored:
             return stored
-        # A run that was refused or stopped early may have left an older result in place.
-        expected = {
-            RunError.exit_status: ("started", "failed", "diverged"),
-            ParityError.exit_status: ("parity_failed",),
-            InputError.exit_status: (),
-        }.get(status or 0, ("started", "stopped"))
-        result = stored if stored and stored.status in expected else waiting
+        # A run that was refused, or that ended before step 1, leaves any older result in place.
+        result = stored if stored and self._record_stamp() != self._earlier_record else waiting
         if status in _STOP_STATUSES:
             return result._replace(status="stopped")
         kind = result.status if result.status in ("diverged", "parity_failed") else "failed"
         return result._replace(status=kind, error=self._error())
+
+    def _record_stamp(self) -> tuple[int, int] | None:
+        """Return a value that changes whenever run.json is replaced."""
+        try:
+            stat = (self.trial.result.folder / "run.json").stat()
+        except OSError:
+            return None
+        return stat.st_ino, stat.st_mtime_ns
 
     def _error(self) -> str:
         if self.exit_status() == 128 + signal.SIGKILL:
