@@ -41,6 +41,7 @@ from finetune.utils.text import printable
 log = logging.getLogger(__name__)
 
 MAX_SCORED_EVALS = 20  # With more evaluations than this, generating at each would be slow.
+_START = ("model", "lora", "distill")  # the sections that resolving a starting point changes
 
 
 def init_from(request: Request, resolve: Callable[[Config], Config]) -> dict[str, Any]:
@@ -73,7 +74,8 @@ class _Draft:
         self._request, self._resolve = request, resolve
         self._facts = Facts(gpus=max(torch.cuda.device_count(), 1))
         self._added: dict[str, str] = {}  # the comments of keys that the file did not ask for
-        self._is_resolved = self._wrote_template = False
+        self._wrote_template = False
+        self._start: tuple[Config, Config] | None = None  # a config, and the same once resolved
         self.not_checked: list[str] = []
         self.translation, self.config = request.translate(self._facts)
 
@@ -109,7 +111,7 @@ class _Draft:
         request = self._request
         given = given_values(request.options, request.overrides)
         comments = {"output": init.COMMENTS["output"], **self.translation.comments, **self._added}
-        if self._is_resolved:  # A run or an adapter as the model brings settings of its own.
+        if self._start:  # A run or an adapter as the model brings settings of its own.
             before = dotted_values(request.translate(self._facts)[1])
             changed = [k for k, value in dotted_values(self.config).items() if value != before[k]]
             comments = (
@@ -124,8 +126,15 @@ class _Draft:
     def _learn(self, **facts: Any) -> None:
         self._facts = self._facts._replace(**facts)
         self.translation, self.config = self._request.translate(self._facts)
-        if self._is_resolved:
-            self.config = self._resolve(self.config)
+        if self._start:
+            self.config = self._resolved()
+
+    def _resolved(self) -> Config:
+        """Return the config with a run or an adapter resolved, reusing the last result."""
+        config = self.config
+        if not self._start or any(getattr(config, n) != getattr(self._start[0], n) for n in _START):
+            self._start = config, self._resolve(config)
+        return config.model_copy(update={name: getattr(self._start[1], name) for name in _START})
 
     @contextmanager
     def _checking(self, what: str) -> Iterator[None]:
@@ -144,11 +153,10 @@ class _Draft:
     def _read_model(self) -> None:
         from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL
 
-        model = self._resolve(self.config).model
+        model = self._resolved().model
         architecture = load_hf_config(model.name, model.revision)
         tokenizer = load_tokenizer(model.name, model.revision)
         empty = empty_model(architecture)
-        self._is_resolved = True
         self._learn(
             default_lora_targets=USUAL.get(architecture.model_type),
             linear_layers=tuple(targets(empty, LoraConfig())),

@@ -230,6 +230,7 @@ def test_what_changes_the_result_and_is_lacking_is_loud(settings, key):
         (TRL | {"cpo_alpha": 1}, "asks for CPO"),
         (TRL | {"learning_rate": "fast"}, "theirs.yaml:3: learning_rate: fast .* a valid number"),
         (TRL | {"learning_rate": -1}, "theirs.yaml:3: .* train.lr cannot be -1"),
+        (TRL | {"eval_strategy": "often"}, "Expected: no, steps or epoch"),
         (TRL | {"gradient_accumulation_steps": 0}, "greater than 0"),
         (with_dataset(split="train[a]"), "Expected: a split such as"),
         (AXOLOTL | {"datasets": ["org/d"]}, "datasets: .* a valid dictionary"),
@@ -369,6 +370,16 @@ def test_the_command_line_wins_also_over_a_key_that_would_displace_it():
     overridden = {key for key, entry in result.entries.items() if entry.status == "overridden"}
     expected = {"base_model", "datasets[0].path", "datasets[0].split", "max_steps", "warmup_ratio"}
     assert overridden == expected
+
+
+def test_other_data_or_another_model_does_not_get_names_that_it_lacks():
+    settings = with_dataset(field_messages="turns")
+    settings |= {"adapter": "lora", "lora_target_modules": ["q_proj"]}
+    facts = {"columns": ("question", "answer"), "linear_layers": LAYERS}
+    result = Result(settings, options={"data.train": "my.jsonl"}, **facts)
+    result.has({"data.format": "chat", "data.columns.messages": None, "lora.targets": None})
+    assert result.entries["datasets[0].field_messages"].status == "overridden"
+    assert result.loud == {"lora_target_modules"}
 
 
 def test_a_repeated_key_takes_its_last_value_and_credentials_are_not_shown():

@@ -94,7 +94,10 @@ def _targets(file: Block, keys: LoraKeys, all_linear: bool) -> None:
     if targets and layers and not translation.facts.has_experts:
         # PEFT passes over a name that fits no layer, as long as another one fits.
         found = [t for t in targets if any(f".{path}".endswith(f".{t}") for path in layers)]
-        if found and found != targets:
+        if not found:
+            targets = None
+            file.drop(name, f"the model has none of these layers, so it is {_ALL}")
+        elif found != targets:
             absent = ", ".join(target for target in targets if target not in found)
             targets, note = found, f"the text model's blocks have no {absent}"
     if experts and targets is None:

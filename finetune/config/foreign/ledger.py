@@ -180,7 +180,8 @@ class Block:
         source = f"from {self._prefix}{name}"
         if name not in self:
             source = f"{translation.trainer}'s default for {name}"
-            values = {key: v for key, v in values.items() if v != translation[key]}
+            # A default that is ours too goes without saying, except the rate, which gets tuned.
+            values = {k: v for k, v in values.items() if v != translation[k] or k == "train.lr"}
         for key, value in values.items():
             try:
                 with_values(BLANK, {key: value})

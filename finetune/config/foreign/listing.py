@@ -20,7 +20,7 @@ def describe(report: dict[str, Any]) -> list[str]:
         f"Unset there, so {trainer}'s defaults are written": _names(by_status["default"]),
         "Overridden on the command line": _names(by_status["overridden"]),
         "No effect on the result here": _by_reason(by_status["no_effect"]),
-        "Not carried over, which leaves the result as it is": _each(by_status["not_carried"]),
+        "Not carried over, with little or no effect on the result": _each(by_status["not_carried"]),
         "Notes": report["notes"],
         "NOT CARRIED OVER, AND THE RESULT CAN DIFFER": _each(by_status["changes_result"]),
         "NOT CHECKED, as `finetune train` would stop here": report["not_checked"],

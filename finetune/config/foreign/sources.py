@@ -101,6 +101,8 @@ def _files_of(entry: Block, dataset: Dataset, key: str) -> list[Dataset]:
 
 
 def _files_by_split(folder: str) -> dict[str, list[str]]:
+    if not os.path.isdir(folder):  # noqa: PTH112  (False for an impossible path)
+        return {}
     names = sorted(filter(_DATA_FILE.search, glob.glob("**", root_dir=folder, recursive=True)))  # noqa: PTH207
     return {
         split: [
@@ -125,6 +127,8 @@ def is_on_hub(path: str) -> bool:
 
 def nearby(translation: Translation, path: str, *folders: str) -> str:
     """Return where a relative path exists: here, in one of `folders`, or beside the config."""
+    if "\0" in path:  # `glob` would raise. Loading the data reports it.
+        return path
     for folder in ("", *folders, str(translation.path.parent)):
         candidate = os.path.join(folder, path)  # noqa: PTH118  (Path would rewrite the user's ./)
         if os.path.lexists(candidate) or next(glob.iglob(candidate), None):  # noqa: PTH207
@@ -193,6 +197,18 @@ def _write_datasets(
 
 
 def _write_layout(translation: Translation, dataset: Dataset) -> None:
+    present = translation.facts.columns
+    named = [n for c in dataset.columns.values() for n in ([c] if isinstance(c, str) else c)]
+    if "data.train" in translation.user and present and not set(named) <= set(present):
+        dataset = replace(dataset, format="chat" if dataset.is_chat else None, columns={})
+        reason = "the command line's data has other columns"
+        translation.notes.append(f"As {reason}, its layout is found from those.")
+        translation.entries[:] = [
+            entry._replace(status="overridden", to=[], reason=reason)
+            if entry.to and all(key.startswith("data.columns.") for key in entry.to)
+            else entry
+            for entry in translation.entries
+        ]
     comment = f"as {translation.trainer} reads the data"
     if dataset.format:
         translation.put("data.format", dataset.format, comment)
@@ -256,7 +272,7 @@ def _sample(translation: Translation, train: list[Dataset], held_out: float) -> 
     """
     sizes = translation.facts.records or ()
     counts = [d.used(size) for d, size in zip(train, sizes, strict=False)]
-    counts_or_most = counts or [dataset.most for dataset in train]
+    counts_or_most: list[int | None] = [*counts] or [dataset.most for dataset in train]
     shares = [count / max(size, 1) for count, size in zip(counts, sizes, strict=True)]
     for block, name in dict.fromkeys(key for d in train for key in d.sliced_by + d.limited_by):
         if "data.max_examples" in translation.user:

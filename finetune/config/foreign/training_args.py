@@ -221,6 +221,8 @@ def _interval(
     """Carry over an interval that is given in steps, as a share of the run, or by the epoch."""
     translation, facts = file.translation, file.translation.facts
     strategy = file.get(strategy_name, str, default).lower()
+    if strategy not in ("no", "false", "steps", "epoch", "best"):
+        file.fail(strategy_name, "Expected: no, steps or epoch.")
     steps = file.get(steps_name, NonNegativeFloat)
     every: float | None
     if per_epoch := file.get(per_epoch_name, NonNegativeFloat):

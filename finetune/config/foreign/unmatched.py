@@ -52,6 +52,8 @@ LACKING = {
     "reasoning is trained as data.reasoning says": "preserve_thinking split_thinking",
     "every answer's stop token is trained, and no other": "train_on_eos=turn train_on_eot=turn",
     "a message is trained whole or not at all": "message_field_training_detail",
+    "only data.max_length limits a prompt or an answer": "max_prompt_len max_prompt_length "
+    "max_completion_length max_target_length",
     "every record is used; filter the data first": "dataset_exact_deduplication min_sample_len "
     "shards dataset_shard_num skip",
     "a step's examples are drawn at random, whatever their length": "group_by_length",
@@ -59,7 +61,7 @@ LACKING = {
     "tokens": "mix_strategy=concat interleave_probs fraction weight=1",
     "records are tokenized here, as `finetune data` shows": "tokenized_path dataset_kwargs",
 }
-# These leave the trained model as it is, but the user may miss them.
+# These have little or no effect on what is learned, but the user may miss them.
 ELSEWHERE = {
     "`finetune export --push` uploads a model": "push_to_hub hub_model_id",
     "`finetune export --merge` merges an adapter": "merge_lora export_dir",
@@ -80,8 +82,7 @@ ELSEWHERE = {
     "train.seed also seeds the data's order": "data_seed",
     "the quantization constants stay in fp32": "use_bnb_nested_quant double_quantization",
     "an epoch's last step is trained even if it is short": "dataloader_drop_last",
-    "prompts and answers share data.max_length": "max_prompt_len max_prompt_length "
-    "max_completion_length max_target_length eval_sequence_len",
+    "data.max_length limits held-out examples too": "eval_sequence_len",
 }
 NO_EFFECT = {
     "kernels are chosen here, and checked against fp32": "attn_implementation *_attention "
