@@ -1,10 +1,9 @@
-"""Time `finetune eval` and `finetune generate`, beside transformers' `generate` in bf16.
+"""Time `finetune eval`, and the generation that it shares with `generate` and `chat`.
 
     python benchmarks/eval_speed.py gsm8k_test.jsonl FOLDER [--shape SHAPE] [--layers N]
 
-The model has random weights and Pythia's tokenizer, so no answer stops before its 256th token.
+The model has random weights and Pythia's tokenizer, so hardly an answer stops before its 256th token.
 `eval` is timed as a whole command, with its imports, its loading and its check of the precision.
-transformers gets all questions as one batch, and neither its imports nor its loading are timed.
 """
 
 import argparse
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from finetune.bench.options import DEFAULTS, SHAPES
 from finetune.bench.workload import random_model
@@ -49,30 +48,6 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def time_ours(folder: Path, prompts: list[list[int]]) -> tuple[float, float]:
-    """Return the seconds for all prompts, and for one, once the model is loaded."""
-    model, decoding = StoredAnswerer(folder, None, "auto"), Decoding(NEW_TOKENS)
-    model.stop_ids = set()
-    model.stream(prompts[0], Decoding(2), len)
-    return (
-        seconds(lambda: model.answers(prompts, decoding)),
-        seconds(lambda: model.stream(prompts[0], decoding, len)),
-    )
-
-
-def time_transformers(folder: Path, prompts: list[list[int]]) -> tuple[float, float]:
-    device, tokenizer = join_group().device, load_tokenizer(TOKENIZER)
-    tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-
-    def generate(batch: list[list[int]], tokens: int = NEW_TOKENS) -> None:
-        inputs = tokenizer.pad({"input_ids": batch}, padding_side="left", return_tensors="pt")
-        model.generate(**inputs.to(device), min_new_tokens=tokens, max_new_tokens=tokens)
-
-    generate(prompts[:1], 2)
-    return seconds(lambda: generate(prompts)), seconds(lambda: generate(prompts[:1]))
-
-
 def main(args: argparse.Namespace) -> None:
     save_random_model(args)
     release()
@@ -82,11 +57,13 @@ def main(args: argparse.Namespace) -> None:
     print(f"finetune eval: {whole:.1f} s", file=sys.__stdout__, flush=True)
     questions = [json.loads(line)["question"] for line in args.records.read_text().splitlines()]
     prompts = load_tokenizer(TOKENIZER)(questions)["input_ids"]
-    for name, measure in (("finetune", time_ours), ("transformers", time_transformers)):
-        batch, single = measure(args.folder, prompts)
-        rate = f"{NEW_TOKENS / single:.0f} tokens/s for one"
-        print(f"{name}: {batch:.1f} s for {len(prompts):,} answers, {rate}", file=sys.__stdout__)
-        release()
+    model, decoding = StoredAnswerer(args.folder, None, "auto"), Decoding(NEW_TOKENS)
+    model.stop_ids = set()
+    model.stream(prompts[0], Decoding(2), len)  # This loads it and checks the precision.
+    batch = seconds(lambda: model.answers(prompts, decoding))
+    rate = NEW_TOKENS / seconds(lambda: model.stream(prompts[0], decoding, len))
+    report = f"{batch:.1f} s for {len(prompts):,} answers, {rate:.0f} tokens/s for one"
+    print(f"once it is loaded: {report}", file=sys.__stdout__)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from finetune.artifacts.history import History, MetricsFile
 from finetune.artifacts.ownership import is_foreign
 from finetune.artifacts.run_record import RunRecord, read_record, stored_config, write_record
 from finetune.config import Config, to_yaml
+from finetune.config.schema import METRICS
 from finetune.data.chat.selection import is_template_path
 from finetune.data.io.sources import is_hub_name
 from finetune.distributed import Group
@@ -216,6 +217,8 @@ def resolved_settings(config: Config) -> dict[str, Any]:
                 values["data"][key][index] = moved.model_dump(mode="json")
     if is_template_path(config.data.chat_template):
         values["data"]["chat_template"] = absolute(config.data.chat_template)
+    if (metric := config.eval.metric) and metric not in METRICS:
+        values["eval"]["metric"] = absolute(metric)  # FILE.py:function
     for section, key in (("model", "name"), ("model", "adapter"), ("distill", "teacher")):
         if (name := values[section][key]) and Path(name).expanduser().is_dir():
             values[section][key] = absolute(name)

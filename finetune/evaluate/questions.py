@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from finetune.config import Config
 from finetune.data.examples import Examples, trained_spans
 from finetune.data.load import LoadedData
-from finetune.data.packing.corpus import Corpus
 from finetune.data.tokenizer import leading_special_ids
 from finetune.evaluate.answers import Detokenizer
 from finetune.evaluate.final_answer import FinalAnswers
@@ -37,28 +35,6 @@ class Exchange(NamedTuple):
     prompt: list[int]
     reference: str
     answer_tokens: int  # with the reasoning and the stop token
-
-
-def held_out_questions(
-    config: Config,
-    data: LoadedData,
-    corpus: Corpus,
-    tokenizer: PreTrainedTokenizerBase,
-    limit: int | None,
-    key: str,
-) -> list[Question]:
-    """Return a question for each example of the held-out loss, or for a seeded sample of `limit`.
-
-    They come in the files' order, whatever the packing or the rank. Errors name `key`.
-    """
-    if not len(corpus.eval):
-        raise InputError(
-            f"{key}: there are no held-out examples to score. Set data.eval, or data.eval_fraction."
-        )
-    exchanges = choose_exchanges(
-        corpus.eval.examples, data, tokenizer, limit, config.train.seed, key
-    )
-    return questions_of(exchanges, data)
 
 
 def choose_exchanges(

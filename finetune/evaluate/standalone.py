@@ -17,7 +17,7 @@ from finetune.models.decoder import FusedCausalLM
 from finetune.models.load import empty_model
 from finetune.models.precision import centre_keys
 from finetune.models.storage import frozen_block_matrices, stored_matrix
-from finetune.models.upcast import Upcaster, streamed
+from finetune.models.upcast import Upcaster, router_modules, streamed
 from finetune.utils.device import DTYPES, device_name
 
 log = logging.getLogger(__name__)
@@ -65,8 +65,9 @@ def _centre(model: PreTrainedModel, input_ids: torch.Tensor) -> None:
 
 def _cast_block_matrices(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Round the matrices once, as autocast would for every token."""
+    routers = router_modules(model)
     for module, name in frozen_block_matrices(model).values():
-        if not stored_matrix(module, name).format:
+        if not (stored_matrix(module, name).format or module in routers):
             weight = getattr(module, name)
             weight.data = weight.data.to(dtype)
 

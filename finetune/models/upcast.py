@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from finetune.models.blocks import blocks_of
-from finetune.models.hf_compat import expert_matrices, is_experts, is_linear
+from finetune.models.hf_compat import expert_matrices, is_experts, is_linear, routers_of
 from finetune.models.lora.experts import expert_adapter
 from finetune.models.storage import (
     WeightSlot,
@@ -45,6 +45,7 @@ class Upcaster:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._dtype = torch.float32  # what matrices become, which only `autocast` changes
+        self._in_routers: set[nn.Module] = set()
         self.uses_originals = False  # Quantized matrices are read unquantized, where they can be.
         # Reading a layer's experts may merge them, which should not be repeated for each slice.
         self.read_experts = lru_cache(2)(operator.call)
@@ -54,6 +55,7 @@ class Upcaster:
         changes, parts = ExitStack(), dict[nn.Module, list[WeightSlot]]()
         block_of = {module: block for block in blocks_of(model) for module in block.modules()}
         lm_head = _hf_model(model).get_output_embeddings()
+        self._in_routers = router_modules(model)
         for module in model.modules():
             weights = dict(module.named_parameters(recurse=False))
             unread = deferred(module)
@@ -77,11 +79,13 @@ class Upcaster:
 
     @contextmanager
     def autocast(self, model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-        """Run the blocks' matmuls in `dtype` inside this context. The logits stay fp32."""
+        """Run the blocks' matmuls in `dtype` inside this context. Routers and logits stay fp32."""
         with ExitStack() as changes:
             if dtype != torch.float32:
                 lm_head = _hf_model(model).get_output_embeddings()
                 _override(lm_head, partial(self._fp32_logits, lm_head, lm_head.forward), changes)
+                for router in routers_of(model):
+                    _override(router, partial(self._in_fp32, router.forward), changes)
                 changes.enter_context(self._computing_in(dtype))
             yield
 
@@ -95,13 +99,16 @@ class Upcaster:
         finally:
             self._dtype = before
 
+    def _in_fp32(self, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kw: Any) -> Any:
+        with self._computing_in(torch.float32):
+            return forward(hidden.float(), *args, **kw)
+
     def _fp32_logits(self, lm_head: Any, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         weight = lm_head.weight
         is_plain = type(lm_head) is nn.Linear and lm_head.bias is None
-        is_ready = is_plain and weight.is_cuda and weight.dtype == self._dtype
+        if not (is_plain and weight.is_cuda and weight.dtype == self._dtype):
+            return self._in_fp32(forward, hidden)
         with self._computing_in(torch.float32):
-            if not is_ready:
-                return forward(hidden.float())
             logits = fp32_product(hidden.flatten(0, -2).to(weight.dtype), weight.T)
         return logits.unflatten(0, hidden.shape[:-1])
 
@@ -110,13 +117,14 @@ class Upcaster:
 
     def _upcast(self, module: Any, weight: Tensor) -> Tensor:
         is_unread = weight.ndim > 1 and "weight" in deferred(module)
+        is_autocast = weight.ndim > 1 and is_linear(module) and module not in self._in_routers
+        dtype = self._dtype if is_autocast else torch.float32
         if weight.is_floating_point() and not is_unread:
-            is_matrix = weight.ndim > 1 and is_linear(module)
-            return weight.to(self.device).to(self._dtype if is_matrix else torch.float32)
+            return weight.to(self.device).to(dtype)
         if weight.ndim == 1:  # MXFP4's scales
             return weight
         matrix = (self._original(module, "weight") or partial(read_matrix, module, "weight"))()
-        return transposed_like(module, matrix.decoded(self._dtype).to(self.device).to(self._dtype))
+        return transposed_like(module, matrix.decoded(dtype).to(self.device).to(dtype))
 
     def _original(self, module: nn.Module, name: str) -> Any:
         quantized = getattr(module, "quantized", {}).get(name)
@@ -176,6 +184,11 @@ class Upcaster:
         part = copy.copy(experts)
         vars(part).update(tensors, num_experts=len(rows))
         return _stock_forward(experts)(part, *args[:3])
+
+
+def router_modules(model: nn.Module) -> set[nn.Module]:
+    """Return the routers and their parts, whose rounding would change the choice of experts."""
+    return {module for router in routers_of(model) for module in router.modules()}
 
 
 def _hf_model(model: nn.Module) -> PreTrainedModel:

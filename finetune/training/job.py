@@ -19,6 +19,7 @@ from finetune.artifacts.report.summary import summarize
 from finetune.artifacts.run_folder import RunFolder
 from finetune.artifacts.tracking import Mode, Tracker, resolve_mode
 from finetune.config import Config
+from finetune.config.schema import TrainConfig
 from finetune.data.packing.sampler import Sampler
 from finetune.distributed import join_group
 from finetune.distributed.launcher import check_launcher_options
@@ -61,6 +62,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
         inputs = inputs_as_begun(inputs, group.on_main(lambda: resume.stored_run(config)))
         steps = Sampler(inputs.corpus.train, config.train).steps
         task = load_task(inputs)
+        _warn_of_a_low_lora_rate(config)
         if group.world_size == 1 and group.device.type == "cuda" and torch.cuda.device_count() > 1:
             log.warning("this run uses one GPU. For all, start it with accelerate launch")
 
@@ -113,6 +115,12 @@ def _require_checkpoints(config: Config) -> None:
         raise InputError(f"train.max_minutes needs a checkpoint to stop at. {fix}").shared()
     if config.checkpoint.keep_best and not config.checkpoint.keep:
         raise InputError(f"checkpoint.keep_best needs checkpoints. {fix}").shared()
+
+
+def _warn_of_a_low_lora_rate(config: Config) -> None:
+    train = config.train
+    if config.lora.rank and train.objective == "sft" and train.lr == TrainConfig().lr:
+        log.warning("train.lr: %g suits full training. LoRA needs about ten times that", train.lr)
 
 
 def _prepare_and_restore(

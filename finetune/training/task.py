@@ -6,9 +6,10 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from finetune.artifacts.history import History, Metrics, TaskResults
+from finetune.artifacts.run_folder import resolved_settings
 from finetune.config import Config
 from finetune.evaluate.metrics import Metric, load_metric
-from finetune.evaluate.questions import Question, held_out_questions
+from finetune.evaluate.questions import Question, choose_exchanges, questions_of
 from finetune.evaluate.scored import ScoredAnswer
 from finetune.evaluate.statistics import format_score, summarize_scores
 from finetune.training.inputs import Inputs
@@ -46,16 +47,17 @@ def load_task(inputs: Inputs) -> Task | None:
         return None
     with inputs.group.sharing_errors():
         metric, limit = load_metric(name, KEY), config.eval.max_examples
-        questions = held_out_questions(config, inputs.data, inputs.corpus, tokenizer, limit, KEY)
+        examples, seed = inputs.corpus.eval.examples, config.train.seed
+        exchanges = choose_exchanges(examples, inputs.data, tokenizer, limit, seed, KEY)
+        questions = questions_of(exchanges, inputs.data)
         metric.check(questions)
     log.info("%s: %s, on %d held-out examples", KEY, name, len(questions))
-    references = tokenizer([q.reference for q in questions], add_special_tokens=False)["input_ids"]
-    too_long = [len(ids) for ids in references if len(ids) >= config.eval.max_new_tokens]
+    too_long = [e.answer_tokens for e in exchanges if e.answer_tokens > config.eval.max_new_tokens]
     if len(too_long) > MAX_SHARE_TOO_LONG * len(questions):
         log.warning(
             "eval.max_new_tokens: %d of the %d reference answers do not fit in %d tokens. "
             "Set it to %d",
-            *(len(too_long), len(questions), config.eval.max_new_tokens, max(too_long) + 1),
+            *(len(too_long), len(questions), config.eval.max_new_tokens, max(too_long)),
         )
     return Task(name, metric, questions, tokenizer, config.eval.max_new_tokens)
 
@@ -69,19 +71,13 @@ def record_scores(history: History, name: str, step: int, answers: list[ScoredAn
     unfinished = sum(not answer["finished"] for answer in answers)
     note = f"; {unfinished} of {len(answers)} answers never stopped" if unfinished else ""
     log.info("step %d: score %s%s", step, format_score(summary["score"], name), note)
-    if failed := [answer for answer in answers if answer["error"]]:
-        log.warning(
-            "step %d: %s failed on %d of %d examples, first on %s: %s",
-            *(step, name, len(failed), len(answers), failed[0]["where"], failed[0]["error"]),
-        )
     return {"eval/score": summary["score"], "eval/unfinished": unfinished / len(answers)}
 
 
 def set_aside_other_scores(history: History, before: Config, config: Config) -> None:
     """Rename the scores of a resumed run that now scores differently, so that none is compared."""
-    changed = [
-        name for name in SETTINGS if getattr(before.eval, name) != getattr(config.eval, name)
-    ]
+    old, new = (resolved_settings(each)["eval"] for each in (before, config))
+    changed = [name for name in SETTINGS if old[name] != new[name]]
     if not (history.task and changed):
         return
     history.task = None

@@ -13,7 +13,8 @@ from finetune.evaluate import decode, standalone
 from finetune.evaluate.answers import Decoding
 from finetune.evaluate.generator import CACHED, PADDED, UNPADDED
 from finetune.evaluate.standalone import standalone_generator
-from finetune.models.hf_compat import set_attention
+from finetune.models.hf_compat import routers_of, set_attention
+from finetune.models.linear_attention import use_torch_kernels
 from finetune.utils.errors import RunError
 from tests.models.families import FAMILIES, family_model
 from tests.support import DEVICE, PYTHIA, tiny_model
@@ -37,6 +38,7 @@ def build(name, **changes):
     else:
         model = tiny_model(OTHERS[name][0], **OTHERS[name][1] | changes)
     set_attention(model, "eager")
+    use_torch_kernels(model)
     model.set_experts_implementation("eager")
     return model.eval().to(DEVICE)
 
@@ -133,6 +135,15 @@ def test_an_overflow_goes_on_in_fp32_unless_fp16_was_named(monkeypatch):
     assert (generator.dtype, list(map(len, answers))) == (torch.float32, [3] * 5)
     with pytest.raises(RunError, match="overflows in fp16"):
         generator_of(model, "fp16", PROMPTS[1:2]).generate(PROMPTS, Decoding(3), ())
+
+
+@pytest.mark.parametrize("name", ["gemma4-moe", "qwen3.5-moe"])
+def test_routers_and_logits_stay_in_fp32(name):
+    generator, dtypes = generator_of(build(name), "fp16"), set()
+    for module, index in routers_of(generator.model).items():
+        module.register_forward_hook(lambda _, __, out, i=index: dtypes.add(out[i].dtype))
+    generator.generate(PROMPTS, Decoding(2), (), lambda _, x: dtypes.add(x.half().float().equal(x)))
+    assert (generator.dtype, dtypes) == (torch.float16, {torch.float32, False})
 
 
 @pytest.mark.pinned_only

@@ -8,7 +8,7 @@ import pytest
 from finetune.data.batch import IGNORE_INDEX
 from finetune.data.load import load_data
 from finetune.data.packing.corpus import build_corpus
-from finetune.evaluate.questions import held_out_questions
+from finetune.evaluate.questions import choose_exchanges, questions_of
 from finetune.evaluate.suggest import suggest_max_new_tokens, suggest_metric
 from finetune.utils.errors import InputError
 from tests.data.chat.conversations import published, stand_in_tokenizer
@@ -22,6 +22,11 @@ def load(tokenizer, keys):
     config, tokenizer = make_config({"model.name": "m"} | keys), copy.deepcopy(tokenizer)
     data = load_data(config.data, tokenizer, objective=config.train.objective)
     return config, data, build_corpus(data.train, data.eval, config), tokenizer
+
+
+def held_out_questions(config, data, corpus, tokenizer, limit, key):
+    examples, seed = corpus.eval.examples, config.train.seed
+    return questions_of(choose_exchanges(examples, data, tokenizer, limit, seed, key), data)
 
 
 def ask(tokenizer, records, limit=None, **keys):
@@ -123,12 +128,10 @@ def test_text_without_a_prompt_is_refused(tokenizer, record):
         ask(tokenizer, [record], data__max_length=48)
 
 
-def test_without_held_out_examples_nothing_is_asked_or_suggested(tokenizer):
+def test_without_held_out_examples_nothing_is_suggested(tokenizer):
     keys = {"data.train": write("d.jsonl", jsonl(*SUMS)), "data.eval_fraction": 0}
     loaded = load(tokenizer, keys)
     assert suggest_metric(*loaded) is None
-    with pytest.raises(InputError, match="KEY: there are no held-out examples"):
-        held_out_questions(*loaded, None, "KEY")
 
 
 @pytest.mark.parametrize(

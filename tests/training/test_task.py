@@ -84,7 +84,7 @@ def test_the_score_decides_the_best_step_and_when_patience_ends(cli, command):
     status, out, err = cli("train", *keys, "--json")
     summary = json.loads(out)
     assert (status, summary["status"], summary["steps"]) == (0, "finished", 4), err
-    assert "failed on 1 of 1 examples, first on" in err and "ZeroDivisionError" in err
+    assert "failed on 1 of 1 answers" in err and "ZeroDivisionError" in err
     assert "parity/grad_cosine" in read_metrics()[-1] and len(read_metrics()) == 5
     assert checkpoints() == ["step-2", "step-4"]
     assert json.loads(command("export", "run", "--best", "--to=best", "--json")[1])["step"] == 2
