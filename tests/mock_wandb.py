@@ -14,6 +14,7 @@ class MockWandb(ThreadingHTTPServer):
         self.uploads = []
         self.created = {}  # each run's project, sweep and config, by its id
         self.exit_codes = {}
+        self.summaries = {}  # each run's latest summary, in which a sweep looks its metric up
         self.sweep = {}  # the sweep's config
         self.commands = []  # A sweep's agent gets the next of these whenever it is idle.
         self.status = 200  # the HTTP status of every response
@@ -24,6 +25,8 @@ class MockWandb(ThreadingHTTPServer):
             if sent := request.get("files", {}).get("wandb-history.jsonl"):
                 rows, start = self.runs[path.split("/")[-2]], sent["offset"]
                 rows[start : start + len(sent["content"])] = map(json.loads, sent["content"])
+            if sent := request.get("files", {}).get("wandb-summary.json"):
+                self.summaries[path.split("/")[-2]] = json.loads(sent["content"][-1])
             if request.get("complete"):
                 self.exit_codes[path.split("/")[-2]] = request.get("exitcode", 0)
             return {}

@@ -178,7 +178,11 @@ def test_an_agents_values_are_read_as_python_prints_them(monkeypatch):
 
 
 def test_the_runs_of_wandb_agent_each_get_a_folder_and_report_to_the_sweep(base, server):
-    script, *options = training(base | {"wandb.mode": "auto", "train.schedule": "constant"})
+    Path("length.py").write_text("def score(answer, record):\n    return len(answer)\n")
+    scoring = {"eval.metric": "length.py:score", "eval.max_new_tokens": 3}
+    script, *options = training(
+        base | scoring | {"wandb.mode": "auto", "train.schedule": "constant"}
+    )
     server.sweep = {"command": [sys.executable, "${program}", *options, "${args}"]}
     rates = {"first": 1e-5, "second": 1e-3}
     server.commands = [
@@ -192,4 +196,6 @@ def test_the_runs_of_wandb_agent_each_get_a_folder_and_report_to_the_sweep(base,
         created, metrics = server.created[name], read_metrics(f"run/{name}")
         assert (created["project"], created["sweep"]) == ("tuning", "sweep")
         assert json.loads(created["config"])["train.lr"]["value"] == metrics[-1]["train/lr"] == rate
-        assert series(server.runs[name], "eval/loss") == pytest.approx(series(metrics, "eval/loss"))
+        for key in ("eval/loss", "eval/score"):
+            assert series(server.runs[name], key) == pytest.approx(series(metrics, key))
+            assert server.summaries[name][key] == pytest.approx(metrics[-1][key])

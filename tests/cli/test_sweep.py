@@ -232,3 +232,13 @@ def test_a_run_goes_to_each_visible_gpu_that_is_free(
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [device.environment.get("CUDA_VISIBLE_DEVICES") for device in find_devices()] == expected
+
+
+def test_a_run_gets_the_grid_s_values_and_no_key_that_the_user_left_out(sweep, launches, orders):
+    launches.scripts = ["raise SystemExit(1)"]
+    source = f"data.train={{path: {orders}, weight: 2}}"
+    _, report = sweep("lora.targets=[a,b]", "data.template_kwargs.mode='1e5'", source)
+    [(config, _)] = launches
+    assert (config.lora.targets, config.data.template_kwargs) == (["a", "b"], {"mode": "1e5"})
+    assert (config.data.train[0].weight, config.lora.model_fields_set) == (2, {"targets"})
+    assert report["runs"][0]["settings"]["data.template_kwargs.mode"] == "1e5"

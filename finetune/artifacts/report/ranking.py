@@ -132,7 +132,8 @@ def judge(ranking: Ranking, results: Sequence[Result]) -> Verdict:
         return Verdict("neutral" if is_pending else "bad", "No run has finished", [])
     statements = [*ranking.caveats, _describe_best(ranking), *_describe_lead(ranking)]
     if warning := best.summary.get("warning"):
-        statements.append(f"Even this run has a warning. {warning}")
+        first_sentence = warning.partition(". ")[0].removesuffix(".")
+        statements.append(f"Even this run has a warning. {first_sentence}.")
     if failed := best.summary.get("parity", {}).get("failed"):
         statements.append(f"It failed {failed} of its parity checks.")
     if left_out := len(results) - len(ranking.order):

@@ -41,6 +41,9 @@ def summarize(history: History) -> dict[str, Any]:
         summary["eval_score"] = {"first": scores[0], "last": scores[-1]}
     if history.task:
         summary["task"] = summarize_task(history.task)
+    if history.step and history.has_samples_for(history.step):
+        ends = [sample["finished"] for sample in history.samples if sample["step"] == history.step]
+        summary["samples"] = {"prompts": len(ends), "unfinished": ends.count(False)}
     if history.ran_out_of_patience:
         summary["ran_out_of_patience"] = True
     for split, name in product(("train", "eval"), PREFERENCE_METRICS):

@@ -30,6 +30,12 @@ def conclude(summary: Json) -> Verdict:
     task = summary.get("task")
     outcome = task and task["verdict"] and task["verdict"]["outcome"]
     statements = _describe_outcome(task) if task else [NOT_SCORED]
+    if not task and summary.get("samples", {}).get("unfinished"):
+        never_stopped = (
+            "{unfinished} of the {prompts} answers to eval.prompts never stopped, within "
+            "eval.max_new_tokens."
+        )
+        statements.insert(0, never_stopped.format(**summary["samples"]))
     if summary["status"] in ("failed", "parity_failed"):
         return Verdict("bad", "No: the run failed", statements)
     if summary.get("got_worse"):

@@ -92,7 +92,8 @@ class SweepFolder(ExitStack):
 
     def _plan(self) -> None:
         self._state = self._read_state()
-        self.group = self._combinations[0].config.wandb.group or self._state.wandb_group
+        named = self._combinations[0].config.wandb.group or os.environ.get("WANDB_RUN_GROUP")
+        self.group = named or self._state.wandb_group
         names = self._assign_names()
         self.trials = list(map(self._make_trial, self._combinations, names))
 

@@ -72,6 +72,16 @@ def test_a_model_that_got_worse_is_not_also_told_to_train_harder():
     assert "higher train.lr" not in warning and "more training" not in warning
 
 
+def test_without_a_metric_the_last_samples_that_never_stopped_come_first():
+    made = history()
+    made.samples = [
+        {"step": step, "prompt": prompt, "answer": "and on", "finished": (step, prompt) == (1, "a")}
+        for step in (0, 1)
+        for prompt in "ab"
+    ]
+    assert render(summary_of(made)).startswith("1 of the 2 answers to eval.prompts never stopped")
+
+
 def test_a_score_that_ended_far_below_its_peak_names_the_peak():
     made = history(right(0), right(20), (2.0, 1.5, 1.0))
     made.records[1]["eval/score"] = 0.9
