@@ -28,7 +28,7 @@ MIN_CONTEXT = 4096  # the least that Ollama gives a model by default
 # Ollama would otherwise sample at 0.8 from the top 40 tokens, and penalize repeated ones.
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "top_k": 0, "top_p": 1}
 
-# A small model of each of these classes gave the same greedy answers in Ollama as in transformers.
+# A small model of each of these classes had the same log-probabilities in Ollama and transformers.
 TESTED = frozenset(
     f"{name}ForCausalLM" for name in ("Cohere", "Gemma2", "Gemma3", "Llama", "Olmo3", "Qwen2")
 )
