@@ -37,7 +37,7 @@ class Workload(NamedTuple):
     def architecture(self, config: Config) -> PreTrainedConfig:
         if self.shape:
             return architecture(self.shape, config, self.layers)
-        return load_hf_config(config.model.name)
+        return load_hf_config(config.model.name, config.model.revision)
 
     def model(self, config: Config, device: torch.device) -> PreTrainedModel:
         """Return a plain model, which is unquantized even if its checkpoint is not."""
@@ -48,7 +48,9 @@ class Workload(NamedTuple):
         if self.shape:
             return random_model(self.shape, config, device, self.layers)
         dtype = loading_dtype(config, self.architecture(config).dtype)
-        model = load_model(config.model.name, dtype, config.model.quantization)
+        model = load_model(
+            config.model.name, dtype, config.model.quantization, revision=config.model.revision
+        )
         require_finite_weights(model, config.model.name)
         return model
 

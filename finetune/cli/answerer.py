@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from finetune.artifacts.export.load import load_base, load_named_base, named_base
+from finetune.artifacts.export.load import load_base, load_named_base, named_base, named_revision
 from finetune.artifacts.export.provenance import Provenance
 from finetune.data.chat.prompt import PromptFormat, encode_prompt
 from finetune.data.tokenizer import Piece, PieceEncoder
@@ -21,6 +21,7 @@ from finetune.evaluate.generator import Generator
 from finetune.evaluate.sampling import TokenSampler
 from finetune.evaluate.standalone import standalone_generator
 from finetune.memory.allocator import release
+from finetune.models.hf_compat import hub_commit
 from finetune.models.load import load_tokenizer, max_positions
 from finetune.models.published import published_format
 from finetune.models.storage import dequantize, quantize
@@ -163,8 +164,9 @@ class StoredAnswerer(Answerer):
         if self.provenance:
             model = load_base(self.provenance.base, moved)
         else:
-            model = load_named_base(name, moved)
-        return Answerer(model, load_tokenizer(moved or name), self.precision, self._stop_tokens)
+            model = load_named_base(name, moved, named_revision(self.path))
+        tokenizer = load_tokenizer(moved or name, hub_commit(model))
+        return Answerer(model, tokenizer, self.precision, self._stop_tokens)
 
 
 @contextmanager

@@ -50,7 +50,8 @@ def plan_report(config: Config, processes: int) -> dict[str, Any]:
             precision=precision, flops=peak_flops(device), capability=capability
         )
     hardware = hardware._replace(memory_bytes=budget or ASSUMED_GPU_GIB * GIB)
-    planner = worst_case_planner(config, load_hf_config(config.model.name), hardware)
+    architecture = load_hf_config(config.model.name, config.model.revision)
+    planner = worst_case_planner(config, architecture, hardware)
     plan, estimator = planner.best, planner.estimator
     why_no_graphs = planner.why_no_graphs(plan)
     estimate = planner.estimate(plan, cuda_graphs=not why_no_graphs)

@@ -13,7 +13,6 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +21,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import core_model_loading as hf_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
-from transformers.utils.hub import get_checkpoint_shard_files
 
 from finetune.models.hf_compat import Conv1D, is_experts
 from finetune.models.storage import frozen_block_matrices, placeholder, transposed_like
@@ -35,15 +32,6 @@ log = logging.getLogger(__name__)
 _BNB_STATE = ".quant_state.bitsandbytes__"  # The format's name follows.
 _BNB_PARTS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 _MXFP4_NAN = 255
-
-
-def safetensors_files(source: str) -> list[str]:
-    """Return the paths of a model's safetensors files, downloading them. It may have none."""
-    find = partial(cached_file, source, _raise_exceptions_for_missing_entries=False)
-    if path := find(SAFE_WEIGHTS_NAME):
-        return [path]
-    index = find(SAFE_WEIGHTS_INDEX_NAME)
-    return get_checkpoint_shard_files(source, index)[0] if index else []
 
 
 class Entry(NamedTuple):

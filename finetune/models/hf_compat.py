@@ -175,7 +175,7 @@ def is_stateful(model: Any) -> bool:
 
 
 def hub_commit(model: PreTrainedModel) -> str | None:
-    """Return the Hub commit that the model came from, or None. transformers 5.27 omits it."""
+    """Return the Hub commit that the model came from, which `load_model` records, or None."""
     return getattr(model.config, "_commit_hash", None)
 
 

@@ -99,7 +99,7 @@ def test_a_run_keeps_the_commit_of_its_model(hub, tiny):
         return Path("answers.jsonl").read_text()
 
     hub.train()
-    assert commit_in("run/model") == hub.first
+    assert commit_in("run/model") == read("run/model/adapter_config.json")["revision"] == hub.first
     before, weights, answers = answer("run", "--base"), merged("run", "before"), scored()
 
     # A run of an earlier version has no commit, and gains one when it resumes.
@@ -123,7 +123,7 @@ def test_a_run_keeps_the_commit_of_its_model(hub, tiny):
     assert commit_in("new/model") == commit_of(hub.second)
     assert first_loss("new") != first_loss("run")
     torch.testing.assert_close(merged("run/checkpoints/step-1", "after"), weights, rtol=0, atol=0)
-    assert answer("run")["answer"] == before["answer"]
+    assert answer("run", "--base") == before
     assert scored() == answers
     assert hub.train("train.steps=2")["resumes"]
     log = hub.train("train.steps=3", "model.revision=v2", status=2)
@@ -147,6 +147,7 @@ def test_a_run_keeps_the_commit_of_its_model(hub, tiny):
     config = read("foreign/adapter_config.json") | {"revision": "v1"}
     Path("foreign/adapter_config.json").write_text(json.dumps(config))
     assert answer("foreign")["answer"] == answer("run")["answer"]
+    assert answer("foreign", "--base")["base"] == before["base"]
     hub.train("output=adopted", "model.name=foreign")
     assert commit_in("adopted/model") == hub.first
 

@@ -126,7 +126,7 @@ def _write_weights(
     """Write the tensors and the config that goes with them, and leave `model` as it was."""
     if provenance.kind == "adapter":
         with _restoring_os_errors():
-            save_adapter(model, state, provenance.base.name, folder)
+            save_adapter(model, state, provenance.base.name, folder, provenance.base.revision)
         return
     config = model.config
     original = model.generation_config, config.dtype, config.architectures

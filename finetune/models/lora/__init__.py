@@ -172,11 +172,18 @@ def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def save_adapter(
-    model: PreTrainedModel, state: Mapping[str, Tensor], base_name: str, folder: Path
+    model: PreTrainedModel,
+    state: Mapping[str, Tensor],
+    base_name: str,
+    folder: Path,
+    revision: str | None = None,
 ) -> None:
     """Write PEFT's config and weights. `state` holds the `saved_weights`, unsharded."""
     config = replace(
-        model.peft_config[ADAPTER], base_model_name_or_path=base_name, inference_mode=True
+        model.peft_config[ADAPTER],
+        base_model_name_or_path=base_name,
+        revision=revision,
+        inference_mode=True,
     )
     tensors = peft_format.saved_tensors(model, state)
     config, tensors = peft_config.fit_model_classes(model, config, tensors)
