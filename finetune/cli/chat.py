@@ -19,7 +19,7 @@ from finetune.data.formats.messages import Message
 from finetune.evaluate.answers import Answer, Decoding
 from finetune.utils.errors import InputError
 from finetune.utils.files import GUESSES, find_encoding, find_undecoded
-from finetune.utils.text import printable
+from finetune.utils.text import printable, quote_short
 
 log = logging.getLogger(__name__)
 
@@ -101,11 +101,14 @@ def chat(request: Request, write: Callable[[str], Any]) -> dict[str, Any]:
 def _open_conversations(model: StoredAnswerer, request: Request) -> list[Conversation]:
     """Return the trained model's conversation and, with `--base`, that of its base."""
     provenance, system, template = model.provenance, request.system, None
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening = []
     if model.choose_format(request.format, system is not None) == "chat":
         date = provenance.template_date if provenance else None
         template = ChatTemplate(model.tokenizer, model.tokenizer.chat_template, date)
-        if opening:
+        if system is None and provenance and (system := provenance.system_prompt):
+            log.info("system prompt: %s, as in training; see --system", quote_short(system))
+        if system is not None:
+            opening = [{"role": "system", "content": system}]
             rendered = render_conversation(template, [*opening, USER], "--system")
             model.encode(rendered, "chat", "--system")
     else:

@@ -42,6 +42,7 @@ class LoadedData:
     prompt_format: PromptFormat  # `chat` if any source holds conversations
     pins: Pins  # what a resumed run needs to get the same examples
     origins: list[SourceOrigins]  # for each source, the way from an example back to its record
+    system_prompt: str | None  # set if all training examples have the same one
 
 
 def load_data(
@@ -108,6 +109,8 @@ def load_data(
         )
     if not legacy:
         log.info("data check: %s", describe_check(all_stats))
+    trained = tokenized[: len(splits.get("data.train") or ())]
+    system_prompts = {text for cached in trained for text in cached.metadata["system_prompts"]}
     return LoadedData(
         examples.get("data.train") or Examples.of([]),
         examples.get("data.eval"),
@@ -119,4 +122,5 @@ def load_data(
         "chat" if has_chat else "raw",
         pins,
         origins,
+        (system_prompts.pop() or None) if len(system_prompts) == 1 else None,
     )

@@ -79,11 +79,10 @@ def ollama_files(
     tokenizer: PreTrainedTokenizerBase,
     files: Files,
     provenance: Provenance,
-    system: str | None = None,
 ) -> Files:
     """Return the Modelfile, and the tokenizer's files that Ollama needs added or changed.
 
-    `files` holds those of `INPUTS` that the export has. `system` is training's system prompt.
+    `files` holds those of `INPUTS` that the export has.
     """
     if (name := _class_name(architecture)) not in TESTED:
         log.warning(
@@ -92,6 +91,7 @@ def ollama_files(
             name,
         )
     added = _vocabulary_files(tokenizer, files, name)
+    system = provenance.system_prompt
     is_plain = system is None or _fits_modelfile(system)
     if provenance.prompt_format == "raw":
         source = go_template.BARE_TEXT

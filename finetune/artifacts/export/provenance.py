@@ -80,6 +80,7 @@ class Provenance(BaseModel):
     parity: ParityChecks | None
     # Format 1 lacks the fields below.
     template_date: datetime.date | None = None  # set if the chat template prints the date
+    system_prompt: str | None = None  # set if all training examples had the same one
     warning: str | None = None  # set if training made the model worse
     files: dict[str, str | None] = {}  # the folder's files, with XXH3 checksums for the weights
     began_from: BeganFrom | None = None  # set if the run trained an adapter further
@@ -149,6 +150,7 @@ def describe_provenance(
         eval_loss={},
         parity=None,
         template_date=data.pins.template_date,
+        system_prompt=data.system_prompt,
     ).at(history)
 
 

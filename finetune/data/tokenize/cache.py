@@ -123,6 +123,7 @@ class TokenCache:
         broken: list[tuple[int, int, str]] = []
         findings, labels, specimens = Findings(), Findings(), list[Specimen]()
         sequences, highest, written = [], 0, 0
+        system_prompts: list[str] = []  # Two are enough to show that they differ.
         with (
             closing(map_in_order(encoder, chunks)) as results,
             byte_bar("tokenize", sum(file.size for file in files)) as bar,
@@ -140,6 +141,7 @@ class TokenCache:
                 sequences.append(result.sequences)
                 findings.update(result.findings)
                 labels.update(result.labels)
+                system_prompts = sorted({*system_prompts, *result.system_prompts})[:2]
                 for specimen in result.specimens:
                     specimen["start"] += written
                 written += len(result.tokens)
@@ -157,6 +159,7 @@ class TokenCache:
             "findings": findings.as_json(),
             "specimens": choose_specimens(specimens),
             "broken": broken,
+            "system_prompts": system_prompts,
             "notes": chunks.notes,
             "layouts": list(map(str, chunks.layouts)),
             "highest_token": int(highest),

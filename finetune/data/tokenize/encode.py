@@ -81,6 +81,7 @@ class EncodedChunk:
     findings: Findings = field(default_factory=Findings)
     labels: Findings = field(default_factory=Findings)  # counts the results of `read_label`
     specimens: list[Specimen] = field(default_factory=list)  # `start` counts from this chunk
+    system_prompts: set[str] = field(default_factory=set)  # with "" if a sample has none
 
 
 class ChunkEncoder:
@@ -129,6 +130,7 @@ class ChunkEncoder:
         result.tokens = to_signed(tokens, mask)
         result.sequences = np.array(sequences, SEQUENCES)
         result.specimens = _specimens(drafts, lengths, FIRST_SPECIMENS if chunk.is_first else 1)
+        result.system_prompts = {_system_prompt(draft.sample) for draft in drafts}
         self._find_lost_characters(drafts, result.findings)
         return result
 
@@ -293,6 +295,12 @@ def other_layout(found: Layout, expected: Layout) -> BadRecord:
         f"this record is laid out as {found}, but the file's first as {expected}. "
         "Keep each layout in a file of its own."
     )
+
+
+def _system_prompt(sample: Sample) -> str:
+    if isinstance(sample, Chat) and sample.messages[0]["role"] == "system":
+        return sample.messages[0]["content"]
+    return ""
 
 
 def _specimens(drafts: list[Draft], lengths: list[list[int]], count: int) -> list[Specimen]:

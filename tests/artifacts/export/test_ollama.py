@@ -1,4 +1,5 @@
 import copy
+import io
 import json
 import shutil
 from pathlib import Path
@@ -16,7 +17,7 @@ from finetune.data.chat.template import ChatTemplate
 from finetune.utils.errors import InputError
 from tests.artifacts.export.ollama_server import serve
 from tests.data.chat.conversations import published
-from tests.data.support import chat, train_sentencepiece
+from tests.data.support import chat, jsonl, load, train_sentencepiece
 from tests.support import SAMPLE, SMOL, load_stock, save_model, tiny_model
 
 needs_ollama = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on the PATH")
@@ -50,9 +51,9 @@ def with_template(tokenizer, template, adds_bos=False):
 
 def write(folder, tokenizer, system=None, **changes):
     """Export a random Llama with `tokenizer`, and return its Modelfile."""
-    model, origin = tiny_model("llama"), provenance(**changes)
+    model, origin = tiny_model("llama"), provenance(system_prompt=system, **changes)
     files = collect_companions(model, tokenizer, None, True)
-    extras = ollama_files(model.config, tokenizer, files, origin, system)
+    extras = ollama_files(model.config, tokenizer, files, origin)
     save_trained_model(TrainedModel(model, tokenizer, origin), folder, files=files, extras=extras)
     return (folder / "Modelfile").read_text()
 
@@ -88,6 +89,32 @@ def test_an_adapter_is_merged_and_gets_the_template_and_stop_tokens(cli, command
     assert command("export", "my out", "--to", "without")[0] == 0
     Path("my out/config.json").write_text("{")
     assert "is damaged" in command("export", "my out", "--ollama", "--to", "again")[2]
+
+
+@pytest.mark.parametrize("other", ["Be brief.", "Be long.", ""])
+def test_a_system_prompt_is_recorded_only_if_all_examples_have_it(tokenizer, other):
+    Path("a.jsonl").write_text(jsonl(chat("a", "b", system="Be brief.")))
+    Path("b.jsonl").write_text(jsonl(*(chat("c", "d", system=s) for s in ("Be brief.", other))))
+    expected = other if other == "Be brief." else None
+    assert load(tokenizer, ["a.jsonl", "b.jsonl"]).system_prompt == expected
+    assert load(tokenizer, "a.jsonl", eval="b.jsonl").system_prompt == "Be brief."
+
+
+def test_the_system_prompt_of_training_reaches_ollama_and_chat(
+    cli, command, tokenizer, monkeypatch
+):
+    save_model(tiny_model("llama"), tokenizer, "base")
+    Path("d.jsonl").write_text(jsonl(*(chat(f"q{i}", "a", system="Be brief.") for i in range(9))))
+    assert cli("train", "model.name=base", "data.train=d.jsonl", *QUICK)[0] == 0
+    assert command("export", "run/checkpoints/step-1", "--ollama", "--to", "out")[0] == 0
+    assert 'SYSTEM """Be brief."""' in Path("out/Modelfile").read_text()
+
+    def first_turn(*arguments):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"q1")))
+        out = command("chat", "run", "--json", "--max-new-tokens", 2, *arguments)[1]
+        return json.loads(out)["turns"][0]
+
+    assert first_turn() == first_turn("--system", "Be brief.") != first_turn("--system", "No.")
 
 
 def test_another_family_is_refused_before_its_weights_are_read(cli, command, tiny):
