@@ -2,7 +2,7 @@
 
     python benchmarks/eval_speed.py gsm8k_test.jsonl FOLDER [--shape SHAPE] [--layers N]
 
-The model has random weights and Pythia's tokenizer, so hardly an answer stops before its 256th token.
+The model has random weights and Pythia's tokenizer, so nearly every answer has all 256 tokens.
 `eval` is timed as a whole command, with its imports, its loading and its check of the precision.
 """
 

@@ -83,14 +83,14 @@ def load_config(
         _locate_sample_data(settings)
     settings.setdefault("output", Setting(default_output.format(path.stem), str(path)))
     settings = _from_values(defaults or {}) | settings
-    merged = _merge(settings, _from_values(values or {}), _parse_overrides(overrides))
+    merged = _merge(settings, _from_values(values or {}), parse_overrides(overrides))
     return _resolve(merged, str(path))
 
 
 @_shortening_errors()
 def apply_overrides(values: Values, overrides: Sequence[str] = ()) -> Config:
     """Build a config from values under dotted keys, with KEY=VALUE overrides on top."""
-    return _resolve(_merge(_from_values(values), _parse_overrides(overrides)), "config")
+    return _resolve(_merge(_from_values(values), parse_overrides(overrides)), "config")
 
 
 def _resolve(settings: Settings, source: str) -> Config:
@@ -231,7 +231,7 @@ def _require_known(key: str, origin: str) -> str:
     raise InputError(f"{origin}: unknown key {key}. {suggest(key)}")
 
 
-def _parse_overrides(overrides: Sequence[str]) -> Settings:
+def parse_overrides(overrides: Sequence[str]) -> Settings:
     origin = "command line"
     settings: Settings = {}
     # A W&B agent writes each value as Python prints it, and a nested parameter as a dict.

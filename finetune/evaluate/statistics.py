@@ -50,7 +50,7 @@ def compare_scores(before: Scores, after: Scores) -> dict[str, Any]:
     """Say whether `after` is `better` or `worse` on the same examples, or differs by `noise`.
 
     The two-sided test flips the signs of the differences, which for scores of 0 and 1 is the exact
-    McNemar test. The interval of the mean difference always holds 0 if the outcome is noise.
+    McNemar test. The interval of the mean difference reaches across 0 only if that is noise.
     """
     if len(before) != len(after):
         raise ValueError(f"{len(before)} scores cannot be paired with {len(after)}")
@@ -63,6 +63,8 @@ def compare_scores(before: Scores, after: Scores) -> dict[str, Any]:
     low, high = _padded_interval(differences, -largest, largest)
     if are_shares:
         low, high = max(low, -1.0), min(high, 1.0)
+    if outcome != "noise":  # The test is exact, while the padded interval errs on the wide side.
+        low, high = (max(low, 0.0), high) if difference > 0 else (low, min(high, 0.0))
     covered = [difference, 0.0] if outcome == "noise" else [difference]
     improved, worsened = int((differences > 0).sum()), int((differences < 0).sum())
     return {

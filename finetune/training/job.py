@@ -306,6 +306,8 @@ class Job:
         """Write metrics.jsonl, the report and last run.json, which marks the others as complete."""
         summary = {"status": status, **summarize(self.history)}
         summary |= {"choices": self.plan.to_json(), "data": self.inputs.data.sources}
+        if sample := self.inputs.corpus.sample:
+            summary["sampled_examples"] = len(sample)
         self.folder.metrics.start(self.history.records)
         if "warning" in summary:
             log.warning("%s", summary["warning"])

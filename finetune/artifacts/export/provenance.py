@@ -25,6 +25,7 @@ FORMAT_VERSION = 2
 _RECORDED = (
     *("train.", "lora.", "model.quantization"),
     *("data.max_length", "data.packing", "data.train_on", "data.reasoning"),
+    "data.max_examples",
 )
 _NOT_RECORDED = tuple(
     f"train.{name}" for name in ("max_minutes", "micro_batch_size", "compile", "cuda_graphs")

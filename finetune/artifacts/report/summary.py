@@ -123,6 +123,8 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         counts = [f"{source['examples']:,} examples", *describe_changes(source, origins=False)]
         name = PurePath(source["path"]).name.replace("\n", "\\n")
         lines.append((source["key"], f"{name}: {', '.join(counts)}"))
+    if count := summary.get("sampled_examples"):
+        lines.append(("sample", f"data.max_examples kept {count:,} of those to train on"))
     if any("check" in source for source in summary.get("data", ())):
         lines.append(("data check", describe_check(summary["data"])))
     choices = summary["choices"]

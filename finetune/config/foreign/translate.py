@@ -10,7 +10,7 @@ import yaml
 from finetune.config import document
 from finetune.config.foreign import axolotl, llama_factory, trl
 from finetune.config.foreign.ledger import BLANK, Block, Entry, Facts, Translation, show
-from finetune.config.load import _parse_overrides, apply_overrides, with_values
+from finetune.config.load import parse_overrides, apply_overrides, with_values
 from finetune.config.schema import Config, dotted_values
 from finetune.utils.errors import InputError
 from finetune.utils.files import read_text
@@ -73,7 +73,7 @@ def given_values(options: Mapping[str, Any], overrides: Sequence[str]) -> dict[s
     """Return the keys that the command line sets, with their values in the schema's types."""
     given = {
         **options,
-        **{key: setting.value for key, setting in _parse_overrides(overrides).items()},
+        **{key: setting.value for key, setting in parse_overrides(overrides).items()},
     }
     try:
         values = dotted_values(with_values(BLANK, given))
