@@ -5,22 +5,23 @@ from operator import attrgetter
 from finetune.config.schema import PREFERENCE_OBJECTIVES, Config
 from finetune.utils.errors import InputError
 
-# Each key with its default, and the objectives that read it.
-_OWNERS: dict[str, tuple[object, tuple[str, ...]]] = {
-    "preference.beta": ("auto", PREFERENCE_OBJECTIVES),
-    "preference.margin": ("auto", ("simpo",)),
-    "preference.desirable_weight": (1, ("kto",)),
-    "preference.undesirable_weight": (1, ("kto",)),
-    "distill.teacher": (None, ("distill",)),
-    "distill.quantization": ("none", ("distill",)),
-    "distill.temperature": (1, ("distill",)),
+# Each key with the objectives that read it.
+_OWNERS: dict[str, tuple[str, ...]] = {
+    "preference.beta": PREFERENCE_OBJECTIVES,
+    "preference.margin": ("simpo",),
+    "preference.desirable_weight": ("kto",),
+    "preference.undesirable_weight": ("kto",),
+    "distill.teacher": ("distill",),
+    "distill.quantization": ("distill",),
+    "distill.temperature": ("distill",),
 }
 
 
 def require_consistent_objective(config: Config) -> None:
     objective = config.train.objective
-    for key, (default, owners) in _OWNERS.items():
-        if objective not in owners and attrgetter(key)(config) != default:
+    defaults = Config(model=config.model, data=config.data)
+    for key, owners in _OWNERS.items():
+        if objective not in owners and attrgetter(key)(config) != attrgetter(key)(defaults):
             raise InputError(
                 f"{key}: train.objective is {objective}, which does not use it. Set "
                 f"train.objective={owners[0]}, or leave {key} out."

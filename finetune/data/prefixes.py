@@ -14,6 +14,7 @@ from finetune.data.batch import (
     Example,
     Row,
     Tree,
+    count_tokens,
     examples_of,
     groups_of,
     prompt_length,
@@ -104,8 +105,9 @@ class SampledSteps:
     The sample does not depend on the run's length, so a run that is extended keeps its shape.
     """
 
-    def __init__(self, rows: Sequence[Row], config: TrainConfig) -> None:
-        self.min_tokens = 1  # Before `best_size`, set this to what any one group needs.
+    def __init__(self, rows: Sequence[Row], config: TrainConfig, min_tokens: int = 1) -> None:
+        """`min_tokens` is the size of tree that any one group of examples needs."""
+        self.min_tokens = min_tokens
         self._steps: list[tuple[list[int], list[int]]] = []
         self._sizes: dict[tuple[int, int], TreeSize] = {}
         sampler, merging = Sampler(rows, config), Merging.of(config.objective)
@@ -115,7 +117,7 @@ class SampledSteps:
             _, alone, following = _SortedGroups.of(examples, merging)
             self._steps.append((alone, following))
             count, merged = count + len(examples), merged + sum(following)
-            tokens += sum(len(example.input_ids) for example in examples)
+            tokens += count_tokens([examples])
             if step >= MIN_STEPS and count >= MAX_EXAMPLES:
                 break
         self.saved_fraction = 1 - merged / max(tokens, 1)

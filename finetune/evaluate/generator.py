@@ -24,7 +24,7 @@ from finetune.models.specs import spec_of
 from finetune.models.survey import survey_architecture
 from finetune.models.upcast import Upcaster
 from finetune.utils.device import DTYPE_NAMES, without_tf32
-from finetune.utils.errors import RunError
+from finetune.utils.errors import RunError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +39,15 @@ AfterStep = Callable[[TokenSampler, Tensor], bool]
 
 class Method(NamedTuple):
     own_cache: bool  # False if transformers' `generate` runs
-    pads: bool  # Prompts of different lengths share a batch.
+    batches: bool  # False if each prompt runs alone, without padding
 
     def describe(self) -> str:
         if self.own_cache:
             return "a preallocated KV cache"
-        return "the model's own cache" + ("" if self.pads else ", without padding")
+        return "the model's own cache" + ("" if self.batches else ", one prompt at a time")
 
 
-CACHED, PADDED, UNPADDED = Method(True, True), Method(False, True), Method(False, False)
+CACHED, PADDED, ALONE = Method(True, True), Method(False, True), Method(False, False)
 
 
 class Generator:
@@ -68,10 +68,10 @@ class Generator:
     ) -> None:
         self.model, self.upcaster, self.group = model, upcaster, group
         self.estimator, self.budget = estimator, budget
-        self.dtype, self.method = torch.float32, UNPADDED
+        self.dtype, self.method = torch.float32, ALONE
         self._fallbacks: list[torch.dtype] = []  # what takes over if `dtype` overflows
         survey, config = survey_architecture(model.config, True), model.config.get_text_config()
-        self._methods = [CACHED, PADDED, UNPADDED][not survey.runs_trees :]
+        self._methods = [CACHED, PADDED, ALONE][not survey.runs_trees :]
         self.cached = CachedDecoder(model, survey.attention, group.device, uses_graphs)
         self._stock = StockDecoder(model, group.device)
         self._positions = max_positions(model.config) or math.inf
@@ -185,11 +185,12 @@ class Generator:
         width, method, count = lengths[0], self.method, len(lengths)
         new = self._new_tokens(width, decoding)
         if width + new > self._max_padded_length:
-            method = UNPADDED
-        if not method.pads or new < decoding.max_new_tokens:
+            method = ALONE
+        if not method.batches or new < decoding.max_new_tokens:
             count = lengths.count(width)
         sizes = width, new, self.dtype.itemsize, method.own_cache
-        most = self.estimator.max_rows(self.budget, *sizes) * self.group.world_size
+        rows = self.estimator.max_rows(self.budget, *sizes) if method.batches else 1
+        most = rows * self.group.world_size
         return method, math.ceil(count / math.ceil(count / most))  # Even batches are no slower.
 
     def _run(
@@ -222,13 +223,20 @@ class Generator:
             distances = [d for batch in self._probe_batches(probes) for d in self._compare(batch)]
         except Overflow:
             return math.inf
+        except Exception as error:  # A model's own code may raise anything.
+            is_last_resort = self.method == ALONE and self.dtype == torch.float32
+            if is_last_resort or self.group.world_size > 1:
+                raise
+            attempt = f"{DTYPE_NAMES[self.dtype]} on {self.method.describe()}"
+            log.info("generation: %s fails: %s", attempt, first_line(error))
+            return math.inf
         distance = sum(distances) / len(distances)
         return self.group.all_reduce_max(math.inf if math.isnan(distance) else distance)
 
     def _probe_batches(self, probes: Prompts) -> Iterator[Prompts]:
         """Yield batches that fit the budget, with padding in the first one if any can have it."""
         sizes = max(map(len, probes)), CHECKED_TOKENS, self.dtype.itemsize, self.method.own_cache
-        rows = self.estimator.max_rows(self.budget, *sizes) if self.method.pads else 1
+        rows = self.estimator.max_rows(self.budget, *sizes) if self.method.batches else 1
         probes = [probes[-1], *probes[:-1]]
         return (probes[start : start + rows] for start in range(0, len(probes), rows))
 

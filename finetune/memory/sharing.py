@@ -37,14 +37,13 @@ def choose_sharing(planner: Planner, corpus: Corpus, had_sharing: bool | None = 
     if requested == "auto" and had_sharing is False:
         return without("it was before the checkpoint")
 
-    steps = SampledSteps(corpus.train, config.train)
+    merging = Merging.of(config.train.objective)
+    largest = (largest_group(rows, merging) for rows in (corpus.train, corpus.eval))
+    steps = SampledSteps(corpus.train, config.train, max(planner.shape.max_seqlen, *largest))
     saving = f"{steps.saved_fraction:.0%} of a step's tokens repeat a prefix"
     is_settled = requested is True or had_sharing
     if not is_settled and steps.saved_fraction < MIN_SAVED_FRACTION:
         return without(f"only {saving}")
-    merging = Merging.of(config.train.objective)
-    largest = (largest_group(rows, merging) for rows in (corpus.train, corpus.eval))
-    steps.min_tokens = max(planner.shape.max_seqlen, *largest)
     shared = replace(planner, trees=steps, sharing_reason=saving)
     if requested is True or (had_sharing and shared.fits):
         return shared

@@ -11,15 +11,13 @@ def unsupported_reason(run: RunSettings) -> str | None:
     if config.model.quantization != "none" and not config.lora.rank:
         weights = "fp8" if config.model.quantization == "fp8" else "4-bit"
         return f"model.quantization: {weights} weights cannot be trained. Set lora.rank=16."
-    if config.model.quantization == "fp8" and dims.published_format != "none":
-        return "model.quantization: a 4-bit checkpoint cannot be put in fp8. Use none."
-    if config.model.quantization == "fp8" and run.precision in ("fp16", "fp32"):
-        return "model.quantization: fp8 runs only with bf16. Set train.precision=bf16."
-    if dims.teacher and config.distill.quantization == "fp8":
-        if dims.teacher.dims.published_format != "none":
-            return "distill.quantization: a 4-bit checkpoint cannot be put in fp8. Use none."
-        if run.precision in ("fp16", "fp32"):
-            return "distill.quantization: fp8 runs only with bf16. Set train.precision=bf16."
+    bases = {"model": (config.model.quantization, dims)}
+    bases |= {"distill": (config.distill.quantization, dims.teacher.dims)} if dims.teacher else {}
+    for section, (quantization, its_dims) in bases.items():
+        if quantization == "fp8" and its_dims.published_format != "none":
+            return f"{section}.quantization: a 4-bit checkpoint cannot be put in fp8. Use none."
+        if quantization == "fp8" and run.precision in ("fp16", "fp32"):
+            return f"{section}.quantization: fp8 runs only with bf16. Set train.precision=bf16."
     if config.lora.rank and run.precision == "fp8":
         return (
             "train.precision: fp8 needs matrices that are trained, which LoRA's base is not. "

@@ -77,7 +77,10 @@ class TimeEstimator:
         return tree.micro_batches if tree else math.ceil(self.rows / plan.micro_batch_size)
 
     def _attended(self, tokens: int) -> int:
-        """Return the length of an example whose causal attention costs a token as much."""
+        """Return the sequence length at which to estimate attention's FLOPs for each token.
+
+        It exceeds the longest example where a dense mask or a tree makes attention slower.
+        """
         run = self.run
         row = tokens if run.trees else run.seq_len
         is_slow = not run.on_gpu or (run.trees and row > MAX_DENSE_MASK_SEQ_LEN)

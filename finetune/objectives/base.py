@@ -46,7 +46,7 @@ class Objective(ABC):
     into micro-batches and ranks. The defaults are those of a mean over trained tokens.
     """
 
-    merging: Merging = Merging()  # This has the size of a group.
+    merging: Merging = Merging()  # how many examples form a group, and what they may share
     scores_examples: ClassVar[bool] = False  # `loss` also gives each example's log-probability.
     uses_reference: ClassVar[bool] = False  # It compares those with the untrained model's.
     teacher: CausalLM | None = None  # a second, frozen model that `before_forward` runs

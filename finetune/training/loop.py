@@ -173,7 +173,8 @@ class Trainer:
 
     def _needs_score(self, record: Metrics) -> bool:
         has_task = bool(self.sample_generator and self.sample_generator.task)
-        return has_task and self._evaluates_at(record["step"]) and "eval/score" not in record
+        is_due = has_task and self._evaluates_at(record["step"]) and "eval/score" not in record
+        return is_due and math.isfinite(record.get("eval/loss", 0))  # Diverged weights say nothing.
 
     def _needs_eval_loss(self, record: Metrics) -> bool:
         is_due = self._evaluates_at(record["step"])

@@ -134,6 +134,8 @@ def test_an_adapter_answers_on_the_weights_that_it_was_trained_on(
         return json.loads(command("generate", source, *options)[1])["answer"]
 
     assert answered("run") == answered("run/checkpoints/step-3") == tokenizer.decode(expected)
+    err = command("generate", "run", "--prompt=Note:", "--max-new-tokens=2", "--precision=fp16")[2]
+    assert "generation: fp16 on a preallocated" in err and "use fp32" not in err, err
     shutil.copytree("run/model", "foreign", ignore=shutil.ignore_patterns("[fgt]*.json"))
     assert answered("foreign") == tokenizer.decode(plain)
 

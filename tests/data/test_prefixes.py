@@ -92,8 +92,7 @@ def test_the_smallest_tree_holds_any_pair(examples):
 @pytest.mark.parametrize(("limit", "tokens", "count"), [(4096, 1920, 1), (1500, 1408, 2)])
 def test_the_tree_is_as_small_as_the_steps_allow(limit, tokens, count):
     rows = [[example([*[1] * 1000, *[2 + index] * 100])] for index in range(32)]
-    steps = SampledSteps(rows, TrainConfig(batch_size=8))
-    steps.min_tokens = 1100
+    steps = SampledSteps(rows, TrainConfig(batch_size=8), min_tokens=1100)
     assert steps.saved_fraction == pytest.approx(7 * 999 / 8800)
     assert steps.best_size(limit, world_size=1) == (tokens, count)
     assert len(list(trees([row[0] for row in rows[:8]], tokens, Merging()))) == count

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from finetune.distributed import Group
 from finetune.evaluate import decode, standalone
 from finetune.evaluate.answers import Decoding
-from finetune.evaluate.generator import CACHED, PADDED, UNPADDED
+from finetune.evaluate.generator import ALONE, CACHED, PADDED
 from finetune.evaluate.standalone import standalone_generator
 from finetune.models.hf_compat import routers_of, set_attention
 from finetune.models.linear_attention import use_torch_kernels
@@ -66,13 +66,13 @@ def test_a_batch_gives_each_prompt_the_stock_logits_that_it_gets_alone(name, mon
     prompts = sorted(PROMPTS, key=len, reverse=True)
     answers = generator.generate(prompts, Decoding(12), (), lambda _, x: steps.append(x.clone()))
     assert_greedy(model, prompts, answers)
-    assert generator.method.pads and len(steps) == 12
+    assert generator.method.batches and len(steps) == 12
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         actual = torch.stack([logits[row] for logits in steps])
         torch.testing.assert_close(actual, stock_logits(model, prompt, answer), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("method", [CACHED, PADDED, UNPADDED], ids=["cached", "padded", "unpadded"])
+@pytest.mark.parametrize("method", [CACHED, PADDED, ALONE], ids=["cached", "padded", "alone"])
 def test_answers_end_at_a_stop_token_whatever_the_batches(method):
     generator = generator_of(model := build("llama"))
     generator.method, sizes = method, []
@@ -112,14 +112,17 @@ def test_a_long_prompt_does_not_change_longropes_frequencies_for_a_short_one():
     assert_greedy(model, prompts, generator.generate(prompts, Decoding(5), ()))
 
 
-def test_a_model_that_padding_changes_is_not_padded():
-    model = build("mamba")
-    for block in model.backbone.layers:  # Like RWKV, it then ignores the attention mask.
-        block.register_forward_pre_hook(
-            lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
-        )
-    generator = generator_of(model)
-    assert generator.method == UNPADDED
+def test_a_model_that_batching_changes_gets_one_prompt_at_a_time():
+    generator = generator_of(model := tiny_model("rwkv").eval().to(DEVICE))
+    assert generator.method == ALONE
+    assert_greedy(model, PROMPTS, generator.generate(PROMPTS, Decoding(5), ()))
+
+
+def test_a_model_that_fails_on_our_cache_runs_on_its_own(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "finetune")
+    monkeypatch.setattr(decode.KVCache, "attend", lambda *_: 1 / 0)
+    generator = generator_of(model := build("gpt2"))
+    assert generator.method == PADDED and "KV cache fails: division by zero" in caplog.text
     assert_greedy(model, PROMPTS, generator.generate(PROMPTS, Decoding(5), ()))
 
 

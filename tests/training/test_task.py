@@ -93,6 +93,11 @@ def test_the_score_decides_the_best_step_and_when_patience_ends(cli, command):
     assert json.loads(cli("train", *keys, "eval.patience=3", "--json")[1])["steps"] == 5
 
 
+def test_diverged_weights_are_not_asked(cli):
+    status, _, err = cli("train", *KEYS, "train.lr=1e30")
+    assert (status, "has diverged" in err, len(scores())) == (1, True, 1), err
+
+
 def test_a_tie_in_the_score_goes_to_the_lower_loss():
     def records(*pairs):
         return [

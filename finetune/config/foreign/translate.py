@@ -10,7 +10,7 @@ import yaml
 from finetune.config import document
 from finetune.config.foreign import axolotl, llama_factory, trl
 from finetune.config.foreign.ledger import BLANK, Block, Entry, Facts, Translation, show
-from finetune.config.load import parse_overrides, apply_overrides, with_values
+from finetune.config.load import apply_overrides, parse_overrides, with_values
 from finetune.config.schema import Config, dotted_values
 from finetune.utils.errors import InputError
 from finetune.utils.files import read_text

@@ -268,7 +268,10 @@ def scaled_gradients(
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Takes `operands.differentiable` last, which exposes those tensors to autograd."""
+    """Computes the summed loss, and already in the forward pass its gradients.
+
+    The caller repeats `operands.differentiable` as the last arguments, so that autograd sees them.
+    """
 
     @staticmethod
     def forward(
