@@ -24,7 +24,7 @@ READY := .venv/ready-$(DEVICE)
 OLD_READER := .venv/transformers-4
 NEWEST := .venv/transformers-newest
 NEWEST_TESTS := tests/models tests/parity tests/memory/test_fit.py tests/memory/test_estimate.py \
-	tests/data/chat tests/data/tokenize/test_legacy.py -m 'not pinned_only'
+	tests/data/chat tests/data/tokenize/test_legacy.py tests/evaluate/test_generator.py -m 'not pinned_only'
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 EXTRAS_cpu := dev
 EXTRAS_gpu := dev,gpu

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from transformers import AutoTokenizer, GenerationConfig
 
-from finetune.cli import generate
+from finetune.evaluate.generator import Generator
 from tests.support import assert_as_unbroken
 
 TEMPLATE = (
@@ -42,10 +42,10 @@ def test_all_agree_on_the_date_the_variables_and_the_stop_tokens(
     assert_as_unbroken(cli, *KEYS)
 
     tokenizer, asked = AutoTokenizer.from_pretrained("run/model"), []
-    answer = generate.answer
-    monkeypatch.setattr(generate, "answer", lambda *a, **k: asked.append(a) or answer(*a, **k))
+    generate = Generator.generate
+    monkeypatch.setattr(Generator, "generate", lambda *a: asked.append(a) or generate(*a))
     assert command("generate", "run", "--prompt=q", "--max-new-tokens=1")[0] == 0
-    [(_, _, prompt, _, _, stops, _)] = asked
+    [(_, [prompt], _, stops, _)] = asked
     assert tokenizer.decode(prompt) == "03 Feb 2001 1e5<s>q<|end|><s>"
     messages = [{"role": "user", "content": "q"}]
     served = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

@@ -67,7 +67,7 @@ def test_under_nohup_a_closed_terminal_stops_nothing(cli, during, hangup):
 
 
 def test_a_signal_before_training_exits_and_leaves_nothing(cli, monkeypatch):
-    monkeypatch.setattr(job, "prepare", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(job, "prepare", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     assert (cli("train")[0], snapshot()) == (143, {})
 
 

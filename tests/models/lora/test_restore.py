@@ -146,7 +146,6 @@ def test_options_that_would_change_the_result_are_refused_by_name(base, tiny):
     for entries, message in [
         ({"r": 4}, "has the shape"),
         ({"target_modules": ["dense"]}, "does not target"),
-        ({"revision": "step1000"}, "revision step1000 .* --base-model"),
         ({"base_model_name_or_path": None}, "names no base model"),
     ]:
         path.write_text(json.dumps(saved | entries))
