@@ -1,5 +1,7 @@
 """Read the arguments of `finetune init`, which needs no torch, and then write the config."""
 
+import logging
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -9,17 +11,17 @@ from finetune.config import Config, apply_overrides
 from finetune.config.foreign.ledger import Facts
 from finetune.config.foreign.translate import Request, given_values, read_foreign
 from finetune.utils.errors import InputError
+from finetune.utils.files import shipped_folder
 from finetune.utils.process import importing
 
-ADAPTER_KEYS = (
-    "model.adapter",
-    "model.quantization",
-    "lora.rank",
-)  # A starting adapter sets these.
+log = logging.getLogger(__name__)
+
+# A starting adapter sets these keys.
+ADAPTER_KEYS = ("model.adapter", "model.quantization", "lora.rank")
 
 
 def run_init(args: Namespace, resolve: Callable[[Config], Config]) -> dict[str, Any]:
-    options = {"model.name": args.model, "data.train": args.data}
+    options = {"model.name": args.model, "data.train": args.data and _or_sample(args.data)}
     options = {key: value for key, value in options.items() if value is not None}
     if args.foreign_config:
         return _translate(args, options, resolve)
@@ -35,6 +37,15 @@ def run_init(args: Namespace, resolve: Callable[[Config], Config]) -> dict[str, 
     # `init` writes the user's keys, and does not choose other values for them.
     fixed = ADAPTER_KEYS if config.model.adapter else ()
     return init(config, {*given_values({}, args.overrides), *fixed}, args.to)
+
+
+def _or_sample(data: str) -> str:
+    """Find the sample data, such as data/orders.jsonl, from any working directory."""
+    samples = {f"data/{path.name}": path for path in shipped_folder().glob("data/*.jsonl")}
+    if data not in samples or os.path.lexists(data):
+        return data
+    log.info("--data: there is no %s here, so this is the package's sample of that name", data)
+    return str(samples[data])
 
 
 def _translate(

@@ -26,6 +26,14 @@ def test_the_config_trains_as_it_says_and_every_key_has_a_comment(init, command)
     assert Path("runs/finetune/model").is_dir()
 
 
+def test_the_sample_data_is_found_outside_a_checkout_unless_the_user_has_that_file(init, orders):
+    _, _, err = init("--data=data/orders.jsonl")
+    assert "the package's sample" in err and str(SAMPLE) in Path("finetune.yaml").read_text()
+    Path("data").mkdir()
+    shutil.copy(orders, "data/orders.jsonl")
+    assert "24 examples" in init("--data=data/orders.jsonl", "--to=own.yaml")[2]
+
+
 def test_max_length_and_batch_size_suit_the_model_and_the_data(init, tokenizer):
     save_model(tiny_model(max_position_embeddings=512), tokenizer, "short")
     assert init("--to=small.yaml")[0] == 0
