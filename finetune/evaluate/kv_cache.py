@@ -41,7 +41,7 @@ class KVCache:
         self._new = self._filled + torch.arange(tokens, device=self._filled.device)
         self._filled += tokens
         self._visible, self._calls = visible, 0
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._masks: dict[tuple[int | None, int, int], Tensor] = {}
         return (self._new - self._starts).clamp(min=0)
 
     def keep(self, rows: Tensor) -> None:
@@ -65,7 +65,7 @@ class KVCache:
         key, value = self._store(key, value)
         # The query heads of one KV head become further queries, so no key is read twice.
         query = query.reshape(rows, num_kv_heads, -1, head_dim)
-        mask = self._mask(window, 1 if tokens == 1 else num_heads // num_kv_heads)
+        mask = self._mask(window, tokens, 1 if tokens == 1 else num_heads // num_kv_heads)
         with torch.autocast(query.device.type, enabled=False):
             if softcap or sinks is not None:
                 scores = query.float() @ key.float().mT * (scale or head_dim**-0.5)
@@ -87,17 +87,18 @@ class KVCache:
             tensor.index_copy_(2, self._new, x.to(self._dtype))
         return [tensor[:, :, : self._visible] for tensor in stored]
 
-    def _mask(self, window: int | None, repeats: int) -> Tensor:
+    def _mask(self, window: int | None, tokens: int, repeats: int) -> Tensor:
         """Return the additive mask, [rows, 1, repeats * tokens, visible]. Padding sees itself."""
-        if (window, repeats) not in self._masks:
-            queries = self._new.repeat(repeats)[:, None]
+        if (window, tokens, repeats) not in self._masks:
+            # Gemma 4's last layers may get only the queries whose logits are kept.
+            queries = self._new[-tokens:].repeat(repeats)[:, None]
             keys = torch.arange(self._visible, device=queries.device)
             first = torch.minimum(self._starts[:, :, None], queries)
             first = torch.maximum(first, queries - window + 1) if window else first
             hidden = ((keys < first) | (keys > queries))[:, None]
             mask = torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
-            self._masks[window, repeats] = mask
-        return self._masks[window, repeats]
+            self._masks[window, tokens, repeats] = mask
+        return self._masks[window, tokens, repeats]
 
 
 def _softmax(

@@ -29,7 +29,7 @@ OTHERS = {
     "bloom": ("bloom", {}),
     "mamba": ("mamba", {}),
 }
-OWN_CACHE = ("qwen3.5", "qwen3.5-moe", "gptj", "bloom", "mamba")
+OWN_CACHE = ("qwen3.5", "qwen3.5-moe", "bloom", "mamba")
 
 
 def build(name, **changes):
@@ -62,7 +62,8 @@ def assert_greedy(model, prompts, answers):
 def test_a_batch_gives_each_prompt_the_stock_logits_that_it_gets_alone(name, monkeypatch):
     monkeypatch.setattr("finetune.memory.generation.MAX_PREFILL_COLUMNS", 8)
     generator, steps = generator_of(model := build(name)), []
-    assert generator.method.own_cache == (name not in OWN_CACHE)
+    if name != "gptj":  # It calls transformers' attention interface only in later versions.
+        assert generator.method.own_cache == (name not in OWN_CACHE)
     prompts = sorted(PROMPTS, key=len, reverse=True)
     answers = generator.generate(prompts, Decoding(12), (), lambda _, x: steps.append(x.clone()))
     assert_greedy(model, prompts, answers)
