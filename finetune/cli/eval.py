@@ -21,7 +21,7 @@ from finetune.evaluate.statistics import (
     compare_scores,
     count_failures_as_worst,
     format_score,
-    summarize_scores,
+    summarize_answers,
 )
 from finetune.evaluate.suggest import max_new_tokens_for, metric_for
 from finetune.utils.durable import replace_text
@@ -150,10 +150,8 @@ def _prompts_for(
 
 
 def _summarize(scored: Sequence[ScoredAnswer]) -> Report:
-    return summarize_scores([answer["score"] for answer in scored]) | {
-        "unfinished": sum(not answer["finished"] for answer in scored),
-        "errors": [answer for answer in scored if answer["error"]][:MAX_LISTED],
-    }
+    errors = [answer for answer in scored if answer["error"]][:MAX_LISTED]
+    return summarize_answers(scored) | {"errors": errors}
 
 
 def _lowest(scored: Sequence[ScoredAnswer], metric: Metric) -> list[ScoredAnswer]:

@@ -194,19 +194,9 @@ def _split_buffer(buffer: _Array, shape: BatchShape) -> tuple[_Array, _Array, _A
     return buffer[:SAMPLED_TOKENS], by_token, buffer[middle:size].reshape(4, -1)
 
 
-def collate(
-    rows: Sequence[Row | Tree],
-    shape: BatchShape,
-    device: torch.device,
-    out: Tensor | None = None,
-    baseline: Baseline | None = None,
-) -> Batch:
-    """Lay up to `shape.batch_size` rows out as a micro-batch. Missing rows are all padding.
-
-    The result lives in `out`, a `batch_buffer` of this shape or a larger one, or in a new buffer.
-    """
-    out = batch_buffer(shape, device) if out is None else out
-    return HostBatch(rows, shape, device).copy_to(out, baseline)
+def collate(rows: Sequence[Row | Tree], shape: BatchShape, device: torch.device) -> Batch:
+    """Lay up to `shape.batch_size` rows out as a micro-batch. Missing rows are all padding."""
+    return HostBatch(rows, shape, device).copy_to(batch_buffer(shape, device))
 
 
 class HostBatch:

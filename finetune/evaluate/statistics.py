@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.config.schema import METRICS
+from finetune.evaluate.scored import ScoredAnswer
 
 ALPHA = 0.05
 Z = NormalDist().inv_cdf(1 - ALPHA / 2)
@@ -44,6 +45,12 @@ def summarize_scores(scores: Scores) -> dict[str, Any]:
         "examples": len(values),
         "failed": sum(score is None for score in scores),
     }
+
+
+def summarize_answers(answers: Sequence[ScoredAnswer]) -> dict[str, Any]:
+    """Summarize the answers' scores, and count the answers that never stopped."""
+    unfinished = sum(not answer["finished"] for answer in answers)
+    return summarize_scores([answer["score"] for answer in answers]) | {"unfinished": unfinished}
 
 
 def compare_scores(before: Scores, after: Scores) -> dict[str, Any]:
@@ -153,10 +160,14 @@ def _binomial_p_value(heads: int, tosses: int) -> float:
     return min(1.0, 2 * tail / 2**tosses)
 
 
+def format_p_value(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
+
+
 def _verdict(outcome: str, improved: int, worsened: int, examples: int, p_value: float) -> str:
     if not improved and not worsened:
         return "No example's score changed, so there is no difference beyond noise."
-    chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
+    chance = format_p_value(p_value)
     counts = f"of {examples:,} examples, {improved:,} improved and {worsened:,} got worse"
     if outcome == "noise":
         return f"The difference may be noise: {counts} ({chance})."

@@ -46,10 +46,9 @@ def score_reference(
         if not all(example in stored for example in examples):
             next_rows = partial(sampler.rows, step + 1) if step else None
             stored.add(runner.score(rows, as_in_training=bool(step), next_rows=next_rows))
-        if not all(example in stored for example in objective.mismatched_examples(examples)):
-            stored.add(
-                runner.score(fill_rows(objective.mismatched_examples(examples), runner.shape))
-            )
+        mismatched = objective.mismatched_examples(examples)
+        if not all(example in stored for example in mismatched):
+            stored.add(runner.score(fill_rows(mismatched, runner.shape)))
         if step and time.perf_counter() - logged > LOG_EVERY_S:
             logged = time.perf_counter()
             log.info("reference: scored the examples of %d of %d steps", step, last_step)

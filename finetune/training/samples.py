@@ -31,7 +31,10 @@ LOG_EVERY_S = 30
 
 
 class SampleGenerator:
-    """All ranks must call its methods together."""
+    """Generates the sample answers and the task's answers during training.
+
+    All ranks must call its methods together.
+    """
 
     def __init__(
         self, reference: Reference, planner: Planner, prompts: Prompts | None, task: Task | None
@@ -55,8 +58,9 @@ class SampleGenerator:
             rows, longest = self._group.shard(task.prompts)[1], max(map(len, task.prompts))
             sizes = task.max_new_tokens, self._dtypes[0].itemsize, planner.dims.runs_trees
             wanted = planner.estimator.generation.bytes(rows, longest, *sizes)
-        # The ranks must cut the same batches, whatever memory each has.
-        self._generator.budget = -self._group.all_reduce_max(-min(max(wanted, room), room + spare))
+        own_budget = min(max(wanted, room), room + spare)
+        # The ranks must cut the same batches, so all of them take the smallest budget.
+        self._generator.budget = -self._group.all_reduce_max(-own_budget)
         return max(self._generator.budget - room, 0)
 
     def samples(self, step: int, must_stop: Callable[[], bool]) -> list[Sample]:

@@ -11,7 +11,7 @@ from finetune.config import Config
 from finetune.evaluate.metrics import Metric, load_metric
 from finetune.evaluate.questions import Question, choose_exchanges, questions_of
 from finetune.evaluate.scored import ScoredAnswer
-from finetune.evaluate.statistics import format_score, summarize_scores
+from finetune.evaluate.statistics import format_score, summarize_answers
 from finetune.training.inputs import Inputs
 from finetune.utils.errors import InputError
 
@@ -67,8 +67,8 @@ def record_scores(history: History, name: str, step: int, answers: list[ScoredAn
     results = history.task or TaskResults(metric=name, step=0, before=[], after=[])
     results["after" if step else "before"], results["step"] = answers, step
     history.task = results
-    summary = summarize_scores([answer["score"] for answer in answers])
-    unfinished = sum(not answer["finished"] for answer in answers)
+    summary = summarize_answers(answers)
+    unfinished = summary["unfinished"]
     note = f"; {unfinished} of {len(answers)} answers never stopped" if unfinished else ""
     log.info("step %d: score %s%s", step, format_score(summary["score"], name), note)
     return {"eval/score": summary["score"], "eval/unfinished": unfinished / len(answers)}

@@ -8,7 +8,7 @@ from finetune.artifacts.report.regression import MIN_RISE, scored_nothing
 from finetune.artifacts.report.results import Result
 from finetune.artifacts.report.task import Json
 from finetune.artifacts.report.verdict import Tone, Verdict
-from finetune.evaluate.statistics import compare_scores, format_score
+from finetune.evaluate.statistics import compare_scores, format_p_value, format_score
 
 SCORE, LOSS = "eval/score", "eval/loss"
 
@@ -172,7 +172,7 @@ def _describe_lead(ranking: Ranking) -> list[str]:
         return [f"{subject}, {lead['difference']:.4f}, {doubt}."]
     if not lead["difference"]:
         return [f"{lead['over']} has the same score, so the held-out loss decided."]
-    chance = "p < 0.001" if lead["p_value"] < 0.001 else f"p = {lead['p_value']:.3f}"
+    chance = format_p_value(lead["p_value"])
     counts = f"better on {lead['improved']:,} examples and worse on {lead['worsened']:,} ({chance})"
     finding = "may be noise" if lead["outcome"] == "noise" else "is more than chance explains"
     return [f"{subject} {finding}: it is {counts}."]

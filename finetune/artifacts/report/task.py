@@ -6,7 +6,11 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from finetune.artifacts.history import ScoredAnswer, TaskResults
-from finetune.evaluate.statistics import compare_scores, format_score, summarize_scores
+from finetune.evaluate.statistics import (
+    compare_scores,
+    format_score,
+    summarize_answers,
+)
 from finetune.utils.text import to_json
 
 Json = dict[str, Any]
@@ -39,10 +43,7 @@ def scores_of(answers: Sequence[ScoredAnswer]) -> list[float | None]:
 
 
 def _summarize_answers(answers: Sequence[ScoredAnswer]) -> Json | None:
-    if not answers:
-        return None
-    unfinished = sum(not answer["finished"] for answer in answers)
-    return summarize_scores(scores_of(answers)) | {"unfinished": unfinished}
+    return summarize_answers(answers) if answers else None
 
 
 def format_number(value: float | None, spec: str) -> str:

@@ -23,7 +23,10 @@ PROGRESS_INTERVAL_S = 30
 
 
 class Scheduler:
-    """`flags` go to every `finetune train`. `publish` is called while runs remain and one ended."""
+    """Starts each waiting run on the next idle device, and records how it ends.
+
+    `flags` go to every `finetune train`. `publish` is called after a run ends, if others remain.
+    """
 
     def __init__(
         self,

@@ -11,18 +11,12 @@ from finetune.data.packing.corpus import Corpus
 from finetune.data.packing.pack import pack
 
 TOLERANCE = 0.05  # by which the examples of a step, and so the steps of an epoch, may differ
-MAX_COST = (
-    0.75  # of the unpacked batch's tokens with their padding, above which packing gains little
-)
+# Packing gains little if it keeps more than this share of the padded batch's tokens.
+MAX_COST = 0.75
 SAMPLED_GROUPS = 4096
 LENGTH_STEP = 16
-_SLACKS = (
-    1,
-    1.02,
-    1.05,
-    1.1,
-    1.2,
-)  # Packing leaves gaps, so rows are tried with some room to spare.
+# Packing leaves gaps, so rows are tried with some room to spare.
+_SLACKS = (1, 1.02, 1.05, 1.1, 1.2)
 
 
 class MatchedBatch(NamedTuple):
