@@ -14,6 +14,7 @@ from finetune.evaluate.kv_cache import KVCache, attending_to
 from finetune.evaluate.sampling import TokenSampler
 from finetune.memory.generation import cache_slots, prefill_columns
 from finetune.models.causal_lm import AttentionLayer
+from finetune.models.experts import experts_of
 from finetune.models.hf_compat import without_router_logits
 from finetune.utils.cuda_graphs import CudaGraphs
 from finetune.utils.errors import first_line
@@ -34,7 +35,7 @@ def _left_padded(prompts: Prompts, width: int, device: torch.device) -> Tensor:
 
 @dataclass
 class CachedDecoder:
-    """Runs a model whose tokens meet only in the attention `layers`, which are listed by path."""
+    """Runs a model that `Survey.takes_kv_cache`. `layers` has its attention layers by path."""
 
     model: PreTrainedModel
     layers: Mapping[str, AttentionLayer]
@@ -43,6 +44,8 @@ class CachedDecoder:
 
     def run(self, prompts: Prompts, width: int, dtype: torch.dtype, sampler: TokenSampler) -> None:
         """Fill `sampler`. The passes depend only on the shape, which FSDP's ranks must share."""
+        # In fp32 the stock experts run, which wait for the GPU to learn which of them are chosen.
+        self.uses_graphs &= dtype != torch.float32 or not experts_of(self.model)
         slots = cache_slots(width + sampler.max_new_tokens)
         cache = KVCache([width - len(ids) for ids in prompts], slots, dtype, self.device)
         with attending_to(cache, self.model, self.layers):

@@ -71,7 +71,7 @@ class Generator:
         self.dtype, self.method = torch.float32, ALONE
         self._fallbacks: list[torch.dtype] = []  # what takes over if `dtype` overflows
         survey, config = survey_architecture(model.config, True), model.config.get_text_config()
-        self._methods = [CACHED, PADDED, ALONE][not survey.runs_trees :]
+        self._methods = [CACHED, PADDED, ALONE][not survey.takes_kv_cache :]
         self.cached = CachedDecoder(model, survey.attention, group.device, uses_graphs)
         self._stock = StockDecoder(model, group.device)
         self._positions = max_positions(model.config) or math.inf

@@ -1,7 +1,11 @@
-"""A preallocated KV cache, and the attention that a stock model runs on it while it generates."""
+"""A preallocated KV cache, and the attention that a stock model runs on it while it generates.
+
+The cache also holds the states of Gated DeltaNet layers.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from finetune.models.blocks import override_forward
 from finetune.models.causal_lm import AttentionLayer
 from finetune.models.hf_compat import attention_name, set_attention
+from finetune.models.linear_attention import advance_layer, delta_net_layers, state_shapes
 
 ATTENTION = "finetune_kv_cache"  # It has no mask function, so transformers builds no mask for it.
 # cuDNN is left out, as it would build a plan for each new shape.
@@ -31,7 +37,8 @@ class KVCache:
         self.slots, self._dtype = slots, dtype
         self._starts = torch.tensor(padding, device=device)[:, None]
         self._filled = torch.zeros((), dtype=torch.long, device=device)
-        self._layers: list[list[Tensor]] = []  # each is keys and values, [rows, kv heads, slots, _]
+        # Each has keys and values, [rows, kv heads, slots, _], or a Gated DeltaNet layer's states.
+        self._layers: list[list[Tensor]] = []
 
     def begin_pass(self, tokens: int, visible: int) -> Tensor:
         """Take the next `tokens` slots of each row, and return their positions, [rows, tokens].
@@ -76,13 +83,22 @@ class KVCache:
                 output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         return output.reshape(rows, num_heads, tokens, -1).transpose(1, 2).contiguous()
 
-    def _store(self, *new: Tensor) -> list[Tensor]:
-        """Append a layer's keys and values, and return the visible ones. Layers run in order."""
+    def run_delta_net(self, layer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+        """Stand in for the forward pass of a Gated DeltaNet layer."""
+        states = self._next_layer(state_shapes(layer), torch.float32)
+        return advance_layer(layer, hidden_states, self._new >= self._starts, *states)
+
+    def _next_layer(self, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[Tensor]:
+        """Return a layer's tensors, whose rows have `shapes`. Layers run in order."""
         if self._calls == len(self._layers):
-            sizes = [(*x.shape[:2], self.slots, x.shape[3]) for x in new]
-            self._layers.append([new[0].new_zeros(size, dtype=self._dtype) for size in sizes])
-        stored = self._layers[self._calls]
+            rows, zeros = len(self._starts), self._starts.new_zeros
+            self._layers.append([zeros((rows, *shape), dtype=dtype) for shape in shapes])
         self._calls += 1
+        return self._layers[self._calls - 1]
+
+    def _store(self, *new: Tensor) -> list[Tensor]:
+        """Append a layer's keys and values, and return the visible ones."""
+        stored = self._next_layer([(x.shape[1], self.slots, x.shape[3]) for x in new], self._dtype)
         for tensor, x in zip(stored, new, strict=True):
             tensor.index_copy_(2, self._new, x.to(self._dtype))
         return [tensor[:, :, : self._visible] for tensor in stored]
@@ -115,13 +131,18 @@ def _softmax(
 def attending_to(
     cache: KVCache, model: PreTrainedModel, layers: Mapping[str, AttentionLayer]
 ) -> Iterator[None]:
-    """Have the model's attention modules, which `layers` has by path, use `cache`."""
+    """Have the model's attention modules, which `layers` has by path, use `cache`.
+
+    Its Gated DeltaNet layers use it too.
+    """
     modules, before = {model.get_submodule(p): x for p, x in layers.items()}, attention_name(model)
     for module, layer in modules.items():
         vars(module)["kv_cache"] = cache, layer.window
     set_attention(model, ATTENTION)
     try:
-        with sdpa_kernel(KERNELS):
+        with sdpa_kernel(KERNELS), ExitStack() as changes:
+            for delta_net in delta_net_layers(model):
+                override_forward(delta_net, partial(cache.run_delta_net, delta_net), changes)
             yield
     finally:
         set_attention(model, before)

@@ -50,9 +50,7 @@ def standalone_generator(
     streamed(model, device, upcaster)  # It stays in force until the model is dropped.
     release()
     generator.budget = _budget(device)
-    # The stock experts wait for the GPU to learn which of them are chosen.
-    is_static = is_resident and not estimator.dims.experts
-    generator.cached.uses_graphs = device.type == "cuda" and is_static
+    generator.cached.uses_graphs = device.type == "cuda" and is_resident
     return generator
 
 

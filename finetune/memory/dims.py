@@ -1,5 +1,6 @@
 """The dimensions and parameter counts that decide a model's memory. They need no weights."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Self
 
@@ -26,12 +27,13 @@ from finetune.models.hf_compat import (
     is_tied,
 )
 from finetune.models.host_embedding import untied_tables
+from finetune.models.linear_attention import delta_net_layers, state_shapes
 from finetune.models.load import empty_model
 from finetune.models.lora.also_train import also_trained, weights_of
 from finetune.models.multimodal import non_text_weights, text_modules
 from finetune.models.published import published_format
 from finetune.models.storage import block_linears, matrix_shape, quantizable, storable
-from finetune.models.survey import ChunkedParts, chunked_parts
+from finetune.models.survey import ChunkedParts, chunked_parts, survey_architecture
 from finetune.models.teacher import about_teacher, teacher_architecture, teacher_config
 
 LayerKind = Literal["embedding", "lm_head", "linears", "experts", "norms"]
@@ -99,6 +101,17 @@ class ExpertDims(NamedTuple):
         return self.num_experts * self.hidden_size * self.up_size
 
 
+class DeltaNetDims(NamedTuple):
+    """One Gated DeltaNet layer."""
+
+    conv_size: int  # the features of q, k and v together
+    state_size: int  # the fp32 values that it keeps for each answer that is being generated
+
+    @classmethod
+    def of(cls, layer: Any) -> Self:
+        return cls(layer.conv_dim, sum(map(math.prod, state_shapes(layer))))
+
+
 class BlockDims(NamedTuple):
     params: int
     experts: tuple[ExpertDims, ...]
@@ -141,10 +154,12 @@ class ModelDims(NamedTuple):
     tracer: Tracer | None  # measures the blocks that the estimate has no formula for
     has_dropout: bool  # in training, which a preference objective runs without
     runs_trees: bool  # The branches of a prefix tree get the logits that they get alone.
+    takes_kv_cache: bool  # It generates on our KV cache, and not on its own.
     short_rope_limit: int | None  # LongRoPE gives a longer example other frequencies.
     num_layers: int
     blocks: tuple[BlockDims, ...]  # the layers that can be checkpointed or sharded
     attention_layers: tuple[AttentionLayer, ...]
+    delta_nets: tuple[DeltaNetDims, ...]
     hidden_size: int
     num_heads: int
     q_size: int  # num_heads * head_dim
@@ -209,10 +224,12 @@ class ModelDims(NamedTuple):
             tracer=Tracer(hf_model.config) if _needs_tracing(model) else None,
             has_dropout=model.allows_dropout and is_random,
             runs_trees=model.runs_trees,
+            takes_kv_cache=survey_architecture(hf_model.config, True).takes_kv_cache,
             short_rope_limit=_short_rope_limit(hf_config),
             num_layers=model.num_layers,
             blocks=tuple(map(block_dims, blocks_of(hf_model))),
             attention_layers=tuple(model.attention_layers),
+            delta_nets=tuple(map(DeltaNetDims.of, delta_net_layers(hf_model))),
             hidden_size=model.hidden_size,
             num_heads=model.num_heads,
             q_size=model.num_heads * model.head_dim,

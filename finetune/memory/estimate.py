@@ -85,7 +85,7 @@ class MemoryEstimator(RunSettings):
         if not self.config.eval.metric:
             return 0
         lengths = self.shape.max_seqlen, self.config.eval.max_new_tokens
-        size = self.generation.bytes(1, *lengths, FP32, self.dims.runs_trees)
+        size = self.generation.bytes(1, *lengths, FP32, self.dims.takes_kv_cache)
         return math.ceil(size) + CUBLAS_WORKSPACE_BYTES * self.on_gpu
 
     @cached_property

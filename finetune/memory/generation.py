@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from finetune.memory.dims import ModelDims
-from finetune.memory.settings import FP32
+from finetune.memory.settings import FP32, HALF
 from finetune.models.upcast import SLICE_BYTES
+from finetune.ops.kernels.grouped import CONVERTED_SLICE
 
 CACHE_MULTIPLE = 64  # A KV cache has a multiple of this many slots, which keeps its mask aligned.
 # A prefill pass takes this many tokens of each prompt at most, and of all prompts if it can.
@@ -13,8 +14,11 @@ MAX_PREFILL_COLUMNS, PREFILL_TOKENS = 256, 8192
 MAX_PREFILL_PAIRS = 2**22  # of a query and a key, which bounds the mask of a long prompt
 MAX_ROWS = 2048
 CPU_BUDGET = 2**31  # A larger batch is no faster on a CPU.
-# This bounds a recurrent layer's state, in fp32 values for each of the hidden dimensions.
+# This bounds any recurrent layer's state, in fp32 values for each of the hidden dimensions.
 STATE_PER_HIDDEN = 512
+# These bound the fp32 values that exist at once for each feature of a Gated DeltaNet layer's
+# convolution, and for each feature of a token's choice of an expert.
+CONV_COPIES, EXPERT_COPIES = 8, 4
 
 
 def cache_slots(tokens: int) -> int:
@@ -42,13 +46,19 @@ class GenerationEstimator:
             layer.num_kv_heads * (layer.head_dim + (layer.value_dim or layer.head_dim))
             for layer in dims.attention_layers
         ]
-        inner = max([dims.intermediate_size, *(e.top_k * e.up_size for e in dims.experts)])
-        per_token = FP32 * (4 * dims.hidden_size + 4 * dims.q_size) + 3 * itemsize * inner
+        inner = [3 * itemsize * dims.intermediate_size]
+        inner += [FP32 * CONV_COPIES * layer.conv_size for layer in dims.delta_nets]
+        inner += [
+            FP32 * EXPERT_COPIES * e.top_k * max(e.up_size, e.hidden_size) for e in dims.experts
+        ]
+        per_token = FP32 * (4 * dims.hidden_size + 4 * dims.q_size) + max(inner)
         logits = 3 * FP32 * dims.vocab_size
         if own_cache:
             tokens = rows * min(prefill_columns(rows, slots), prompt)
+            states = [layer.state_size for layer in dims.delta_nets]
             # Dropping finished rows, and scores in fp32, each copy one layer's cache.
-            cache = slots * (itemsize * sum(layers) + FP32 * max(layers))
+            cache = slots * itemsize * sum(layers) + FP32 * sum(states)
+            cache += FP32 * max([slots * max(layers), *states])
             has_scores = any(layer.softcap or layer.sinks for layer in dims.attention_layers)
             groups = dims.q_size // dims.kv_size
             per_pair = 3 * FP32 * dims.num_heads if has_scores else 2 * itemsize * (groups + 1)
@@ -71,8 +81,15 @@ class GenerationEstimator:
     @property
     def _weight_copies(self) -> float:
         dims = self.dims
+        # A slice has at least one matrix. It may be gathered in fp32 before it is rounded.
+        sliced = [
+            min(e.up_params, max(CONVERTED_SLICE, e.up_params // e.num_experts))
+            for e in dims.experts
+        ]
+        experts = (FP32 + HALF) * max(sliced, default=0)
         if not self.casts_weights:  # Autocast copies one matrix at a time.
-            return FP32 * dims.max_linear_params
+            return max(FP32 * dims.max_linear_params, experts)
         block = max((block.dense_params for block in dims.blocks), default=0)
-        in_block = FP32 * (block + dims.max_linear_params) + 2 * SLICE_BYTES * bool(dims.experts)
+        experts = max(experts, 2 * SLICE_BYTES * bool(dims.experts))
+        in_block = FP32 * (block + dims.max_linear_params) + experts
         return max(in_block, min(FP32 * dims.lm_head_params, SLICE_BYTES))

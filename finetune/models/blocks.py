@@ -55,6 +55,16 @@ def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
     module.forward = MethodType(function, module)
 
 
+def override_forward(module: nn.Module, forward: Callable[..., Any], changes: ExitStack) -> None:
+    """Have this one module call `forward`, which gets no `self`, until `changes` is closed."""
+    attributes = vars(module)
+    if "forward" in attributes:
+        changes.callback(attributes.update, forward=attributes["forward"])
+    else:
+        changes.callback(attributes.pop, "forward")
+    attributes["forward"] = forward
+
+
 def set_checkpointing(
     model: nn.Module, count: int, offloader: ActivationOffloader | None = None, tiles: int = 1
 ) -> None:

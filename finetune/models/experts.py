@@ -1,5 +1,6 @@
 """Run an MoE layer's experts as grouped matmuls, whether trained, frozen, quantized or adapted."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,12 +18,13 @@ from finetune.models.hf_compat import (
 )
 from finetune.models.linear import MatmulConfig
 from finetune.models.lora.experts import expert_adapter
-from finetune.models.storage import matrix_shape, stored_matrix
+from finetune.models.storage import matrix_shape, read_matrix, stored_matrix
 from finetune.ops.kernels.dither import dithered
 from finetune.ops.kernels.grouped import (
     Dispatch,
     TrainedMatrices,
     grouped_linear,
+    sliced_product,
     sort_by_expert,
     sum_by_token,
 )
@@ -49,24 +51,42 @@ def use_grouped_matmuls(experts: Any, matmul: MatmulConfig) -> None:
     replace_forward(experts, _forward)
 
 
+def run_as_stored(
+    experts: Any, dtype: torch.dtype, hidden: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """Run a stock module's experts in `dtype`, without gradients, wherever its matrices are."""
+    return _run(experts, dtype, _project_as_stored, hidden, chosen, weights)
+
+
 def _forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    return _run(experts, experts.matmul.dtype, _project, hidden, chosen, weights)
+
+
+def _run(
+    experts: Any,
+    dtype: torch.dtype,
+    project: Callable[..., Tensor],
+    hidden: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+) -> Tensor:
     """Run the experts on `hidden`, [tokens, hidden_size], and return their weighted sum in fp32.
 
     `chosen` has each token's expert ids and `weights` their routing weights, both [tokens, top_k].
     """
     up, down = expert_matrices(experts)
-    dtype, num_experts = experts.matmul.dtype, count_experts(experts)
+    num_experts = count_experts(experts)
     with torch.autocast(hidden.device.type, enabled=False):
         dispatch, weights = sort_by_expert(chosen, num_experts), weights.float()
         up_bias, down_bias = (getattr(experts, f"{name}_bias", None) for name in (up, down))
-        projected = _project(experts, up, hidden.to(dtype), dispatch, True, up_bias)
+        projected = project(experts, up, hidden.to(dtype), dispatch, True, up_bias)
         activated = expert_activation(experts, projected)
         row_weights = weights.flatten()[dispatch.choices, None]
         if norm := post_expert_norm(experts):
-            rows = _project(experts, down, activated.to(dtype), dispatch, False, down_bias)
+            rows = project(experts, down, activated.to(dtype), dispatch, False, down_bias)
             return sum_by_token(norm(rows, dispatch.experts) * row_weights, dispatch)
         # The routing weights go in before the down projection, so its output need not be saved.
-        rows = _project(experts, down, (activated * row_weights).to(dtype), dispatch)
+        rows = project(experts, down, (activated * row_weights).to(dtype), dispatch)
         if down_bias is None:
             return sum_by_token(rows, dispatch)
         by_expert = weights.new_zeros(len(hidden), num_experts).scatter_add(1, chosen, weights)
@@ -97,6 +117,26 @@ def _project(
         inputs = grouped_linear(inputs, matrices, dispatch, per_token, TrainedMatrices(factor))
         per_token = False
     return outputs.float() + inputs  # Early in training, a sum in half precision would lose B A x.
+
+
+def _project_as_stored(
+    experts: Any,
+    name: str,
+    inputs: Tensor,
+    dispatch: Dispatch,
+    per_token: bool = False,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Do what `_project` does, without ever holding a converted copy of all the experts."""
+    rows = inputs.index_select(0, dispatch.tokens) if per_token else inputs.contiguous()
+    outputs = sliced_product(rows, read_matrix(experts, name), dispatch)
+    if bias is not None:
+        outputs += bias[dispatch.experts]
+    if not (adapter := expert_adapter(experts, name)):
+        return outputs
+    for factor in adapter:
+        rows = sliced_product(rows, _unquantized(factor.contiguous()), dispatch)
+    return outputs.float() + rows
 
 
 def _rounded(weight: Tensor, matmul: MatmulConfig) -> Tensor:

@@ -1,4 +1,4 @@
-"""Gated DeltaNet layers (Qwen 3.5, Qwen3-Next) that keep packed examples apart."""
+"""Gated DeltaNet layers (Qwen 3.5, Qwen3-Next) that keep packed examples apart, or generate."""
 
 import inspect
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from finetune.data.batch import BatchShape
 from finetune.models.blocks import replace_forward
 from finetune.ops.linear_attention.fla import skip_autotuning
 from finetune.ops.linear_attention.pytorch import causal_conv
+from finetune.ops.linear_attention.recurrent import advance_delta_rule
 from finetune.ops.linear_attention.select import (
     KERNELS,
     PLAIN,
@@ -40,15 +41,19 @@ class _Shared:
     positions: Tensor | None = None  # [batch, seq_len]
 
 
+def delta_net_layers(hf_model: nn.Module) -> list[Any]:
+    return [
+        layer
+        for layer in hf_model.modules()
+        if type(layer).__name__ in LAYER_CLASSES and layer.activation in ("silu", "swish")
+    ]
+
+
 class LinearAttention:
     """Restarts the convolution and state of a model's Gated DeltaNet layers at each example."""
 
     def __init__(self, hf_model: nn.Module) -> None:
-        self.layers: list[Any] = [
-            layer
-            for layer in hf_model.modules()
-            if type(layer).__name__ in LAYER_CLASSES and layer.activation in ("silu", "swish")
-        ]
+        self.layers = delta_net_layers(hf_model)
         self._shared = _Shared()
         self._replaced: dict[nn.Module, Callable[..., Any] | None] = {}
 
@@ -93,9 +98,40 @@ def _forward(layer: Any, hidden_states: Tensor, **kwargs: Any) -> Tensor:
     qkv, z, b, a = _project(layer, hidden_states)
     # Recomputing this keeps half-precision inputs for the backward pass, and no fp32 activations.
     q, k, v = checkpoint(_convolve, layer, shared.positions, *qkv, use_reentrant=False)
-    g = -layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias.float())
-    g = g.masked_fill(shared.positions.unsqueeze(-1) == 0, -torch.inf)
-    output = shared.delta_rule(q, k, v, g, b.float().sigmoid())
+    g = _log_decay(layer, a).masked_fill(shared.positions.unsqueeze(-1) == 0, -torch.inf)
+    return _gated_output(layer, shared.delta_rule(q, k, v, g, b.float().sigmoid()), z)
+
+
+def state_shapes(layer: Any) -> list[tuple[int, ...]]:
+    """Return one row's shapes of the convolution's last inputs and of the delta rule's state."""
+    recent = layer.conv_kernel_size - 1, layer.conv_dim
+    return [recent, (layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)]
+
+
+def advance_layer(
+    layer: Any, hidden: Tensor, is_token: Tensor, recent: Tensor, state: Tensor
+) -> Tensor:
+    """Run the layer on the next tokens of each row, [batch, seq_len, hidden_size], to generate.
+
+    `recent` and `state` are fp32 tensors of the `state_shapes`, which start as zeros and change in
+    place. `is_token`, [batch, seq_len], is False for left padding, which leaves them zero.
+    """
+    qkv, z, b, a = _project(layer, hidden)
+    with torch.autocast(hidden.device.type, enabled=False):
+        inputs = torch.cat([recent, torch.cat(qkv, -1).where(is_token.unsqueeze(-1), 0)], 1)
+        recent.copy_(inputs[:, hidden.shape[1] :])
+        windows = inputs.unfold(1, layer.conv_kernel_size, 1)
+        convolved = silu((windows * layer.conv1d.weight.squeeze(1)).sum(-1))
+        q, k, v = _split_heads(layer, *convolved.split([x.shape[-1] for x in qkv], -1))
+        output = advance_delta_rule(q, k, v, _log_decay(layer, a), b.float().sigmoid(), state)
+    return _gated_output(layer, output, z)
+
+
+def _log_decay(layer: Any, a: Tensor) -> Tensor:
+    return -layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias.float())
+
+
+def _gated_output(layer: Any, output: Tensor, z: Tensor) -> Tensor:
     return layer.out_proj(layer.norm(output, z.reshape(output.shape)).flatten(2))
 
 
@@ -114,10 +150,14 @@ def _convolve(layer: Any, positions: Tensor, *qkv: Tensor) -> tuple[Tensor, ...]
     """Map q, k and v, [batch, seq_len, features], to the heads that the delta rule takes."""
     weights = layer.conv1d.weight.squeeze(1).split([x.shape[-1] for x in qkv])
     q, k, v = (silu(causal_conv(x, w, positions)) for x, w in zip(qkv, weights, strict=True))
+    return tuple(x.to(layer.shared.dtype) for x in _split_heads(layer, q, k, v))
+
+
+def _split_heads(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split the features into heads, and give those of q and k unit length."""
     q, k = (x.unflatten(-1, (-1, layer.head_k_dim)) for x in (q, k))
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS) for x in (q, k))
-    v = v.unflatten(-1, (-1, layer.head_v_dim))
-    return tuple(x.to(layer.shared.dtype) for x in (q, k, v))
+    return q, k, v.unflatten(-1, (-1, layer.head_v_dim))
 
 
 def use_torch_kernels(hf_model: nn.Module) -> None:
@@ -134,7 +174,7 @@ def use_torch_kernels(hf_model: nn.Module) -> None:
 
 def use_fla_kernel(hf_model: nn.Module, device: torch.device) -> bool:
     """Undo `use_torch_kernels` if the model's stock layers can run on fla, and return True then."""
-    layers = LinearAttention(hf_model).layers
+    layers = delta_net_layers(hf_model)
     if not (layers and has_triton(device) and find_spec("fla")):
         return False
     skip_autotuning(device, layers[0].head_k_dim, layers[0].head_v_dim)

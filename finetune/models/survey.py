@@ -53,6 +53,8 @@ class Survey:
     packs: bool  # Packed examples get the logits that they get alone.
     left_out: Mapping[str, str] = field(default_factory=dict)  # each failed part, with the reason
     runs_trees: bool = False  # The branches of a prefix tree get the logits that they get alone.
+    # Its tokens meet only in `attention` and in Gated DeltaNet layers, so it can use our KV cache.
+    takes_kv_cache: bool = False
 
 
 _of_dummies: dict[tuple[str, bool], Survey] = {}
@@ -128,7 +130,8 @@ def survey(
                 packs = is_reset and _packs(partial(run, backends=backends), expected)
                 may_branch = packs and bool(layers) and not linear_attention.layers
                 runs_trees = may_branch and _runs_trees(partial(run, backends=backends))
-    return Survey(layers, transform, packs, left_out, runs_trees)
+    takes_kv_cache = runs_trees or (packs and bool(layers) and bool(linear_attention.layers))
+    return Survey(layers, transform, packs, left_out, runs_trees, takes_kv_cache)
 
 
 def _attention_layers(

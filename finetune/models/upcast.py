@@ -20,7 +20,8 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from finetune.models.blocks import blocks_of
+from finetune.models.blocks import blocks_of, override_forward
+from finetune.models.experts import experts_of, run_as_stored
 from finetune.models.hf_compat import expert_matrices, is_experts, is_linear, routers_of
 from finetune.models.lora.experts import expert_adapter
 from finetune.models.storage import (
@@ -63,13 +64,13 @@ class Upcaster:
             if is_experts(module):
                 names = expert_matrices(module)
                 if any(name in weights or expert_adapter(module, name) for name in names):
-                    _override(module, partial(self._run_experts, module), changes)
+                    override_forward(module, partial(self._run_experts, module), changes)
                 weights = {name: w for name, w in weights.items() if name not in names}
             elif "weight" in weights and is_look_up(module):
-                _override(module, partial(look_up, module), changes)
+                override_forward(module, partial(look_up, module), changes)
                 del weights["weight"]
             elif "weight" in weights and module is lm_head and type(module) is nn.Linear:
-                _override(module, partial(self._run_lm_head, module), changes)
+                override_forward(module, partial(self._run_lm_head, module), changes)
                 del weights["weight"]
             slots = parts.setdefault(block_of.get(module, module), [])
             slots += [(module, name, weight) for name, weight in weights.items()]
@@ -79,13 +80,20 @@ class Upcaster:
 
     @contextmanager
     def autocast(self, model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-        """Run the blocks' matmuls in `dtype` inside this context. Routers and logits stay fp32."""
+        """Run the blocks' matmuls in `dtype` inside this context, which is for generation.
+
+        Routers and logits stay fp32. In half precision, the experts run as grouped matmuls.
+        """
         with ExitStack() as changes:
             if dtype != torch.float32:
                 lm_head = _hf_model(model).get_output_embeddings()
-                _override(lm_head, partial(self._fp32_logits, lm_head, lm_head.forward), changes)
+                override_forward(
+                    lm_head, partial(self._fp32_logits, lm_head, lm_head.forward), changes
+                )
                 for router in routers_of(model):
-                    _override(router, partial(self._in_fp32, router.forward), changes)
+                    override_forward(router, partial(self._in_fp32, router.forward), changes)
+                for experts in experts_of(model):
+                    override_forward(experts, partial(_run_grouped, experts, dtype), changes)
                 changes.enter_context(self._computing_in(dtype))
             yield
 
@@ -142,8 +150,7 @@ class Upcaster:
 
     def _run_experts(self, experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         """Sum the stock forward pass over slices of experts, each on the tokens that chose it."""
-        bound = inspect.signature(_stock_forward(experts)).bind(experts, *args, **kwargs)
-        hidden, chosen, routing_weights = bound.args[1:]
+        hidden, chosen, routing_weights = _positional(experts, args, kwargs)
         shapes = [stored_matrix(experts, name).shape for name in expert_matrices(experts)]
         num_experts, expert_size = shapes[0][0], sum(math.prod(shape[1:]) for shape in shapes)
         count = max(SLICE_BYTES // (4 * expert_size), 1)
@@ -167,19 +174,17 @@ class Upcaster:
         tensors = dict(zip(keys, args[3:], strict=True))
         for name in expert_matrices(experts):
             codes, scales = (tensors.pop(f"{name}.{part}", None) for part in ("codes", "scales"))
-            dtype = torch.float32 if f"{name}.A" in tensors else self._dtype
             if name in tensors:
-                matrix = tensors[name].to(self.device).to(dtype)
+                matrix = tensors[name].to(self.device).float()
             elif read := self._original(experts, name):
                 matrix = self.read_experts(read).values[rows.start : rows.stop]
                 matrix = matrix.to(self.device).float()
             else:
                 _, _, format, shape = stored_matrix(experts, name)
                 assert codes is not None and scales is not None
-                matrix = decode_rows(codes, scales, format, shape, dtype, rows)
+                matrix = decode_rows(codes, scales, format, shape, torch.float32, rows)
             if f"{name}.A" in tensors:
-                with torch.autocast(self.device.type, enabled=False):
-                    matrix = matrix.baddbmm(tensors.pop(f"{name}.B"), tensors.pop(f"{name}.A"))
+                matrix = matrix.baddbmm(tensors.pop(f"{name}.B"), tensors.pop(f"{name}.A"))
             tensors[name] = transposed_like(experts, matrix)
         part = copy.copy(experts)
         vars(part).update(tensors, num_experts=len(rows))
@@ -198,6 +203,16 @@ def _hf_model(model: nn.Module) -> PreTrainedModel:
 def _stock_forward(experts: nn.Module) -> Callable[..., Tensor]:
     """Return the family's own loop over the experts, which transformers calls "eager"."""
     return inspect.unwrap(type(experts).forward)
+
+
+def _positional(experts: nn.Module, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
+    """Return the hidden states, the chosen experts and their weights, whatever their names are."""
+    return inspect.signature(_stock_forward(experts)).bind(experts, *args, **kwargs).args[1:]
+
+
+def _run_grouped(experts: nn.Module, dtype: torch.dtype, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    hidden, chosen, weights = _positional(experts, args, kwargs)
+    return run_as_stored(experts, dtype, hidden, chosen, weights).to(hidden.dtype)
 
 
 def _sliced_tensors(experts: Any, count: int) -> dict[str, tuple[Tensor, ...]]:
@@ -224,15 +239,6 @@ def _checkpointed(function: Callable[..., Tensor], *args: Tensor | None) -> Tens
     if not torch.is_grad_enabled():
         return function(*args)
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
-
-
-def _override(module: nn.Module, forward: Callable[..., Tensor], changes: ExitStack) -> None:
-    attributes = vars(module)
-    if "forward" in attributes:
-        changes.callback(attributes.update, forward=attributes["forward"])
-    else:
-        changes.callback(attributes.pop, "forward")
-    attributes["forward"] = forward
 
 
 def streamed(model: nn.Module, device: torch.device, upcaster: Upcaster | None = None) -> ExitStack:

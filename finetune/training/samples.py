@@ -56,7 +56,7 @@ class SampleGenerator:
         wanted = 0.0
         if task := self.task:
             rows, longest = self._group.shard(task.prompts)[1], max(map(len, task.prompts))
-            sizes = task.max_new_tokens, self._dtypes[0].itemsize, planner.dims.runs_trees
+            sizes = task.max_new_tokens, self._dtypes[0].itemsize, planner.dims.takes_kv_cache
             wanted = planner.estimator.generation.bytes(rows, longest, *sizes)
         own_budget = min(max(wanted, room), room + spare)
         # The ranks must cut the same batches, so all of them take the smallest budget.

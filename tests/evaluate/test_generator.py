@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,10 +14,13 @@ from finetune.evaluate import decode, standalone
 from finetune.evaluate.answers import Decoding
 from finetune.evaluate.generator import ALONE, CACHED, PADDED
 from finetune.evaluate.standalone import standalone_generator
-from finetune.models.hf_compat import routers_of, set_attention
+from finetune.models.experts import experts_of
+from finetune.models.hf_compat import expert_matrices, routers_of, set_attention
 from finetune.models.linear_attention import use_torch_kernels
+from finetune.models.lora.experts import add_expert_adapter
+from finetune.models.storage import matrix_shape
 from finetune.utils.errors import RunError
-from tests.models.families import FAMILIES, family_model
+from tests.models.families import FAMILIES, MIXTURES, family_model
 from tests.support import DEVICE, PYTHIA, tiny_model
 
 RNG = np.random.default_rng(0)
@@ -26,10 +30,11 @@ OTHERS = {
     "llama": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
     "gpt2": ("gpt2", {}),
     "gptj": ("gptj", {"rotary_dim": 16}),
+    "qwen3-next": ("qwen3_next", FAMILIES["qwen3.5-moe"][1] | {"linear_num_key_heads": 2}),
     "bloom": ("bloom", {}),
     "mamba": ("mamba", {}),
 }
-OWN_CACHE = ("qwen3.5", "qwen3.5-moe", "bloom", "mamba")
+OWN_CACHE = ("bloom", "mamba")
 
 
 def build(name, **changes):
@@ -53,6 +58,10 @@ def stock_logits(model, prompt, answer):
     return model(ids, use_cache=False).logits[0, len(prompt) - 1 :]
 
 
+def keep_logits(steps, _, logits):
+    steps.append(logits.clone())
+
+
 def assert_greedy(model, prompts, answers):
     for prompt, answer in zip(prompts, answers, strict=True):
         assert stock_logits(model, prompt, answer).argmax(-1).tolist() == answer
@@ -65,7 +74,7 @@ def test_a_batch_gives_each_prompt_the_stock_logits_that_it_gets_alone(name, mon
     if name != "gptj":  # It calls transformers' attention interface only in later versions.
         assert generator.method.own_cache == (name not in OWN_CACHE)
     prompts = sorted(PROMPTS, key=len, reverse=True)
-    answers = generator.generate(prompts, Decoding(12), (), lambda _, x: steps.append(x.clone()))
+    answers = generator.generate(prompts, Decoding(12), (), partial(keep_logits, steps))
     assert_greedy(model, prompts, answers)
     assert generator.method.batches and len(steps) == 12
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
@@ -73,9 +82,13 @@ def test_a_batch_gives_each_prompt_the_stock_logits_that_it_gets_alone(name, mon
         torch.testing.assert_close(actual, stock_logits(model, prompt, answer), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("method", [CACHED, PADDED, ALONE], ids=["cached", "padded", "alone"])
-def test_answers_end_at_a_stop_token_whatever_the_batches(method):
-    generator = generator_of(model := build("llama"))
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("llama", CACHED), ("llama", PADDED), ("llama", ALONE), ("qwen3.5", CACHED)],
+    ids=["cached", "padded", "alone", "recurrent"],
+)
+def test_answers_end_at_a_stop_token_whatever_the_batches(name, method):
+    generator = generator_of(model := build(name))
     generator.method, sizes = method, []
     whole = generator.generate(PROMPTS, Decoding(20), ())
     stop_ids = {whole[0][2], whole[1][5], whole[2][1], whole[3][8]}
@@ -150,6 +163,25 @@ def test_routers_and_logits_stay_in_fp32(name):
     assert (generator.dtype, dtypes) == (torch.float16, {torch.float32, False})
 
 
+@pytest.mark.parametrize("name", MIXTURES)
+def test_grouped_experts_and_their_adapters_follow_the_stock_loop(name, monkeypatch):
+    model = build(name)
+    for experts in experts_of(model):
+        for matrix in expert_matrices(experts):
+            count, rows, columns = matrix_shape(experts, matrix)
+            factors = torch.randn(count, 2, columns), torch.randn(count, rows, 2)
+            add_expert_adapter(experts, matrix, *(x.to(DEVICE) for x in factors), 0.05)
+    generator = standalone_generator(model, Group(DEVICE), "fp16", PROMPTS)
+    for prompts in (PROMPTS[:1], sorted(PROMPTS, key=len, reverse=True)):
+        steps = []
+        with monkeypatch.context() as patch:
+            patch.setattr(type(generator.upcaster), "_run_slice", None)
+            answers = generator.generate(prompts, Decoding(4), (), partial(keep_logits, steps))
+        expected = [stock_logits(model, *pair) for pair in zip(prompts, answers, strict=True)]
+        errors = (torch.stack(steps, 1) - torch.stack(expected)).norm(dim=-1)
+        assert errors.median() < 5e-3 * expected[0].norm(dim=-1).mean()
+
+
 @pytest.mark.pinned_only
 def test_real_pythia_refuses_bf16_and_needs_its_centring_for_fp16(monkeypatch, caplog):
     model = AutoModelForCausalLM.from_pretrained(
@@ -168,7 +200,7 @@ def test_real_pythia_refuses_bf16_and_needs_its_centring_for_fp16(monkeypatch, c
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "neox", "gemma2", "gemma4", "gpt-oss", "qwen3.5"])
+@pytest.mark.parametrize("name", ["llama", "neox", "gemma2", "gemma4", "qwen3.5", *MIXTURES])
 def test_graphs_and_half_precision_follow_the_stock_model(name, monkeypatch):
     monkeypatch.setattr(decode, "VISIBLE_STEP", 64)
     monkeypatch.setattr(decode, "MIN_DROPPED_ROWS", 1)
@@ -177,10 +209,11 @@ def test_graphs_and_half_precision_follow_the_stock_model(name, monkeypatch):
     stop_ids = {answer[30] for answer in whole[:3]}
     assert_greedy(model, PROMPTS, generator.generate(PROMPTS, Decoding(100), stop_ids))
     assert_greedy(model, PROMPTS, whole)
-    assert generator.cached.uses_graphs == (name != "gpt-oss")
+    assert generator.cached.uses_graphs == (name not in MIXTURES)
     half = generator_of(model, "auto")
     assert half.dtype == torch.float16
     for prompt, answer in zip(PROMPTS, half.generate(PROMPTS, Decoding(100), ()), strict=True):
         logits = stock_logits(model, prompt, answer)
         gaps = logits.amax(-1) - logits[range(100), answer]
         assert gaps.mean() < 0.005
+    assert half.cached.uses_graphs

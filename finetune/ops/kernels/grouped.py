@@ -21,6 +21,7 @@ CUTLASS_GENERATIONS = (9, 10)  # On other GPUs, it copies the groups' sizes to t
 # Dequantizing all of a layer's experts can take a GiB. With at most FEW_ROWS rows per expert, they
 # are dequantized DECODED_SLICE weights at a time. With more, one CUTLASS call on all is faster.
 FEW_ROWS, DECODED_SLICE = 512, 2**27
+CONVERTED_SLICE = 2**26  # how many weights `sliced_product` converts at a time
 
 
 class Dispatch(NamedTuple):
@@ -68,6 +69,35 @@ def grouped_linear(
     return _GroupedLinear.apply(
         inputs, weight, bias, total, matrices, dispatch, per_token, transposed
     )
+
+
+def sliced_product(rows: Tensor, matrices: StoredMatrix, dispatch: Dispatch) -> Tensor:
+    """Apply each row's expert to the contiguous `rows`, [rows, in_features], without gradients.
+
+    Matrices that are quantized, in another dtype or on the host are converted a few at a time. With
+    fewer rows than experts, as when one answer is generated, only the chosen ones are.
+    """
+    values, scales, _, shape = matrices
+    if scales is None and (values.dtype, values.device) == (rows.dtype, rows.device):
+        return grouped_mm(rows, values.mT, dispatch.ends)
+    is_by_row = len(rows) < shape[0] and matrices.is_separable
+    bounds = pad(dispatch.ends, (1, 0))
+    if is_by_row:  # Each row is a group of its own.
+        bounds = torch.arange(len(rows) + 1, dtype=bounds.dtype, device=rows.device)
+    outputs, groups = rows.new_empty(len(rows), shape[1]), range(len(bounds) - 1)
+    count = max(CONVERTED_SLICE // math.prod(shape[1:]), 1)
+    for start in groups[::count]:
+        span = groups[start : start + count]
+        if is_by_row:
+            part = matrices.take(dispatch.experts[start : span.stop]).decoded(rows.dtype)
+        elif scales is None:
+            part = values[start : span.stop]
+        else:
+            part = decode_rows(values, scales, matrices.format, shape, rows.dtype, span)
+        part = part.to(rows.device).to(rows.dtype)
+        _grouped_mm_into(outputs, rows, part.mT, bounds[start : span.stop + 1])
+        del part
+    return outputs
 
 
 def experts_decoded_at_once(num_experts: int, stack_size: int, rows: int) -> int:
@@ -214,7 +244,8 @@ def _grouped_mm_into(outputs: Tensor, rows: Tensor, matrices: Tensor, bounds: Te
 
         return grouped_triton.grouped_mm_into(outputs, rows, matrices, bounds)
     for matrix, (start, end) in zip(matrices, pairwise(bounds.tolist()), strict=True):
-        outputs[start:end] = rows[start:end].float() @ matrix.float()
+        if start < end:
+            outputs[start:end] = rows[start:end].float() @ matrix.float()
 
 
 def add_grouped_products(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:

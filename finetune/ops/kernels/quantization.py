@@ -40,6 +40,22 @@ class StoredMatrix(NamedTuple):
             return self.values
         return decode(self.values, self.scales, self.format, self.shape, dtype)
 
+    @property
+    def is_separable(self) -> bool:
+        """True unless a block of weights that share a scale spans two matrices of a stack."""
+        return not math.prod(self.shape[1:]) % BLOCK_SIZES.get(self.format, 1)
+
+    def take(self, indices: Tensor) -> "StoredMatrix":
+        """Copy these matrices of a stack that `is_separable`, in the format that they have."""
+        indices, shape = indices.to(self.values.device), [len(indices), *self.shape[1:]]
+        if self.scales is None:
+            return StoredMatrix(self.values[indices], None, "", shape)
+        codes, scales = (
+            tensor.unflatten(0, (self.shape[0], -1))[indices].flatten(0, 1)
+            for tensor in (self.values, self.scales)
+        )
+        return StoredMatrix(codes, scales, self.format, shape)
+
 
 def empty_codes(format: str, shape: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
     """Allocate the codes and the scales of a matrix of `shape`."""

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from finetune.ops.kernels import grouped
-from finetune.ops.kernels.quantization import StoredMatrix, encode_nf4
+from finetune.ops.kernels.quantization import StoredMatrix, empty_codes, encode_fp8, encode_nf4
 from tests.support import DEVICE, relative_error
 
 # Some groups are empty, and the others start and end inside a tile.
@@ -60,6 +60,36 @@ def test_a_large_quantized_stack_is_decoded_a_few_experts_at_a_time(
     matrices, tolerance = stack.decoded().double()[chosen], 2 * torch.finfo(dtype).eps
     assert relative_error(outputs, (matrices @ rows.double()[..., None])[..., 0]) < tolerance
     assert relative_error(rows.grad, (grad.double()[:, None] @ matrices)[:, 0]) < tolerance
+
+
+def stored_as(format, weights):
+    if format == "mxfp4":
+        codes, scales = empty_codes(format, list(weights.shape), DEVICE)
+        parts = codes.random_(), scales.random_(125, 129)
+    elif format:
+        parts = {"nf4": encode_nf4, "fp8": encode_fp8}[format](weights, DEVICE)
+    else:
+        parts = weights.cpu(), None
+    return StoredMatrix(*parts, format, list(weights.shape))
+
+
+@pytest.mark.parametrize("chosen", [[4, 1, 4], [5, 0, 0, 2, 5, 5, 3, 0]], ids=["few", "many"])
+@pytest.mark.parametrize(
+    ("format", "k"), [("", 32), ("nf4", 32), ("nf4", 20), ("mxfp4", 32), ("fp8", 32)]
+)
+def test_stored_matrices_are_converted_a_few_at_a_time(monkeypatch, format, k, chosen):
+    rows, weights, *_ = operands(torch.float32, k, 12)
+    stack, rows = stored_as(format, weights), rows[: len(chosen)].half()
+    sizes, multiply = [], grouped._grouped_mm_into
+    monkeypatch.setattr(grouped, "CONVERTED_SLICE", 2 * 12 * k)
+    monkeypatch.setattr(
+        grouped, "_grouped_mm_into", lambda *args: sizes.append(len(args[2])) or multiply(*args)
+    )
+    dispatch = grouped.sort_by_expert(torch.tensor(chosen, device=DEVICE)[:, None], len(SIZES))
+    matrices = stack.decoded().to(DEVICE).double()[dispatch.experts]
+    expected = (matrices @ rows.double()[..., None])[..., 0]
+    assert relative_error(grouped.sliced_product(rows, stack, dispatch), expected) < 2e-3
+    assert sizes == ([2, 1] if len(chosen) == 3 and k == 32 else [2, 2, 2])
 
 
 def test_sorting_groups_the_choices_by_expert_and_can_be_undone():
