@@ -122,7 +122,10 @@ class StoredAnswerer(Answerer):
     def __init__(self, source: Path, base_model: str | None, precision: str) -> None:
         self.stored = find_stored(source)
         self.path = path_of(self.stored)
-        model, tokenizer, provenance = open_stored(self.stored, base_model)
+        # Weights that were saved in half precision stay so, unless every token would upcast them.
+        may_be_half = precision != "fp32" and join_group().device.type == "cuda"
+        self._dtype = None if may_be_half else torch.float32
+        model, tokenizer, provenance = open_stored(self.stored, base_model, self._dtype)
         self.provenance: Provenance | None = provenance
         self._source, self._moved_base = source, base_model
         self._base = provenance.base.name if provenance else named_base(self.path) or base_model
@@ -164,7 +167,7 @@ class StoredAnswerer(Answerer):
         if self.provenance:
             model = load_base(self.provenance.base, moved)
         else:
-            model = load_named_base(name, moved, named_revision(self.path))
+            model = load_named_base(name, moved, named_revision(self.path), self._dtype)
         tokenizer = load_tokenizer(moved or name, hub_commit(model))
         return Answerer(model, tokenizer, self.precision, self._stop_tokens)
 

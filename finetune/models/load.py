@@ -38,6 +38,7 @@ from finetune.models.storage import (
     cast_weights,
     deferred,
     frozen_block_matrices,
+    half_dtype_or_fp32,
     set_planned_formats,
     transposed_like,
     weight_slots,
@@ -150,19 +151,21 @@ def _reload_from_json(
 
 def load_model(
     name: str,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = torch.float32,
     quantization: str = "none",
     defer: bool = False,
     revision: str | None = None,
 ) -> PreTrainedModel:
     """Load the model on the CPU with eager attention, its matrices in `dtype`, the rest in fp32.
 
+    A `dtype` of None is the half precision that the model's config names, or else fp32.
     With a `quantization`, or from a 4-bit checkpoint, the matrices that are to be quantized are
     deferred: they stay in the files until `storage.quantize` or `storage.dequantize` reads them.
     With `defer`, so are the blocks' other matrices.
     """
     commit = resolve_commit(name, revision)
     architecture = _read_config(name, commit)
+    dtype = dtype or half_dtype_or_fp32(architecture.dtype)
     is_published = published_format(architecture) != "none"
     with _loading("weights", name, commit) as source:
         defers = defer or is_published or quantization != "none"

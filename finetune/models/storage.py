@@ -47,8 +47,11 @@ def matrix_dtype(config: Config, checkpoint_dtype: torch.dtype | None) -> torch.
     if config.train.weight_dtype == "bf16":
         return torch.bfloat16
     may_keep = config.lora.rank and config.train.weight_dtype == "auto"
-    is_half = checkpoint_dtype in (torch.float16, torch.bfloat16)
-    return checkpoint_dtype if checkpoint_dtype and may_keep and is_half else torch.float32
+    return half_dtype_or_fp32(checkpoint_dtype) if may_keep else torch.float32
+
+
+def half_dtype_or_fp32(dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype and dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 
 def loading_dtype(config: Config, checkpoint_dtype: torch.dtype | None) -> torch.dtype:

@@ -4,6 +4,7 @@ import logging
 import math
 from pathlib import Path
 
+import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from finetune.artifacts.checkpoint.store import (
@@ -61,10 +62,15 @@ def find_stored(source: Path, best: bool = False) -> Stored:
     )
 
 
-def open_stored(stored: Stored, base_model: str | None = None) -> TrainedModel:
-    """Load a model or a checkpoint on the CPU. `base_model` is where its base is now."""
+def open_stored(
+    stored: Stored, base_model: str | None = None, dtype: torch.dtype | None = torch.float32
+) -> TrainedModel:
+    """Load a model or a checkpoint on the CPU. `base_model` is where its base is now.
+
+    `dtype` is as for `load_trained_model`. A checkpoint has the dtypes of its run.
+    """
     if isinstance(stored, Path):
-        return load_trained_model(stored, base_model)
+        return load_trained_model(stored, base_model, dtype)
     config, state = stored_config(stored.state.config, stored.path), stored.state
     if stored.version == 1:
         inputs = reload_inputs(stored, config, base_model)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
 from finetune.cli import main
+from finetune.cli.answerer import StoredAnswerer
 from finetune.cli.generate import Request, generate
 from finetune.data.chat.prompt import encode_prompt, render_prompt
 from finetune.evaluate.answers import Decoding
@@ -145,6 +146,16 @@ def test_a_model_too_large_for_the_gpu_is_streamed_from_the_host(command, runs, 
     monkeypatch.setattr("finetune.evaluate.standalone.available_bytes", lambda _: 1)
     status, out, err = command("generate", runs / "chat", "--prompt=red?")
     assert (status, out, "a block at a time" in err) == (0, "three ladders\n", True)
+
+
+@pytest.mark.gpu
+def test_a_model_that_was_saved_in_bf16_is_not_upcast_for_a_gpu(command, runs):
+    assert command("export", runs / "chat", "--dtype=bf16", "--to=half")[0] == 0
+    for precision, dtype in (("auto", torch.bfloat16), ("fp32", torch.float32)):
+        model = StoredAnswerer(Path("half"), None, precision)._model
+        assert model.get_output_embeddings().weight.dtype == dtype
+        status, out, err = command("generate", "half", "--prompt=red?", f"--precision={precision}")
+        assert (status, out) == (0, "three ladders\n"), err
 
 
 @pytest.mark.parametrize("form", ["raw", "chat"])

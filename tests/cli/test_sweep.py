@@ -242,3 +242,12 @@ def test_a_run_gets_the_grid_s_values_and_no_key_that_the_user_left_out(sweep, l
     assert (config.lora.targets, config.data.template_kwargs) == (["a", "b"], {"mode": "1e5"})
     assert (config.data.train[0].weight, config.lora.model_fields_set) == (2, {"targets"})
     assert report["runs"][0]["settings"]["data.template_kwargs.mode"] == "1e5"
+
+
+@pytest.mark.gpu
+def test_runs_take_turns_on_a_real_gpu(cli):
+    keys = "train.precision=bf16", "eval.metric=json", "eval.max_new_tokens=8"
+    status, out, err = cli("sweep", "--json", *keys, "--grid=train.lr=1e30,1e-3")
+    assert (status, statuses(report := json.loads(out))) == (0, ["diverged", "finished"]), err
+    assert "started on GPU" in err
+    assert "generation: fp16" in Path(report["best"]["log"]).read_text()

@@ -8,8 +8,17 @@ import pytest
 
 from finetune.artifacts.history import evaluations_since_best, standings
 from finetune.training.samples import SampleGenerator
+from tests.models.families import family_model
 from tests.processes import run_ranks, training
-from tests.support import MEMORY_OPTIONS, checkpoints, curves, read_metrics, series, weights
+from tests.support import (
+    MEMORY_OPTIONS,
+    checkpoints,
+    curves,
+    read_metrics,
+    save_model,
+    series,
+    weights,
+)
 
 # The score depends on the answer, on the record and on the caller's random numbers.
 LENGTH = """
@@ -145,8 +154,17 @@ def test_the_plan_has_room_for_one_answer(cli):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", [[], MEMORY_OPTIONS["qlora"], ["train.cuda_graphs=true"]])
-def test_scoring_in_half_precision_stays_inside_the_plan(cli, keys):
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        *((None, keys) for keys in ([], MEMORY_OPTIONS["qlora"], ["train.cuda_graphs=true"])),
+        ("qwen3.5-moe", ["distributed.strategy=fsdp"]),
+        ("mixtral", [*MEMORY_OPTIONS["qlora"], "lora.targets=experts", "lora.dropout=0"]),
+    ],
+)
+def test_scoring_in_half_precision_stays_inside_the_plan(cli, tokenizer, family, keys):
+    if family:
+        keys = [*keys, f"model.name={save_model(family_model(family), tokenizer, Path('model'))}"]
     fast = "train.precision=bf16", "eval.max_new_tokens=300", "memory.limit_gib=1"
     status, _, err = cli("train", *KEYS, *fast, *keys)
     assert status == 0 and "generation: fp16" in err, err

@@ -63,7 +63,7 @@ def load_named_base(
     name: str,
     moved_to: str | None,
     revision: str | None = None,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = torch.float32,
     quantization: str = "none",
 ) -> PreTrainedModel:
     """Load `name` at `revision`, or else `moved_to`, to which the revision does not apply."""
@@ -107,21 +107,25 @@ def named_revision(folder: Path) -> str | None:
     return revision
 
 
-def load_trained_model(folder: Path, base_model: str | None = None) -> TrainedModel:
+def load_trained_model(
+    folder: Path, base_model: str | None = None, dtype: torch.dtype | None = torch.float32
+) -> TrainedModel:
     """Load a model or adapter on the CPU. An adapter is attached to its base model, not merged.
 
     Before a model with deferred matrices can run, it needs `storage.quantize` or `dequantize`.
+    `dtype` is as for `load_model`. The base of a run's own adapter has the dtype of that run.
     """
     if provenance := read_provenance(folder):
         require_intact(folder, provenance)
     base = named_base(folder)
     if base is None:
         load_hf_config(str(folder))
-        return TrainedModel(load_model(str(folder)), load_tokenizer(str(folder)), provenance)
+        return TrainedModel(load_model(str(folder), dtype), load_tokenizer(str(folder)), provenance)
     if provenance:
         model = load_base(provenance.base, base_model)
     else:
-        model = adapted_part(load_named_base(base, base_model, named_revision(folder)), folder)
+        model = load_named_base(base, base_model, named_revision(folder), dtype)
+        model = adapted_part(model, folder)
     try:
         load_adapter(model, folder)
         if (folder / "generation_config.json").exists():
