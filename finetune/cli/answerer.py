@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from finetune.artifacts.export.load import load_base, load_named_base, named_base, named_revision
+from finetune.artifacts.export.load import load_base, load_named_base
 from finetune.artifacts.export.provenance import Provenance
 from finetune.data.chat.prompt import PromptFormat, encode_prompt
 from finetune.data.tokenizer import Piece, PieceEncoder
@@ -26,7 +26,7 @@ from finetune.models.load import load_tokenizer, max_positions
 from finetune.models.published import published_format
 from finetune.models.storage import dequantize, quantize
 from finetune.models.vocabulary import end_tokens
-from finetune.training.stored import find_stored, open_stored, path_of
+from finetune.training.stored import find_stored, open_stored, path_of, require_base
 from finetune.utils.errors import InputError, RunError, first_line
 
 log = logging.getLogger(__name__)
@@ -127,8 +127,7 @@ class StoredAnswerer(Answerer):
         self._dtype = None if may_be_half else torch.float32
         model, tokenizer, provenance = open_stored(self.stored, base_model, self._dtype)
         self.provenance: Provenance | None = provenance
-        self._source, self._moved_base = source, base_model
-        self._base = provenance.base.name if provenance else named_base(self.path) or base_model
+        self._moved_base = base_model
         self._stop_tokens = tokenizer.convert_ids_to_tokens(
             [*end_tokens(model), tokenizer.eos_token_id]
         )
@@ -153,21 +152,13 @@ class StoredAnswerer(Answerer):
         log.info("prompt: %s, %s", layout, reason)
         return prompt_format
 
-    def require_base(self) -> str:
-        """Return the base model's name, or refuse `--base` if the model does not record it."""
-        if not self._base:
-            raise InputError(
-                f"--base: {self._source} does not say what it was trained from. Leave it out."
-            )
-        return self._base
-
     def open_base(self) -> Answerer:
         """Load the base model, which also stops at this one's stop tokens. `close` frees room."""
-        name, moved = self.require_base(), self._moved_base
+        name, revision = require_base(self.stored, moved := self._moved_base)
         if self.provenance:
             model = load_base(self.provenance.base, moved)
         else:
-            model = load_named_base(name, moved, named_revision(self.path), self._dtype)
+            model = load_named_base(name, moved, revision, self._dtype)
         tokenizer = load_tokenizer(moved or name, hub_commit(model))
         return Answerer(model, tokenizer, self.precision, self._stop_tokens)
 

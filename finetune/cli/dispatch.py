@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from finetune.artifacts.ownership import require_separate_output
 from finetune.cli.arguments import DISTRIBUTED_COMMANDS, OVERRIDE_COMMANDS, expand_paths, parse
+from finetune.cli.eval_keys import require_known_overrides
 from finetune.cli.train import train
 from finetune.config import Config, apply_overrides, load_config
 from finetune.utils.console import console_log, is_main_process
@@ -113,6 +114,7 @@ def _report(args: Namespace) -> Outcome:
 
 
 def _eval(args: Namespace) -> Outcome:
+    require_known_overrides(args.overrides, args.data is not None)
     request_expandable_segments()
     with importing():
         from finetune.cli.eval import evaluate, render

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from finetune.cli.answerer import Answerer, StoredAnswerer
-from finetune.cli.eval_data import EvalData, ModelFiles, count_trained_on, require_known_overrides
+from finetune.cli.eval_data import EvalData, ModelFiles, count_trained_on
 from finetune.config.schema import METRICS
 from finetune.evaluate.answers import Decoding
 from finetune.evaluate.metrics import Metric, load_metric, score_answers
@@ -40,7 +40,6 @@ Report = dict[str, Any]
 
 def evaluate(args: Namespace) -> Report:
     """Score the model, and with `--base` its base. All that needs no weights is checked first."""
-    require_known_overrides(args.overrides, args.data is not None)
     metric = load_metric(args.metric, "--metric") if args.metric is not None else None
     files = ModelFiles(args.run, args.base_model)
     if args.base:

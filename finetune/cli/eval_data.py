@@ -7,7 +7,6 @@ saved with the model, so neither the base model's nor a template file has to be 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from finetune.artifacts.checkpoint.store import COMPANIONS, Checkpoint
 from finetune.artifacts.export.companions import TOKENIZER_CONFIG
-from finetune.artifacts.export.load import named_base, named_revision, rewording_base_errors
+from finetune.artifacts.export.load import named_base, rewording_base_errors
 from finetune.artifacts.export.provenance import Provenance, public_name, read_provenance
 from finetune.artifacts.run_record import read_record, stored_config
 from finetune.config import Config, apply_overrides, with_values
@@ -32,19 +31,12 @@ from finetune.models.load import load_hf_config, load_tokenizer, max_positions
 from finetune.training.as_begun import StoredRun
 from finetune.training.format_1 import is_format_1
 from finetune.training.identity import pins_of
-from finetune.training.stored import find_stored, path_of
+from finetune.training.stored import find_stored, load_base_config, path_of, require_base
 from finetune.utils.errors import InputError
-from finetune.utils.text import join_names, quote_short
+from finetune.utils.text import join_names
 
 log = logging.getLogger(__name__)
 
-LOCATION_KEYS = ("data.train", "data.eval")  # say where a run's own data is now
-# These say how to read `--data`.
-READING_KEYS = (
-    *(f"data.{name}" for name in ("format", "columns", "split", "eval_split", "subset")),
-    *(f"data.{name}" for name in ("encoding", "on_error", "reasoning", "max_length", "overlong")),
-    *("data.chat_template", "data.template_kwargs"),
-)
 MAX_LENGTH = 2**24  # the most that `data.max_length` takes
 
 
@@ -54,28 +46,6 @@ class EvalData(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
     names: list[str]  # of the sources
     trained: Examples | None  # the run's training examples, if they can be had
-
-
-def require_known_overrides(overrides: Sequence[str], has_data: bool) -> None:
-    """Refuse keys that `eval` would not use, or that would change which examples were held out."""
-    apply_overrides({"model.name": "unused", "data.train": "unused"}, overrides)
-    for key in (override.partition("=")[0] for override in overrides):
-        is_reading = ".".join(key.split(".")[:2]) in READING_KEYS
-        if is_reading if has_data else key in LOCATION_KEYS:
-            continue
-        options = {"metric": "--metric", "max_examples": "--max-examples"}
-        options |= {"max_new_tokens": "--max-new-tokens", "precision": "--precision"}
-        if option := options.get(key.rpartition(".")[2]):
-            raise InputError(f"{key}: eval takes that as {option}.")
-        if is_reading:
-            raise InputError(
-                f"{key}: the held-out examples are read as the run read them. Leave it out, or "
-                "name other examples with --data."
-            )
-        raise InputError(
-            f"eval does not take {quote_short(key)}. With --data it takes "
-            f"{join_names(READING_KEYS)}; without, data.train or data.eval for data that has moved."
-        )
 
 
 class ModelFiles:
@@ -100,9 +70,7 @@ class ModelFiles:
 
     def require_base(self) -> PreTrainedConfig:
         """Return the base model's config, or say why the base model cannot be loaded."""
-        name, revision = self._base
-        with rewording_base_errors(name, self._moved_base):
-            return load_hf_config(self._moved_base or name, None if self._moved_base else revision)
+        return load_base_config(self._stored, self._moved_base)
 
     def held_out(self, overrides: Sequence[str]) -> EvalData:
         """Return the examples of the run's held-out loss. `overrides` may say where data is now."""
@@ -154,19 +122,6 @@ class ModelFiles:
             self._warn_if_named_as_trained(data)
         return EvalData(data.eval, data, tokenizer, [source], trained)
 
-    @cached_property
-    def _base(self) -> tuple[str, str | None]:
-        """The base model's name and revision."""
-        if self.provenance:
-            return self.provenance.base.name, self.provenance.base.revision
-        if self.run:
-            return self.run.config.model.name, None
-        if name := named_base(self.path) or self._moved_base:
-            return name, named_revision(self.path)
-        raise InputError(
-            f"--base: {self.path} does not say what it was trained from. Leave it out."
-        )
-
     @property
     def _pins(self) -> Pins:
         if self.run:
@@ -181,7 +136,7 @@ class ModelFiles:
         folder = self.path / COMPANIONS if isinstance(self._stored, Checkpoint) else self.path
         if self._is_whole_model or (folder / TOKENIZER_CONFIG).exists():
             return load_tokenizer(str(folder), repair=repair)
-        (name, revision), moved = self._base, self._moved_base
+        name, revision = require_base(self._stored, moved := self._moved_base)
         with rewording_base_errors(name, moved):
             return load_tokenizer(moved or name, None if moved else revision, repair=repair)
 

@@ -7,21 +7,25 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from finetune.artifacts.checkpoint.store import Checkpoint
 from finetune.artifacts.export.companions import read_files
 from finetune.artifacts.export.hub import push, require_pushable
 from finetune.artifacts.export.integrity import require_intact
-from finetune.artifacts.export.load import rewording_base_errors
 from finetune.artifacts.export.ollama import FILE as MODELFILE
 from finetune.artifacts.export.ollama import INPUTS, ollama_files, require_importable
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
 from finetune.artifacts.export.save import TrainedModel, copy_trained_model, save_trained_model
-from finetune.artifacts.run_record import stored_config
 from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.models.lora import merge_adapters, saved_weights
 from finetune.models.storage import dequantize, frozen_block_matrices
 from finetune.ops.kernels.dither import dithered
-from finetune.training.stored import Stored, companions_of, find_stored, open_stored, path_of
+from finetune.training.stored import (
+    Stored,
+    companions_of,
+    find_stored,
+    load_base_config,
+    open_stored,
+    path_of,
+)
 from finetune.utils import durable
 from finetune.utils.device import DTYPES, all_finite
 from finetune.utils.errors import InputError
@@ -98,20 +102,13 @@ def _architecture(
     stored: Stored, provenance: Provenance | None, base_model: str | None
 ) -> PreTrainedConfig:
     """Load the config of the model that an export would hold, and no weights."""
-    if isinstance(stored, Checkpoint):
-        name = stored_config(stored.state.config, stored.path).model.name
-        revision = (stored.state.origin or {}).get("base", {}).get("revision")
-    elif provenance and provenance.kind == "adapter":
-        name, revision = provenance.base.name, provenance.base.revision
-    else:
-        try:
-            return load_hf_config(str(stored))
-        except InputError:
-            assert provenance
-            require_intact(stored, provenance)  # Its error names a checkpoint to use instead.
-            raise
-    with rewording_base_errors(name, base_model):
-        return load_hf_config(base_model) if base_model else load_hf_config(name, revision)
+    if not provenance or provenance.kind == "adapter":  # Only a checkpoint has no provenance here.
+        return load_base_config(stored, base_model)
+    try:
+        return load_hf_config(str(stored))
+    except InputError:
+        require_intact(path_of(stored), provenance)  # Its error names a checkpoint to use instead.
+        raise
 
 
 def _convert_and_save(

@@ -11,6 +11,7 @@ from typing import Any
 from finetune.cli.answerer import Answerer, StoredAnswerer
 from finetune.data.chat.prompt import PromptFormat, render_prompt
 from finetune.evaluate.answers import Answer, Decoding
+from finetune.training.stored import require_base
 from finetune.utils.errors import InputError
 from finetune.utils.files import read_text
 from finetune.utils.text import printable
@@ -91,7 +92,7 @@ def _open(
     """Load the model, and render the prompts, whose keys say where each one came from."""
     model = StoredAnswerer(request.source, request.base_model, request.precision)
     if request.with_base:
-        model.require_base()
+        require_base(model.stored, request.base_model)
     prompt_format = model.choose_format(request.format, request.system is not None)
     texts, system = dict(prompts), request.system
     date = model.provenance.template_date if model.provenance else None

@@ -241,9 +241,14 @@ class ParityConfig(Section):
     on_fail: Literal["warn", "stop"] = "warn"
 
 
-def _metric_name(name: str) -> str:
+def split_user_metric(name: str) -> tuple[str, str] | None:
+    """Return the two parts of `FILE.py:function`, or None if `name` has another form."""
     file, _, function = name.rpartition(":")
-    if name not in METRICS and not (file.endswith(".py") and function.isidentifier()):
+    return (file, function) if file.endswith(".py") and function.isidentifier() else None
+
+
+def _metric_name(name: str) -> str:
+    if name not in METRICS and not split_user_metric(name):
         raise ValueError(f"{', '.join(METRICS)} or FILE.py:function")
     return name
 
@@ -311,6 +316,11 @@ class Config(Section):
     def group_size(self) -> int:
         """Return how many consecutive examples are scored together, and so are never parted."""
         return 2 if self.train.objective in PAIRED_OBJECTIVES else 1
+
+    @property
+    def keeps_best(self) -> bool:
+        """True with `checkpoint.keep_best`, and for a run that may end by `eval.patience`."""
+        return self.checkpoint.keep_best or bool(self.eval.patience and self.checkpoint.keep)
 
     @property
     def limits(self) -> ParityLimits:

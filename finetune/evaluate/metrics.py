@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from finetune.config.schema import METRICS
+from finetune.config.schema import METRICS, split_user_metric
 from finetune.evaluate.answers import Answer
 from finetune.evaluate.extract import chosen_letter, find_json, last_number
 from finetune.evaluate.final_answer import FinalAnswers
 from finetune.evaluate.questions import Question
 from finetune.evaluate.scored import ScoredAnswer
-from finetune.evaluate.user_metric import ScoringError, load_function
+from finetune.evaluate.user_function import ScoringError
+from finetune.evaluate.user_metric import load_function
 from finetune.utils.errors import InputError
 from finetune.utils.text import quote_short
 
@@ -65,13 +66,12 @@ def load_metric(name: str, key: str) -> Metric:
             return float((given := read(answer)) is not None and given == read(question.reference))
 
         return Metric(name, key, matches)
-    file, _, function_name = name.rpartition(":")
-    if not (file.endswith(".py") and function_name.isidentifier()):
+    if not (place := split_user_metric(name)):
         raise InputError(
             f"{key}: {quote_short(name)} is no metric. Give {', '.join(METRICS)} or "
             "FILE.py:function."
         )
-    return Metric(name, key, load_function(file, function_name, key))
+    return Metric(name, key, load_function(*place, key))
 
 
 def score_answers(

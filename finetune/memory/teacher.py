@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 from finetune.memory.settings import FP32, RunSettings
-from finetune.models.teacher import teacher_config, teacher_dtype
+from finetune.models.storage import half_dtype_or_fp32
+from finetune.models.teacher import teacher_config
 from finetune.ops.kernels.cross_entropy import LogitTransform, copies_head
 from finetune.ops.kernels.quantization import BYTES_PER_WEIGHT
 from finetune.utils.device import DTYPE_NAMES, dtype_of
@@ -23,7 +24,7 @@ class TeacherEstimator(RunSettings):
         settings.update(
             config=teacher_config(run.config),
             dims=teacher.dims,
-            matrix_dtype=teacher_dtype(teacher.checkpoint_dtype),
+            matrix_dtype=half_dtype_or_fp32(teacher.checkpoint_dtype),
             checkpoint_dtype=teacher.checkpoint_dtype,
             precision="bf16" if run.precision == "fp8" else run.precision,
             attention_backends=teacher.attention_backends,

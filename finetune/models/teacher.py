@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config import Config
 from finetune.config.schema import LoraConfig, ModelConfig
 from finetune.models import load
+from finetune.models.storage import half_dtype_or_fp32
 from finetune.utils.errors import InputError
 from finetune.utils.text import join_names
 
@@ -32,12 +32,6 @@ def teacher_config(config: Config) -> Config:
     return config.model_copy(update={"model": model, "lora": LoraConfig(), "distill": distill})
 
 
-def teacher_dtype(checkpoint_dtype: torch.dtype | None) -> torch.dtype:
-    """Return the dtype to store a teacher's matrices in, which never rounds the checkpoint's."""
-    is_half = checkpoint_dtype in (torch.float16, torch.bfloat16)
-    return checkpoint_dtype if checkpoint_dtype and is_half else torch.float32
-
-
 def teacher_architecture(config: Config) -> PreTrainedConfig:
     """Load the teacher's config. No weights are downloaded."""
     with about_teacher():
@@ -46,7 +40,10 @@ def teacher_architecture(config: Config) -> PreTrainedConfig:
 
 def load_teacher(config: Config, defer: bool) -> PreTrainedModel:
     """Load the teacher on the CPU. `load_model` explains `defer`."""
-    model, dtype = teacher_config(config).model, teacher_dtype(teacher_architecture(config).dtype)
+    model, dtype = (
+        teacher_config(config).model,
+        half_dtype_or_fp32(teacher_architecture(config).dtype),
+    )
     with about_teacher():
         teacher = load.load_model(model.name, dtype, model.quantization, defer)
         load.require_finite_weights(teacher, model.name)

@@ -9,20 +9,13 @@ from finetune.artifacts.checkpoint.store import CheckpointStore, TrainState
 from finetune.artifacts.checkpoint.tensors import ModelState
 from finetune.artifacts.checkpoint.writer import CheckpointWriter
 from finetune.artifacts.history import History, best_step, standings
-from finetune.config.schema import CheckpointConfig, Config
+from finetune.config.schema import CheckpointConfig
 from finetune.utils.errors import RunError, Stop
 from finetune.utils.signals import Signals
 
 AUTO_INTERVAL_S = 600
 AUTO_WRITES_APART = 4  # On a slow disk, `auto` waits this many times as long as a write takes.
 SAVE_MARGIN = 1.5  # A time limit allows for a save that is this many times slower than estimated.
-
-
-def checkpoint_policy(config: Config) -> CheckpointConfig:
-    """Return the `checkpoint` section. A run that may end by `eval.patience` keeps its best."""
-    is_implied = bool(config.eval.patience and config.checkpoint.keep)
-    keep_best = config.checkpoint.keep_best or is_implied
-    return config.checkpoint.model_copy(update={"keep_best": keep_best})
 
 
 class CheckpointManager:

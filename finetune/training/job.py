@@ -28,7 +28,7 @@ from finetune.models.lora import trained_tokens
 from finetune.objectives import PreferenceObjective
 from finetune.training import resume
 from finetune.training.as_begun import inputs_as_begun, model_as_begun, tower_tensors
-from finetune.training.checkpoint_manager import CheckpointManager, checkpoint_policy
+from finetune.training.checkpoint_manager import CheckpointManager
 from finetune.training.exporter import Exporter
 from finetune.training.fitting import PreviousChoices, TrainingSetup
 from finetune.training.identity import identify, initial_provenance
@@ -89,7 +89,7 @@ def run_job(config: Config, signals: Signals, expandable_requested: bool) -> dic
                 is_chat = inputs.data.prompt_format == "chat"
                 files = collect_companions(model, inputs.tokenizer, config.model.name, is_chat)
                 folder.checkpoints.companions = files
-                keep_best = checkpoint_policy(config).keep_best or start.pinned_step is not None
+                keep_best = config.keeps_best or start.pinned_step is not None
                 policy = config.checkpoint.model_copy(update={"keep_best": keep_best})
                 sizes = estimator.checkpoint_bytes, estimator.trained_bytes
                 steps_left = range(start.history.step + 1, steps + 1)
@@ -178,7 +178,7 @@ class Job:
         trained = TrainedModel(runner.model.model, inputs.tokenizer, self.provenance)
         self.exporter = Exporter(runner, trained, folder, self.history)
         self.checkpoints = CheckpointManager(
-            checkpoint_policy(config),
+            config.checkpoint.model_copy(update={"keep_best": config.keeps_best}),
             config.train.max_minutes,
             runner.state,
             store,

@@ -16,7 +16,6 @@ from finetune.config.schema import dotted_keys
 from finetune.data.pins import Pins
 from finetune.models.lora.token_rows import TrainedToken
 from finetune.training.as_begun import StoredRun, unavoidable_changes
-from finetune.training.checkpoint_manager import checkpoint_policy
 from finetune.training.format_1 import Correction, find_correction, is_format_1
 from finetune.training.identity import Identity, config_changes, identity_changes, pins_of
 from finetune.training.inputs import Inputs
@@ -117,11 +116,11 @@ def _is_more_patient(config: Config, before: Config) -> bool:
 
 def _pinned_step(folder: RunFolder, checkpoint: Checkpoint, old_config: Config) -> int | None:
     """Return the step that `checkpoint.keep_best` kept, if the run goes on without that key."""
-    if checkpoint_policy(folder.config).keep_best:
+    if folder.config.keeps_best:
         return None
     history, step = checkpoint.state.history, checkpoint.state.pinned_step
     kept = [saved for saved in folder.checkpoints.steps() if saved <= history.step]
-    if checkpoint_policy(old_config).keep_best:
+    if old_config.keeps_best:
         step = best_step(standings(history.records), kept)
     if step not in kept:
         return None

@@ -100,7 +100,12 @@ class StepRunner:
         set_learning_rate(self.optimizer, lr)
         with self.objective.without_provisional():
             baseline = self._baseline(rows)
-        loss, aux_loss, norm = self._scaled_backward(rows, baseline, next_rows)
+
+        def update() -> None:
+            self._run(UPDATE, self._update)
+            self._feed.prefetch(next_rows(), self.objective.merging)
+
+        loss, aux_loss, norm = self._scaled_backward(rows, baseline, update)
         taken = math.isfinite(loss + aux_loss + norm)
         if taken and self._last_scale:
             self.loss_scale.accept(self._last_scale)
@@ -245,11 +250,14 @@ class StepRunner:
         return self.objective.baseline(rows, score)
 
     def _scaled_backward(
-        self, rows: Sequence[Row], baseline: Baseline | None, next_rows: NextRows | None = None
+        self,
+        rows: Sequence[Row],
+        baseline: Baseline | None,
+        then: Callable[[], None] = lambda: None,
     ) -> tuple[float, float, float]:
         """Return both losses and the gradient norm, and lower the loss scale if fp16 overflows.
 
-        With `next_rows`, this is a training step, which also updates the weights.
+        `then` is called after each attempt is launched, before the host waits for its results.
         """
         kernels = self.model.kernels
         uses_fp16 = torch.float16 in (kernels.dtype, kernels.attention_dtype)
@@ -262,9 +270,7 @@ class StepRunner:
             self._results[:2] = self._losses
             squared_norm = self.strategy.sum_over_shards(self._squared_norm)
             self._results[2] = squared_norm.sqrt() / self._grad_scale
-            if next_rows:
-                self._run(UPDATE, self._update)
-                self._feed.prefetch(next_rows(), self.objective.merging)
+            then()
             loss, aux_loss, norm = self._results.tolist()
             # A lower scale cannot help if the forward pass itself overflowed.
             if math.isfinite(norm) or not math.isfinite(loss):

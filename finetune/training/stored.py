@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from finetune.artifacts.checkpoint.store import (
     COMPANIONS,
@@ -16,12 +16,19 @@ from finetune.artifacts.checkpoint.store import (
 )
 from finetune.artifacts.checkpoint.tensors import read_weights
 from finetune.artifacts.export.companions import Files, collect_companions, read_files
-from finetune.artifacts.export.load import holds_model, load_base, load_trained_model
+from finetune.artifacts.export.load import (
+    holds_model,
+    load_base,
+    load_trained_model,
+    named_base,
+    named_revision,
+    rewording_base_errors,
+)
 from finetune.artifacts.export.provenance import FILE, Provenance, read_provenance
 from finetune.artifacts.export.save import TrainedModel
 from finetune.artifacts.history import best_step, read_metrics, standings
 from finetune.artifacts.run_record import stored_config
-from finetune.models.load import load_tokenizer
+from finetune.models.load import load_hf_config, load_tokenizer
 from finetune.models.lora import rebuild_adapters
 from finetune.models.multimodal import freeze_non_text
 from finetune.models.vocabulary import add_tokens
@@ -38,6 +45,29 @@ Stored = Path | Checkpoint  # A path is a folder with a model or an adapter.
 
 def path_of(stored: Stored) -> Path:
     return stored if isinstance(stored, Path) else stored.path
+
+
+def require_base(stored: Stored, moved_to: str | None) -> tuple[str, str | None]:
+    """Return the name and revision of the model that `stored` was trained from.
+
+    If it does not say, return `moved_to`, which is from `--base-model`, or else refuse `--base`.
+    """
+    if isinstance(stored, Checkpoint):
+        if origin := stored.state.origin:
+            return origin["base"]["name"], origin["base"].get("revision")
+        return stored_config(stored.state.config, stored.path).model.name, None
+    if provenance := read_provenance(stored):
+        return provenance.base.name, provenance.base.revision
+    if name := named_base(stored) or moved_to:
+        return name, named_revision(stored)
+    raise InputError(f"--base: {stored} does not say what it was trained from. Leave it out.")
+
+
+def load_base_config(stored: Stored, moved_to: str | None) -> PreTrainedConfig:
+    """Load the base model's config, and no weights, or say why the base model cannot be loaded."""
+    name, revision = require_base(stored, moved_to)
+    with rewording_base_errors(name, moved_to):
+        return load_hf_config(moved_to) if moved_to else load_hf_config(name, revision)
 
 
 def find_stored(source: Path, best: bool = False) -> Stored:

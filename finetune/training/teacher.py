@@ -17,6 +17,7 @@ from finetune.models.load import empty_model
 from finetune.models.storage import (
     cast_weights,
     defer_quantization,
+    half_dtype_or_fp32,
     load_deferred,
     planned_formats,
     quantization_of,
@@ -27,7 +28,6 @@ from finetune.models.teacher import (
     load_teacher,
     teacher_architecture,
     teacher_config,
-    teacher_dtype,
 )
 from finetune.objectives import Distillation
 from finetune.parity.distillation import stock_distillation_loss
@@ -80,7 +80,7 @@ def _load_frozen(
 ) -> PreTrainedModel:
     """Return the teacher, quantized as `distill.quantization` says. Only rank 0 has its weights."""
     with group.sharing_errors():
-        dtype = teacher_dtype(teacher_architecture(config).dtype)
+        dtype = half_dtype_or_fp32(teacher_architecture(config).dtype)
         if group.is_main:
             loaded = loaded or load_teacher(config, defer=group.world_size > 1)
     architecture, formats = group.on_main(lambda: (loaded and loaded.config, _formats(loaded)))

@@ -74,6 +74,25 @@ def test_the_best_run_is_named_with_how_sure_its_lead_is(
     assert result["comparable"] and words in result["verdict"]
 
 
+@pytest.mark.parametrize(
+    ("middle", "keys", "words"),
+    [
+        ({"eval/score": 0.75}, ["eval.patience=1"], "its end: 75.0% at step 1, which `finetune"),
+        ({"eval/score": 0.5}, [], None),
+        ({"eval/loss": 0.5}, [], "its end: 0.5000 at step 1. checkpoint.keep_best=true"),
+        ({"eval/loss": 0.9999}, [], None),
+    ],
+)
+def test_an_earlier_step_that_beats_the_best_run_is_pointed_out(report, middle, keys, words):
+    first, second = (right(30), right(20)) if "eval/score" in middle else (None, None)
+    write_run("a", history(right(0), first))
+    (made := history(right(0), second, (2, 1.8, 1.5))).records[1] |= middle
+    write_run("b", made, *keys)
+    result = report("a", "b")
+    assert result["best"]["name"] == "a"
+    assert (f"b did better before {words or ''}" in result["verdict"]) == bool(words)
+
+
 SCORED = history(right(0), right(20))
 
 

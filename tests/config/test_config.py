@@ -202,9 +202,10 @@ def test_a_shipped_config_finds_its_data_from_any_folder(name):
 def test_a_typo_is_answered_before_torch_is_imported():
     code = (
         "import sys; from finetune.cli import main; "
-        "print(main(['train', '--config', 'neox.yaml', 'train.lrr=1']), 'torch' in sys.modules)"
+        "print(main(['train', '--config', 'neox.yaml', 'train.lrr=1']), "
+        "main(['eval', 'run', 'eval.metric=json']), 'torch' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2 False\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2 2 False\n"
 
 
 def test_the_schema_names_every_backend():

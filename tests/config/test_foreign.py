@@ -8,11 +8,10 @@ import pytest
 import yaml
 
 from finetune.config import load_config
-from finetune.config.foreign import templates, unmatched
+from finetune.config.foreign import unmatched
 from finetune.config.foreign.ledger import Facts
 from finetune.config.foreign.translate import Request, read_foreign
 from finetune.config.schema import dotted_values
-from finetune.data.formats import messages
 from finetune.utils.errors import InputError
 
 AXOLOTL = {"base_model": "org/m", "datasets": [{"path": "org/d", "type": "chat_template"}]}
@@ -395,11 +394,6 @@ def test_a_repeated_key_takes_its_last_value_and_credentials_are_not_shown():
 def test_an_output_folder_that_is_in_use_is_left_alone():
     Result(TRL | {"output_dir": "new"}).has({"output": "new"})
     Result(TRL | {"output_dir": "data"}).has({"output": "runs/ours"})
-
-
-def test_the_names_that_need_no_setting_are_those_that_the_readers_know():
-    assert templates.ROLES == messages._ROLE_ALIASES
-    assert tuple(templates.MESSAGE_KEYS.values()) == (messages._ROLE_KEYS, messages._CONTENT_KEYS)
 
 
 def test_a_feature_that_is_turned_off_is_no_loss():

@@ -131,6 +131,7 @@ def judge(ranking: Ranking, results: Sequence[Result]) -> Verdict:
             return Verdict("neutral", "No finished run has a held-out figure", [fix])
         return Verdict("neutral" if is_pending else "bad", "No run has finished", [])
     statements = [*ranking.caveats, _describe_best(ranking), *_describe_lead(ranking)]
+    statements += _describe_earlier_peak(ranking)
     if warning := best.summary.get("warning"):
         first_sentence = warning.partition(". ")[0].removesuffix(".")
         statements.append(f"Even this run has a warning. {first_sentence}.")
@@ -159,6 +160,27 @@ def _describe_best(ranking: Ranking) -> str:
     return f"It has the highest final score, {score}" + (
         f" ({before} before training)." if before else "."
     )
+
+
+def _describe_earlier_peak(ranking: Ranking) -> list[str]:
+    """Name the best earlier evaluation of any ranked run, if it beats the winner's last one."""
+    metric, sign = ranking.metric, 1 if ranking.metric == SCORE else -1
+    earlier = [
+        (sign * record[metric], record["step"], run)
+        for run in ranking.order
+        for record in run.records[:-1]
+        if record["step"] and record.get(metric) is not None
+    ]
+    if ranking.caveats or not earlier or (final := ranking.order[0].last(metric)) is None:
+        return []
+    value, step, run = max(earlier, key=lambda entry: entry[:2])
+    if value - sign * final <= (0 if metric == SCORE else MIN_RISE):
+        return []
+    figure = format_score(value, _task(run)["metric"]) if metric == SCORE else f"{-value:.4f}"
+    statement = f"{run.name} did better before its end: {figure} at step {step:,}"
+    if run.config.keeps_best:
+        return [f"{statement}, which `finetune export --best` takes."]
+    return [f"{statement}. checkpoint.keep_best=true would keep such a step."]
 
 
 def _describe_lead(ranking: Ranking) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from finetune.config import Config, load_config
 from finetune.config.document import mapping_of
-from finetune.config.schema import METRICS, dotted_keys, dotted_values
+from finetune.config.schema import dotted_keys, dotted_values, split_user_metric
 from finetune.data.io.files import find_files
 from finetune.data.io.sources import is_hub_name
 from finetune.utils.errors import InputError
@@ -122,7 +122,5 @@ def _matches_files(pattern: Path) -> bool:
 
 
 def metric_file(config: Config) -> str | None:
-    metric = config.eval.metric
-    if not metric or metric in METRICS:
-        return None
-    return os.path.expanduser(metric.rpartition(":")[0])  # noqa: PTH111
+    place = split_user_metric(config.eval.metric or "")
+    return os.path.expanduser(place[0]) if place else None  # noqa: PTH111

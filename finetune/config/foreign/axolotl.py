@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from finetune.config.foreign import adapters, sources, templates, training_args
 from finetune.config.foreign.ledger import Block
 from finetune.config.foreign.sources import Dataset
+from finetune.config.roles import MESSAGE_KEYS, ROLE_ALIASES
 from finetune.config.schema import PREFERENCE_OBJECTIVES
 
 LORA = adapters.LoraKeys(
@@ -239,11 +240,11 @@ def _user_defined(kind: Block) -> tuple[str, dict[str, Any]]:
 
 def _chat_settings(entry: Block) -> None:
     mappings = entry.block("message_property_mappings")
-    for part in templates.MESSAGE_KEYS:
+    for part in MESSAGE_KEYS:
         templates.message_key(mappings, part, part)
         templates.message_key(entry, f"message_field_{part}", part)
     roles = entry.block("roles")
-    for role in templates.ROLES:
+    for role in ROLE_ALIASES:
         templates.role_names(roles, role, role)
     templates.role_names(entry, "field_human", "user")
     templates.role_names(entry, "field_model", "assistant")
@@ -251,7 +252,7 @@ def _chat_settings(entry: Block) -> None:
     templates.fixed_column(entry, "field_system", "system", "system_prompt")
     templates.fixed_column(entry, "field_thinking", "reasoning_content", "reasoning", "thinking")
     templates.fixed_column(entry, "message_field_training", "train", "training", "weight", "loss")
-    if set(entry.get_list("roles_to_train")) - set(templates.ROLES["assistant"]):
+    if set(entry.get_list("roles_to_train")) - set(ROLE_ALIASES["assistant"]):
         entry.drop(
             "roles_to_train", "only answers are trained, or with data.train_on=all every role"
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from finetune.config.foreign.ledger import Block
+from finetune.config.roles import MESSAGE_KEYS, ROLE_ALIASES
 
 CHATML = "<|im_start|>"
 # The start of a template's name in axolotl or LLaMA-Factory, and a text that marks that format.
@@ -24,15 +25,6 @@ MARKERS = {
     ("alpaca",): "### Response:",
     ("vicuna",): "ASSISTANT:",
     ("default",): "Human: ",
-}
-# What the data's readers take without being told. A test compares these with the readers' own.
-MESSAGE_KEYS = {"role": ("role", "from", "speaker"), "content": ("content", "value", "text")}
-ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"),
-    "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
-    "call": ("function_call", "tool_call"),
 }
 NOT_A_CHAT = "no data set is put into a chat template"
 
@@ -104,7 +96,7 @@ def message_key(file: Block, name: str, part: str) -> None:
 
 def role_names(file: Block, name: str, role: str) -> None:
     """Account for a key that says what the data calls a role."""
-    _require_known(file, name, file.get_list(name), ROLES[role], f"the role {role}")
+    _require_known(file, name, file.get_list(name), ROLE_ALIASES[role], f"the role {role}")
 
 
 def fixed_column(file: Block, name: str, *known: str) -> None:

@@ -6,6 +6,7 @@ A `Message` has `role` and `content`, a string, and may have `reasoning`, `tool_
 
 from typing import Any
 
+from finetune.config.roles import CALL_ROLE, MESSAGE_KEYS, ROLE_ALIASES
 from finetune.data.findings import Finding
 from finetune.data.io import cells
 from finetune.data.io.cells import as_list, as_object, as_text, optional, required
@@ -17,16 +18,8 @@ Message = dict[str, Any]
 REASONING = "reasoning"
 # A conversation is rendered once for each answer, so its cost grows with the square of this.
 MAX_MESSAGES = 2000
-_CALL_ROLE = "call"
-_ROLE_ALIASES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"),
-    "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
-    _CALL_ROLE: ("function_call", "tool_call"),
-}
-_ROLES = {alias: role for role, aliases in _ROLE_ALIASES.items() for alias in aliases}
-_ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+_ROLES = {alias: role for role, aliases in ROLE_ALIASES.items() for alias in aliases}
+_ROLE_KEYS, _CONTENT_KEYS = MESSAGE_KEYS["role"], MESSAGE_KEYS["content"]
 _CALL_KEYS, _PASSTHROUGH_KEYS = ("tool_calls", "function_call"), ("name", "tool_call_id")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "think")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -70,7 +63,7 @@ class MessageReader:
         alias = as_text(required(item, _ROLE_KEYS, "key"), "role")
         if not (role := _ROLES.get(alias) or _ROLES.get(normalize_name(alias))):
             raise BadRecord(f"unknown role {alias[:60]!r}. Use system, user, assistant or tool.")
-        if len(item) == 2 and role != _CALL_ROLE and isinstance(text := _content(item), str):
+        if len(item) == 2 and role != CALL_ROLE and isinstance(text := _content(item), str):
             return [{"role": role, "content": text}]
         calls = optional(item, _CALL_KEYS[:1]) or optional(item, _CALL_KEYS[1:])
         reasoning = self._reasoning(item, role)
@@ -78,7 +71,7 @@ class MessageReader:
         content = (
             optional(item, _CONTENT_KEYS) if may_be_empty else required(item, _CONTENT_KEYS, "key")
         )
-        if role == _CALL_ROLE:
+        if role == CALL_ROLE:
             role, calls, content = "assistant", content, ""
             if not calls:
                 raise BadRecord("the tool call is empty. Add it, or remove the message.")
@@ -102,7 +95,7 @@ class MessageReader:
         return [*parts["results"], *([message] if has_more or not parts["results"] else [])]
 
     def _reasoning(self, item: dict[str, Any], role: str) -> Message:
-        if role not in ("assistant", _CALL_ROLE):
+        if role not in ("assistant", CALL_ROLE):
             return {}
         given = (value for key, value in item.items() if _is_reasoning(key, value))
         # Servers return the same reasoning under two keys.
