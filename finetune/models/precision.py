@@ -34,6 +34,9 @@ _FP16_STAGES: tuple[tuple[Sublayer, str, str], ...] = (
 _ALLOWED_MIXES = (("bf16", FP16_ATTENTION), ("bf16", "fp16"), ("fp8", FP16_ATTENTION))
 # Freshly initialised models stay well under this attention error, and Pythia is well over it.
 MAX_ATTENTION_ERROR = 0.005
+# Pythia's MLPs cause 0.3% to 0.6%, which can fail parity once a run has a low loss. An fp8 run
+# keeps the looser bound, as its MLPs are all that it has left to run in fp8.
+MAX_MLP_ERROR = 0.0025
 # An eighth of fp16's largest number leaves headroom for other data and for training.
 MAX_FP16_VALUE = 8192
 MEASURED_QUERIES = 128
@@ -147,15 +150,17 @@ def _choose_by_measuring(model: CausalLM, input_ids: Tensor, precision: str) -> 
     chosen, errors = precision, []
     for sublayer, name, in_fp16 in _FP16_STAGES[: 1 if model.spec.moe else None]:
         error = _measure_rounding(model, input_ids, sublayer)
-        errors.append(f"{error.misplaced:.2%} through {name} (worst: layer {error.layer})")
+        limit = MAX_MLP_ERROR if (sublayer, precision) == ("mlp", "bf16") else MAX_ATTENTION_ERROR
+        details = f"worst: layer {error.layer}; {limit:.2%} is allowed"
+        errors.append(f"{error.misplaced:.2%} through {name} ({details})")
         finding = f"bf16 misplaces attention by {' and by '.join(errors)}"
-        if error.misplaced <= MAX_ATTENTION_ERROR:
+        if error.misplaced <= limit:
             break
         if error.max_value > MAX_FP16_VALUE:
             overflow = f"values of {error.max_value:,.0f} there would overflow fp16"
             return chosen, f"although {finding}: {overflow}"
         chosen = in_fp16
-    return chosen, f"as {finding}, and {MAX_ATTENTION_ERROR:.1%} is allowed"
+    return chosen, f"as {finding}"
 
 
 @torch.no_grad()

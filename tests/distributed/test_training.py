@@ -211,7 +211,7 @@ def test_parity_notices_a_fault_in_another_process(base, strategy):
 
 
 def test_the_parity_command_gives_the_same_metrics_on_a_sharded_model(cli, base):
-    keys = ("train.precision=bf16", "parity.min_grad_cosine=1", "--json")
+    keys = ("train.precision=bf16", "parity.min_grad_cosine=1", "--tokens=200", "--json")
     command = ["-m", "finetune", "parity", *training(base, *keys)[1:]]
     sharded = json.loads(run_ranks([*command, "distributed.strategy=fsdp"])[1])
     single = json.loads(cli("parity", *keys)[1])

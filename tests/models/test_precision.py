@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import pytest
@@ -7,7 +6,7 @@ from torch.nn.utils import parameters_to_vector as to_vector
 
 from finetune.models import wrap_model
 from finetune.models.load import load_tokenizer
-from finetune.models.precision import centre
+from finetune.models.precision import RoundingError, centre, choose_block_precision
 from finetune.models.specs import SPECS
 from finetune.models.specs.neox import gpt_neox
 from finetune.utils.errors import InputError, RunError
@@ -58,7 +57,7 @@ def test_each_part_of_the_precision_policy_brings_real_pythia_nearer_to_fp32(
     keys = base | BF16 | {"model.name": PYTHIA, "train.batch_size": 1}
     with caplog.at_level("INFO"):
         with_policy = check(make_trainer(keys))
-    assert re.search(r"block precision: fp16\S*, as bf16 misplaces", caplog.text)
+    assert "block precision: fp16, as bf16 misplaces" in caplog.text
     assert abs(with_policy.loss_delta) <= 0.005
     keys |= {"train.block_precision": "bf16"}
     centred = check(make_trainer(keys))
@@ -66,6 +65,23 @@ def test_each_part_of_the_precision_policy_brings_real_pythia_nearer_to_fp32(
     assert 1 - with_policy.grad_cosine < (1 - centred.grad_cosine) / 3
     monkeypatch.setattr("finetune.training.inspection.centre", lambda *_: "skipped")
     assert check(make_trainer(keys)).grad_cosine < 0.9
+
+
+@pytest.mark.parametrize(
+    ("run", "attention", "mlp", "blocks"),
+    [
+        ("bf16", 0.004, 0.004, "bf16"),
+        ("bf16", 0.02, 0.002, "fp16-attention"),
+        ("bf16", 0.02, 0.004, "fp16"),
+        ("fp8", 0.02, 0.004, "fp16-attention"),
+    ],
+)
+def test_the_mlps_follow_attention_into_fp16_sooner_unless_they_are_for_fp8(
+    monkeypatch, run, attention, mlp, blocks
+):
+    errors = {"attention": RoundingError(0, attention, 1), "mlp": RoundingError(0, mlp, 1)}
+    monkeypatch.setattr("finetune.models.precision._measure_rounding", lambda *a: errors[a[2]])
+    assert choose_block_precision(wrap_model(tiny_model()), "auto", run, None)[0] == blocks
 
 
 @pytest.mark.pinned_only

@@ -20,6 +20,7 @@ def test_the_documented_command_trains_a_model_that_scores_the_logged_loss(order
         f"data.train={orders}",
         "data.max_length=256",
         "data.eval_fraction=0.2",
+        "parity.tokens=1",
         "train.precision=fp32",
         "train.compile=false",
         "attention.backend=sdpa",

@@ -44,6 +44,7 @@ def plain_loop(name, steps, rates, weight_decay=0.0):
 def test_real_pythia_follows_a_plain_loop_for_any_micro_batch(base):
     keys = base | {
         "model.name": PYTHIA,
+        "data.max_length": 160,
         "train.steps": 5,
         "train.lr": 1e-4,
         "train.warmup_steps": 2,

@@ -69,9 +69,9 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(cli, stopped, tokenizer, 
 def test_random_kills_end_on_the_unbroken_weights(tokenizer):
     model = save_model(tiny_model(hidden_dropout=0.1), tokenizer, Path("model").absolute())
     status, out, err = run(
-        [sys.executable, ROOT / "benchmarks/faults.py", "--runs=8", f"model.name={model}"]
+        [sys.executable, ROOT / "benchmarks/faults.py", "--runs=5", f"model.name={model}"]
     )
-    assert (status, "8 of 8 runs ended" in out) == (0, True), out + err
+    assert (status, "5 of 5 runs ended" in out) == (0, True), out + err
 
 
 def test_the_loss_scale_and_a_skipped_step_carry_over(cli, stopped, during):

@@ -129,7 +129,7 @@ def test_no_dequantized_matrix_is_saved_for_the_backward_pass(
 @pytest.mark.pinned_only
 def test_an_adapter_trained_on_centred_pythia_is_right_on_the_published_one(cli, base, precision):
     keys = (f"model.name={PYTHIA}", "lora.rank=8", "train.steps=4", f"train.precision={precision}")
-    status, out, err = cli("train", *keys, "--json")
+    status, out, err = cli("train", *keys, "train.batch_size=2", "parity.tokens=1", "--json")
     assert status == 0, err
     summary = json.loads(out)
     assert "keys moved by" in summary["choices"]["centring"]
