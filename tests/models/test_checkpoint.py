@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Mxfp4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from finetune.cli.answerer import StoredAnswerer
+from finetune.evaluate.answers import Decoding
 from finetune.models import storage
 from finetune.models.load import digest_weights, empty_model, load_hf_config, load_model
 from tests.models.small import small_model
@@ -184,3 +186,17 @@ def test_a_run_on_a_4_bit_checkpoint_generates_merges_and_loads_in_peft(
     stock = AutoModelForCausalLM.from_pretrained("published", dtype=torch.float32, **options)
     adapted = PeftModel.from_pretrained(stock, "run/model").to(DEVICE)
     assert relative_error(adapted(ids).logits, expected) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "nf4"), ("gpt_oss", "mxfp4")])
+def test_4_bit_experts_generate_in_cuda_graphs(tokenizer, family, format):
+    publish(family, format, tokenizer)
+    model, stock = StoredAnswerer(Path("published"), None, "fp16"), load_stock("plain")
+    for prompts in ([[5, 6, 7]], [[5 + row, 6, 7] for row in range(8)]):
+        generator = model._ready(prompts)
+        answers = torch.tensor(generator.generate(prompts, Decoding(40), ()), device=DEVICE)
+        logits = stock(torch.cat([answers.new_tensor(prompts), answers], 1)).logits[:, 2:-1]
+        gaps = logits.amax(-1) - logits.gather(-1, answers[..., None])[..., 0]
+        assert gaps.mean() < 0.005
+    assert generator.cached.uses_graphs
