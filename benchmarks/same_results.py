@@ -27,7 +27,10 @@ KEYS = [
 # Each case has a number of processes, and its own config keys.
 CASES = {
     "full": (1, []),
-    "bf16": (1, ["train.precision=bf16", "memory.checkpointing=3"]),
+    "bf16": (
+        1,
+        ["train.precision=bf16", "train.block_precision=fp16-attention", "memory.checkpointing=3"],
+    ),
     "lora": (1, ["lora.rank=4", "lora.dropout=0.1"]),
     "llama-qlora": (
         1,

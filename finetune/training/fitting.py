@@ -49,12 +49,13 @@ class TrainingSetup:
 
 
 class PreviousChoices(NamedTuple):
-    """What a resumed run had chosen by timing. It chooses the same, as each rounds differently."""
+    """What a resumed run had chosen by measuring. It keeps that, as each rounds differently."""
 
     attention_backends: Sequence[str] = ()
     cuda_graphs: bool | None = None
     share_prefixes: bool | None = None
     teacher_backends: Sequence[str] = ()
+    block_precision: str | None = None
 
 
 class PlacedModel(NamedTuple):

@@ -138,6 +138,8 @@ def _prepare_and_restore(
             previous = previous._replace(teacher_backends=choices.teacher["attention_backends"])
         if checkpoint.state.config["data"].get("share_prefixes") == "auto":
             previous = previous._replace(share_prefixes=choices.share_prefixes)
+        if checkpoint.state.config["train"].get("block_precision") == "auto":
+            previous = previous._replace(block_precision=choices.block_precision)
     setup = prepare(config, inputs.corpus, model, group, inputs.prompts, previous, task=task)
     if checkpoint:
         _restore_reference(inputs, setup.runner, checkpoint)

@@ -21,6 +21,7 @@ from finetune.models.host_embedding import offload_embeddings
 from finetune.models.lora import add_adapters, trained_tokens
 from finetune.models.lora.also_train import also_trained, keep_in_fp32
 from finetune.models.multimodal import freeze_non_text
+from finetune.models.precision import FP16_ATTENTION
 from finetune.models.storage import (
     cast_weights,
     defer_quantization,
@@ -81,7 +82,7 @@ def prepare(
         load_deferred(hf_model)
     elif config.model.quantization != "none" and config.parity.every:
         log.info("parity: under fsdp, checks do not measure what quantization adds to the loss")
-    findings = group.on_main(lambda: _inspect(model, planner, strategy, corpus))
+    findings = group.on_main(lambda: _inspect(model, planner, strategy, corpus, previous))
     planner = replace(planner, dims=adopt_survey(model, findings, planner.dims))
     objective: Objective
     if config.distill.teacher:
@@ -173,7 +174,11 @@ def place_model(
 
 
 def _inspect(
-    model: CausalLM, planner: Planner, strategy: ParallelStrategy, corpus: Corpus
+    model: CausalLM,
+    planner: Planner,
+    strategy: ParallelStrategy,
+    corpus: Corpus,
+    previous: PreviousChoices,
 ) -> Findings:
     """Survey a model that runs its own blocks, and apply the precision policy."""
     device, precision = strategy.device, planner.hardware.precision
@@ -189,6 +194,11 @@ def _inspect(
     findings = inspect_model(
         model, config, corpus, planner.shape, device, precision, config.train.block_precision
     )
+    # Earlier versions allowed the MLPs more error in bf16.
+    choices = previous.block_precision, findings.block_precision
+    if config.train.block_precision == "auto" and choices == (FP16_ATTENTION, "fp16"):
+        reason = "as when the run began. A new run would get fp16"
+        findings = findings._replace(block_precision=FP16_ATTENTION, block_precision_reason=reason)
     log.info("centring: %s", findings.centring)
     log.info("block precision: %s, %s", findings.block_precision, findings.block_precision_reason)
     if config.model.quantization == "fp8":

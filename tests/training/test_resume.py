@@ -314,6 +314,16 @@ def test_auto_keeps_the_backend_that_it_took_although_another_was_a_little_faste
     assert resumed.attention.backend == ["cudnn", "flash", "flex", "sdpa", "eager"]
 
 
+def test_a_run_that_began_with_its_mlps_in_bf16_keeps_them_so(cli, stopped, monkeypatch):
+    keys = "train.precision=bf16", "train.steps=2", "parity.every=0"
+    monkeypatch.setattr("finetune.models.precision.MAX_ATTENTION_ERROR", 0)
+    monkeypatch.setattr("finetune.models.precision.MAX_MLP_ERROR", 1)
+    stopped(1, *keys)
+    monkeypatch.setattr("finetune.models.precision.MAX_MLP_ERROR", 0)
+    assert "block precision: fp16-attention, as when the run began" in cli("train", *keys)[2]
+    assert "block precision: fp16, " in cli("train", *keys, "output=new")[2]
+
+
 @pytest.mark.gpu
 def test_a_compiled_gpu_run_follows_the_unbroken_curve(cli, stopped):
     keys = (*COMPILED_FP16, "train.steps=10", "attention.backend=auto", "checkpoint.every=2")
