@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,8 @@ def stock(cache: str, folder: Path, prompts: Prompts) -> Callable[[], Any]:
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
     use_fla_kernel(model, device)
+    if len(prompts) > 1:  # Or it would leave grouped matmuls, and copy each token's experts.
+        model._optimize_model_for_decode = nullcontext
     by_length, half = sorted(prompts, key=len), (len(prompts) + 1) // 2
 
     def generate(**options: Any) -> None:
