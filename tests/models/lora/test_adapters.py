@@ -142,6 +142,7 @@ def test_an_adapter_trained_on_centred_pythia_is_right_on_the_published_one(cli,
     assert (saved["base_model_name_or_path"], saved["r"], saved["lora_alpha"]) == (PYTHIA, 8, 16)
 
 
+@pytest.mark.pinned_only
 def test_parity_separates_quantization_error_from_kernel_error(cli, base):
     keys = ("lora.rank=4", "model.quantization=nf4", "--tokens", 10**6)
     report = json.loads(cli("parity", *keys, "--json")[1])

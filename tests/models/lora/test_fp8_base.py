@@ -48,6 +48,7 @@ class Fp8Matmuls(TorchDispatchMode):
         ("llama", {"intermediate_size": 120}, {}, 2),
     ],
 )
+@pytest.mark.pinned_only
 def test_the_aligned_bf16_matmuls_run_in_fp8(
     base, tokenizer, anywhere, caplog, kind, changes, keys, per_block
 ):
