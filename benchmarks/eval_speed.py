@@ -71,7 +71,9 @@ def stock(cache: str, folder: Path, prompts: Prompts) -> Callable[[], Any]:
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
     use_fla_kernel(model, device)
-    if len(prompts) > 1:  # Or it would leave grouped matmuls, and copy each token's experts.
+    if len(prompts) > 1:
+        # To decode, transformers copies each token's experts, which is slow for a large batch.
+        # Without this method it keeps its grouped matmuls.
         model._optimize_model_for_decode = nullcontext
     by_length, half = sorted(prompts, key=len), (len(prompts) + 1) // 2
 

@@ -64,5 +64,6 @@ class MetricServer:
 
 
 def _describe(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)[2:]  # The first two are our own.
+    """Name the error, and the line of the user's function at which it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)[2:]  # Skip `score_next` and the scorer.
     return describe_failure(error, f"{frames[0].name}, line {frames[0].lineno}" if frames else "")

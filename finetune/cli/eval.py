@@ -43,7 +43,7 @@ def evaluate(args: Namespace) -> Report:
     metric = load_metric(args.metric, "--metric") if args.metric is not None else None
     files = ModelFiles(args.run, args.base_model)
     if args.base:
-        files.require_base()
+        files.base_config()  # This fails early if the base model cannot be loaded.
     if args.data is None:
         found, key = files.held_out(args.overrides), "eval"
     else:

@@ -68,7 +68,7 @@ class ModelFiles:
         # A checkpoint of format 1 has no tokenizer. The run's config makes it from the base's.
         self._needs_config = isinstance(stored, Checkpoint) and stored.version == 1
 
-    def require_base(self) -> PreTrainedConfig:
+    def base_config(self) -> PreTrainedConfig:
         """Return the base model's config, or say why the base model cannot be loaded."""
         return load_base_config(self._stored, self._moved_base)
 
@@ -167,7 +167,7 @@ class ModelFiles:
         elif self.provenance:
             values["data.reasoning"] = self.provenance.settings.get("data.reasoning", "auto")
         architecture = (
-            load_hf_config(str(self.path)) if self._is_whole_model else self.require_base()
+            load_hf_config(str(self.path)) if self._is_whole_model else self.base_config()
         )
         positions = min(max_positions(architecture) or MAX_LENGTH, MAX_LENGTH)
         values |= {"data.train": source, "data.eval": source, "data.train_on": "last_answer"}

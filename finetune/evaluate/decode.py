@@ -35,7 +35,7 @@ def _left_padded(prompts: Prompts, width: int, device: torch.device) -> Tensor:
 
 @dataclass
 class CachedDecoder:
-    """Runs a model that `Survey.takes_kv_cache`. `layers` has its attention layers by path."""
+    """Generates on our preallocated KV cache. `layers` has the model's attention layers by path."""
 
     model: PreTrainedModel
     layers: Mapping[str, AttentionLayer]
@@ -44,8 +44,8 @@ class CachedDecoder:
 
     def run(self, prompts: Prompts, width: int, dtype: torch.dtype, sampler: TokenSampler) -> None:
         """Fill `sampler`. The passes depend only on the shape, which FSDP's ranks must share."""
-        # In fp32 the stock experts run, which wait for the GPU to learn which of them are chosen.
-        self.uses_graphs &= dtype != torch.float32 or not experts_of(self.model)
+        if dtype == torch.float32 and experts_of(self.model):
+            self.uses_graphs = False  # transformers' loop over the experts waits for the GPU.
         slots = cache_slots(width + sampler.max_new_tokens)
         cache = KVCache([width - len(ids) for ids in prompts], slots, dtype, self.device)
         with attending_to(cache, self.model, self.layers):

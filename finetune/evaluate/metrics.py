@@ -66,12 +66,12 @@ def load_metric(name: str, key: str) -> Metric:
             return float((given := read(answer)) is not None and given == read(question.reference))
 
         return Metric(name, key, matches)
-    if not (place := split_user_metric(name)):
+    if not (file_and_function := split_user_metric(name)):
         raise InputError(
             f"{key}: {quote_short(name)} is no metric. Give {', '.join(METRICS)} or "
             "FILE.py:function."
         )
-    return Metric(name, key, load_function(*place, key))
+    return Metric(name, key, load_function(*file_and_function, key))
 
 
 def score_answers(

@@ -46,12 +46,13 @@ class GenerationEstimator:
             layer.num_kv_heads * (layer.head_dim + (layer.value_dim or layer.head_dim))
             for layer in dims.attention_layers
         ]
-        inner = [3 * itemsize * dims.intermediate_size]
-        inner += [FP32 * CONV_COPIES * layer.conv_size for layer in dims.delta_nets]
-        inner += [
+        # These are a token's working bytes in each kind of sublayer, of which one runs at a time.
+        sublayers = [3 * itemsize * dims.intermediate_size]
+        sublayers += [FP32 * CONV_COPIES * layer.conv_size for layer in dims.delta_nets]
+        sublayers += [
             FP32 * EXPERT_COPIES * e.top_k * max(e.up_size, e.hidden_size) for e in dims.experts
         ]
-        per_token = FP32 * (4 * dims.hidden_size + 4 * dims.q_size) + max(inner)
+        per_token = FP32 * (4 * dims.hidden_size + 4 * dims.q_size) + max(sublayers)
         logits = 3 * FP32 * dims.vocab_size
         if own_cache:
             tokens = rows * min(prefill_columns(rows, slots), prompt)
@@ -81,7 +82,7 @@ class GenerationEstimator:
     @property
     def _weight_copies(self) -> float:
         dims = self.dims
-        # A slice has at least one matrix. It may be gathered in fp32 before it is rounded.
+        # Experts are cast a slice at a time, of at least one matrix, which may be copied in fp32.
         sliced = [
             min(e.up_params, max(CONVERTED_SLICE, e.up_params // e.num_experts))
             for e in dims.experts

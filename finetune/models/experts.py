@@ -127,7 +127,7 @@ def _project_as_stored(
     per_token: bool = False,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Do what `_project` does, without ever holding a converted copy of all the experts."""
+    """Apply the matrix `name` and any adapter without gradients, a few experts at a time."""
     rows = inputs.index_select(0, dispatch.tokens) if per_token else inputs.contiguous()
     outputs = sliced_product(rows, read_matrix(experts, name), dispatch)
     if bias is not None:

@@ -1,4 +1,4 @@
-"""Gated DeltaNet layers (Qwen 3.5, Qwen3-Next) that keep packed examples apart, or generate."""
+"""Run Gated DeltaNet layers (Qwen 3.5, Qwen3-Next) on packed examples, or from a cached state."""
 
 import inspect
 from collections.abc import Callable
@@ -103,27 +103,28 @@ def _forward(layer: Any, hidden_states: Tensor, **kwargs: Any) -> Tensor:
 
 
 def state_shapes(layer: Any) -> list[tuple[int, ...]]:
-    """Return one row's shapes of the convolution's last inputs and of the delta rule's state."""
-    recent = layer.conv_kernel_size - 1, layer.conv_dim
-    return [recent, (layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)]
+    """Return the shapes of one sequence's convolution state and of its recurrent state."""
+    conv_shape = layer.conv_kernel_size - 1, layer.conv_dim
+    return [conv_shape, (layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)]
 
 
 def advance_layer(
-    layer: Any, hidden: Tensor, is_token: Tensor, recent: Tensor, state: Tensor
+    layer: Any, hidden: Tensor, attention_mask: Tensor, conv_state: Tensor, recurrent_state: Tensor
 ) -> Tensor:
     """Run the layer on the next tokens of each row, [batch, seq_len, hidden_size], to generate.
 
-    `recent` and `state` are fp32 tensors of the `state_shapes`, which start as zeros and change in
-    place. `is_token`, [batch, seq_len], is False for left padding, which leaves them zero.
+    Both states are fp32 tensors of the `state_shapes`, which start as zeros and change in place.
+    `attention_mask`, [batch, seq_len], is False for left padding, which leaves them zero.
     """
     qkv, z, b, a = _project(layer, hidden)
     with torch.autocast(hidden.device.type, enabled=False):
-        inputs = torch.cat([recent, torch.cat(qkv, -1).where(is_token.unsqueeze(-1), 0)], 1)
-        recent.copy_(inputs[:, hidden.shape[1] :])
+        inputs = torch.cat([conv_state, torch.cat(qkv, -1).where(attention_mask[..., None], 0)], 1)
+        conv_state.copy_(inputs[:, hidden.shape[1] :])
         windows = inputs.unfold(1, layer.conv_kernel_size, 1)
         convolved = silu((windows * layer.conv1d.weight.squeeze(1)).sum(-1))
         q, k, v = _split_heads(layer, *convolved.split([x.shape[-1] for x in qkv], -1))
-        output = advance_delta_rule(q, k, v, _log_decay(layer, a), b.float().sigmoid(), state)
+        g, beta = _log_decay(layer, a), b.float().sigmoid()
+        output = advance_delta_rule(q, k, v, g, beta, recurrent_state)
     return _gated_output(layer, output, z)
 
 

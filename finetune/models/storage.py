@@ -51,6 +51,7 @@ def matrix_dtype(config: Config, checkpoint_dtype: torch.dtype | None) -> torch.
 
 
 def half_dtype_or_fp32(dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype in which to keep frozen matrices whose checkpoint has `dtype`."""
     return dtype if dtype and dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 

@@ -40,10 +40,8 @@ def teacher_architecture(config: Config) -> PreTrainedConfig:
 
 def load_teacher(config: Config, defer: bool) -> PreTrainedModel:
     """Load the teacher on the CPU. `load_model` explains `defer`."""
-    model, dtype = (
-        teacher_config(config).model,
-        half_dtype_or_fp32(teacher_architecture(config).dtype),
-    )
+    model = teacher_config(config).model
+    dtype = half_dtype_or_fp32(teacher_architecture(config).dtype)
     with about_teacher():
         teacher = load.load_model(model.name, dtype, model.quantization, defer)
         load.require_finite_weights(teacher, model.name)

@@ -194,9 +194,9 @@ def _inspect(
     findings = inspect_model(
         model, config, corpus, planner.shape, device, precision, config.train.block_precision
     )
-    # Earlier versions allowed the MLPs more error in bf16.
-    choices = previous.block_precision, findings.block_precision
-    if config.train.block_precision == "auto" and choices == (FP16_ATTENTION, "fp16"):
+    # A resumed run keeps its MLPs in bf16 if it began under a version with a looser bound for them.
+    auto_takes_fp16 = config.train.block_precision == "auto" and findings.block_precision == "fp16"
+    if auto_takes_fp16 and previous.block_precision == FP16_ATTENTION:
         reason = "as when the run began. A new run would get fp16"
         findings = findings._replace(block_precision=FP16_ATTENTION, block_precision_reason=reason)
     log.info("centring: %s", findings.centring)

@@ -253,11 +253,11 @@ class StepRunner:
         self,
         rows: Sequence[Row],
         baseline: Baseline | None,
-        then: Callable[[], None] = lambda: None,
+        before_sync: Callable[[], None] = lambda: None,
     ) -> tuple[float, float, float]:
         """Return both losses and the gradient norm, and lower the loss scale if fp16 overflows.
 
-        `then` is called after each attempt is launched, before the host waits for its results.
+        `before_sync` is called after each attempt is launched, before the host waits for the GPU.
         """
         kernels = self.model.kernels
         uses_fp16 = torch.float16 in (kernels.dtype, kernels.attention_dtype)
@@ -270,7 +270,7 @@ class StepRunner:
             self._results[:2] = self._losses
             squared_norm = self.strategy.sum_over_shards(self._squared_norm)
             self._results[2] = squared_norm.sqrt() / self._grad_scale
-            then()
+            before_sync()
             loss, aux_loss, norm = self._results.tolist()
             # A lower scale cannot help if the forward pass itself overflowed.
             if math.isfinite(norm) or not math.isfinite(loss):

@@ -6,11 +6,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from finetune.artifacts.history import ScoredAnswer, TaskResults
-from finetune.evaluate.statistics import (
-    compare_scores,
-    format_score,
-    summarize_answers,
-)
+from finetune.evaluate.statistics import compare_scores, format_score, summarize_answers
 from finetune.utils.text import to_json
 
 Json = dict[str, Any]

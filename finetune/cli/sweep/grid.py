@@ -122,5 +122,5 @@ def _matches_files(pattern: Path) -> bool:
 
 
 def metric_file(config: Config) -> str | None:
-    place = split_user_metric(config.eval.metric or "")
-    return os.path.expanduser(place[0]) if place else None  # noqa: PTH111
+    file_and_function = split_user_metric(config.eval.metric or "")
+    return os.path.expanduser(file_and_function[0]) if file_and_function else None  # noqa: PTH111

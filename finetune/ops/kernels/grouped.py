@@ -5,6 +5,7 @@ sizes stay on the device, so on a GPU nothing waits for the host in half precisi
 """
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -77,27 +78,24 @@ def sliced_product(rows: Tensor, matrices: StoredMatrix, dispatch: Dispatch) -> 
     Matrices that are quantized, in another dtype or on the host are converted a few at a time. With
     fewer rows than experts, as when one answer is generated, only the chosen ones are.
     """
-    values, scales, _, shape = matrices
+    values, scales, format, shape = matrices
     if scales is None and (values.dtype, values.device) == (rows.dtype, rows.device):
         return grouped_mm(rows, values.mT, dispatch.ends)
-    is_by_row = len(rows) < shape[0] and matrices.is_separable
-    bounds = pad(dispatch.ends, (1, 0))
-    if is_by_row:  # Each row is a group of its own.
-        bounds = torch.arange(len(rows) + 1, dtype=bounds.dtype, device=rows.device)
-    outputs, groups = rows.new_empty(len(rows), shape[1]), range(len(bounds) - 1)
-    count = max(CONVERTED_SLICE // math.prod(shape[1:]), 1)
-    for start in groups[::count]:
-        span = groups[start : start + count]
-        if is_by_row:
-            part = matrices.take(dispatch.experts[start : span.stop]).decoded(rows.dtype)
+    ends, gathers = dispatch.ends, len(rows) < shape[0] and matrices.is_separable
+    if gathers:  # Each row is a group of its own, with a copy of its expert's matrix.
+        ends = torch.arange(1, len(rows) + 1, dtype=ends.dtype, device=rows.device)
+
+    def converted(groups: range) -> Tensor:
+        if gathers:
+            part = matrices.take(dispatch.experts[groups.start : groups.stop]).decoded(rows.dtype)
         elif scales is None:
-            part = values[start : span.stop]
+            part = values[groups.start : groups.stop]
         else:
-            part = decode_rows(values, scales, matrices.format, shape, rows.dtype, span)
-        part = part.to(rows.device).to(rows.dtype)
-        _grouped_mm_into(outputs, rows, part.mT, bounds[start : span.stop + 1])
-        del part
-    return outputs
+            part = decode_rows(values, scales, format, shape, rows.dtype, groups)
+        return part.to(rows.device).to(rows.dtype).mT
+
+    count = max(CONVERTED_SLICE // math.prod(shape[1:]), 1)
+    return _grouped_mm_in_slices(rows, converted, ends, shape[1], count)
 
 
 def experts_decoded_at_once(num_experts: int, stack_size: int, rows: int) -> int:
@@ -193,13 +191,11 @@ def _product(
         if scales is None or count == shape[0]:
             values = values if scales is None else decode(values, scales, format, shape, dtype)
             return grouped_mm(rows, oriented(values), ends)
-        outputs, bounds = rows.new_empty(len(rows), shape[1 + is_backward]), pad(ends, (1, 0))
-        for start in range(0, shape[0], count):
-            experts = range(start, min(start + count, shape[0]))
-            matrices = oriented(decode_rows(values, scales, format, shape, dtype, experts))
-            _grouped_mm_into(outputs, rows, matrices, bounds[start : experts.stop + 1])
-            del matrices
-        return outputs
+
+        def decoded(experts: range) -> Tensor:
+            return oriented(decode_rows(values, scales, format, shape, dtype, experts))
+
+        return _grouped_mm_in_slices(rows, decoded, ends, shape[1 + is_backward], count)
 
 
 @_product.register_fake
@@ -234,6 +230,20 @@ def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         return torch._grouped_mm(rows, matrices, ends)
     outputs = rows.new_empty(len(rows), matrices.shape[2])
     _grouped_mm_into(outputs, rows, matrices, pad(ends, (1, 0)))
+    return outputs
+
+
+def _grouped_mm_in_slices(
+    rows: Tensor, matrices_of: Callable[[range], Tensor], ends: Tensor, n: int, count: int
+) -> Tensor:
+    """Multiply each group of `rows`, [rows, k], by its matrix, holding `count` matrices at a time.
+
+    `matrices_of` returns those of a range of groups, [groups, k, n].
+    """
+    outputs, bounds = rows.new_empty(len(rows), n), pad(ends, (1, 0))
+    for start in range(0, len(ends), count):
+        groups = range(start, min(start + count, len(ends)))
+        _grouped_mm_into(outputs, rows, matrices_of(groups), bounds[start : groups.stop + 1])
     return outputs
 
 

@@ -25,22 +25,22 @@ def causal_conv(inputs: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
 
 
 def recurrent_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, carried: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cached_state: Tensor | None = None
 ) -> Tensor:
     """Apply the rule token by token to fp32 inputs. This is the reference for the kernels.
 
-    The state starts as `carried`, which then receives the last one, or else as zero.
+    The state starts from zero, or from `cached_state`, which is then updated in place.
     """
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2).unsqueeze(-1) for x in (q, k))
-    state, outputs = v.new_zeros(()) if carried is None else carried, []
+    state, outputs = v.new_zeros(()) if cached_state is None else cached_state, []
     for query, key, value, gate, rate in zip(
         *(x.unbind(1) for x in (q, k, v, g, beta)), strict=True
     ):
         state = state * gate.exp()[..., None, None]
         state = state + key * (rate.unsqueeze(-1) * (value - (key * state).sum(-2))).unsqueeze(-2)
         outputs.append((query * state).sum(-2))
-    if carried is not None:
-        carried.copy_(state)
+    if cached_state is not None:
+        cached_state.copy_(state)
     return torch.stack(outputs, 1) * q.shape[-2] ** -0.5
 
 

@@ -21,10 +21,8 @@ def advance_kernel(  # type: ignore[no-untyped-def]
     state = tl.load(tile, in_tile, 0.0)
     for position in range(seq_len):
         token = row * seq_len + position
-        key_head, value_head = (
-            token * KEY_HEADS + head // (HEADS // KEY_HEADS),
-            token * HEADS + head,
-        )
+        key_head = token * KEY_HEADS + head // (HEADS // KEY_HEADS)
+        value_head = token * HEADS + head
         query = tl.load(q + key_head * K + i, i < K, 0.0)[:, None]
         key = tl.load(k + key_head * K + i, i < K, 0.0)[:, None]
         value = tl.load(v + value_head * V + j, j < V, 0.0)
